@@ -1,0 +1,41 @@
+"""gRPC options for both ends, and the method names."""
+
+from cellfeed_proto import limits
+
+SERVICE = "cellfeed.v1.Feed"
+HEARTBEAT_SECONDS = 1.0
+
+Options = list[tuple[str, int]]
+
+_BOTH: Options = [
+    ("grpc.max_receive_message_length", limits.MESSAGE_BYTES),
+    ("grpc.max_send_message_length", -1),
+    # Large HTTP/2 frames and socket reads more than double the bytes a core can move.
+    ("grpc.http2.max_frame_size", (1 << 24) - 1),
+    ("grpc.experimental.tcp_read_chunk_size", 1 << 20),
+    # All five are needed before a frozen peer is noticed.
+    ("grpc.keepalive_time_ms", 20_000),
+    ("grpc.keepalive_timeout_ms", 20_000),
+    ("grpc.http2.ping_timeout_ms", 20_000),
+    ("grpc.http2.max_pings_without_data", 0),
+    ("grpc.keepalive_permit_without_calls", 1),
+]
+
+SERVER_OPTIONS: Options = [
+    *_BOTH,
+    ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
+    # Otherwise a second server binds a taken port and silently gets half of the connections.
+    ("grpc.so_reuseport", 0),
+]
+
+
+def client_options(proxy: bool) -> Options:
+    return [
+        *_BOTH,
+        # A shared pool would hand a forked child its parent's socket.
+        ("grpc.use_local_subchannel_pool", 1),
+        ("grpc.enable_http_proxy", int(proxy)),
+        # The client retries from its own position; gRPC's retries would only buffer.
+        ("grpc.enable_retries", 0),
+        ("SingleThreadedUnaryStream", 1),
+    ]

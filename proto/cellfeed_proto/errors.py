@@ -1,0 +1,64 @@
+"""Errors. Each takes one string, so that it survives the trip out of a DataLoader worker."""
+
+import difflib
+import importlib
+from collections.abc import Iterable
+from types import ModuleType
+
+
+class Error(Exception):
+    """Any failure of cellfeed's. The message names the dataset or file, the bad value and the remedy."""
+
+    __module__ = "cellfeed"
+
+
+class NotFound(Error):
+    """No dataset has that name."""
+
+
+class DataError(Error):
+    """A source is damaged, or is no longer what it was."""
+
+
+class Denied(Error):
+    """The caller's token does not cover the request."""
+
+
+class Exhausted(Error):
+    """The request is past a limit, or the server has no room for it."""
+
+
+def short(value: object, limit: int = 80) -> str:
+    """`repr`, cut to a length that suits a message."""
+    text = repr(value)
+    return text if len(text) <= limit else text[: limit - 3] + "..."
+
+
+def some(values: Iterable[object], limit: int = 5) -> str:
+    """The first few values, and how many more there are."""
+    items = list(values)
+    shown = ", ".join(short(item) for item in items[:limit])
+    return shown if len(items) <= limit else f"{shown} and {len(items) - limit:,} more"
+
+
+def nearest(name: str, known: Iterable[str]) -> str:
+    """A remedy for an unknown name: the nearest known ones, or else a list of them."""
+    names = list(known)
+    folded = {other.lower(): other for other in names}
+    close = difflib.get_close_matches(name.lower()[:200], list(folded)[:100_000], n=3, cutoff=0.6)
+    if close:
+        return f"did you mean {' or '.join(short(folded[match]) for match in close)}?"
+    return f"choose from {some(names, 12)}" if names else "there are none"
+
+
+def one_line(error: BaseException) -> str:
+    """Another library's error, as one bounded line."""
+    return " ".join(str(error).split())[:400] or type(error).__name__
+
+
+def need(module: str, extra: str, purpose: str) -> ModuleType:
+    """Imports an optional dependency, or names the extra that brings it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise Error(f"{purpose} needs {module} ({one_line(error)}); install the extra: cellfeed[{extra}]") from None

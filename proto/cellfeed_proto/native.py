@@ -1,0 +1,114 @@
+"""Compiled kernels and the raw pointers they work with.
+
+Kernels release the GIL. They use pointers rather than arrays because rows lie in many separate buffers, and because
+an array passed between compiled functions costs an atomic reference count. Nothing here checks bounds.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import numba
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.cpython.unsafe.numbers import trailing_zeros
+from numba.extending import intrinsic
+
+__all__ = ["Array", "Pointer", "address", "as_element", "at", "copy", "kernel", "ptr", "running_sum", "trailing_zeros"]
+
+Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
+Pointer: TypeAlias = Any
+
+
+def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Compiles `function` at first use, and keeps the machine code on disk if any cache folder is writable."""
+    try:
+        return numba.njit(function, nogil=True, cache=True, error_model="numpy")
+    except RuntimeError:
+        return numba.njit(function, nogil=True, error_model="numpy")
+
+
+def address(array: Array) -> int:
+    return int(array.__array_interface__["data"][0])
+
+
+def _element(kind: Any) -> Any:
+    return kind.instance_type if isinstance(kind, types.NumberClass) else kind.dtype
+
+
+@intrinsic
+def at(typing: Any, where: Any, kind: Any) -> Any:
+    """A pointer to address `where`. `kind` is a NumPy scalar type, or a pointer or array of the type wanted."""
+    result = types.CPointer(_element(kind))
+
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.inttoptr(arguments[0], context.get_value_type(result))
+
+    return result(types.int64, kind), build
+
+
+@intrinsic
+def ptr(typing: Any, array: Any, index: Any) -> Any:
+    """A pointer to element `index` of a contiguous array, which the caller keeps alive, or of another pointer."""
+
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        base = arguments[0]
+        if isinstance(array, types.Array):
+            base = context.make_array(array)(context, builder, base).data
+        return builder.gep(base, [arguments[1]])
+
+    return types.CPointer(array.dtype)(array, types.int64), build
+
+
+@intrinsic
+def as_element(typing: Any, value: Any, like: Any) -> Any:
+    """`value` cast to the element type of `like`, so that arithmetic with it is not widened to 64 bits."""
+
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return context.cast(builder, arguments[0], value, like.dtype)
+
+    return like.dtype(value, like), build
+
+
+@intrinsic
+def copy(typing: Any, target: Any, source: Any, size: Any) -> Any:
+    """memcpy, between addresses."""
+
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        to, start = (builder.inttoptr(argument, cgutils.voidptr_t) for argument in arguments[:2])
+        cgutils.raw_memcpy(builder, to, start, arguments[2], 1)
+        return context.get_dummy_value()
+
+    return types.void(types.int64, types.int64, types.int64), build
+
+
+@intrinsic
+def _sum_sixteen(typing: Any, values: Any, carry: Any) -> Any:
+    """Replaces 16 int32 by their running sum plus `carry`, in vector registers, and returns the next carry."""
+
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        lane = ir.IntType(32)
+        lanes = ir.VectorType(lane, 16)
+        zero = ir.Constant(lanes, [0] * 16)
+        where = builder.bitcast(arguments[0], lanes.as_pointer())
+        sums = builder.load(where, align=1)
+        for step in (1, 2, 4, 8):
+            shifted = builder.shuffle_vector(zero, sums, ir.Constant(lanes, list(range(16 - step, 32 - step))))
+            sums = builder.add(sums, shifted)
+        spread = builder.shuffle_vector(builder.insert_element(zero, arguments[1], lane(0)), zero, zero)
+        builder.store(builder.add(sums, spread), where, align=1)
+        return builder.add(arguments[1], builder.extract_element(sums, lane(15)))
+
+    return types.int32(values, types.int32), build
+
+
+@kernel
+def running_sum(values: Pointer, n: int, start: int) -> None:
+    """Replaces `n` int32 by their running sum plus `start`."""
+    carry = np.int32(start)
+    for block in range(n // 16):
+        carry = _sum_sixteen(ptr(values, block * 16), carry)
+    for i in range(n - n % 16, n):
+        carry = np.int32(carry + values[i])
+        values[i] = carry
