@@ -1,0 +1,1 @@
+"""Pages of packed records, in RAM and on disk, under one memory budget. The cache never decides an order."""

@@ -1,0 +1,116 @@
+"""The disk cache's file format, and kernels that read single rows from it.
+
+A file holds one source's share of one track: a 64-byte header, a 16-byte entry for each row, then records in the order
+they were written. An entry is the record's offset (0 if absent), size and checksum. The checksum is keyed on the
+file's name and the row's number, so no damage and no mix-up of files can pass one row off as another.
+"""
+
+import os
+from typing import NamedTuple
+
+import numpy as np
+
+from cellfeed_proto.keyed import draw, hash_bytes, key
+from cellfeed_proto.native import Array, kernel
+from cellfeed_server.posix import c_close, c_open, read_fully, will_need
+
+FORMAT = 1
+HEADER = f"cellfeed rows {FORMAT}\n".encode().ljust(64, b"\0")
+ENTRY = np.dtype([("offset", "<i8"), ("size", "<u4"), ("checksum", "<u4")])
+_HEAD = len(HEADER)
+_BLOCK = 256  # Entries read at a time.
+_ROW_LIMIT = 1 << 28
+
+
+class Files(NamedTuple):
+    """A track's files, in the form that kernels take."""
+
+    paths: Array  # A zero-terminated path for each segment.
+    keys: Array
+    starts: Array  # Each segment's first row.
+
+    @classmethod
+    def of(cls, folder: str, names: list[str], starts: Array) -> "Files":
+        paths = [os.fsencode(os.path.join(folder, name)) for name in names]
+        table = np.array(paths, f"S{max(map(len, paths)) + 1}").view(np.uint8).reshape(len(paths), -1)
+        return cls(table, np.array([key("rows", FORMAT, name) for name in names], np.uint64), starts)
+
+
+def data_start(n_rows: int) -> int:
+    return _HEAD + ENTRY.itemsize * n_rows
+
+
+@kernel
+def _checksum(file_key: np.uint64, row: int, where: int, size: int) -> np.uint32:
+    return np.uint32(hash_bytes(draw(file_key, row), where, size) >> np.uint64(32))
+
+
+@kernel
+def describe(file_key: np.uint64, first_row: int, offsets: Array, data: Array, place: int, entries: Array) -> None:
+    """Fills the entries for records that will be written at `place`."""
+    for i in range(len(entries)):
+        size = offsets[i + 1] - offsets[i]
+        entries[i]["offset"], entries[i]["size"] = place + offsets[i] - offsets[0], size
+        entries[i]["checksum"] = _checksum(file_key, first_row + i, np.int64(data.ctypes.data) + offsets[i], size)
+
+
+@kernel
+def _switch(paths: Array, descriptor: int, segment: int) -> int:
+    if descriptor >= 0:
+        c_close(descriptor)
+    return c_open(np.int64(paths.ctypes.data) + segment * paths.shape[1], 0) if segment >= 0 else -1
+
+
+@kernel
+def look_up(paths: Array, starts: Array, rows: Array, entries: Array, prefetch: bool) -> None:
+    """Fills the zeroed entries of ascending rows, and can ask the system to start reading their records."""
+    block = np.empty(_BLOCK, entries.dtype)
+    descriptor, segment, loaded, low, high = -1, -1, -1, 0, 0
+    for i in range(len(rows) + 1):
+        leaving = i == len(rows) or rows[i] >= starts[segment + 1]
+        if leaving:
+            if prefetch and high > low:
+                will_need(descriptor, low, high - low)
+            segment = np.searchsorted(starts, rows[i], side="right") - 1 if i < len(rows) else -1
+            descriptor, loaded, low, high = _switch(paths, descriptor, segment), -1, 0, 0
+        if descriptor < 0:
+            continue
+        row = rows[i] - starts[segment]
+        if row // _BLOCK != loaded:
+            n = min(_BLOCK, starts[segment + 1] - starts[segment] - row // _BLOCK * _BLOCK)
+            if not read_fully(descriptor, np.int64(block.ctypes.data), 16 * n, _HEAD + row // _BLOCK * _BLOCK * 16):
+                loaded = -1
+                continue
+            loaded = row // _BLOCK
+        entry = block[row % _BLOCK]
+        if 0 < entry["offset"] < 1 << 60 and entry["size"] < _ROW_LIMIT:
+            entries[i] = entry
+            if not low <= entry["offset"] <= high + 4096:
+                if prefetch and high > low:
+                    will_need(descriptor, low, high - low)
+                low = entry["offset"]
+            high = entry["offset"] + entry["size"]
+
+
+@kernel
+def read_rows(
+    paths: Array, keys: Array, starts: Array, rows: Array, entries: Array, targets: Array, good: Array
+) -> None:
+    """Reads ascending rows to their addresses, and marks those that match their checksums."""
+    descriptor, segment, i = -1, -1, 0
+    while i < len(rows):
+        if rows[i] >= starts[segment + 1]:
+            segment = np.searchsorted(starts, rows[i], side="right") - 1
+            descriptor = _switch(paths, descriptor, segment)
+        # Neighbours in the file that are also neighbours in memory take one read.
+        stop, size = i + 1, np.int64(entries[i]["size"])
+        while stop < len(rows) and rows[stop] < starts[segment + 1] and targets[stop] == targets[i] + size:
+            if entries[stop]["offset"] != entries[i]["offset"] + size:
+                break
+            stop, size = stop + 1, size + entries[stop]["size"]
+        whole = descriptor >= 0 and read_fully(descriptor, targets[i], size, entries[i]["offset"])
+        for j in range(i, stop):
+            row, entry = rows[j] - starts[segment], entries[j]
+            good[j] = whole and _checksum(keys[segment], row, targets[j], np.int64(entry["size"])) == entry["checksum"]
+        i = stop
+    _switch(paths, descriptor, -1)

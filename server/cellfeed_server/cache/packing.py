@@ -1,0 +1,194 @@
+"""Turns a source's rows into packed rows, and packed rows into sums or other columns."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cellfeed_proto import rows
+from cellfeed_proto.errors import DataError
+from cellfeed_proto.native import Array, Pointer, address, kernel, ptr, trailing_zeros
+from cellfeed_proto.rows import count, decode, encode
+from cellfeed_server.sources.base import Block
+from cellfeed_server.sources.matrices import as_carrier
+
+_SAME = np.empty(0, np.int32)
+_BAD_INDEX, _OVERFLOW = -1, -2
+
+
+class Records(NamedTuple):
+    """Record i is `data[offsets[i]:offsets[i + 1]]`."""
+
+    offsets: Array
+    data: Array
+
+
+def pack(block: Block, n_columns: int, mapping: Array | None, width: int, dtype: Any) -> Records:
+    """Packs rows with sorted columns, repeats summed and zeros dropped.
+
+    `mapping` gives each of the `n_columns` its place among `width`, or -1 to leave it out.
+    """
+    values = as_carrier(block.data, dtype)
+    indices = block.indices if block.indices.dtype == np.int32 else block.indices.astype(np.int64, copy=False)
+    sizes = np.diff(block.indptr)
+    if block.indptr[-1] != len(indices) or len(indices) != len(values) or sizes.min(initial=0) < 0:
+        raise DataError("its row offsets do not match its values; it is corrupt")
+    longest, n = int(sizes.max(initial=0)), len(sizes)
+    out = Records(
+        np.empty(n + 1, np.int64), np.empty(len(values) * (4 + values.itemsize) + rows.MAX_HEADER * n, np.uint8)
+    )
+    mapping = _SAME if mapping is None else mapping
+    fault = _pack(block.indptr, indices, values, n_columns, mapping, *_room(longest, width, values.dtype), *out)
+    if fault == _BAD_INDEX:
+        raise DataError(f"a gene index lies outside its {n_columns:,} genes; it is corrupt, so write it again")
+    if fault == _OVERFLOW:
+        raise DataError(f"repeated genes sum to more than {values.dtype} holds; store the values in a wider type")
+    return out
+
+
+class Unpacked(NamedTuple):
+    indptr: Array
+    columns: Array
+    values: Array
+
+
+def _counts(records: Records) -> tuple[Array, Array, Array]:
+    addresses, sizes = address(records.data) + records.offsets[:-1], np.diff(records.offsets)
+    indptr = np.empty(len(sizes) + 1, np.int64)
+    if not rows.count_rows(addresses, sizes, indptr):
+        raise DataError("a cached row is malformed; restart the server")
+    return addresses, sizes, indptr
+
+
+def unpack(records: Records, width: int, dtype: Any) -> Unpacked:
+    addresses, sizes, indptr = _counts(records)
+    columns, values = np.empty(indptr[-1], np.int32), np.empty(indptr[-1], rows.carrier(dtype))
+    if not rows.decode_rows(addresses, sizes, values, width, indptr, columns, values):
+        raise DataError("a cached row is malformed; restart the server")
+    return Unpacked(indptr, columns, values)
+
+
+def detected(records: Records) -> Array:
+    return np.diff(_counts(records)[2])
+
+
+def totals(records: Records, dtype: Any) -> Array:
+    """Each row's sum, in float64."""
+    addresses, sizes, _ = _counts(records)
+    sums = np.empty(len(sizes))
+    rows.sum_rows(addresses, sizes, np.empty(0, rows.carrier(dtype)), sums)
+    return sums
+
+
+def recut(records: Records, mapping: Array, width: int, dtype: Any) -> Records:
+    """Packed rows on other columns. `mapping` is as for `pack`."""
+    addresses, sizes, indptr = _counts(records)
+    kind, n, longest = rows.carrier(dtype), len(sizes), int(np.diff(indptr).max(initial=0))
+    capacity = min(int(indptr[-1]), n * width) * (4 + kind.itemsize) + rows.MAX_HEADER * n
+    out = Records(np.empty(n + 1, np.int64), np.empty(capacity, np.uint8))
+    if _recut(addresses, sizes, mapping, *_room(longest, width, kind), *out):
+        raise DataError(f"repeated genes sum to more than {kind} holds; store the values in a wider type")
+    return out
+
+
+def _room(longest: int, width: int, dtype: Any) -> tuple[Array, Array, Array, Array, Array]:
+    """Working memory: one row's columns and values, a dense row with a bit for each entry, and the encoder's."""
+    row = np.empty(longest + 1, np.int32), np.empty(longest + 1, dtype)
+    return *row, np.empty(width, dtype), np.zeros(width // 64 + 1, np.uint64), rows.encode_scratch(longest)
+
+
+@kernel
+def _is_tidy(columns: Pointer, values: Pointer, n: int) -> bool:
+    untidy = n > 0 and columns[0] < 0
+    for i in range(1, n):
+        untidy |= columns[i] <= columns[i - 1]
+    for i in range(n):
+        untidy |= values[i] == 0
+    return not untidy
+
+
+@kernel
+def _remap(columns: Pointer, values: Pointer, n: int, mapping: Pointer, out: Pointer) -> int:
+    """Maps `columns` in place and copies the values that are kept to `out`, which may be `values`."""
+    kept = 0
+    for i in range(n):
+        column = mapping[columns[i]]
+        columns[kept], out[kept] = column, values[i]
+        kept += column >= 0
+    return kept
+
+
+@kernel
+def _tidy(columns: Pointer, values: Pointer, n: int, dense: Pointer, seen: Pointer, out: Pointer) -> int:
+    """Sorts, sums repeats and drops zeros, by way of a dense row. `seen` is all zero before and after."""
+    low, high, overflow = 1 << 40, -1, False
+    for i in range(n):
+        column = columns[i]
+        word, bit = column >> 6, np.uint64(1) << np.uint64(column & 63)
+        low, high = min(low, word), max(high, word)
+        if seen[word] & bit:
+            total = dense[column] + values[i]
+            dense[column] = total
+            overflow |= dense[column] != total and total == total
+        else:
+            seen[word] |= bit
+            dense[column] = values[i]
+    kept = 0
+    for word in range(low, high + 1):
+        bits, seen[word] = seen[word], 0
+        while bits:
+            place = word * 64 + np.int64(trailing_zeros(bits))
+            bits &= bits - np.uint64(1)
+            columns[kept], out[kept] = place, dense[place]
+            kept += dense[place] != 0
+    return _OVERFLOW if overflow else kept
+
+
+@kernel
+def _pack(
+    indptr: Array, indices: Array, data: Array, n_columns: int, mapping: Array,
+    row_columns: Array, row_values: Array, dense: Array, seen: Array, scratch: Array, offsets: Array, out: Array,
+) -> int:  # fmt: skip
+    base, columns, own = np.int64(out.ctypes.data), ptr(row_columns, 0), ptr(row_values, 0)
+    limit = indices.dtype.type(n_columns)
+    offsets[0] = 0
+    for row in range(len(indptr) - 1):
+        n = indptr[row + 1] - indptr[row]
+        stored, values = ptr(indices, indptr[row]), ptr(data, indptr[row])
+        outside = False
+        for i in range(n):
+            columns[i] = stored[i]
+            outside |= (stored[i] < 0) | (stored[i] >= limit)
+        if outside:
+            return _BAD_INDEX
+        if len(mapping):
+            n, values = _remap(columns, values, n, ptr(mapping, 0), own), own
+        if not _is_tidy(columns, values, n):
+            n, values = _tidy(columns, values, n, ptr(dense, 0), ptr(seen, 0), own), own
+            if n < 0:
+                return n
+        offsets[row + 1] = (
+            encode(columns, values, n, data.itemsize, base + offsets[row], np.int64(scratch.ctypes.data)) - base
+        )
+    return 0
+
+
+@kernel
+def _recut(
+    addresses: Array, sizes: Array, mapping: Array,
+    row_columns: Array, row_values: Array, dense: Array, seen: Array, scratch: Array, offsets: Array, out: Array,
+) -> int:  # fmt: skip
+    base, columns, values = np.int64(out.ctypes.data), ptr(row_columns, 0), ptr(row_values, 0)
+    offsets[0] = 0
+    for row in range(len(sizes)):
+        n = count(addresses[row], sizes[row])
+        if n and not decode(addresses[row], sizes[row], row_values, len(mapping), columns, values):
+            return _BAD_INDEX
+        n = _remap(columns, values, n, ptr(mapping, 0), values)
+        if not _is_tidy(columns, values, n):
+            n = _tidy(columns, values, n, ptr(dense, 0), ptr(seen, 0), values)
+            if n < 0:
+                return n
+        offsets[row + 1] = (
+            encode(columns, values, n, dense.itemsize, base + offsets[row], np.int64(scratch.ctypes.data)) - base
+        )
+    return 0

@@ -1,0 +1,170 @@
+"""The columns of a stream's frames: what each one is, and how it is filled."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from cellfeed_proto import frames, limits
+from cellfeed_proto.errors import Error, nearest, some
+from cellfeed_proto.keyed import digest
+from cellfeed_proto.native import Array
+from cellfeed_proto.rows import carrier
+from cellfeed_proto.v1 import feed_pb2 as pb
+from cellfeed_server.cache import packing
+from cellfeed_server.cache.packing import Records
+from cellfeed_server.cache.track import Track
+from cellfeed_server.catalog import tracks
+from cellfeed_server.catalog.columns import Column
+from cellfeed_server.catalog.dataset import DETECTED, NAME, SOURCE, TOTAL, Dataset, Work
+from cellfeed_server.catalog.genes import places, repeated
+from cellfeed_server.catalog.members import as_text, text_digest
+
+_PROBED_SOURCES = 16
+
+
+class Field(NamedTuple):
+    """`fill` takes a frame's records of `track` or, with no track, its row numbers."""
+
+    about: pb.Prepared.Field
+    track: Track | None
+    fill: Callable[..., pa.Array]
+    digest: str = ""
+    row_bytes: int = 8
+    nbytes: int = 0
+
+
+class Fields:
+    """`served` is every row that the stream may hold, or None for all."""
+
+    def __init__(self, dataset: Dataset, query: pb.Query, layer: str | None, served: Array | None, work: Work) -> None:
+        limits.within("the number of genes", len(query.genes), limits.GENES)
+        names = [query.layers, query.obsm, query.obs, query.labels, query.text]
+        limits.within("the number of fields", sum(map(len, names)), limits.FIELDS)
+        self._dataset, self._layer, self._served, self._work = dataset, layer, served, work
+        self.warnings: list[str] = []
+        self.genes = pa.array([], pa.large_string())
+        self.fields: list[Field] = []
+        if layer is not None:
+            self.genes = self._genes(layer, list(query.genes), query.zero_unknown_genes)
+            self.fields.append(self._matrix("X", layer))
+        elif query.layers or query.genes:
+            raise Error("layers= and genes= follow the gene axis of layer, which is None; give a layer")
+        makers = (
+            lambda name: self._matrix(f"layers/{name}", name),
+            self._array,
+            self._column,
+            self._labels,
+            self._text,
+        )
+        self.fields += [make(name) for make, group in zip(makers, names, strict=True) for name in dict.fromkeys(group)]
+
+    def _genes(self, layer: str, asked: list[str], zero_unknown: bool) -> pa.Array:
+        axis = self._dataset.layer(layer).axis
+        wanted = pa.array(asked, pa.large_string())
+        if not asked or wanted.equals(axis.names):
+            return axis.names
+        if twice := repeated(wanted):
+            raise Error(f"genes lists {some(twice)} more than once; list each gene once")
+        unknown = wanted.filter(places(wanted, axis.names) < 0).to_pylist()
+        if unknown and (not zero_unknown or len(unknown) == len(asked)):
+            hint = nearest(unknown[0], axis.names.to_pylist())
+            hint = hint if hint.startswith("did") else f"its genes are named like {some(axis.names[:3].to_pylist())}."
+            remedy = (
+                "Check gene_key" if len(unknown) == len(asked) else "Pass unknown_genes='zero' to keep them as zeros"
+            )
+            raise Error(f"layer {layer!r} lacks {len(unknown):,} of the genes: {some(unknown)}; {hint} {remedy}")
+        return wanted
+
+    def _present(self, what: str, track: Track) -> Track:
+        lacking = [number for number, segment in enumerate(track.segments) if segment.read is None and segment.n_rows]
+        if lacking and self._served is not None:
+            touched = set(np.unique(np.searchsorted(track.segment_starts, self._served, "right") - 1).tolist())
+            lacking = [number for number in lacking if number in touched]
+        if lacking:
+            ids = some(self._dataset.members[number].id for number in lacking)
+            raise Error(f"{what} is missing in {ids}; filter on feed_source, or give those sources the option layer")
+        return track
+
+    def _matrix(self, field: str, name: str) -> Field:
+        layer, track = self._dataset.layer(name), self._present(f"layer {name!r}", self._dataset.matrix_track(name))
+        about = pb.Prepared.Field(name=field, dtype=layer.dtype.name, packed=carrier(layer.dtype).name)
+        cut, width = layer.axis.cut(self.genes), len(self.genes)
+        if cut is None:
+            return Field(about, track, lambda records: frames.records(*records))
+        if not (cut >= 0).any():
+            raise Error(f"layer {name!r} has none of the genes of {self._layer!r}; give them one gene_key")
+        if summed := repeated(layer.axis.stored.filter(cut >= 0)):
+            self.warnings.append(f"layer {name!r} has several columns named {some(summed)}; each name's are summed")
+        return Field(about, track, lambda records: frames.records(*packing.recut(records, cut, width, layer.dtype)))
+
+    def _array(self, name: str) -> Field:
+        dtype, shape = self._dataset.array_type(name)
+        about = pb.Prepared.Field(name=f"obsm/{name}", dtype=dtype.name, shape=shape)
+        track = self._present(f"obsm {name!r}", self._dataset.array_track(name))
+        return Field(about, track, lambda records: frames.records(*records))
+
+    def _column(self, name: str) -> Field:
+        about = pb.Prepared.Field(name=f"obs/{name}")
+        if name in (TOTAL, DETECTED) and self._layer is not None:
+            dtype = self._dataset.layer(self._layer).dtype
+            compute: Callable[[Records], Array] = (
+                partial(packing.totals, dtype=dtype) if name == TOTAL else packing.detected
+            )
+            about.dtype = "float64" if name == TOTAL else "int64"
+            return Field(about, self._dataset.matrix_track(self._layer), lambda records: pa.array(compute(records)))
+        return self._held(about, self._dataset.column(name, self._layer, self._work))
+
+    def _labels(self, name: str) -> Field:
+        column = self._dataset.column(name, self._layer, self._work).as_labels()
+        return self._held(pb.Prepared.Field(name=f"labels/{name}"), column)
+
+    def _held(self, about: pb.Prepared.Field, column: Column) -> Field:
+        about.dtype, about.nullable = column.values.dtype.name, column.mask is not None
+        if column.labels is not None:
+            about.labels = frames.table_bytes(pa.table({"label": column.labels}))
+            selected = np.zeros(len(column.labels) + 1, np.uint8)
+            selected[column.values if self._served is None else column.values[self._served]] = 1
+            about.selected = np.roll(selected, 1).tobytes()
+        return Field(about, None, column.take, column.digest, column.values.itemsize, column.nbytes)
+
+    def _text(self, name: str) -> Field:
+        dataset = self._dataset
+        dataset.require_column(name)
+        about = pb.Prepared.Field(name=f"text/{name}", dtype="str")
+        holders = [member for member in dataset.members if name in member.source.obs.columns][:_PROBED_SOURCES]
+        probes = [member.column(name, 0, 0) for member in holders]
+        plain = any(pa.types.is_large_string(v.array.type) or pa.types.is_string(v.array.type) for v in probes)
+        if name == NAME or (plain and name not in (SOURCE, TOTAL, DETECTED)):
+            # Free text may be bulky, so it goes by page, and whether any is missing is not known in advance.
+            everywhere = all(name in member.source.obs.columns for member in dataset.members)
+            sure = name == NAME or (
+                everywhere and not any(v.nullable or pa.types.is_dictionary(v.array.type) for v in probes)
+            )
+            about.nullable = not sure
+            return Field(about, dataset.text_track(name), tracks.texts_of)
+        column = dataset.column(name, self._layer, self._work).as_labels()
+        column = Column(column.values, as_text(column.labels))
+        about.nullable = bool(column.missing().any())
+        longest = pc.max(pc.binary_length(column.labels)).as_py() or 0
+        return Field(about, None, column.decoded, column.digest, 8 + longest, column.nbytes)
+
+    def measured(self, prepared: pb.Prepared) -> None:
+        """Fills in which genes each source has. Sources are in the order of `feed_source`'s labels."""
+        known: dict[str, int] = {}
+        for member in sorted(self._dataset.members, key=lambda member: member.id):
+            view = member.views.get(self._layer) if self._layer is not None else None
+            mark = view.genes.digest if view else ""
+            if mark not in known:
+                known[mark] = len(known)
+                has = places(self.genes, view.genes.names) >= 0 if view else np.zeros(len(self.genes), np.bool_)
+                prepared.measured.append(np.packbits(has).tobytes())
+            prepared.sources.append(member.id)
+            prepared.source_axis.append(known[mark])
+
+    def digest(self) -> str:
+        parts = (part for field in self.fields for part in (field.about.SerializeToString(), field.digest))
+        return digest(text_digest(self.genes), *parts)

@@ -1,0 +1,222 @@
+"""A source as a member of a dataset: checked, with its options applied, its genes named and its rows sampled."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from cellfeed_proto.errors import DataError, Error, nearest, some
+from cellfeed_proto.keyed import digest
+from cellfeed_proto.native import Array
+from cellfeed_server.cache import packing
+from cellfeed_server.cache.disk import Disk, file_name
+from cellfeed_server.catalog.sheets import typed
+from cellfeed_server.sources.base import Frame, Layer, Matrix, Source, Values, naming
+from cellfeed_server.sources.discover import opening
+from cellfeed_server.sources.folders import is_s3
+from cellfeed_server.sources.spec import SourceSpec
+
+_GENES = "Gene Expression"
+_SAMPLE_RUN = 4
+
+
+class Genes(NamedTuple):
+    """The features that a layer serves. Sources with equal ones share one object."""
+
+    names: pa.Array
+    kept: Array | None  # Their stored columns; None for all.
+    digest: str
+
+
+class Sample(NamedTuple):
+    digest: str
+    row_bytes: float
+    row_entries: float
+    counts: bool | None  # None if every sampled value is zero.
+
+
+class View(NamedTuple):
+    matrix: Matrix
+    var: Frame
+    genes: Genes
+    sample: Sample
+
+
+@dataclass(eq=False)
+class Member:
+    id: str
+    spec: SourceSpec
+    source: Source
+    views: dict[str, View]
+    names_digest: str
+
+    @property
+    def n_cells(self) -> int:
+        return self.source.obs.length
+
+    @property
+    def place(self) -> str:
+        return _place(self.spec)
+
+    def cache_file(self, *content: str) -> str:
+        return _cache_file(self.spec, self.source, *content)
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """Around every read while serving: failures name the source, and a change in it is given as their cause."""
+        with naming(self.id):
+            try:
+                yield
+            except Exception:
+                self.source.check()
+                raise
+
+    def column(self, name: str | None, start: int, stop: int) -> Values:
+        """Part of an obs column, or of the cells' names."""
+        with self.reading():
+            values = self.source.obs.read(name, start, stop)
+            if name is None or name not in self.spec.numeric:
+                return values
+            numbers = typed(name, as_text(values.array))
+            if pa.types.is_large_string(numbers.type) and numbers.null_count < len(numbers):
+                raise DataError(f"its column {name!r} does not hold only numbers; take it out of the option numeric")
+            return Values(numbers if numbers.null_count < len(numbers) else numbers.cast(pa.int64()))
+
+
+def as_text(values: pa.Array) -> pa.Array:
+    """Any column as large strings, with NaN as missing."""
+    if pa.types.is_dictionary(values.type):
+        return as_text(values.dictionary).take(values.indices)
+    if pa.types.is_floating(values.type):
+        values = pa.array(values.to_numpy(zero_copy_only=False), from_pandas=True)
+        values = values.cast(pa.float32()) if values.type == pa.float16() else values
+    if pa.types.is_boolean(values.type):
+        values = pc.if_else(values, "True", "False")
+    return values.cast(pa.large_string())
+
+
+def text_digest(values: pa.Array) -> str:
+    values = as_text(values).fill_null("\0")
+    if not len(values):
+        return digest("")
+    offsets = np.frombuffer(values.buffers()[1], np.int64, len(values) + 1, values.offset * 8)
+    return digest(offsets - offsets[0], np.frombuffer(values.buffers()[2] or b"", np.uint8)[offsets[0] : offsets[-1]])
+
+
+def _place(spec: SourceSpec) -> str:
+    """Which data a spec reads, apart from its version."""
+    path = spec.path if is_s3(spec.path) else os.path.realpath(spec.path)
+    return repr((path, spec.s3_endpoint, spec.measurement, spec.timestamp))
+
+
+def _cache_file(spec: SourceSpec, source: Source, *content: str) -> str:
+    return file_name(
+        _place(spec), source.version, repr((spec.layer, spec.genome, spec.attribute, spec.numeric, content))
+    )
+
+
+def open_member(spec: SourceSpec, source_id: str, runs: int, disk: Disk | None, known: dict[str, Genes]) -> Member:
+    """`runs` is the number of places sampled; `known` gathers the gene lists seen so far."""
+    with naming(spec.path), opening(spec) as source:
+        layers, n = dict(source.layers), source.obs.length
+        if spec.layer is not None:
+            if spec.layer not in layers:
+                raise DataError(f"it has no layer {spec.layer!r}; {nearest(spec.layer, layers)}")
+            layers["X"] = layers[spec.layer]
+        for name, array in list(source.obsm.items()):
+            if array.shape[0] != n or array.dtype.kind not in "biuf":
+                source.notes.append(f"obsm {name!r} is left out: it is not {n:,} rows of numbers")
+                del source.obsm[name]
+        genes: dict[Frame, Genes] = {}
+        for name, (matrix, var) in list(layers.items()):
+            if matrix.shape != (n, var.length):
+                raise DataError(
+                    f"its {name} is {matrix.shape[0]:,} by {matrix.shape[1]:,} but it lists {n:,} cells and "
+                    f"{var.length:,} genes; it is inconsistent, so write it again"
+                )
+            try:
+                genes[var] = genes.get(var) or _genes(var, spec, source.notes, known)
+            except Error as error:
+                if name != "raw" or "X" not in layers:
+                    raise
+                source.notes.append(f"its raw is left out: {error}")
+                del layers[name]
+
+        def survey() -> dict[str, Any]:
+            return _survey(source, layers, runs)
+
+        found = (
+            survey()
+            if disk is None
+            else disk.remember(_cache_file(spec, source, "samples", str(runs), *layers), survey)
+        )
+        views = {
+            name: View(matrix, var, genes[var], Sample(*found["layers"][name]))
+            for name, (matrix, var) in layers.items()
+        }
+    source.meter.total = 0
+    return Member(source_id, spec, source, views, found["names"])
+
+
+def _genes(var: Frame, spec: SourceSpec, notes: list[str], known: dict[str, Genes]) -> Genes:
+    key = None if spec.gene_key in (None, "_index") else spec.gene_key
+    if key is not None and key not in var.columns:
+        raise DataError(f"its var has no column {key!r} for gene_key; {nearest(key, ['_index', *var.columns])}")
+    names, kept = as_text(var.read(key, 0, var.length).array), None
+    column = next((name for name in ("feature_types", "feature_type") if name in var.columns), None)
+    if isinstance(spec.feature_types, list) and column is None and spec.feature_types != [_GENES]:
+        raise DataError("its var has no feature types to choose from; leave out the option feature_types")
+    if column is not None and spec.feature_types != "all":
+        types = as_text(var.read(column, 0, var.length).array)
+        present = [str(kind) for kind in types.unique().to_pylist()]
+        for kind in spec.feature_types or ():
+            if kind not in present:
+                raise DataError(f"it has no features of type {kind!r}; {nearest(kind, present)}")
+        wanted = spec.feature_types or ([_GENES] if _GENES in present else present)
+        if others := [kind for kind in present if kind not in wanted and kind != "None"]:
+            kept = np.flatnonzero(~pc.is_in(types, pa.array(others, types.type)).to_numpy(zero_copy_only=False))
+            names = names.take(kept)
+            note = f"its features of type {some(others)} are left out; the option feature_types brings them in"
+            if spec.feature_types is None and note not in notes:
+                notes.append(note)
+    if names.null_count:
+        raise DataError(f"{names.null_count:,} of its genes have no {key or 'name'}; choose a full column as gene_key")
+    mark = digest(text_digest(names), "" if kept is None else kept, str(var.length))
+    return known.setdefault(mark, Genes(names, kept, mark))
+
+
+def _survey(source: Source, layers: dict[str, Layer], runs: int) -> dict[str, Any]:
+    """Samples for the fingerprint and for size estimates. What is hashed does not depend on how it is stored."""
+    n = source.obs.length
+    starts = np.unique(np.linspace(0, max(n - _SAMPLE_RUN, 0), runs).astype(np.int64)) if n else np.empty(0, np.int64)
+    rows = np.unique(starts[:, None] + np.arange(min(_SAMPLE_RUN, n)))
+    names = [text_digest(source.obs.read(None, start, min(start + _SAMPLE_RUN, n)).array) for start in starts.tolist()]
+    if n and not layers:
+        # Without a matrix, the columns are the data.
+        names += [text_digest(source.obs.read(name, n // 2, min(n // 2 + 64, n)).array) for name in source.obs.columns]
+        names += [digest(array.take(rows)) for array in source.obsm.values()]
+    samples = {matrix: _sample(matrix, rows) for matrix in {layer.matrix for layer in layers.values()}}
+    return {"names": digest(*names), "layers": {name: samples[layer.matrix] for name, layer in layers.items()}}
+
+
+def _sample(matrix: Matrix, rows: Array) -> Sample:
+    if not len(rows) or not matrix.shape[1]:
+        return Sample("", 0.0, 0.0, None)
+    block, width = matrix.sample(rows), matrix.shape[1]
+    records = packing.pack(block, width, None, width, matrix.dtype)
+    indptr, columns, values = packing.unpack(records, width, matrix.dtype)
+    entries = len(block.data) / len(rows) if matrix.stored is None else matrix.stored / matrix.shape[0]
+    # A sample of loose entries says nothing of how rows will pack, but their values do.
+    counts = bool(((values > 0) & (values == np.floor(values))).all()) if len(values) else None
+    if len(indptr) - 1 != len(rows) or not len(values):
+        row_bytes = entries * (2.2 if counts else 1.2 + values.itemsize)
+    elif matrix.storage.startswith("dense"):
+        row_bytes = records.offsets[-1] / len(rows)
+    else:
+        row_bytes = entries * records.offsets[-1] / len(block.data)
+    return Sample(digest(indptr, columns, values.astype(np.float64)), float(row_bytes), float(entries), counts)

@@ -1,0 +1,141 @@
+"""`cellfeed serve` and `cellfeed inspect`. This module imports without the server's extra, so that it can name it."""
+
+import os
+import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from cellfeed_proto import report
+from cellfeed_proto.errors import Error, need
+
+if TYPE_CHECKING:
+    from cellfeed_server.catalog.config import Config
+
+_MANY, _FLAG = {"multiple": True}, {"is_flag": True, "default": None}
+_DATASET_OPTIONS: list[tuple[str, str, dict[str, Any]]] = [
+    ("--config", "A cellfeed.toml, for several named datasets.", {"metavar": "FILE"}),
+    ("--name", "The dataset's name. [default: from the first PATH]", {}),
+    ("--manifest", "A CSV or JSON list of sources.", {"metavar": "FILE"}),
+    ("--skip-bad", "Log and leave out sources that cannot be read.", _FLAG),
+    ("--join", "How genes are joined: union or intersection. [default: union]", {}),
+    ("--obs-file", "A CSV or Parquet table to join on cell name.", {"metavar": "FILE", **_MANY}),
+    ("--obs-key", "Its column of cell names.", {}),
+    ("--layer", "The stored layer to serve as X.", {}),
+    ("--gene-key", "The var column that names genes.", {}),
+    ("--feature-types", "A 10x feature type to serve, or all.", _MANY),
+    ("--genome", "The genome of a 10x v2 file.", {}),
+    ("--measurement", "The measurement of a SOMA store.", {}),
+    ("--timestamp", "Read SOMA and TileDB as of this time, in milliseconds.", {}),
+    ("--attribute", "The attribute of a TileDB array.", {}),
+    ("--numeric", "A text column to read as numbers.", _MANY),
+    ("--tiledb-config", "A TileDB setting.", {"metavar": "KEY=VALUE", **_MANY}),
+    ("--s3-endpoint", "The URL of an S3-compatible server.", {}),
+    ("--s3-region", "The bucket's region.", {}),
+    ("--s3-anonymous", "Read a public bucket without credentials.", _FLAG),
+]
+_SERVER_OPTIONS: list[tuple[str, str, dict[str, Any]]] = [
+    ("--listen", "Port 0 picks a free one. [default: 127.0.0.1:50051]", {"metavar": "HOST:PORT"}),
+    ("--memory", "For cache, windows and frames. [default: half of what is allowed]", {"metavar": "SIZE"}),
+    ("--cache-dir", "A folder on local disk for the second cache level.", {"metavar": "DIR"}),
+    ("--cache-size", "Its limit. [default: half of the free disk]", {"metavar": "SIZE"}),
+    ("--threads", "Reads at a time for one job. [default: cores + 1]", {"metavar": "N"}),
+    ("--metrics", "Serve Prometheus metrics over HTTP.", {"metavar": "[HOST:]PORT"}),
+    ("--token-file", "A token on each line, then any datasets it is limited to.", {"metavar": "FILE"}),
+    ("--tls-cert", "The server's certificate chain, as PEM.", {"metavar": "FILE"}),
+    ("--tls-key", "Its private key.", {"metavar": "FILE"}),
+    ("--tls-client-ca", "Require client certificates signed by this authority.", {"metavar": "FILE"}),
+    ("--no-auth", "Allow an address other than loopback with no tokens or mutual TLS.", _FLAG),
+    ("--drain", "How long SIGTERM waits for open streams. [default: 5]", {"metavar": "SECONDS"}),
+]
+
+
+def _options(options: list[tuple[str, str, dict[str, Any]]]) -> Callable[[Any], Any]:
+    def decorate(command: Any) -> Any:
+        for flag, text, settings in reversed(options):
+            command = click.option(flag, help=text, **settings)(command)
+        return command
+
+    return decorate
+
+
+def _configure(paths: tuple[str, ...], flags: dict[str, Any]) -> "Config":
+    """The config file, if any, with the flags laid over it."""
+    for module in ("h5py", "hdf5plugin", "imagecodecs", "pydantic", "uvloop", "grpc_health", "prometheus_client"):
+        need(module, "server", "serving data")
+    from cellfeed_server.catalog.config import Config, DatasetConfig, ServerConfig, read_config, validated
+
+    given = {
+        name: list(value) if isinstance(value, tuple) else value
+        for name, value in flags.items()
+        if value not in (None, ())
+    }
+    file, name = given.pop("config", None), given.pop("name", None)
+    if "tiledb_config" in given:
+        if not all("=" in setting for setting in given["tiledb_config"]):
+            raise Error("--tiledb-config takes KEY=VALUE")
+        given["tiledb_config"] = dict(setting.split("=", 1) for setting in given["tiledb_config"])
+    server = {key: given.pop(key) for key in list(given) if key in ServerConfig.model_fields}
+    validated(ServerConfig, server, "options")
+    validated(DatasetConfig, given, "options")
+
+    data = read_config(file) if file else {}
+    datasets = dict(data.get("datasets", {}))
+    if paths or "manifest" in given:
+        stem = os.path.basename(os.path.abspath(paths[0] if paths else given["manifest"])).split(".")[0]
+        name = name or (stem if len(paths) < 2 and stem and not any(char in stem for char in "*?[") else "default")
+        if name in datasets:
+            raise Error(f"{file} already has a dataset {name!r}; give the paths another --name")
+        datasets[name] = {"paths": list(paths), **given}
+    elif not datasets:
+        raise Error("there is nothing to serve; give a PATH, a --manifest, or a --config with a [datasets.NAME] table")
+    elif name is not None:
+        raise Error("--name names the dataset given as PATH; a config file names its own")
+    else:
+        datasets = {key: {**entry, **given} for key, entry in datasets.items()}
+    return validated(Config, {"server": {**data.get("server", {}), **server}, "datasets": datasets}, file or "options")
+
+
+@click.command()
+@click.argument("paths", nargs=-1, metavar="[PATH]...")
+@_options(_DATASET_OPTIONS + _SERVER_OPTIONS)
+@click.option("--log-level", type=click.Choice(["debug", "info", "warning", "error"]), default="info")
+@click.option("--parent", type=int, hidden=True, help="Stop when this process, the parent, is gone.")
+def serve(paths: tuple[str, ...], log_level: str, parent: int | None, **flags: Any) -> None:
+    """Serve files, stores, folders, globs or s3:// URIs."""
+    _configure(paths, flags)
+    from cellfeed_server.service import logs, server
+
+    logs.configure(log_level)
+    server.run(lambda: _configure(paths, flags), parent)
+    # A thread may be deep in a read that cannot be interrupted, and nothing is left to save.
+    sys.stdout.flush()
+    os._exit(0)
+
+
+@click.command()
+@click.argument("paths", nargs=-1, metavar="[PATH]...")
+@_options(_DATASET_OPTIONS)
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+def inspect(paths: tuple[str, ...], as_json: bool, **flags: Any) -> None:
+    """Say what would be served and what is wrong, with no server."""
+    config = _configure(paths, flags)
+    from cellfeed_server.cache.store import Store
+    from cellfeed_server.catalog.dataset import Dataset
+    from cellfeed_server.catalog.describe import describe
+    from cellfeed_server.service import logs
+
+    logs.configure("error")
+    store, found, faults = Store(1 << 28, threads=1), [], []
+    for name, entry in config.datasets.items():
+        with report.progress(f"opening {name}") as advance:
+            dataset = Dataset(name, entry.model_copy(update={"skip_bad": True}), store, advance)
+        found.append(report.plain(describe(dataset)))
+        faults += [] if entry.skip_bad else dataset.skipped
+    if as_json:
+        report.show_json(found[0] if len(found) == 1 else found)
+    for description in [] if as_json else found:
+        report.show_description(description)
+    if faults:
+        raise faults[0]

@@ -1,0 +1,54 @@
+"""The orders that give every selected cell once."""
+
+import numpy as np
+
+from cellfeed_proto.keyed import draw, key, permute
+from cellfeed_proto.native import Array, kernel
+from cellfeed_server.plan import Plan
+
+
+class Sequential(Plan):
+    """`selected` lists the rows; None stands for all `length` of them."""
+
+    def __init__(self, length: int, selected: Array | None) -> None:
+        self.length, self._selected = length, selected
+
+    def _places(self, epoch: int, start: int, stop: int) -> Array:
+        return np.arange(start, stop, dtype=np.int64)
+
+    def rows(self, epoch: int, start: int, stop: int) -> Array:
+        places = self._places(epoch, start, stop)
+        return (places if self._selected is None else self._selected[places].astype(np.int64))[None]
+
+
+class Shuffle(Sequential):
+    """Permutes blocks of consecutive selected rows, then the rows within each window."""
+
+    def __init__(self, length: int, selected: Array | None, block_size: int, window: int, seed: int) -> None:
+        super().__init__(length, selected)
+        self._block_size, self._window, self._seed = block_size, window, seed
+        self.window = window if block_size > 1 else None
+
+    def _places(self, epoch: int, start: int, stop: int) -> Array:
+        places = np.empty(stop - start, np.int64)
+        keys = key("blocks", self._seed, epoch), key("windows", self._seed, epoch)
+        _shuffle(*keys, self.length, self._block_size, self._window, start, places)
+        return places
+
+
+@kernel
+def _shuffle(
+    blocks_key: np.uint64, windows_key: np.uint64, n: int, block: int, window: int, start: int, out: Array
+) -> None:
+    n_blocks = (n + block - 1) // block
+    # The last block may be short, and everything after its slot moves up to close the gap.
+    gap = n_blocks * block - n
+    gap_at = (permute(blocks_key, n_blocks, n_blocks - 1, True) + 1) * block - gap
+    # Separate loops keep each one's steps independent, so the processor overlaps them.
+    for i in range(len(out)):
+        number = (start + i) // window
+        first = number * window
+        place = first + permute(draw(windows_key, number), min(window, n - first), start + i - first, False)
+        out[i] = place + gap if place >= gap_at else place
+    for i in range(len(out)):
+        out[i] = permute(blocks_key, n_blocks, out[i] // block, False) * block + out[i] % block

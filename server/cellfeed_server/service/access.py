@@ -1,0 +1,111 @@
+"""Who may connect, and to which datasets."""
+
+import hashlib
+import ipaddress
+import os
+import re
+import socket
+import ssl
+from typing import Any
+
+import grpc
+
+from cellfeed_proto.errors import Error, one_line
+from cellfeed_server.catalog.config import ServerConfig
+from cellfeed_server.catalog.sheets import read_text
+from cellfeed_server.sources.base import naming
+
+TOKENS_VARIABLE = "CELLFEED_TOKENS"
+Scope = frozenset[str] | None  # Dataset names; None for all.
+
+
+class Tokens:
+    """Only hashes are kept, so a look-up's timing says nothing of a token."""
+
+    def __init__(self, path: str | None) -> None:
+        self._scopes: dict[bytes, Scope] = {}
+        self.required = path is not None or bool(os.environ.get(TOKENS_VARIABLE, "").strip())
+        if path is not None:
+            with naming(path):
+                self._add(read_text(path).split("\n"), "line")
+        with naming(TOKENS_VARIABLE):
+            self._add(re.split(r"[;\n]", os.environ.get(TOKENS_VARIABLE, "")), "entry")
+
+    def _add(self, lines: list[str], unit: str) -> None:
+        for number, line in enumerate(lines, 1):
+            words = re.split(r"(?:^|\s)#", line)[0].replace(",", " ").split()
+            if words:
+                if not re.fullmatch(r"[!-~]+", words[0]):
+                    raise Error(f"the token in {unit} {number} is not plain ASCII; use letters, digits and punctuation")
+                mark, scope = _hashed(words[0]), frozenset(words[1:]) or None
+                earlier = self._scopes.get(mark, frozenset())
+                self._scopes[mark] = None if scope is None or earlier is None else scope | earlier
+
+    def __len__(self) -> int:
+        return len(self._scopes)
+
+    def knows(self, token: str | None) -> bool:
+        return not self.required or (token is not None and _hashed(token) in self._scopes)
+
+    def allows(self, token: str | None, dataset: str) -> bool:
+        scope = self._scopes.get(_hashed(token or ""), frozenset()) if self.required else None
+        return scope is None or dataset in scope
+
+
+def _hashed(token: str) -> bytes:
+    return hashlib.sha256(token.encode()).digest()
+
+
+def bearer(metadata: Any) -> str | None:
+    for key, value in metadata or ():
+        if key == "authorization" and value[:7].lower() == "bearer ":
+            return value[7:].strip()
+    return None
+
+
+def split_address(address: str, flag: str) -> tuple[str, int]:
+    host, _, port = address.rpartition(":")
+    if not host or not port.isascii() or not port.isdigit() or int(port) > 65535:
+        raise Error(f"{flag} {address!r} is not HOST:PORT; write it like 127.0.0.1:50051")
+    return host.strip("[]"), int(port)
+
+
+def check_listen(config: ServerConfig, tokens: Tokens) -> bool:
+    """Refuses an address that is taken, or open to the network unguarded. True if it is loopback."""
+    host, port = split_address(config.listen, "--listen")
+    try:
+        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+        loopback = all(ipaddress.ip_address(entry[4][0]).is_loopback for entry in found)
+        if not (loopback or tokens.required or config.tls_client_ca or config.no_auth):
+            raise Error(
+                f"--listen {config.listen} is open to the network; give tokens (--token-file or {TOKENS_VARIABLE}) "
+                "or mutual TLS (--tls-client-ca), or pass --no-auth"
+            )
+        # gRPC would report the same failure, but over several lines of its own log.
+        with socket.socket(found[0][0]) as probe:
+            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            probe.bind(found[0][4])
+    except OSError as error:
+        raise Error(f"cannot listen on {config.listen}: {error.strerror}; choose another with --listen") from None
+    return loopback
+
+
+def credentials(config: ServerConfig) -> Any:
+    """TLS credentials, or None for plain connections."""
+    if not (config.tls_cert or config.tls_key or config.tls_client_ca):
+        return None
+    if not (config.tls_cert and config.tls_key):
+        raise Error("TLS needs both --tls-cert and --tls-key")
+    paths = [path for path in (config.tls_key, config.tls_cert, config.tls_client_ca) if path]
+    try:
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.load_cert_chain(config.tls_cert, config.tls_key, password="")
+        if config.tls_client_ca:
+            context.load_verify_locations(config.tls_client_ca)
+        key, chain, *authority = (read_text(path).encode() for path in paths)
+    except OSError as error:
+        raise Error(
+            f"cannot use {', '.join(paths)} for TLS ({one_line(error)}); give PEM files, and the certificate's own key "
+            "with no passphrase"
+        ) from None
+    return grpc.ssl_server_credentials([(key, chain)], authority[0] if authority else None, bool(authority))

@@ -1,0 +1,45 @@
+"""What the server takes from, and sets on, the machine it runs on."""
+
+import ctypes
+import os
+import platform
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+_LIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+_TRIM_THRESHOLD, _MMAP_THRESHOLD, _ARENA_MAX = -1, -3, -8
+
+
+def default_memory() -> int:
+    """Half of what the machine, or the tightest control group above this process, allows."""
+    allowed = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
+    with suppress(OSError):
+        for line in Path("/proc/self/cgroup").read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            root, name = ("memory", "memory.limit_in_bytes") if "memory" in controllers else ("", "memory.max")
+            for group in (Path(path), *Path(path).parents):
+                with suppress(OSError, ValueError):
+                    allowed.append(int(Path(f"/sys/fs/cgroup/{root}/{group}/{name}").read_text()))
+    return min(allowed) // 2
+
+
+def default_cache_size(folder: str) -> int:
+    """Half of the room that the cache's disk would have without it."""
+    path = Path(folder).absolute()
+    with suppress(OSError):
+        used = sum(file.stat().st_size for file in path.glob("v*/*"))
+        return (shutil.disk_usage(next(p for p in (path, *path.parents) if p.exists())).free + used) // 2
+    return 0
+
+
+def tune_allocator() -> None:
+    """Keeps freed buffers for reuse. Handing them back costs a page fault for every 4 KiB of every frame."""
+    if _LIBC is not None:
+        for setting, value in ((_MMAP_THRESHOLD, 32 << 20), (_TRIM_THRESHOLD, 64 << 20), (_ARENA_MAX, 1)):
+            _LIBC.mallopt(setting, value)
+
+
+def return_memory() -> None:
+    if _LIBC is not None:
+        _LIBC.malloc_trim(0)

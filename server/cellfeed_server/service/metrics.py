@@ -1,0 +1,70 @@
+"""The server's counters, for Status and for Prometheus."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+
+from prometheus_client import CollectorRegistry, ProcessCollector, start_http_server
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from cellfeed_proto.errors import Error
+from cellfeed_server.service.access import split_address
+
+Reading = tuple[str, str | None, float]  # A metric, its dataset if it has one, and its value.
+
+COUNTERS = {
+    "source_bytes": "Matrix and obsm bytes read from the sources",
+    "ram_hits": "Rows found in RAM",
+    "disk_hits": "Rows found in the disk cache",
+    "misses": "Rows read from the sources",
+    "sent_cells": "Cells sent",
+    "sent_bytes": "Bytes of frames sent",
+    "storage_wait_seconds": "Time that streams waited for rows to be read and decoded",
+    "cpu_wait_seconds": "Time that streams waited for frames to be built",
+    "send_wait_seconds": "Time that streams waited for the network or the trainer",
+    "disk_cache_faults": "Failed writes and damaged reads in the disk cache",
+    "errors": "Calls that ended in an error",
+}
+GAUGES = {
+    "streams": "Open streams",
+    "memory_limit_bytes": "The memory budget",
+    "ram_cache_bytes": "Memory in cached pages",
+    "reserved_bytes": "Memory in windows and frames",
+    "disk_cache_bytes": "Size of the disk cache",
+    "disk_cache_limit_bytes": "Limit of the disk cache",
+}
+
+
+@dataclass
+class Traffic:
+    cells: int = 0
+    bytes: int = 0
+    seconds: list[float] = field(default_factory=lambda: [0.0, 0.0, 0.0])
+
+
+class _Readings(Collector):
+    def __init__(self, read: Callable[[], Iterable[Reading]]) -> None:
+        self._read = read
+
+    def collect(self) -> Iterator[Metric]:
+        families: dict[str, CounterMetricFamily | GaugeMetricFamily] = {}
+        for name, dataset, value in self._read():
+            if name not in families:
+                kind = CounterMetricFamily if name in COUNTERS else GaugeMetricFamily
+                labels = [] if dataset is None else ["dataset"]
+                families[name] = kind(f"cellfeed_{name}", (COUNTERS | GAUGES)[name], labels=labels)
+            families[name].add_metric([] if dataset is None else [dataset], value)
+        yield from families.values()
+
+
+def serve_metrics(address: str, read: Callable[[], Iterable[Reading]]) -> str:
+    """Starts the HTTP server in threads of its own, and returns its address. A bare port is on loopback."""
+    host, port = split_address(address if ":" in address else f"127.0.0.1:{address}", "--metrics")
+    registry = CollectorRegistry()
+    registry.register(_Readings(read))
+    ProcessCollector(registry=registry)
+    try:
+        server, _ = start_http_server(port, host, registry)
+    except OSError as error:
+        raise Error(f"cannot serve metrics on {address}: {error.strerror}; choose another with --metrics") from None
+    return f"{f'[{host}]' if ':' in host else host}:{server.server_port}"

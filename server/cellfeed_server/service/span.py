@@ -1,0 +1,85 @@
+"""A span: a stretch of an epoch whose rows are ready, from which any rank's frames can be cut. Every call blocks."""
+
+import threading
+
+import numpy as np
+import pyarrow as pa
+
+from cellfeed_proto import frames
+from cellfeed_proto.native import Array
+from cellfeed_proto.v1 import feed_pb2 as pb
+from cellfeed_server.cache.held import Held
+from cellfeed_server.cache.hold import Care, NoRoom
+from cellfeed_server.cache.track import Tally, Track
+from cellfeed_server.catalog.query import Resolved
+from cellfeed_server.catalog.replicas import falls_to
+
+
+class Span:
+    """Positions `start` to `stop` of an epoch. Raises NoRoom if they do not fit, unless `must`."""
+
+    def __init__(
+        self, resolved: Resolved, part: pb.StreamRequest.Part, epoch: int, start: int, stop: int,
+        care: Care, must: bool, cancel: threading.Event,
+    ) -> None:  # fmt: skip
+        self._resolved, self._store = resolved, resolved.dataset.store
+        self._held: dict[Track, Held] = {}
+        self._index_bytes = 0 if must else (stop - start) * (1 + resolved.paired) * (16 + 32 * len(resolved.tracks))
+        if not must and (
+            self._index_bytes > self._store.memory.limit // 4 or not self._store.memory.reserve(self._index_bytes)
+        ):
+            raise NoRoom
+        try:
+            self._rows = resolved.plan.rows(epoch, start, stop)
+            self._places = None  # The positions that fall to this replica, counted from `start`.
+            if part.count > 1:
+                self._places = np.flatnonzero(falls_to(part, resolved.tracks, resolved.dataset.n_cells, self._rows[0]))
+                self._rows = np.ascontiguousarray(self._rows[:, self._places])
+            for track in resolved.tracks if self._rows.size else ():
+                self._held[track] = self._store.hold(track, self._rows.reshape(-1), cancel, care, must)
+        except BaseException:
+            self.release()
+            raise
+        self.dear = any(held.own_bytes for held in self._held.values())  # Loading it again would read the source.
+        self.tally = next((held.tally for held in self._held.values()), Tally())
+
+    def release(self) -> None:
+        for held in self._held.values():
+            held.release()
+        self._store.memory.release(self._index_bytes)
+        self._held, self._index_bytes = {}, 0
+
+    def frame(
+        self, positions: Array, origin: int, most_bytes: int, times: pb.Times, zstd: bool
+    ) -> tuple[bytes, int, int]:
+        """A response for the first of `positions`, where the span starts at `origin`; its `through`; and its rows."""
+        slots, through = positions - origin, int(positions[-1]) + 1
+        if self._places is not None:
+            found = np.searchsorted(self._places, slots)
+            mine = np.append(self._places, -1)[found] == slots
+            positions, slots = positions[mine], found[mine]
+        if not len(slots):
+            return pb.StreamResponse(through=through, times=times).SerializeToString(), through, 0
+        sizes = sum((held.sizes[slots] for held in self._held.values()), np.zeros(1, np.int64))
+        if sizes.sum() > most_bytes:
+            kept = max(1, int(np.searchsorted(np.cumsum(sizes), most_bytes)))
+            positions, slots, through = positions[:kept], slots[:kept], int(positions[kept - 1]) + 1
+
+        columns = [pa.array(positions)]
+        for role, all_rows in enumerate(self._rows):
+            rows = all_rows[slots]
+            records = {track: held.gather(slots + role * len(all_rows)) for track, held in self._held.items()}
+            columns.append(pa.array(rows))
+            columns += [
+                field.fill(rows if field.track is None else records[field.track]) for field in self._resolved.fields
+            ]
+        batch = pa.RecordBatch.from_arrays(columns, schema=self._resolved.schema)
+        room = batch.get_total_buffer_size() * (2 if zstd else 1) + self._resolved.frame_overhead
+        buffer = np.empty(room, np.uint8)
+        sink = pa.FixedSizeBufferWriter(pa.py_buffer(buffer))
+        frames.write(batch, sink, zstd)
+        return (
+            frames.wrap(buffer[: sink.tell()].data, pb.StreamResponse(through=through, times=times)),
+            through,
+            len(slots),
+        )

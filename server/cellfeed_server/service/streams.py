@@ -1,0 +1,142 @@
+"""All open streams: admission, grouping into jobs, and housekeeping."""
+
+import asyncio
+import logging
+import time
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Hashable
+
+from cellfeed_proto import limits
+from cellfeed_proto.errors import DataError, Error, Exhausted
+from cellfeed_proto.report import size_text
+from cellfeed_proto.v1 import feed_pb2 as pb
+from cellfeed_server.cache.store import CORES, Store, started_pool
+from cellfeed_server.catalog.query import Resolved
+from cellfeed_server.catalog.replicas import check_part
+from cellfeed_server.service.cursor import Cursor
+from cellfeed_server.service.jobs import Job
+from cellfeed_server.service.metrics import Traffic
+from cellfeed_server.service.roll_call import RollCall
+from cellfeed_server.service.stream import Stream
+from cellfeed_server.service.threads import beating, in_thread
+
+log = logging.getLogger("cellfeed")
+_FRAME_BYTES = 1 << 20
+_FRAME_ROWS = 1 << 14
+_FRAME_COPIES = 4  # Being gathered, being encoded, queued, and inside gRPC.
+_ADMISSION_SECONDS = 20
+_KEEP_JOB_SECONDS = 10
+_DIFFERENCES = {"data": "its data", "selection": "the selected cells", "sampling": "the sampling columns"}
+
+
+def checked(request: pb.StreamRequest) -> Cursor:
+    trainer = request.trainer
+    check_part(request.part)
+    limits.within("the epoch", request.epoch, limits.EPOCHS)
+    limits.within("the world size", trainer.world_size, limits.WORLD_SIZE)
+    limits.within("the length of the job's name", len(trainer.job), limits.NAME_CHARS)
+    if trainer.rank >= max(trainer.world_size, 1):
+        raise Error(f"rank {trainer.rank} of {trainer.world_size} does not exist; count ranks from 0")
+    return Cursor(request.runs)
+
+
+class Streams:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._builders = started_pool(min(2 * CORES, 32), "frame")
+        self._roll_call = RollCall()
+        # Small budgets get small frames, so that even they have room for many streams.
+        self._frame_bytes = min(max(store.memory.limit // 256, 16 << 10), _FRAME_BYTES)
+        self._admitted = 0
+        self.jobs: dict[Hashable, Job] = {}
+        self.open: set[Stream] = set()
+        self.traffic: dict[str, Traffic] = defaultdict(Traffic)
+
+    async def serve(
+        self, resolved: Resolved, request: pb.StreamRequest, cursor: Cursor, token: str | None,
+        write: Callable[[bytes], Awaitable[None]],
+    ) -> None:  # fmt: skip
+        for name, expected in request.digests.items():
+            if resolved.digests.get(name, expected) != expected:
+                raise DataError(
+                    f"{_DIFFERENCES.get(name, 'its genes, types or columns')} changed since this stream was prepared; "
+                    "serve the same data again, or create the RemoteDataset anew"
+                )
+        limits.within(
+            "the number of streams", self._admitted + 1, limits.STREAMS, "use fewer workers, or add a replica"
+        )
+        # Rows shrink when genes are cut from them, so more are gathered for a frame.
+        frame_bytes = self._frame_bytes * (2 if resolved.cut else 1)
+        room = _FRAME_COPIES * max(self._frame_bytes, int(resolved.row_bytes))
+        self._admitted += 1
+        try:
+            await self._admit(room, write)
+            try:
+                await self._run(resolved, request, cursor, token, write, frame_bytes)
+            finally:
+                self._store.memory.release(room)
+        finally:
+            self._admitted -= 1
+
+    async def _admit(self, room: int, write: Callable[[bytes], Awaitable[None]]) -> None:
+        memory, deadline = self._store.memory, time.monotonic() + _ADMISSION_SECONDS
+        while room <= memory.limit and time.monotonic() < deadline:
+            attempt = in_thread(lambda: memory.reserve(room))
+            try:
+                if await beating(attempt, lambda: write(b"")):
+                    return
+            except BaseException:
+                attempt.add_done_callback(lambda done: done.result() and memory.release(room))
+                raise
+            await write(b"")
+            await asyncio.sleep(0.25)
+        raise Exhausted(
+            f"the server's {size_text(memory.limit)} has no room for a stream that needs {size_text(room)}; "
+            "raise --memory, or run fewer streams at once"
+        )
+
+    async def _run(
+        self, resolved: Resolved, request: pb.StreamRequest, cursor: Cursor, token: str | None,
+        write: Callable[[bytes], Awaitable[None]], frame_bytes: int,
+    ) -> None:  # fmt: skip
+        trainer, name = request.trainer, resolved.dataset.name
+        group = (resolved.dataset.version, name, resolved.identity, trainer.job, trainer.world_size)
+        if trainer.world_size > 1 and not request.skip_before:
+            warning = self._roll_call.arrive((*group, request.part.index), trainer, request.epoch)
+            if warning:
+                await write(pb.StreamResponse(warning=warning).SerializeToString())
+        lone, base = not trainer.world_size, request.epoch * resolved.plan.length
+        owner = object() if lone else trainer.instance if trainer.world_size == 1 else None
+        key = (*group, request.part.SerializeToString(), owner)
+        if key not in self.jobs:
+            frame_rows = min(max(int(frame_bytes / resolved.row_bytes), 1), _FRAME_ROWS)
+            extent = (base + (cursor.first(0) or 0), base + cursor.end) if lone else None
+            self.jobs[key] = Job(resolved, request, frame_rows, extent)
+        job = self.jobs[key]
+        job.instances.add(trainer.instance)
+        stream, started = Stream(job, request, cursor, token, self.traffic[name]), time.monotonic()
+        self.open.add(stream)
+        self._store.count_user(job.resolved.tracks, 1)
+        try:
+            await stream.run(write, self._builders, frame_bytes * 3 // 2)
+        finally:
+            self.open.discard(stream)
+            self._store.count_user(job.resolved.tracks, -1)
+            if lone:
+                del self.jobs[key]
+            details = {"dataset": name, "job": trainer.job, "rank": trainer.rank, "epoch": request.epoch}
+            log.info("stream ended", extra={**details, "seconds": round(time.monotonic() - started, 3)})
+
+    def tick(self) -> None:
+        """Once a second."""
+        now = time.monotonic()
+        short = now - self._store.memory.short_at < 2
+        for stream in self.open:
+            stream.tick()
+            if short:
+                stream.yield_memory_if_stalled()
+        for key, job in list(self.jobs.items()):
+            job.history.append((now, job.cells, tuple(job.seconds)))
+            if not job.fronts and (short or now - job.idle_since > _KEEP_JOB_SECONDS):
+                job.give_up_waiting()
+                del self.jobs[key]

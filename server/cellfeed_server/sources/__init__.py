@@ -1,0 +1,1 @@
+"""Readers: one file or store each, read in place and never written."""

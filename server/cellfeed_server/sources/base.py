@@ -1,0 +1,181 @@
+"""What every source offers. All of it may be called from several threads at once."""
+
+import os
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from cellfeed_proto.errors import DataError, Error, one_line
+from cellfeed_proto.native import Array
+
+
+class Meter:
+    """Counts the bytes taken from storage."""
+
+    def __init__(self) -> None:
+        self.total = 0
+        self._lock = threading.Lock()
+
+    def add(self, size: int) -> None:
+        with self._lock:
+            self.total += int(size)
+
+
+class Block(NamedTuple):
+    """Rows as CSR with int64 offsets from 0. Columns may be unsorted, repeated or out of range; values may be zero."""
+
+    indptr: Array
+    indices: Array
+    data: Array
+
+
+class Stored:
+    """An array read along its first axis."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    chunk: int = 1  # Entries that can only be read together.
+    fast: bool = False
+    storage: str = ""
+
+    def read(self, starts: Array, stops: Array) -> Array:
+        """The ascending, disjoint, non-empty ranges end to end, contiguous and in native byte order."""
+        raise NotImplementedError
+
+    def slice(self, start: int, stop: int) -> Array:
+        if stop <= start:
+            return np.empty((0, *self.shape[1:]), self.dtype)
+        return self.read(np.array([start], np.int64), np.array([stop], np.int64))
+
+    def take(self, rows: Array) -> Array:
+        return self.read(*runs(rows))
+
+
+class Matrix:
+    """Cells by genes."""
+
+    shape: tuple[int, int]
+    dtype: np.dtype[Any]
+    stored: int | None = None  # Entries, where that is known without reading them.
+    chunk_rows: float = 1.0  # Rows that can only be read together, on average.
+    aligned: bool = True  # Whether chunks begin where rows do.
+    fast: bool = False
+    storage: str = ""
+
+    def read(self, rows: Array) -> Block:
+        """The rows, which are ascending, distinct and at least one."""
+        raise NotImplementedError
+
+    def sample(self, rows: Array) -> Block:
+        """Stands for `rows` in the fingerprint, and is cheap."""
+        return self.read(rows)
+
+
+class Values(NamedTuple):
+    """Part of a column. Categoricals are dictionary arrays; `nullable` is true of types with a missing value."""
+
+    array: pa.Array
+    nullable: bool = False
+
+
+class Frame:
+    """A table of cells or genes."""
+
+    length: int
+    columns: list[str]
+
+    def read(self, column: str | None, start: int, stop: int) -> Values:
+        """Part of a column or, for None, of the row names."""
+        raise NotImplementedError
+
+
+class MemoryFrame(Frame):
+    """A small table held whole; or, with no names, a numbered one of any length."""
+
+    def __init__(self, length: int, names: pa.Array | None = None, columns: dict[str, pa.Array] | None = None) -> None:
+        self.length, self._names, self._data = length, names, columns or {}
+        self.columns = list(self._data)
+
+    def read(self, column: str | None, start: int, stop: int) -> Values:
+        if column is not None:
+            return Values(self._data[column][start:stop])
+        return Values(pa.array(np.arange(start, stop)) if self._names is None else self._names[start:stop])
+
+
+class Layer(NamedTuple):
+    matrix: Matrix
+    var: Frame
+
+
+@dataclass(eq=False)
+class Source:
+    """One file or store."""
+
+    format: str
+    obs: Frame
+    layers: dict[str, Layer]
+    obsm: dict[str, Stored]
+    version: str  # Differs after any change to the stored data.
+    check: Callable[[], None]  # Raises DataError if the source is no longer the one that was opened.
+    meter: Meter
+    notes: list[str] = field(default_factory=list)  # Warnings; reading may add to them.
+    session: Callable[[], AbstractContextManager[Any]] = nullcontext  # Makes a series of small reads cheaper.
+
+
+def changed(how: str) -> DataError:
+    return DataError(
+        f"it {how} while being served; restore it, or send the server SIGHUP to serve what is there now "
+        "(write new files elsewhere, then rename them)"
+    )
+
+
+@contextmanager
+def naming(source: str) -> Iterator[None]:
+    """Makes any failure an Error that names the source and holds no credential."""
+    try:
+        yield
+    except MemoryError:
+        raise DataError(f"{source}: reading it needs more memory than there is; it may be damaged") from None
+    except Exception as error:
+        known = isinstance(error, Error)
+        text = str(error) if known else f"cannot be read ({one_line(error)}); check that it is whole and readable"
+        for name, secret in os.environ.items():
+            if name.startswith(("AWS_", "TILEDB_")) and ("KEY" in name or "TOKEN" in name) and len(secret) > 7:
+                text = text.replace(secret, "***")
+        raise (type(error) if known else DataError)(f"{source}: {text}") from None
+
+
+def runs(rows: Array) -> tuple[Array, Array]:
+    """Ascending rows as the starts and stops of consecutive runs."""
+    breaks = np.flatnonzero(rows[1:] != rows[:-1] + 1) + 1
+    starts = np.concatenate((rows[:1], rows[breaks])).astype(np.int64)
+    return starts, np.concatenate((rows[breaks - 1], rows[-1:])).astype(np.int64) + 1
+
+
+def offsets_of(sizes: Array) -> Array:
+    offsets = np.zeros(len(sizes) + 1, np.int64)
+    np.cumsum(sizes, out=offsets[1:])
+    return offsets
+
+
+def spread(starts: Array, stops: Array) -> Array:
+    """Every number in the ranges."""
+    offsets = offsets_of(stops - starts)
+    return np.arange(offsets[-1]) + np.repeat(starts - offsets[:-1], stops - starts)
+
+
+def read_by_slices(get: Callable[[int, int], Array], starts: Array, stops: Array, chunk: int) -> Array:
+    """`Stored.read` over a library that reads slices. Ranges that share a chunk share a slice."""
+    apart = np.flatnonzero(starts[1:] // chunk > (stops[:-1] - 1) // chunk) + 1
+    parts = []
+    for first, last in zip([0, *apart], [*apart, len(starts)], strict=True):
+        low = int(starts[first])
+        part = get(low, int(stops[last - 1]))
+        parts.append(part if last - first == 1 else part[spread(starts[first:last], stops[first:last]) - low])
+    whole = parts[0] if len(parts) == 1 else np.concatenate(parts)
+    return np.ascontiguousarray(whole, whole.dtype.newbyteorder("="))

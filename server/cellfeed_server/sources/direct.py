@@ -1,0 +1,192 @@
+"""Reads HDF5 datasets without HDF5, whose global lock would keep decoding to one core.
+
+h5py supplies the chunk table once. After that a read is `pread` and a decompressor, with the GIL released.
+"""
+
+import math
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import h5py
+import imagecodecs
+import numpy as np
+
+from cellfeed_proto.errors import DataError, one_line
+from cellfeed_proto.native import Array, address, as_element, kernel, ptr
+from cellfeed_server.posix import read_pieces
+from cellfeed_server.sources.base import Meter, offsets_of, spread
+
+_SHUFFLE = 2
+FILTER_NAMES = {1: "gzip", _SHUFFLE: "shuffle", 32000: "lzf", 32001: "blosc", 32015: "zstd"}
+
+
+def _blosc(data: Array, out: Array) -> Any:
+    # The library trusts the sizes in this header.
+    if len(data) < 16 or data[4:8].view("<u4")[0] != len(out) or data[12:16].view("<u4")[0] > len(data):
+        raise ValueError("bad blosc header")
+    return imagecodecs.blosc_decode(data, numthreads=1, out=out)
+
+
+_DECODERS: dict[int, Callable[[Array, Array], Any]] = {
+    1: lambda data, out: imagecodecs.deflate_decode(data, out=out),
+    32000: lambda data, out: imagecodecs.lzf_decode(data, out=out),
+    32001: _blosc,
+    32015: lambda data, out: imagecodecs.zstd_decode(data, out=out),
+}
+
+
+def filter_ids(dataset: Any) -> list[int]:
+    plist = dataset.id.get_create_plist()
+    return [plist.get_filter(i)[0] for i in range(plist.get_nfilters())]
+
+
+def understood(dataset: Any, filters: list[int]) -> bool:
+    """Whether the layout is, as far as its header shows, one that this module reads."""
+    codecs = filters[1:] if filters[:1] == [_SHUFFLE] else filters
+    if len(codecs) > 1 or not set(codecs) <= set(_DECODERS):
+        return False
+    # HDF5 lists wrong coordinates for chunks when the only unlimited axis is not the first.
+    unlimited = [axis for axis, size in enumerate(dataset.maxshape) if size is None]
+    return not (len(unlimited) == 1 and unlimited[0] > 0)
+
+
+@dataclass(frozen=True)
+class ChunkTable:
+    """Where a dataset's chunks lie in its file. A contiguous dataset is one chunk."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    chunks: tuple[int, ...]
+    filters: list[int]
+    fill: Any
+    offsets: Array  # Indexed by chunk coordinates; -1 where none was written.
+    sizes: Array
+    masks: Array
+
+    @classmethod
+    def of(cls, dataset: Any, dtype: np.dtype[Any], descriptor: int) -> "ChunkTable | None":
+        """The table, or None if anything about the layout is in doubt."""
+        filters, shape = filter_ids(dataset), dataset.shape
+        if not understood(dataset, filters) or not math.prod(shape):
+            return None
+        chunks = dataset.chunks or shape
+        grid = tuple(-(-size // chunk) for size, chunk in zip(shape, chunks, strict=True))
+        found: list[tuple[int, ...]] = []
+        if dataset.chunks:
+            dataset.id.chunk_iter(lambda c: found.append((c.byte_offset, c.size, c.filter_mask, *c.chunk_offset)))
+        elif dataset.id.get_offset() is not None and dataset.id.get_storage_size():
+            found.append((dataset.id.get_offset(), dataset.id.get_storage_size(), 0, *(0 for _ in shape)))
+        if not found:
+            return None
+        listed = np.array(found, np.int64)
+        corners = listed[:, 3:]
+        if (corners % chunks).any() or (corners >= shape).any():
+            return None
+        if not filters and (listed[:, 1] != math.prod(chunks) * dtype.itemsize).any():
+            return None
+        if dataset.chunks:
+            # Offsets have left out the user block in some HDF5 releases.
+            smallest = listed[listed[:, 1].argmin()]
+            expected = dataset.id.read_direct_chunk(tuple(smallest[3:].tolist()))[1]
+            if _bytes_at(descriptor, int(smallest[0]), int(smallest[1])).tobytes() != expected:
+                return None
+        columns = np.full((3, *grid), -1, np.int64)
+        columns[(slice(None), *(corners // chunks).T)] = listed[:, :3].T
+        fill = np.zeros((), dtype) if dtype.names else dataset.fillvalue
+        return cls(shape, dtype, chunks, filters, fill, *columns)
+
+    def read(self, descriptor: int, starts: Array, stops: Array, meter: Meter) -> Array:
+        """`Stored.read`."""
+        height = self.chunks[0]
+        first, last = starts // height, (stops - 1) // height + 1
+        # A piece is the part of one range that lies in one band of chunks.
+        band = spread(first, last)
+        low = np.maximum(np.repeat(starts, last - first) - band * height, 0)
+        high = np.minimum(np.repeat(stops, last - first) - band * height, height)
+        places = offsets_of(high - low)
+        out = np.empty((places[-1], *self.shape[1:]), self.dtype)
+        whole_rows = self.chunks[1:] == self.shape[1:]
+        if whole_rows and not self.filters:
+            row = out.strides[0]
+            offsets = self.offsets.reshape(-1)[band]
+            written = offsets >= 0
+            if not written.all():
+                out[...] = self.fill
+            pieces = (address(out) + places[:-1] * row, (high - low) * row, offsets + low * row)
+            if not read_pieces(descriptor, *(column[written] for column in pieces)):
+                raise _cut_short()
+            meter.add(pieces[1][written].sum())
+        else:
+            scratch = np.empty(self.chunks, self.dtype)
+            edges = [0, *(np.flatnonzero(np.diff(band)) + 1).tolist(), len(band)]
+            for a, b in pairwise(edges):
+                target = out[places[a] : places[b]]
+                if whole_rows and len(target) == height:
+                    self._decode(descriptor, (band[a], *(0 for _ in self.shape[1:])), target, meter)
+                    continue
+                rows = slice(low[a], high[a]) if b - a == 1 else spread(low[a:b], high[a:b])
+                for rest in np.ndindex(self.offsets.shape[1:]):
+                    self._decode(descriptor, (band[a], *rest), scratch, meter)
+                    box = [slice(i * size, (i + 1) * size) for i, size in zip(rest, self.chunks[1:], strict=True)]
+                    part = target[(slice(None), *box)]
+                    part[...] = scratch[(rows, *(slice(size) for size in part.shape[1:]))]
+        return out if self.dtype.isnative else out.astype(self.dtype.newbyteorder("="))
+
+    def _decode(self, descriptor: int, where: tuple[int, ...], out: Array, meter: Meter) -> None:
+        if self.offsets[where] < 0:
+            out[...] = self.fill
+            return
+        data = _bytes_at(descriptor, int(self.offsets[where]), int(self.sizes[where]))
+        meter.add(len(data))
+        target, mask = out.reshape(-1).view(np.uint8), int(self.masks[where])
+        # A set bit in the mask means that the writer skipped that filter, as lzf does for what will not shrink.
+        applied = [kind for bit, kind in enumerate(self.filters) if not mask >> bit & 1]
+        shuffled = _SHUFFLE in applied and self.dtype.itemsize > 1
+        decoded = bool(applied) and applied[-1] != _SHUFFLE
+        try:
+            if decoded:
+                room = np.empty_like(target) if shuffled else target
+                data = room[: len(_DECODERS[applied[-1]](data, room))]
+            if len(data) != len(target):
+                raise ValueError(f"{len(data):,} bytes in place of {len(target):,}")
+        except (RuntimeError, ValueError) as error:
+            raise DataError(f"a chunk cannot be decompressed ({one_line(error)}); the file is corrupt") from None
+        if shuffled and self.dtype.itemsize in (2, 4, 8):
+            _unshuffle(data, target.view(f"<u{self.dtype.itemsize}"))
+        elif shuffled:
+            target.reshape(-1, self.dtype.itemsize)[...] = data.reshape(self.dtype.itemsize, -1).T
+        elif not decoded:
+            target[...] = data
+
+
+def _cut_short() -> DataError:
+    return DataError("the file ends before its data does; it is truncated, so copy or write it again")
+
+
+def _bytes_at(descriptor: int, offset: int, size: int) -> Array:
+    data = np.empty(size, np.uint8)
+    if os.preadv(descriptor, [data.data], offset) != size:
+        raise _cut_short()
+    return data
+
+
+@kernel
+def _unshuffle(planes: Array, out: Array) -> None:
+    words, n = ptr(out, 0), len(out)
+    for i in range(n):
+        words[i] = planes[i]
+    for plane in range(1, out.itemsize):
+        octets = ptr(planes, plane * n)
+        for i in range(n):
+            words[i] |= as_element(np.uint64(octets[i]) << np.uint64(8 * plane), words)
+
+
+def plain_numbers(dataset: Any) -> bool:
+    """Whether the stored bytes are NumPy's: HDF5 also has integers of odd precision and floats of odd layout."""
+    stored = dataset.id.get_type()
+    if dataset.dtype.kind == "b":
+        return stored.get_size() == 1
+    return dataset.dtype.kind in "iuf" and (stored.get_size() == 1 or stored == h5py.h5t.py_create(dataset.dtype))

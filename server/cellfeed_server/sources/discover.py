@@ -1,0 +1,141 @@
+"""From what a user typed to open sources. Formats are recognised by content."""
+
+import fnmatch
+import glob
+import os
+import zipfile
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from cellfeed_proto.errors import DataError, Error, nearest
+from cellfeed_server.sources.base import Source, naming
+from cellfeed_server.sources.folders import Folder, is_s3, open_folder
+from cellfeed_server.sources.hdf5 import HdfFile, is_hdf5
+from cellfeed_server.sources.hdf5_formats import open_hdf5
+from cellfeed_server.sources.spec import SourceSpec
+
+# In a folder, a file named like this is a source even if it is damaged, so that the damage is reported.
+_SUFFIXES = (".h5ad", ".h5", ".hdf5", ".zarr.zip")
+
+
+def expand(spec: SourceSpec) -> list[SourceSpec]:
+    """The sources that a path stands for: itself, or the sorted contents of a folder or glob."""
+    path = spec.path if is_s3(spec.path) else os.path.expanduser(spec.path.removeprefix("file://"))
+    with naming(spec.path):
+        if "://" in path and not is_s3(path):
+            raise DataError("only local paths and s3:// are read; copy or mount it")
+        found = [inner for match in _matches(path, spec) for inner in _contents(match, spec, set(), match == path)]
+        if not found:
+            raise DataError("no H5AD, HDF5, Zarr, SOMA or TileDB source is there; check the path")
+        if spec.id is not None and len(found) > 1:
+            raise DataError(f"it holds {len(found):,} sources, and the id {spec.id!r} can name only one; leave it out")
+    return [spec.model_copy(update={"path": inner}) for inner in found]
+
+
+def _matches(path: str, spec: SourceSpec) -> list[str]:
+    if is_s3(path):
+        parent, _, pattern = path.rstrip("/").rpartition("/")
+        if not glob.has_magic(pattern):
+            return [path]
+        return [f"{parent}/{name}" for name in sorted(fnmatch.filter(open_folder(parent, spec).children(), pattern))]
+    if os.path.exists(path):
+        return [path]
+    if glob.has_magic(path):
+        return sorted(glob.glob(path, recursive=True))
+    parent, name = os.path.split(path)
+    hint = nearest(name, os.listdir(parent or ".")) if os.path.isdir(parent or ".") else ""
+    raise DataError(f"no such file or folder; {hint if hint.startswith('did') else 'check the path'}")
+
+
+def _contents(path: str, spec: SourceSpec, seen: set[str], named: bool) -> Iterator[str]:
+    if not is_s3(path) and not os.path.isdir(path):
+        readable = os.path.isfile(path) and os.access(path, os.R_OK)
+        if named or path.lower().endswith(_SUFFIXES) or (readable and is_hdf5(path)):
+            yield path
+        return
+    folder = open_folder(path, spec)
+    if _store_kind(folder) or (is_s3(path) and path.lower().endswith(_SUFFIXES)):
+        yield path.rstrip("/")
+    elif (real := path if is_s3(path) else os.path.realpath(path)) not in seen:
+        for name in sorted(folder.children()):
+            if not name.startswith("."):
+                yield from _contents(f"{path.rstrip('/')}/{name}", spec, seen | {real}, False)
+
+
+def _store_kind(folder: Folder) -> str | None:
+    names = set(folder.children())
+    if names & {".zgroup", "zarr.json", ".zarray"}:
+        return "zarr"
+    if names & {"__schema", "__array_schema.tdb"}:
+        return "tiledb"
+    if names & {"__group", "__tiledb_group.tdb"} and "ms" in names:
+        return "soma"
+    if "gene_annotation" in names or "cell_metadata" in names or "__group" in folder.children("assays"):
+        return "cellarr"
+    return None
+
+
+def source_ids(specs: list[SourceSpec]) -> list[str]:
+    """Each source's given id, or else its name with as much of its folder as makes it unique."""
+    parts = [(spec.path if is_s3(spec.path) else os.path.abspath(spec.path)).strip("/").split("/") for spec in specs]
+    depths = [1] * len(specs)
+    while True:
+        ids = [spec.id or "/".join(path[-depth:]) for spec, path, depth in zip(specs, parts, depths, strict=True)]
+        counts = Counter(ids)
+        clashing = [i for i, name in enumerate(ids) if counts[name] > 1]
+        if not clashing:
+            return ids
+        growing = [i for i in clashing if not specs[i].id and depths[i] < len(parts[i])]
+        if not growing:
+            first = specs[clashing[0]]
+            raise Error(f"{first.path}: it or its id {ids[clashing[0]]!r} is listed twice; give each entry its own id")
+        for i in growing:
+            depths[i] += 1
+
+
+@contextmanager
+def opening(spec: SourceSpec) -> Iterator[Source]:
+    """The source at a path. Small reads are cheap inside the block, and the source outlives it."""
+    path = spec.path
+    if not is_s3(path) and not os.path.isdir(path):
+        if not os.path.isfile(path):
+            raise DataError("it is not a regular file, or is a broken link; check the path")
+        if is_hdf5(path):
+            file = HdfFile(path)
+            with file.open():
+                yield open_hdf5(file, spec)
+            return
+        if not zipfile.is_zipfile(path):
+            raise DataError(_unrecognised(path))
+    folder = open_folder(path, spec)
+    kind, uri = _store_kind(folder), path if is_s3(path) else os.path.abspath(path)
+    # Each backend is imported only when a source needs it.
+    if kind == "zarr":
+        from cellfeed_server.sources.zarr_store import open_zarr
+
+        yield open_zarr(folder)
+    elif os.path.isfile(path):
+        raise DataError("it is a zip archive that holds no Zarr store; unpack it")
+    elif kind == "soma":
+        from cellfeed_server.sources.soma import open_soma
+
+        yield open_soma(uri, spec)
+    elif kind is not None:
+        from cellfeed_server.sources.tiledb_arrays import open_array, open_cellarr
+
+        yield open_array(uri, spec) if kind == "tiledb" else open_cellarr(uri, folder, spec)
+    else:
+        raise DataError("HDF5 files are not read from S3; copy it to a disk, or mount the bucket")
+
+
+def _unrecognised(path: str) -> str:
+    with open(path, "rb") as file:
+        head = file.read(512)
+    if not head:
+        return "the file is empty, not HDF5; copy or write it again"
+    if head.startswith(b"\x1f\x8b") or head[257:262] == b"ustar":
+        return "it is a compressed archive, which cannot be read in place; unpack it"
+    if head.startswith(b"version https://git-lfs"):
+        return "it is a Git LFS pointer, not an HDF5 file; fetch the data with git lfs pull"
+    return "it is not an HDF5 file (H5AD, 10x or a table) or a Zarr, SOMA or TileDB store; check the path"

@@ -1,0 +1,71 @@
+"""Reads variable-length strings from HDF5's global heaps into Arrow, with no Python object for each.
+
+Through h5py, a file's 60,000 gene names cost more than all the rest of opening it. A string is stored as its length,
+the address of a heap ("GCOL") and an object number there. Anything unexpected gives None, and h5py takes over.
+"""
+
+import os
+
+import numpy as np
+import pyarrow as pa
+
+from cellfeed_proto.native import Array, at, copy, kernel
+from cellfeed_server.posix import read_fully
+from cellfeed_server.sources.base import offsets_of
+
+POINTER = np.dtype([("size", "<u4"), ("heap", "<i8"), ("number", "<u4")])
+_SIGNATURE = int.from_bytes(b"GCOL\x01\0\0\0", "little")
+
+
+def read_strings(descriptor: int, pointers: Array) -> pa.Array | None:
+    file_size = os.fstat(descriptor).st_size
+    offsets = offsets_of(pointers["size"])
+    if offsets[-1] > file_size:
+        return None
+    data = np.empty(offsets[-1], np.uint8)
+    heaps, numbers = pointers["heap"].astype(np.int64), pointers["number"].astype(np.int64)
+    if not _gather(descriptor, file_size, np.argsort(heaps, kind="stable"), heaps, numbers, offsets, data):
+        return None
+    strings = pa.Array.from_buffers(pa.large_string(), len(pointers), [None, pa.py_buffer(offsets), pa.py_buffer(data)])
+    try:
+        strings.validate(full=True)
+    except pa.ArrowInvalid:
+        return None
+    return strings if data.all() else None
+
+
+@kernel
+def _gather(
+    descriptor: int, file_size: int, order: Array, heaps: Array, numbers: Array, offsets: Array, data: Array
+) -> bool:
+    header, heap = np.empty(2, np.int64), np.empty(0, np.uint8)
+    places, owners = np.empty(1 << 16, np.int64), np.full(1 << 16, -1, np.int64)
+    loaded = -1
+    for i in order:
+        size = offsets[i + 1] - offsets[i]
+        if size == 0:
+            continue
+        if heaps[i] != loaded:
+            loaded = heaps[i]
+            if not read_fully(descriptor, np.int64(header.ctypes.data), 16, loaded) or header[0] != _SIGNATURE:
+                return False
+            if not 16 <= header[1] <= file_size:
+                return False
+            heap = np.empty(header[1], np.uint8)
+            if not read_fully(descriptor, np.int64(heap.ctypes.data), len(heap), loaded):
+                return False
+            place = 16
+            while place + 16 <= len(heap):
+                number = at(np.int64(heap.ctypes.data) + place, np.uint16)[0]
+                length = at(np.int64(heap.ctypes.data) + place, np.int64)[1]
+                if number == 0 or not 0 <= length <= len(heap) - place - 16:
+                    break
+                places[number], owners[number] = place, loaded
+                place += 16 + (length + 7) // 8 * 8
+        if loaded <= 0 or numbers[i] >= len(places) or owners[numbers[i]] != loaded:
+            return False
+        start = np.int64(heap.ctypes.data) + places[numbers[i]]
+        if at(start, np.int64)[1] != size:
+            return False
+        copy(np.int64(data.ctypes.data) + offsets[i], start + 16, size)
+    return len(heap) >= 0

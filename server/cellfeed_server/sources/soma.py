@@ -1,0 +1,132 @@
+"""TileDB-SOMA experiments."""
+
+import json
+from functools import cache
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from cellfeed_proto.errors import DataError, nearest, need, some
+from cellfeed_proto.native import Array
+from cellfeed_server.sources.base import Frame, Layer, Matrix, Meter, Source, Stored, Values, spread
+from cellfeed_server.sources.matrices import DenseMatrix, Densified
+from cellfeed_server.sources.spec import SourceOptions
+from cellfeed_server.sources.tiled import Entries, Ids, Snapshot, TiledDense, TiledMatrix, context_config, pin, watch
+
+soma = need("tiledbsoma", "soma", "reading a SOMA store")
+_JOINID = "soma_joinid"
+
+
+@cache
+def _context(config: tuple[tuple[str, str], ...]) -> Any:
+    """Each context has thread pools of its own, so sources with equal settings share one."""
+    return soma.SOMATileDBContext(tiledb_config=dict(config))
+
+
+def open_soma(uri: str, options: SourceOptions) -> Source:
+    return _Opening(uri, options).source()
+
+
+class _Opening:
+    def __init__(self, uri: str, options: SourceOptions) -> None:
+        self._uri, self._options, self._timestamp, self._meter = uri, options, pin(options), Meter()
+        context = _context(tuple(sorted(context_config(uri, options).items())))
+        self._how = {"context": context, "tiledb_timestamp": self._timestamp}
+        self._snapshots: list[Snapshot[Any]] = []
+
+    def source(self) -> Source:
+        with soma.open(self._uri, "r", **self._how) as experiment:
+            if not isinstance(experiment, soma.Experiment):
+                raise DataError(f"it is a {type(experiment).__name__}, not an Experiment; give the experiment's path")
+            names = [name for name in experiment.ms if name != "raw"] or list(experiment.ms)
+            name = self._options.measurement or ("RNA" if "RNA" in names or not names else names[0])
+            if self._options.measurement is None and len(names) > 1 and name != "RNA":
+                raise DataError(f"it has several measurements ({some(names)}); choose one with the option measurement")
+            if name not in experiment.ms:
+                raise DataError(f"it has no measurement {name!r}; {nearest(name, experiment.ms)}")
+            obs, measurement = _SomaFrame(self._snapshot(experiment.obs), "obs_id"), experiment.ms[name]
+            layers = self._layers(measurement, obs)
+            if "X" not in layers and ("data" in layers or len(layers) == 1):
+                layers["X"] = layers.get("data") or next(iter(layers.values()))
+            if name != "raw" and "raw" in experiment.ms and (raw := self._layers(experiment.ms["raw"], obs)):
+                layers.setdefault("raw", raw.get("data") or next(iter(raw.values())))
+            arrays = measurement.get("obsm", {})
+            obsm = {key: self._obsm(arrays[key], obs.ids) for key in arrays}
+        return Source("soma", obs, layers, obsm, *watch(self._snapshots), self._meter)
+
+    def _snapshot(self, array: Any) -> Snapshot[Any]:
+        kind, uri, how = type(array), array.uri, self._how
+        self._snapshots.append(Snapshot(uri, self._options, self._timestamp, lambda: kind.open(uri, "r", **how)))
+        return self._snapshots[-1]
+
+    def _layers(self, measurement: Any, obs: "_SomaFrame") -> dict[str, Layer]:
+        var = _SomaFrame(self._snapshot(measurement.var), "var_id")
+        layers = {}
+        for name in measurement.get("X", ()):
+            array = self._array(measurement["X"][name], obs.ids, var.ids)
+            layers[name] = Layer(array if isinstance(array, Matrix) else DenseMatrix(name, array), var)
+        return layers
+
+    def _obsm(self, array: Any, cells: Ids) -> Stored:
+        # Old stores report a shape of 2^31 or more.
+        width = array.shape[1] if array.shape[1] < 2**31 - 2 else array.non_empty_domain()[1][1] + 1
+        result = self._array(array, cells, Ids(0, width))
+        return Densified(result) if isinstance(result, Matrix) else result
+
+    def _array(self, array: Any, cells: Ids, genes: Ids) -> Matrix | Stored:
+        snapshot, dtype = self._snapshot(array), array.schema.field("soma_data").type.to_pandas_dtype()
+        tile = int(json.loads(array.config_options_from_schema().dims)["soma_dim_0"]["tile"])
+        if not array.is_sparse:
+
+            def box(rows: tuple[int, int], columns: tuple[int, int]) -> Array:
+                return snapshot.read(lambda handle: handle.read((slice(*rows), slice(*columns))).to_numpy())
+
+            return TiledDense(cells, genes, dtype, tile, self._meter, box)
+
+        def entries(firsts: Array, lasts: Array) -> Entries:
+            def read(handle: Any) -> list[pa.Table]:
+                if len(firsts) > 1 and (lasts - firsts).sum() < 1024:
+                    return list(handle.read((spread(firsts, lasts + 1),)).tables())
+                ranges = map(slice, firsts.tolist(), lasts.tolist())
+                return [table for rows in ranges for table in handle.read((rows,)).tables()]
+
+            table = pa.concat_tables([array_schema.empty_table(), *snapshot.read(read)], promote_options="permissive")
+            rows, columns, values = (table[name].to_numpy() for name in ("soma_dim_0", "soma_dim_1", "soma_data"))
+            return rows, columns, values
+
+        array_schema = array.schema
+        return TiledMatrix(cells, genes, dtype, tile, snapshot.stored_bytes(), self._meter, entries)
+
+
+class _SomaFrame(Frame):
+    def __init__(self, snapshot: Snapshot[Any], usual_index: str) -> None:
+        self._snapshot, self._schema = snapshot, snapshot.handle.schema
+        self.ids = Ids.of(
+            snapshot.read(lambda handle: handle.read(column_names=[_JOINID]).concat())[_JOINID].to_numpy()
+        )
+        self.length, self.columns = self.ids.length, list(self._schema.names)
+        try:
+            original = json.loads(snapshot.handle.metadata.get("soma_dataframe_original_index_name", "null"))
+        except ValueError:
+            original = None
+        candidates = (usual_index, original, "feature_id" if usual_index == "var_id" else None, _JOINID)
+        self._index = next(name for name in candidates if name in self.columns)
+
+    def read(self, column: str | None, start: int, stop: int) -> Values:
+        name = self._index if column is None else column
+        if start == stop:
+            return Values(pa.array([], self._schema.field(name).type))
+        low, high = self.ids.span(start, stop)
+
+        def read(handle: Any) -> pa.Table:
+            wanted = list({_JOINID, name})
+            if handle.index_column_names[0] == _JOINID:
+                return handle.read((slice(low, high),), column_names=wanted).concat()
+            return handle.read(column_names=wanted, value_filter=f"{_JOINID} >= {low} and {_JOINID} <= {high}").concat()
+
+        table = self._snapshot.read(read)
+        ids, values = table[_JOINID].to_numpy(), table[name].unify_dictionaries().combine_chunks()
+        if len(ids) != stop - start:
+            raise DataError("a table has lost rows since it was opened; restart the server on a whole copy")
+        return Values(values if (ids[1:] > ids[:-1]).all() else values.take(np.argsort(ids)))

@@ -1,0 +1,55 @@
+"""What a user may say about one source."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, field_validator
+
+
+class Strict(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True, hide_input_in_errors=True)
+
+
+def listed(value: Any) -> Any:
+    """Lets one text stand for a list of one."""
+    return [value] if isinstance(value, str) else value
+
+
+class SourceOptions(Strict):
+    """docs/configuration.md describes each."""
+
+    layer: str | None = None
+    gene_key: str | None = None
+    feature_types: Literal["all"] | list[str] | None = None
+    genome: str | None = None
+    measurement: str | None = None
+    timestamp: int | None = Field(default=None, gt=0)
+    attribute: str | None = None
+    numeric: list[str] = []
+    tiledb_config: dict[str, str] = Field(default={}, repr=False)
+    s3_endpoint: str | None = None
+    s3_region: str | None = None
+    s3_anonymous: bool = False
+
+    @field_validator("feature_types", "numeric", mode="before")
+    @classmethod
+    def _one_or_many(cls, value: Any, info: Any) -> Any:
+        return "all" if info.field_name == "feature_types" and listed(value) == ["all"] else listed(value)
+
+    @field_validator("tiledb_config", mode="before")
+    @classmethod
+    def _dotted(cls, value: Any) -> Any:
+        """TOML reads `sm.tile_size = 1` as nested tables, and TileDB wants the dotted key with a text value."""
+        if not isinstance(value, dict):
+            return value
+        flat = {}
+        for key, item in value.items():
+            if isinstance(item, dict):
+                flat.update({f"{key}.{inner}": text for inner, text in cls._dotted(item).items()})
+            else:
+                flat[key] = str(item).lower() if isinstance(item, bool) else item
+        return flat
+
+
+class SourceSpec(SourceOptions):
+    path: str = Field(min_length=1)
+    id: str | None = Field(default=None, min_length=1)

@@ -1,0 +1,194 @@
+"""What SOMA stores and plain TileDB arrays share: a pinned snapshot, row ids, and matrices read by tile."""
+
+import re
+import threading
+import time
+from collections.abc import Callable, Iterable
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+
+from cellfeed_proto.errors import DataError, Error
+from cellfeed_proto.keyed import digest
+from cellfeed_proto.native import Array
+from cellfeed_server.sources.base import Block, Matrix, Meter, Stored, changed, offsets_of, read_by_slices, runs
+from cellfeed_server.sources.folders import is_s3, open_folder, s3_settings
+from cellfeed_server.sources.matrices import from_entries, numeric
+from cellfeed_server.sources.spec import SourceOptions
+
+Handle = TypeVar("Handle")
+Result = TypeVar("Result")
+
+# TileDB's own budgets are gibibytes a read, and none of them is shared between reads.
+_READS = threading.BoundedSemaphore(4)
+_BUDGETS = {"soma.init_buffer_bytes": str(32 << 20), "sm.mem.total_budget": str(2 << 30)}
+_STAMPED = re.compile(r"__(\d+)_(\d+)_")
+
+
+def context_config(uri: str, options: SourceOptions) -> dict[str, str]:
+    config = dict(_BUDGETS)
+    if is_s3(uri):
+        endpoint, config["vfs.s3.region"] = s3_settings(options)
+        config["vfs.s3.request_timeout_ms"] = "30000"
+        config["vfs.s3.no_sign_request"] = str(options.s3_anonymous).lower()
+        if endpoint:
+            config["vfs.s3.scheme"], config["vfs.s3.endpoint_override"] = endpoint.rstrip("/").split("://", 1)
+            config["vfs.s3.use_virtual_addressing"] = "false"
+    return config | options.tiledb_config
+
+
+def pin(options: SourceOptions) -> int:
+    """The time, in milliseconds, at which every array of a source is read."""
+    if options.timestamp is not None and options.timestamp < 10**11:
+        raise DataError(f"timestamp {options.timestamp} looks like seconds; give milliseconds since 1970")
+    return options.timestamp or time.time_ns() // 1_000_000
+
+
+class Snapshot(Generic[Handle]):
+    """One array at one time. Consolidation breaks open handles without changing the data, so those are reopened."""
+
+    def __init__(self, uri: str, options: SourceOptions, timestamp: int, opener: Callable[[], Handle]) -> None:
+        self._folder = open_folder(uri.removeprefix("file://"), options)
+        self._opener, self._timestamp = opener, timestamp
+        self._schemas, self._fragments = self._names("__schema"), self._names("__fragments")
+        self.version = digest(*sorted(self._schemas | self._fragments))
+        self.handle = opener()
+
+    def _names(self, under: str) -> set[str]:
+        names = self._folder.children(under) or self._folder.children()
+        return {name for name in names if (match := _STAMPED.match(name)) and int(match[1]) <= self._timestamp}
+
+    def stored_bytes(self) -> int:
+        return sum(size for size, _ in self._folder.listing().values())
+
+    def check(self) -> None:
+        now = self._names("__fragments")
+        merged = [_times(name) for name in now - self._fragments]
+        lost = map(_times, self._fragments - now)
+        kept = all(any(low <= first and last <= high for low, high in merged) for first, last in lost)
+        if not kept or not self._schemas <= self._names("__schema"):
+            raise changed("was deleted or replaced")
+
+    def read(self, action: Callable[[Handle], Result]) -> Result:
+        with _READS:
+            try:
+                return action(self.handle)
+            except Error:
+                raise
+            except Exception:
+                self.check()
+                self.handle = self._opener()
+                return action(self.handle)
+
+
+def _times(name: str) -> tuple[int, int]:
+    _, _, first, last, *_ = name.split("_")
+    return int(first), int(last)
+
+
+def watch(snapshots: Iterable[Snapshot[Any]]) -> tuple[str, Callable[[], None]]:
+    """A source's version and its check."""
+    listed = list(snapshots)
+
+    def check() -> None:
+        for snapshot in listed:
+            snapshot.check()
+
+    return digest(*(snapshot.version for snapshot in listed)), check
+
+
+class Ids:
+    """The stored coordinates of densely numbered rows. They are kept only if they have gaps."""
+
+    def __init__(self, first: int, length: int, listed: Array | None = None) -> None:
+        self.first, self.length, self._listed = first, length, listed
+
+    @classmethod
+    def of(cls, ids: Array) -> "Ids":
+        ids = np.sort(ids.astype(np.int64, copy=False))
+        if (ids[1:] == ids[:-1]).any():
+            raise DataError("a table has repeated row ids; write the store again")
+        first = int(ids[0]) if len(ids) else 0
+        return cls(first, len(ids), ids if len(ids) and ids[-1] - first + 1 != len(ids) else None)
+
+    def at(self, rows: Array) -> Array:
+        return rows.astype(np.int64) + self.first if self._listed is None else self._listed[rows]
+
+    def span(self, start: int, stop: int) -> tuple[int, int]:
+        """The first and last id of rows that are at least one."""
+        low, high = self.at(np.array([start, stop - 1])).tolist()
+        return low, high
+
+    def rows(self, ids: Array) -> Array:
+        """The rows with these ids; -1 for an id that no row has."""
+        ids = ids.astype(np.int64, copy=False)
+        if self._listed is not None:
+            rows = np.searchsorted(self._listed, ids).clip(max=self.length - 1)
+            return np.where(self._listed[rows] == ids, rows, -1)
+        rows = ids - self.first if self.first else ids
+        inside = not len(rows) or (rows.min() >= 0 and rows.max() < self.length)
+        return rows if inside else np.where((rows >= 0) & (rows < self.length), rows, -1)
+
+
+Entries = tuple[Array, Array, Array]
+
+
+class TiledMatrix(Matrix):
+    """A sparse array. `fetch` gives the entries in inclusive ranges of row ids, in any order."""
+
+    def __init__(
+        self, cells: Ids, genes: Ids, dtype: Any, tile: int, size: int, meter: Meter, fetch: Callable[..., Entries]
+    ) -> None:
+        self._cells, self._genes, self._meter, self._fetch = cells, genes, meter, fetch
+        self.shape, self.dtype = (cells.length, genes.length), numeric(dtype, "the matrix")
+        self.chunk_rows = self._tile = max(1, min(tile, cells.length))
+        self._tile_bytes = size * self._tile // max(1, cells.length)
+        self.storage = f"sparse, tiles of {self._tile:,} rows"
+
+    def read(self, rows: Array) -> Block:
+        starts, stops = runs(rows)
+        if len(starts) > 64:
+            # Tiles are read whole in any case, and TileDB is slow to test entries against many ranges.
+            apart = np.flatnonzero(starts[1:] // self._tile > (stops[:-1] - 1) // self._tile)
+            starts, stops = starts[np.r_[0, apart + 1]], stops[np.r_[apart, -1]]
+        cell_ids, gene_ids, data = self._fetch(self._cells.at(starts), self._cells.at(stops - 1))
+        self._meter.add(self._tile_bytes * len(np.unique(rows // self._tile)))
+        cells, genes = self._cells.rows(cell_ids), self._genes.rows(gene_ids)
+        if rows[-1] - rows[0] + 1 == len(rows):
+            places = cells - rows[0]
+        else:
+            among = np.full(rows[-1] - rows[0] + 2, -1, np.int64)
+            among[rows - rows[0]] = np.arange(len(rows))
+            places = among[(cells - rows[0]).clip(-1)]
+        if len(data) and (places.min() < 0 or genes.min() < 0):
+            # Entries of cells or genes that the tables do not list belong to no row, as in a SOMA query.
+            kept = (places >= 0) & (genes >= 0)
+            places, genes, data = places[kept], genes[kept], data[kept]
+        return from_entries(len(rows), places, genes, data)
+
+
+class TiledDense(Stored):
+    """A dense array. `fetch` gives the rows and columns in two inclusive ranges of ids."""
+
+    def __init__(
+        self, cells: Ids, genes: Ids, dtype: Any, tile: int, meter: Meter, fetch: Callable[..., Array]
+    ) -> None:
+        self._cells, self._genes, self._meter, self._fetch = cells, genes, meter, fetch
+        self.shape, self.dtype = (cells.length, genes.length), np.dtype(dtype)
+        self.chunk = max(1, min(tile, cells.length))
+        self.storage = f"tiles of {self.chunk:,} rows"
+
+    def read(self, starts: Array, stops: Array) -> Array:
+        def get(start: int, stop: int) -> Array:
+            ids, columns = self._cells.at(np.arange(start, stop)), self._genes.at(np.arange(self.shape[1]))
+            # Ids may have wide gaps, and a dense read fills them in.
+            pieces = np.split(ids, np.flatnonzero(np.diff(ids) > self.chunk) + 1)
+            part = np.empty((len(ids), len(columns)), self.dtype)
+            for place, piece in zip(offsets_of(np.array([*map(len, pieces)])), pieces, strict=False):
+                box = self._fetch((int(piece[0]), int(piece[-1])), (int(columns[0]), int(columns[-1])))
+                self._meter.add(box.nbytes)
+                whole = box.shape == (len(piece), len(columns))
+                part[place : place + len(piece)] = box if whole else box[np.ix_(piece - piece[0], columns - columns[0])]
+            return part
+
+        return read_by_slices(get, starts, stops, self.chunk)

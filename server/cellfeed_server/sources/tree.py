@@ -1,0 +1,75 @@
+"""The tree of groups and arrays that HDF5 and Zarr share, so that AnnData's layout is decoded once for both."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any, TypeAlias
+
+import numpy as np
+import pyarrow as pa
+
+from cellfeed_proto.errors import DataError
+from cellfeed_proto.native import Array
+from cellfeed_server.sources.base import Stored
+
+
+class Node:
+    """A group or array. It is valid inside the block that opened its tree; what `stored` returns outlives that."""
+
+    path: str
+    is_group: bool
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+    def attr(self, name: str) -> Any:
+        """An attribute as plain Python data, or None."""
+        raise NotImplementedError
+
+    def names(self) -> list[str]:
+        raise NotImplementedError
+
+    def get(self, path: str) -> "Node | None":
+        raise NotImplementedError
+
+    def values(self, start: int = 0, stop: int | None = None, field: str | None = None) -> pa.Array:
+        """Part of a 1-D array, or of one field of a compound one."""
+        raise NotImplementedError
+
+    def stored(self, field: str | None = None) -> Stored:
+        raise NotImplementedError
+
+    def referent(self, attribute: str) -> "Node | None":
+        """The node that an attribute points to."""
+        raise NotImplementedError
+
+    def __getitem__(self, path: str) -> "Node":
+        node = self.get(path)
+        if node is None:
+            raise DataError(f"{self.path.rstrip('/')}/{path} is missing; the file is incomplete, so write it again")
+        return node
+
+
+Opener: TypeAlias = Callable[[], AbstractContextManager[Node]]
+
+
+def to_arrow(values: Array) -> pa.Array:
+    """A 1-D NumPy array as an Arrow one. Bytes are UTF-8 or, failing that, Latin-1."""
+    if values.ndim != 1:
+        raise DataError(f"a column has shape {values.shape}, not one value a row")
+    if values.dtype.kind in "biufM":
+        return pa.array(values.astype(values.dtype.newbyteorder("="), copy=False))
+    if values.dtype.kind not in "OSUT":
+        raise DataError(f"a column holds {values.dtype}, which is neither numbers nor text")
+    values = values.astype(object)
+    try:
+        return pa.array(values, pa.large_string(), from_pandas=True)
+    except (pa.ArrowException, UnicodeError):
+        return pa.array([text(value) for value in values], pa.large_string())
+
+
+def text(value: Any) -> str:
+    if not isinstance(value, bytes):
+        return str(value)
+    try:
+        return value.decode()
+    except UnicodeDecodeError:
+        return value.decode("latin-1")
