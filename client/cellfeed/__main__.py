@@ -1,0 +1,3 @@
+from cellfeed._cli import main
+
+main()

@@ -1,0 +1,155 @@
+"""Calls to one server, and the rule for trying again. Every channel lasts for one call, which keeps fork safe."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing, suppress
+from typing import Any, TypeVar
+
+import grpc
+from google.protobuf.message import DecodeError, Message
+
+from cellfeed._connection import Connection, Endpoint, endpoints, metadata, open_channel
+from cellfeed_proto import limits
+from cellfeed_proto.channel import HEARTBEAT_SECONDS, SERVICE
+from cellfeed_proto.errors import DataError, Error
+
+log = logging.getLogger("cellfeed")
+Result = TypeVar("Result")
+_PASSING = {"UNAVAILABLE", "CANCELLED", "DEADLINE_EXCEEDED", "UNKNOWN", "INTERNAL"}
+_TLS_FAULTS = ("CERTIFICATE_VERIFY_FAILED", "WRONG_VERSION_NUMBER", "verification check failed", "Peer name")
+
+
+class Lost(Exception):
+    """The server is out of reach, perhaps for a moment. `since` is when it was last known to be there."""
+
+    def __init__(self, cause: str, since: float) -> None:
+        super().__init__(cause)
+        self.since = since
+
+
+class Call:
+    """One RPC, whose replies come as bytes. `cancel` may be called from any thread.
+
+    gRPC answers keep-alive pings by itself even when the server is stuck, so a watcher also counts silence.
+    """
+
+    def __init__(
+        self, connection: Connection, endpoint: Endpoint, method: str, request: Message, streaming: bool = True
+    ) -> None:
+        self.endpoint, self._metadata = endpoint, metadata(connection)
+        payload = request.SerializeToString()
+        limits.within("the request's size", len(payload), limits.MESSAGE_BYTES, "list fewer rows or genes")
+        self._patience = min(max(connection.retry_for / 3, 3 * HEARTBEAT_SECONDS), 10.0)
+        self._channel = open_channel(connection, endpoint)
+        self._waiting_since: float | None = None
+        self._silent, self._closed = False, threading.Event()
+        self.report: Callable[[], Message | None] = lambda: None
+        path = f"/{SERVICE}/{method}"
+        if not streaming:
+            # These have no heartbeat, and describing thousands of files takes a while.
+            self._patience = max(self._patience, connection.retry_for)
+        self._replies = self._channel.unary_stream(path)(payload, metadata=self._metadata)
+        self._watcher = threading.Thread(target=self._watch, name="cellfeed-watch", daemon=True)
+        self._watcher.start()
+
+    def _watch(self) -> None:
+        while not self._closed.wait(HEARTBEAT_SECONDS):
+            since = self._waiting_since
+            if since is not None and time.monotonic() - since > self._patience:
+                self._silent = True
+                self.cancel()
+            elif (report := self.report()) is not None:
+                with suppress(grpc.RpcError, ValueError):
+                    send = self._channel.unary_unary(f"/{SERVICE}/Report")
+                    send(report.SerializeToString(), metadata=self._metadata, timeout=HEARTBEAT_SECONDS)
+
+    def receive(self) -> bytes | None:
+        """The next reply, or None after the last."""
+        self._waiting_since = since = time.monotonic()
+        try:
+            return next(self._replies, None)
+        except grpc.RpcError as error:
+            code, details = error.code().name, error.details() or ""
+        finally:
+            self._waiting_since = None
+        if self._silent:
+            raise Lost(f"it said nothing for {self._patience:.0f} s", since)
+        if any(fault in details for fault in _TLS_FAULTS):
+            raise Error(
+                f"{self.endpoint.target}: TLS failed ({details[-200:]}); check tls= against the server's certificate"
+            )
+        if code in _PASSING and not details.startswith("the server met"):
+            raise Lost(details.rpartition("last error: ")[2][-200:] or code, time.monotonic())
+        if code == "UNIMPLEMENTED":
+            details = "it does not know this call; check that it is a cellfeed server, and upgrade it"
+        raise Error(f"{self.endpoint.target}: {details or code}")
+
+    def cancel(self) -> None:
+        self._replies.cancel()
+
+    def close(self) -> None:
+        self._closed.set()
+        self.cancel()
+        self._channel.close()
+        if self._watcher is not threading.current_thread():
+            self._watcher.join()
+
+
+class Patience:
+    """Counts the failures since the last progress, and says when to give up."""
+
+    def __init__(self, connection: Connection, stop: threading.Event | None = None) -> None:
+        self._connection, self._stop = connection, stop or threading.Event()
+        self.failures, self._since, self._warned = 0, 0.0, False
+
+    def failed(self, lost: Lost, replicas: int) -> None:
+        """Raises once every replica has been tried and the time is up. Pauses after each round of them."""
+        self._since = self._since if self.failures else lost.since
+        self.failures += 1
+        waited, connection = time.monotonic() - self._since, self._connection
+        if self.failures % replicas:
+            return
+        if waited >= connection.retry_for:
+            raise Error(
+                f"no answer from {connection} within {connection.retry_for:g} s ({lost}); check that `cellfeed serve` "
+                "runs there with the same TLS settings, or raise Connection(retry_for=...)"
+            )
+        if waited > 3 and not self._warned:
+            self._warned = True
+            log.warning("cellfeed: no answer from %s (%s); trying for %g s", connection, lost, connection.retry_for)
+        self._stop.wait(min(0.05 * 2 ** min(self.failures // replicas, 4), connection.retry_for - waited))
+
+
+def replies(connection: Connection, endpoint: Endpoint, method: str, request: Message, reply: Any) -> Iterator[Any]:
+    streaming = method in ("Fetch", "Prepare", "Warm")
+    with closing(Call(connection, endpoint, method, request, streaming)) as call:
+        while (data := call.receive()) is not None:
+            try:
+                yield reply.FromString(data)
+            except DecodeError:
+                raise DataError(
+                    f"{endpoint.target} sent a malformed reply; check that it is a cellfeed server"
+                ) from None
+
+
+def ask_each(connection: Connection, ask: Callable[[Endpoint, int], Result], first: bool = False) -> dict[str, Result]:
+    """The answers of the replicas that can be reached, or just of the `first`. `ask` is also told their number."""
+    patience = Patience(connection)
+    while True:
+        answers, replicas, losses = {}, endpoints(connection), []
+        for endpoint in replicas:
+            try:
+                answers[endpoint.target] = ask(endpoint, len(replicas))
+            except Lost as lost:
+                losses.append(lost)
+            if first and answers:
+                break
+        if answers:
+            return answers
+        patience.failed(losses[0], 1)
+
+
+def ask_any(connection: Connection, ask: Callable[[Endpoint], Result]) -> Result:
+    return next(iter(ask_each(connection, lambda endpoint, _: ask(endpoint), first=True).values()))

@@ -1,0 +1,94 @@
+"""Options that several commands share."""
+
+import functools
+import json
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from cellfeed._connection import Connection
+from cellfeed._options import Grouped, Order, Sequential, Shuffle, Weighted
+from cellfeed_proto.errors import Error
+
+Command = Callable[..., None]
+
+
+def _decorated(function: Any, *decorators: Callable[[Any], Any]) -> Any:
+    for decorator in reversed(decorators):
+        function = decorator(function)
+    return function
+
+
+def remote(command: Command) -> Any:
+    """Gives a command ADDRESS and the options that go with it as `connection`, and `--json` as `as_json`."""
+
+    @functools.wraps(command)
+    def connected(
+        address: str, tls: bool, tls_ca: str, tls_cert: str, tls_key: str, retry_for: float, **rest: Any
+    ) -> None:
+        files = {name: path for name, path in (("ca", tls_ca), ("cert", tls_cert), ("key", tls_key)) if path}
+        command(Connection(address.split(","), tls=files or tls, retry_for=retry_for), **rest)
+
+    inner = getattr(connected, "__click_params__", [])
+    connected.__click_params__ = []  # type: ignore[attr-defined]
+    _decorated(
+        connected,
+        click.option("--json", "as_json", is_flag=True, help="Print JSON."),
+        click.option("--tls", is_flag=True, help="Use TLS, with the system's authorities."),
+        click.option("--tls-ca", metavar="FILE", help="Use TLS, with this authority."),
+        click.option("--tls-cert", metavar="FILE", help="A client certificate."),
+        click.option("--tls-key", metavar="FILE", help="Its key."),
+        click.option(
+            "--retry-for", default=5.0, metavar="SECONDS", show_default=True, help="How long to wait for the server."
+        ),
+    )
+    connected.__click_params__ += inner  # type: ignore[attr-defined]
+    return _decorated(connected, click.command(), click.argument("address"))
+
+
+def cells(command: Command) -> Any:
+    """DATASET, `--layer` and `--where`."""
+    return _decorated(
+        command,
+        click.argument("dataset", required=False),
+        click.option("--layer", default="X", show_default=True, help="The matrix to read."),
+        click.option("--where", metavar="FILTER", help="A filter on obs."),
+    )
+
+
+def ordered(command: Command) -> Any:
+    """Gives a command the options of an order as `order`."""
+
+    @functools.wraps(command)
+    def with_order(
+        *arguments: Any, order: str, block_size: int, window: int, by: tuple[str, ...], size: int, **rest: Any
+    ) -> None:
+        orders: dict[str, Callable[[], Order]] = {
+            "shuffle": lambda: Shuffle(block_size, window),
+            "sequential": Sequential,
+            "weighted": lambda: Weighted(by),
+            "grouped": lambda: Grouped(by, size),
+        }
+        if by and order not in ("weighted", "grouped"):
+            raise Error("--by belongs to --order weighted or grouped; give one of those")
+        command(*arguments, order=orders[order](), **rest)
+
+    return _decorated(
+        with_order,
+        click.option("--order", type=click.Choice(["shuffle", "sequential", "weighted", "grouped"]), default="shuffle"),
+        click.option("--block-size", default=Shuffle.block_size, show_default=True, help="Of the shuffle."),
+        click.option("--window", default=Shuffle.window, show_default=True, help="Of the shuffle."),
+        click.option("--by", multiple=True, metavar="COLUMN", help="What to balance, or to group by."),
+        click.option("--size", default=1, help="The cells in a grouped set."),
+    )
+
+
+def parts_of(text: str) -> Any:
+    """A split's parts, from JSON or from `train=0.9,val=0.1`."""
+    try:
+        if text.lstrip().startswith("{"):
+            return json.loads(text)
+        return {name.strip(): float(share) for name, share in (item.split("=") for item in text.split(","))}
+    except ValueError:
+        raise Error(f"--split {text!r} is wrong; write train=0.9,val=0.1, or the parts as JSON") from None

@@ -1,0 +1,122 @@
+"""Questions about what a server holds."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import pyarrow as pa
+
+from cellfeed import _calls, _query
+from cellfeed import _checks as check
+from cellfeed._connection import Address, Connection, Endpoint, connection_of
+from cellfeed._options import Split
+from cellfeed_proto import frames, report
+from cellfeed_proto.errors import DataError
+from cellfeed_proto.v1 import feed_pb2 as pb
+
+
+def connect(address: Address) -> "Client":
+    """A client for the server at `address`, once it has answered."""
+    return Client(connection_of(address))
+
+
+class Client:
+    """Holds no socket between calls, so it needs no closing. Any `dataset` may be left out if the server has one."""
+
+    def __init__(self, connection: Connection) -> None:
+        self.connection = connection
+        self._names = [entry["name"] for entry in self.datasets()]
+
+    def __repr__(self) -> str:
+        return f"<cellfeed client of {self.connection}: {', '.join(self._names)}>"
+
+    def __enter__(self) -> "Client":
+        return self
+
+    def __exit__(self, *details: object) -> None:
+        """Nothing is open."""
+
+    def _ask(self, method: str, request: Any, reply: Any, endpoint: Endpoint) -> dict[str, Any]:
+        answers = list(_calls.replies(self.connection, endpoint, method, request, reply))
+        if not answers:
+            raise DataError(f"{endpoint.target} gave no reply; check that it is a cellfeed server")
+        return report.plain(answers[-1])
+
+    def datasets(self) -> list[dict[str, Any]]:
+        return _calls.ask_any(self.connection, partial(self._ask, "List", pb.ListRequest(), pb.ListResponse))[
+            "datasets"
+        ]
+
+    def describe(self, dataset: str | None = None) -> dict[str, Any]:
+        request = pb.DescribeRequest(dataset=_query.query(dataset, None).dataset)
+        return _calls.ask_any(self.connection, partial(self._ask, "Describe", request, pb.DescribeResponse))
+
+    def status(self) -> dict[str, Any]:
+        """The jobs on every replica that answers, and the sums of their counters."""
+        ask = partial(self._ask, "Status", pb.StatusRequest(), pb.StatusResponse)
+        answers = _calls.ask_each(self.connection, lambda endpoint, _: ask(endpoint))
+        names = next(iter(answers.values()))["counters"]
+        return {
+            "jobs": [{"server": server, **job} for server, answer in answers.items() for job in answer["jobs"]],
+            "counters": {name: sum(answer["counters"].get(name, 0) for answer in answers.values()) for name in names},
+        }
+
+    def _fetch(self, query: pb.Query, table: Any, title: str) -> pa.Table:
+        def ask(endpoint: Endpoint) -> pa.Table:
+            pieces, request = [], pb.FetchRequest(query=query, table=table)
+            with report.progress(title) as advance:
+                for reply in _calls.replies(self.connection, endpoint, "Fetch", request, pb.FetchResponse):
+                    advance(reply.progress.done, reply.progress.total)
+                    pieces += [frames.read_table(reply.table)] if reply.table else []
+            return pa.concat_tables(pieces)
+
+        return _calls.ask_any(self.connection, ask)
+
+    def obs(
+        self, dataset: str | None = None, columns: Sequence[str] | None = None, *, where: str | None = None,
+        rows: Any = None, split: Split | None = None, layer: str | None = "X",
+    ) -> pa.Table:  # fmt: skip
+        """The selected cells in ascending order: `feed_index`, then `columns`, or the name and every stored column."""
+        query = _query.query(dataset, layer, where, rows, split)
+        query.obs.extend(check.texts("columns", columns))
+        return self._fetch(query, pb.FetchRequest.OBS, "obs")
+
+    def var(self, dataset: str | None = None, *, layer: str = "X") -> pa.Table:
+        """The genes of a layer in order: `feed_gene`, then the stored columns."""
+        return self._fetch(_query.query(dataset, layer), pb.FetchRequest.VAR, "var")
+
+    def gene_stats(
+        self, dataset: str | None = None, *, layer: str = "X", where: str | None = None, rows: Any = None,
+        split: Split | None = None, genes: Sequence[str] | None = None,
+    ) -> pa.Table:  # fmt: skip
+        """`gene`, `mean`, `variance` (over n - 1) and `detected`, computed on the server over the selected cells."""
+        query = _query.query(dataset, layer, where, rows, split, genes)
+        return self._fetch(query, pb.FetchRequest.GENE_STATS, "gene statistics")
+
+
+def prepare(connection: Connection, query: pb.Query) -> pb.Prepared:
+    """What a query's stream will hold, on which all replicas must agree. `paging` is cleared if theirs differ."""
+
+    def ask(endpoint: Endpoint, replicas: int) -> pb.Prepared:
+        request, prepared = pb.PrepareRequest(query=query, replicas=replicas), None
+        with report.progress("preparing") as advance:
+            for reply in _calls.replies(connection, endpoint, "Prepare", request, pb.PrepareResponse):
+                advance(reply.progress.done, reply.progress.total)
+                prepared = reply.prepared if reply.HasField("prepared") else prepared
+        if prepared is None or not prepared.epoch_length:
+            raise DataError(f"{endpoint.target} gave no reply; check that it is a cellfeed server")
+        return prepared
+
+    answers = _calls.ask_each(connection, ask)
+    marks = {server: sorted(prepared.digests.items()) for server, prepared in answers.items()}
+    usual = max(marks, key=lambda server: list(marks.values()).count(marks[server]))
+    for server, other in answers.items():
+        if marks[server] != marks[usual]:
+            mine, theirs = (answer.digests["data"] for answer in (other, answers[usual]))
+            how = (
+                f"has fingerprint {mine}, and {usual} has {theirs}" if mine != theirs else f"has other obs than {usual}"
+            )
+            raise DataError(f"replica {server}: dataset {other.dataset!r} {how}; give all replicas the same sources")
+        if other.paging != answers[usual].paging:
+            answers[usual].paging = ""
+    return answers[usual]

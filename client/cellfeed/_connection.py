@@ -1,0 +1,123 @@
+"""Where the servers are and how to reach them. Plain data: it holds no socket, so it survives fork and pickle."""
+
+import ipaddress
+import os
+import socket
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import grpc
+
+from cellfeed import _checks as check
+from cellfeed_proto import limits
+from cellfeed_proto.channel import client_options
+from cellfeed_proto.errors import Error, short
+
+_TLS_KEYS = ("ca", "cert", "key", "server_name")
+
+
+@dataclass(frozen=True)
+class Connection:
+    """`address` is "host:port" or a list of replicas; a name that resolves to several addresses stands for them all.
+
+    `tls` is True for the system's authorities, the path of an authority's PEM file, or a mapping with any of "ca",
+    "cert", "key" and "server_name". A lost server is tried again for `retry_for` seconds. `prefetch` counts batches.
+    """
+
+    address: str | Sequence[str]
+    _: KW_ONLY
+    token: str | None = field(default=None, repr=False)
+    tls: bool | str | os.PathLike[str] | Mapping[str, Any] | None = None
+    retry_for: float = 60.0
+    prefetch: int | None = None
+    compression: Literal["zstd"] | None = None
+    proxy: bool = False
+
+    def __post_init__(self) -> None:
+        addresses = tuple(dict.fromkeys(check.texts("address", self.address)))
+        limits.within("the number of replicas", len(addresses), limits.REPLICAS)
+        for address in addresses or ("",):
+            host, _, port = address.rpartition(":")
+            if (
+                not host
+                or "/" in host
+                or " " in host
+                or not port.isascii()
+                or not port.isdigit()
+                or not 0 < int(port) < 65536
+            ):
+                raise Error(
+                    f"address {short(address)} is not host:port; to read files on this machine, use cellfeed.local"
+                )
+        if self.compression is not None:
+            check.choice("compression", self.compression, ("zstd",))
+        if self.token is not None and not isinstance(self.token, str):
+            raise Error("token is not text; give a string")
+        tls = {} if self.tls is True else {"ca": self.tls} if isinstance(self.tls, str | os.PathLike) else self.tls
+        if isinstance(tls, Mapping):
+            tls = {check.choice("a key of tls", key, _TLS_KEYS): os.fspath(value) for key, value in tls.items()}
+        if (isinstance(tls, dict) and ("cert" in tls) != ("key" in tls)) or not (isinstance(tls, dict) or not tls):
+            raise Error(
+                "tls is wrong; give True, an authority's PEM file, or a mapping with both or neither of cert and key"
+            )
+        check.settle(
+            self,
+            address=addresses[0] if len(addresses) == 1 else addresses,
+            tls=(tls or True) if isinstance(tls, dict) else None,
+            retry_for=check.number("retry_for", self.retry_for, 0),
+            prefetch=None if self.prefetch is None else check.whole("prefetch", self.prefetch, 0, 1 << 16),
+        )
+
+    def __str__(self) -> str:
+        return ", ".join(check.texts("address", self.address))
+
+
+Address = str | Sequence[str] | Connection
+
+
+def connection_of(address: Address) -> Connection:
+    address = address if isinstance(address, Connection) else getattr(address, "address", address)
+    return address if isinstance(address, Connection) else Connection(address)
+
+
+class Endpoint(NamedTuple):
+    target: str
+    host: str  # The name that its certificate must carry.
+
+
+def endpoints(connection: Connection) -> list[Endpoint]:
+    """The replicas, in an order that every rank agrees on."""
+    found = []
+    for address in check.texts("address", connection.address):
+        host, _, port = address.rpartition(":")
+        try:
+            answers = [] if connection.proxy else socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
+        except (OSError, UnicodeError):
+            answers = []
+        known = {ipaddress.ip_address(answer[4][0]) for answer in answers}
+        # A host with an address in each family is still one host.
+        chosen = sorted(str(ip) for ip in known if ip.version == 4) or sorted(f"[{ip}]" for ip in known)
+        found += [Endpoint(f"{ip}:{port}", host) for ip in chosen] if len(chosen) > 1 else [Endpoint(address, host)]
+    return sorted(set(found))[: limits.REPLICAS]
+
+
+def open_channel(connection: Connection, endpoint: Endpoint) -> Any:
+    options: list[tuple[str, Any]] = [*client_options(connection.proxy)]
+    if connection.tls is None:
+        return grpc.insecure_channel(endpoint.target, options)
+    tls = connection.tls if isinstance(connection.tls, dict) else {}
+    try:
+        pem = [Path(tls[name]).read_bytes() if name in tls else None for name in ("ca", "key", "cert")]
+    except OSError as error:
+        raise Error(f"tls: cannot read {error.filename} ({error.strerror}); give the path of a PEM file") from None
+    options.append(("grpc.ssl_target_name_override", tls.get("server_name", endpoint.host)))
+    return grpc.secure_channel(endpoint.target, grpc.ssl_channel_credentials(*pem), options)
+
+
+def metadata(connection: Connection) -> list[tuple[str, str]]:
+    token = (os.environ.get("CELLFEED_TOKEN", "") if connection.token is None else connection.token).strip()
+    if not (token.isascii() and token.isprintable()):
+        raise Error("the token holds characters that are not plain ASCII; copy it again")
+    return [("authorization", f"Bearer {token}")] if token else []

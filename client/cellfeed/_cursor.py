@@ -1,0 +1,168 @@
+"""Where a dataset stands: which epoch its next pass is, and how far the current one has come.
+
+The rules, from docs/training.md: a pass begins at its first `next`, and the pass after it is the next epoch unless
+`set_epoch` or a loaded state says otherwise. All workers of one DataLoader pass must agree on that, with no word from
+their parent, so the first of them to begin records the pass in the ledger and the others find it there.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from cellfeed._ledger import Ledger, worker_info
+from cellfeed_proto.deal import Deal
+from cellfeed_proto.errors import Error
+from cellfeed_proto.v1 import feed_pb2 as pb
+
+_KEPT_PASSES = 16
+
+
+class Pass(NamedTuple):
+    epoch: int
+    deal: Deal
+    trainer: pb.StreamRequest.Trainer
+    steps: range  # The ones that this process yields.
+
+
+class Cursor:
+    """`dealer` deals an epoch from a position to a world size."""
+
+    def __init__(self, dealer: Callable[[int, int], Deal], rank: tuple[int, int] | None) -> None:
+        self._dealer, self._length, self._repeat = dealer, dealer(0, 1).length, dealer(0, 1).repeat
+        # "next" at the end of an epoch means the epoch after, unless "finish" asks for the empty rest of this one.
+        self._ledger = Ledger({"next": [0, 0], "finish": False, "loaded": None, "last": None, "passes": []}, rank)
+        self._yielded: tuple[int, int] | None = None  # Epoch and position, once this process has begun a pass.
+        self._left: int | None = None
+        self._next_worker = 0  # Whose turn it is after the batch last yielded here.
+        self._iterators = 0  # Made in this worker: it is the same number in all the workers of a pass.
+        self._batches = 0
+
+    def rank(self, state: dict[str, Any] | None = None) -> tuple[int, int, str]:
+        if state is None:
+            with self._ledger.edit() as state:
+                return self.rank(state)
+        if isinstance(state["rank"], str):
+            raise Error(state["rank"])
+        return tuple(state["rank"])
+
+    def _upcoming(self, state: dict[str, Any]) -> tuple[int, int]:
+        epoch, position = state["next"]
+        return (
+            (epoch + 1, 0) if position == self._length and (self._repeat or not state["finish"]) else (epoch, position)
+        )
+
+    def set_epoch(self, epoch: int, keep_loaded: bool = False) -> None:
+        with self._ledger.edit() as state:
+            loaded = state["loaded"]
+            kept = loaded is not None and (loaded[0] == epoch or keep_loaded)
+            state.update(next=loaded if kept else [epoch, 0], finish=True, last=None, chosen=epoch)
+        self._yielded = self._left = None
+
+    def load(self, epoch: int, position: int, next_worker: int | None) -> None:
+        """In a worker with `next_worker`, this is one of several workers' states, and the furthest is the true one."""
+        info = worker_info()
+        with self._ledger.edit() as state:
+            if info is None or next_worker is None:
+                state.update(next=[epoch, position], finish=False, loaded=[epoch, position], last=None)
+                self._yielded = self._left = None
+                return
+            record = self._record(state, info, self._iterators + 1)
+            if "start" not in record or [epoch, position] > record["start"]:
+                record.update(start=[epoch, position], first=next_worker)
+                state.update(next=[max(epoch + 1, state.get("chosen", 0)), 0], loaded=None)
+        self._yielded, self._next_worker = (epoch, position), next_worker
+
+    def finish_loaded_epoch(self) -> None:
+        with self._ledger.edit() as state:
+            state["finish"] = True
+
+    def new_iterator(self) -> int:
+        if worker_info() is None:
+            return 0
+        self._iterators += 1
+        with self._ledger.edit() as state:
+            if "start" not in self._record(state, worker_info(), self._iterators):
+                self._yielded, self._next_worker = None, 0
+        return self._iterators
+
+    def _record(self, state: dict[str, Any], info: Any, iterator: int) -> dict[str, Any]:
+        """The entry for this worker's pass. A seed alone would not do: users reseed, and persistent workers keep theirs."""
+        mark, launch = [info.seed - info.id, iterator], self._ledger.launch - info.id
+        for record in state["passes"]:
+            if record["mark"] == mark and abs(record["launch"] - launch) < info.num_workers:
+                return record
+        state["passes"] = [*state["passes"][-_KEPT_PASSES:], {"mark": mark, "launch": launch}]
+        return state["passes"][-1]
+
+    def begin(self, iterator: int, check: Callable[[Deal], None]) -> Pass:
+        """Starts a pass, unless `check` refuses it."""
+        info = worker_info()
+        with self._ledger.edit() as state:
+            rank, world, job = self.rank(state)
+            record = {} if info is None else self._record(state, info, iterator)
+            epoch, position = record.get("start") or self._upcoming(state)
+            deal = self._dealer(position, world)
+            check(deal)
+            if "start" not in record:
+                record.update(start=[epoch, position], first=0)
+                state.update(next=[epoch + 1, 0], finish=False, loaded=None, chosen=0)
+            if not record.get("begun"):
+                record["begun"] = True
+                state["last"] = {"start": [epoch, position], "world": world, "workers": info is not None}
+            peeked = info is None and self._batches == 1 and deal.steps > 1
+            trainer = pb.StreamRequest.Trainer(
+                job=job, rank=rank, world_size=world, instance=state["instance"], peeked=peeked
+            )
+        first, stride = (0, 1) if info is None else ((info.id - record["first"]) % info.num_workers, info.num_workers)
+        self._yielded, self._left, self._batches = self._place(epoch, deal, 0), deal.steps, 0
+        self._next_worker = record["first"]
+        return Pass(epoch, deal, trainer, range(first, deal.steps, stride))
+
+    def _place(self, epoch: int, deal: Deal, steps: int) -> tuple[int, int]:
+        position = deal.position_after(steps)
+        crossed = (position - 1) // self._length if position else 0
+        return epoch + crossed, position - crossed * self._length
+
+    def advance(self, current: Pass, step: int) -> None:
+        """Call before yielding the batch of `step`."""
+        before, self._yielded = self._yielded, self._place(current.epoch, current.deal, step + 1)
+        self._left, self._batches = current.deal.steps - step - 1, self._batches + 1
+        if (info := worker_info()) is not None:
+            self._next_worker = (info.id + 1) % info.num_workers
+        if before is not None and before[0] < self._yielded[0]:
+            with self._ledger.edit() as state:
+                state["next"] = max(state["next"], [self._yielded[0] + 1, 0])
+
+    def end(self) -> None:
+        self._left = None
+
+    def steps_left(self) -> int:
+        with self._ledger.edit() as state:
+            if self._left is not None and state["last"] is not None and not state["last"]["workers"]:
+                return self._left
+            return self._dealer(self._upcoming(state)[1], self.rank(state)[1]).steps
+
+    def position(self, steps_done: int | None) -> dict[str, int]:
+        """The cursor's part of a saved state."""
+        in_worker = worker_info() is not None
+        if steps_done is None and in_worker and self._yielded is not None:
+            return {"epoch": self._yielded[0], "position": self._yielded[1], "next_worker": self._next_worker}
+        with self._ledger.edit() as state:
+            last = state["last"]
+            if steps_done is not None:
+                epoch, start = last["start"] if last else self._upcoming(state)
+                deal = self._dealer(start, last["world"] if last else self.rank(state)[1])
+                if steps_done > deal.steps:
+                    raise Error(
+                        f"steps_done={steps_done} but this pass has {deal.steps} steps; count from the start of the pass"
+                    )
+                place = self._place(epoch, deal, steps_done)
+            elif in_worker:
+                return dict(zip(("epoch", "position", "next_worker"), (*self._upcoming(state), 0), strict=True))
+            elif last is not None and last["workers"]:
+                raise Error(
+                    "this process cannot see what its DataLoader workers have delivered; "
+                    "pass steps_done=, or use torchdata's StatefulDataLoader"
+                )
+            else:
+                place = self._yielded or state["next"]
+        return {"epoch": place[0], "position": place[1]}

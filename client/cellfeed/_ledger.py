@@ -1,0 +1,113 @@
+"""A little JSON state that a dataset shares with its DataLoader workers, and with nobody else.
+
+It lives in a nameless file. Workers inherit the descriptor, by fork or by spawn. Any other process that comes by a
+copy of the dataset, such as a rank that `torch.multiprocessing.spawn` started, takes a copy of the state instead.
+"""
+
+import fcntl
+import json
+import os
+import sys
+import tempfile
+import threading
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from multiprocessing import context, reduction
+from typing import Any
+
+from cellfeed._ranks import find_rank, job_name
+from cellfeed_proto.errors import Error
+
+_LIVE: "weakref.WeakSet[Ledger]" = weakref.WeakSet()
+_LOCK = threading.RLock()  # File locks keep out other processes, not other threads.
+
+
+def worker_info() -> Any:
+    """torch's record of this DataLoader worker, or None in any other process."""
+    data = sys.modules.get("torch.utils.data")
+    return data.get_worker_info() if hasattr(data, "get_worker_info") else None  # type: ignore[union-attr]
+
+
+class Ledger:
+    def __init__(self, state: dict[str, Any], rank: tuple[int, int] | None) -> None:
+        self._given_rank = rank
+        self.launch = 0  # How many processes the owner had started before this one.
+        self._own({**state, "launches": 0})
+
+    def _own(self, state: dict[str, Any]) -> None:
+        descriptor, name = tempfile.mkstemp(prefix="cellfeed-")
+        os.unlink(name)
+        self._attach(descriptor, os.getpid())
+        # The server tells a rank that was started again from one that moved on by this number.
+        self._write({**state, "instance": int.from_bytes(os.urandom(7), "little")})
+
+    def _attach(self, descriptor: int, owner: int) -> None:
+        self._descriptor, self._owner = descriptor, owner
+        self._close = weakref.finalize(self, os.close, descriptor)
+        self._close.atexit = False
+        _LIVE.add(self)
+
+    def _read(self) -> dict[str, Any]:
+        return json.loads(os.pread(self._descriptor, 1 << 20, 0).partition(b"\n")[0])
+
+    def _write(self, state: dict[str, Any]) -> None:
+        os.pwrite(self._descriptor, json.dumps(state).encode() + b"\n", 0)
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        fcntl.lockf(self._descriptor, fcntl.LOCK_EX)
+        try:
+            yield
+        finally:
+            fcntl.lockf(self._descriptor, fcntl.LOCK_UN)
+
+    @contextmanager
+    def edit(self) -> Iterator[dict[str, Any]]:
+        """The state, to read or change. Outside a worker this also looks up the rank afresh, for the workers to find."""
+        with _LOCK:
+            if self._owner != os.getpid() and worker_info() is None:
+                with self._locked():
+                    state = self._read()
+                self._close()
+                self._own(state)
+            with self._locked():
+                state = self._read()
+                if self._owner == os.getpid():
+                    try:
+                        rank, world = self._given_rank or find_rank()
+                        state["rank"] = [rank, world, job_name(world)]
+                    except Error as error:
+                        state["rank"] = str(error)
+                yield state
+                self._write(state)
+
+    def count_launch(self) -> None:
+        if worker_info() is None:
+            with self.edit() as state:
+                self.launch = state["launches"] = state["launches"] + 1
+
+    def __getstate__(self) -> dict[str, Any]:
+        if context.get_spawning_popen() is None:
+            with self.edit() as state:
+                return {"rank": self._given_rank, "state": state}
+        self.count_launch()
+        handle = reduction.DupFd(self._descriptor)
+        return {"rank": self._given_rank, "shared": (handle, self._owner, self.launch)}
+
+    def __setstate__(self, saved: dict[str, Any]) -> None:
+        self._given_rank, self.launch = saved["rank"], 0
+        if "state" in saved:
+            self._own(saved["state"])
+        else:
+            handle, owner, self.launch = saved["shared"]
+            self._attach(handle.detach(), owner)
+
+
+def _before_fork() -> None:
+    _LOCK.acquire()
+    for ledger in list(_LIVE):
+        ledger.count_launch()
+
+
+os.register_at_fork(before=_before_fork, after_in_parent=_LOCK.release, after_in_child=_LOCK.release)

@@ -1,0 +1,126 @@
+"""A server in a child process."""
+
+import json
+import os
+import subprocess
+import sys
+import threading
+import weakref
+from collections import deque
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import IO, Any
+
+from cellfeed import _checks as check
+from cellfeed_proto.errors import Error
+
+
+def local(*paths: str | os.PathLike[str], **options: Any) -> "LocalServer":
+    """Starts `cellfeed serve` on a free loopback port and waits until it is ready. Keywords are its options."""
+    return LocalServer(paths, options)
+
+
+def command_line(paths: Any, options: Mapping[str, Any]) -> list[str]:
+    flags = []
+    for name, value in options.items():
+        flag = "--" + name.replace("_", "-")
+        if isinstance(value, bool):
+            flags += [flag] * value
+        else:
+            values = [f"{k}={v}" for k, v in value.items()] if isinstance(value, Mapping) else check.items(name, value)
+            flags += [f"{flag}={item}" for item in values]
+    listed = [str(path) for given in paths for path in check.items("paths", given)]
+    # -P keeps a stray cellfeed.py or numpy.py in the working folder from being imported.
+    return [sys.executable, "-P", "-m", "cellfeed", "serve", *flags, "--", *listed]
+
+
+class LocalServer:
+    """Ends on `close`, on leaving its block, when this process exits or when it is killed."""
+
+    def __init__(self, paths: Any, options: Mapping[str, Any]) -> None:
+        defaults = {"listen": "127.0.0.1:0", "drain": 0, "log_level": "warning", "parent": os.getpid()}
+        # Its own session keeps a notebook's Ctrl-C from it.
+        self._process = subprocess.Popen(
+            command_line(paths, {**defaults, **options}),
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+            errors="replace",
+            start_new_session=True,
+        )
+        assert self._process.stdout is not None
+        assert self._process.stderr is not None
+        self.pid, ready, early = self._process.pid, threading.Event(), deque[str](maxlen=200)
+        relay = threading.Thread(
+            target=_relay, args=(self._process.stderr, ready, early), name="cellfeed-log", daemon=True
+        )
+        relay.start()
+        self._finalizer = weakref.finalize(self, _stop, self._process, relay, os.getpid())
+        # `cellfeed.local(path).address` must not stop the server that it names.
+        _RUNNING.add(self)
+        try:
+            line = next((line for line in self._process.stdout if line.startswith("listening on ")), None)
+            if line is None:
+                self.close()
+                cause = (
+                    early[-1].strip().removeprefix("error: ") if early else f"exit status {self._process.returncode}"
+                )
+                raise Error(f"the server did not start: {cause}")
+        except BaseException:
+            self.close()
+            raise
+        self.address = line.split()[-1]
+        ready.set()
+        while early:
+            _forward(early.popleft())
+
+    def close(self) -> None:
+        _RUNNING.discard(self)
+        self._finalizer()
+
+    def __enter__(self) -> "LocalServer":
+        return self
+
+    def __exit__(self, *details: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        state = f"on {self.address}, process {self.pid}" if self._process.poll() is None else "stopped"
+        return f"<cellfeed server {state}>"
+
+
+_RUNNING: set[LocalServer] = set()
+
+
+def _relay(stream: IO[str], ready: threading.Event, early: deque[str]) -> None:
+    # Not through `stream`, whose lock a forked child would inherit in the held state.
+    rest = b""
+    while chunk := os.read(stream.fileno(), 1 << 16):
+        *lines, rest = (rest + chunk).split(b"\n")
+        for line in lines:
+            (_forward if ready.is_set() else early.append)(line.decode(errors="replace"))
+
+
+def _forward(line: str) -> None:
+    """A refused call is left out: the caller gets it as an exception."""
+    with suppress(ValueError, KeyError, TypeError):
+        if json.loads(line)["event"] == "call refused":
+            return
+    with suppress(OSError, ValueError):
+        print(line, file=sys.stderr)
+
+
+def _stop(process: "subprocess.Popen[str]", relay: threading.Thread, owner: int) -> None:
+    if os.getpid() != owner:
+        return
+    process.terminate()
+    try:
+        process.wait(15)
+    except subprocess.TimeoutExpired:
+        process.kill()
+        process.wait()
+    relay.join(5)
+    for stream in (process.stdout, process.stderr):
+        if stream is not None:
+            stream.close()

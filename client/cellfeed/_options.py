@@ -1,0 +1,172 @@
+"""Orders, splits and columns. Each is frozen and checks itself."""
+
+import math
+from collections.abc import Mapping
+from collections.abc import Sequence as Many
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from cellfeed import _checks as check
+from cellfeed_proto import limits
+from cellfeed_proto.errors import Error, nearest, short, some
+
+
+@dataclass(frozen=True)
+class Shuffle:
+    """Permutes blocks of consecutive selected rows over the whole dataset, then the rows within each window."""
+
+    block_size: int = 64
+    window: int = 65_536
+
+    def __post_init__(self) -> None:
+        block_size = check.whole("block_size", self.block_size, 1, limits.EPOCH_LENGTH)
+        check.settle(self, block_size=block_size, window=check.whole("window", self.window, 1, limits.WINDOW))
+
+
+@dataclass(frozen=True)
+class Sequential:
+    """The stored order, or that of `rows=`."""
+
+
+@dataclass(frozen=True)
+class Weighted:
+    """Draws `cells` cells an epoch (by default, as many as are selected), with replacement.
+
+    With `by`, classes get equal shares, or those that the mapping `weights` gives. Without it, `weights` may name a
+    numeric column of weights for each cell.
+    """
+
+    by: str | Many[str] | None = None
+    weights: str | Mapping[Any, float] | None = None
+    cells: int | None = None
+
+    def __post_init__(self) -> None:
+        by, weights = check.texts("by", self.by), self.weights
+        if hasattr(weights, "items"):
+            if len(by) != 1:
+                raise Error("a mapping of weights needs the one column whose labels it lists; pass by=")
+            weights = {check.label_text(k): check.number(f"weights[{short(k)}]", v, 0) for k, v in weights.items()}  # type: ignore[union-attr]
+            if not any(weights.values()):
+                raise Error("weights gives no class a share; make at least one positive")
+        elif weights is not None and (by or not isinstance(weights, str)):
+            raise Error(f"weights={short(weights)} is wrong; give a mapping with by=, or a column's name without it")
+        cells = None if self.cells is None else check.whole("cells", self.cells, 1, limits.EPOCH_LENGTH)
+        check.settle(self, by=by, weights=weights, cells=cells)
+
+
+@dataclass(frozen=True)
+class Controls:
+    """Pairs each cell with one that passes `where` and has the same values in the `match` columns.
+
+    Controls come from the dataset's own split and `rows` unless `cross_split`; its `where` does not apply to them.
+    """
+
+    where: str
+    match: str | Many[str] = ()
+    missing: Literal["error", "drop"] = "error"
+    cross_split: bool = False
+
+    def __post_init__(self) -> None:
+        check.text("where", self.where)
+        check.choice("missing", self.missing, ("error", "drop"))
+        check.settle(
+            self, match=check.texts("match", self.match), cross_split=check.flag("cross_split", self.cross_split)
+        )
+
+
+@dataclass(frozen=True)
+class Grouped:
+    """Batches of whole sets, each of `size` consecutive cells that share their values in the `by` columns."""
+
+    by: str | Many[str]
+    size: int
+    controls: Controls | None = None
+    short: Literal["resample", "drop"] = "resample"
+
+    def __post_init__(self) -> None:
+        check.choice("short", self.short, ("resample", "drop"))
+        if not isinstance(self.controls, Controls | None):
+            raise Error(f"controls={short(self.controls)} is wrong; give Controls(where, match)")
+        check.settle(self, by=check.texts("by", self.by), size=check.whole("size", self.size, 1, limits.BATCH_SIZE))
+        if not self.by:
+            raise Error("Grouped has no column in by; name at least one")
+
+
+Order = Shuffle | Sequential | Weighted | Grouped
+
+
+@dataclass(frozen=True)
+class Split:
+    """The part called `name` of disjoint `parts`: all shares, or all lists of values of `by` with at most one "rest"."""
+
+    name: str
+    parts: Mapping[str, Any]
+    by: str | None = None
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.parts, Mapping):
+            raise Error(f"parts={short(self.parts)} is wrong; give a mapping such as {{'train': 0.9, 'val': 0.1}}")
+        names = check.texts("parts", list(self.parts))
+        if self.name not in names:
+            raise Error(f"the split has no part {short(self.name)}; {nearest(str(self.name), names)}")
+        parts: dict[str, Any] = {}
+        for name, part in self.parts.items():
+            if isinstance(check.scalar(part) if not hasattr(part, "__len__") else part, int | float):
+                parts[name] = check.number(f"the share of {name!r}", part, 0)
+            else:
+                groups = sorted(part, key=str) if isinstance(part, set | frozenset) else check.items(name, part)
+                is_rest = isinstance(part, str) and part == "rest"
+                parts[name] = "rest" if is_rest else [*dict.fromkeys(map(check.label_text, groups))]
+        shares = [part for part in parts.values() if isinstance(part, float)]
+        if shares and (len(shares) < len(parts) or not all(shares) or not math.isclose(sum(shares), 1, abs_tol=1e-6)):
+            raise Error(
+                f"parts={short(self.parts)} is wrong; give positive shares that sum to 1, or only lists of groups"
+            )
+        if not shares and (self.by is None or list(parts.values()).count("rest") > 1):
+            raise Error("parts that list their groups need by=, and at most one of them may be 'rest'")
+        by = None if self.by is None else check.text("by", self.by)
+        check.settle(self, parts=parts, by=by, seed=check.whole("seed", self.seed, 0, 2**64 - 1))
+
+
+@dataclass(frozen=True)
+class Labels:
+    """A column with its codes pinned by `vocab`: a list of labels, or a mapping from label to id."""
+
+    column: str
+    vocab: Many[Any] | Mapping[Any, int] = field(repr=False)
+    missing: int = -1
+    unknown: Literal["error"] | int = "error"
+
+    def __post_init__(self) -> None:
+        check.text("column", self.column)
+        unknown = (
+            "error" if self.unknown == "error" else check.whole("unknown (an id, or 'error')", self.unknown, -(2**63))
+        )
+        check.settle(
+            self, vocab=vocabulary(self.vocab), missing=check.whole("missing", self.missing, -(2**63)), unknown=unknown
+        )
+
+
+@dataclass(frozen=True)
+class Text:
+    """A column as a list of strings."""
+
+    column: str
+
+    def __post_init__(self) -> None:
+        check.text("column", self.column)
+
+
+def vocabulary(vocab: Any) -> dict[Any, int]:
+    """A list or a mapping, as a mapping to ids."""
+    if isinstance(vocab, str):
+        raise Error(f"vocab={short(vocab)} is one string; give a list of names, or a mapping from name to id")
+    if hasattr(vocab, "items"):
+        return {check.scalar(name): check.whole(f"vocab[{short(name)}]", id_, -(2**63)) for name, id_ in vocab.items()}
+    names = [check.scalar(name) for name in check.items("vocab", vocab)]
+    ids = {name: place for place, name in enumerate(names)}
+    if len(ids) < len(names):
+        twice = dict.fromkeys(name for place, name in enumerate(names) if ids[name] != place)
+        raise Error(f"vocab lists {some(twice)} more than once; list each once")
+    return ids

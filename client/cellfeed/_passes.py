@@ -1,0 +1,111 @@
+"""One pass over a dataset."""
+
+import sys
+import time
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any
+
+from cellfeed import _checks as check
+from cellfeed._connection import Connection
+from cellfeed._cursor import Cursor
+from cellfeed._ledger import worker_info
+from cellfeed._stream.assembler import Assembler, Batch
+from cellfeed._stream.buffers import Buffers
+from cellfeed._stream.layouts import Layout
+from cellfeed._stream.prefetch import Prefetch
+from cellfeed._stream.receiver import Receiver
+from cellfeed._stream.rows import FrameReader
+from cellfeed._stream.stats import Stats
+from cellfeed_proto.deal import Deal
+from cellfeed_proto.errors import Error
+from cellfeed_proto.v1 import feed_pb2 as pb
+
+_PREFETCH_CELLS = 2048
+
+
+@dataclass
+class Feed:
+    """All that is needed to turn steps into batches. It can be pickled, and holds no connection."""
+
+    name: str
+    connection: Connection
+    request: bytes  # A StreamRequest with the query and digests filled in.
+    reader: FrameReader
+    by_row: bool
+    assembler: Assembler
+    layout: Layout
+    transform: Callable[[Batch], Any] | None
+
+    def batches(
+        self, epoch: int, deal: Deal, rank: int, steps: range, trainer: pb.StreamRequest.Trainer | None, stats: Stats
+    ) -> Generator[Any, None, None]:
+        if not steps:
+            return
+        request = pb.StreamRequest.FromString(self.request)
+        request.MergeFrom(pb.StreamRequest(epoch=epoch, runs=deal.runs(rank, steps), trainer=trainer))
+        self.layout.begin(worker_info() is not None)
+        receiver = Receiver(self.connection, request, self.reader, self.by_row, stats)
+        depth = self.connection.prefetch
+        depth = min(max(_PREFETCH_CELLS // deal.batch, 2), 32) if depth is None else depth
+        made = self._make(receiver, epoch, (deal.bounds(step, rank) for step in steps), stats)
+        with closing(Prefetch(made, depth, receiver.cancel) if depth else made) as ready:
+            for _ in steps:
+                stats.waiting_since = started = time.monotonic()
+                batch, _ = next(ready)
+                stats.last, stats.waiting_since = time.monotonic(), None
+                stats.waiting += stats.last - started
+                stats.batches += 1
+                stats.cells += len(batch["index"])
+                while receiver.warnings:
+                    check.warn(receiver.warnings.popleft())
+                batch = self.layout.arrive(batch)
+                yield batch if self.transform is None else self.transform(batch)
+
+    def _make(
+        self, receiver: Receiver, epoch: int, bounds: Iterator[tuple[int, int]], stats: Stats
+    ) -> Generator[tuple[Batch, int], None, None]:
+        buffers = Buffers()
+        with closing(receiver):
+            for start, stop in bounds:
+                rows, before, started = receiver.take(start, stop), buffers.taken, time.monotonic()
+                try:
+                    made = [self.assembler.batch(rows, epoch, buffers)]
+                except Error as error:
+                    raise type(error)(f"dataset {self.name!r}: {error}") from None
+                stats.unpacking += time.monotonic() - started
+                yield made.pop(), buffers.taken - before
+
+
+class PassIterator:
+    """Opens nothing and moves nothing before its first `next`. Dropping it ends the pass."""
+
+    def __init__(self, cursor: Cursor, batches: Generator[Any, None, None]) -> None:
+        self._cursor, self._batches = cursor, batches
+
+    def __iter__(self) -> "PassIterator":
+        return self
+
+    def __next__(self) -> Any:
+        return next(self._batches)
+
+    def close(self) -> None:
+        self._batches.close()
+
+    def state_dict(self) -> dict[str, bool]:
+        """For StatefulDataLoader, which restores the dataset's state and then this one."""
+        return {"resume": True}
+
+    def load_state_dict(self, state: dict[str, bool]) -> None:
+        """That loader starts the next epoch by itself, so a pass saved after its last batch must come back empty."""
+        if worker_info() is None:
+            self._cursor.finish_loaded_epoch()
+
+
+def refuse_collation() -> None:
+    """A DataLoader tells its dataset nothing of how it will batch, so this looks at who is asking for an iterator."""
+    fetcher = sys._getframe(2).f_locals.get("self")
+    collate = getattr(fetcher, "collate_fn", None)
+    if getattr(fetcher, "auto_collation", False) is True and getattr(collate, "__name__", "") == "default_collate":
+        raise Error("this DataLoader would batch the batches again; create it with batch_size=None")

@@ -1,0 +1,55 @@
+"""Preprocessing: kernels over whole batches, whose random choices are keyed on seed, epoch and position."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from cellfeed import _checks as check
+from cellfeed._preprocess.gene_tokens import GeneTokens
+from cellfeed._preprocess.one_hot import OneHot
+from cellfeed._preprocess.rank_tokens import RankTokens
+from cellfeed._preprocess.scale import Log1p, Normalize, scale
+from cellfeed._preprocess.tokens import Slots
+from cellfeed._stream.buffers import Buffers
+from cellfeed._stream.sparse import Csr
+from cellfeed_proto.errors import Error, short
+from cellfeed_proto.native import Array
+
+Step = Normalize | Log1p | GeneTokens | RankTokens | OneHot
+_STAGES = {Normalize: 0, Log1p: 1, GeneTokens: 2, RankTokens: 2, OneHot: 2}
+
+
+class Pipeline:
+    """The steps apply to X alone. Call `bind` before use."""
+
+    def __init__(self, steps: Any, has_matrix: bool) -> None:
+        self.steps: tuple[Step, ...] = check.items("preprocess", steps)
+        for step in self.steps:
+            if type(step) not in _STAGES:
+                raise Error(
+                    f"preprocess has {short(step)}; give Normalize(), Log1p(), GeneTokens, RankTokens or OneHot, "
+                    "and pass your own function as transform="
+                )
+            if not has_matrix and not isinstance(step, OneHot):
+                raise Error(f"{type(step).__name__} works on X, and layer is None; give a layer")
+        stages = [_STAGES[type(step)] for step in self.steps]
+        if stages != sorted(set(stages)):
+            raise Error("preprocess takes Normalize, then Log1p, then at most one of GeneTokens, RankTokens and OneHot")
+        self.normalize = next((step for step in self.steps if isinstance(step, Normalize)), None)
+        self._log = any(isinstance(step, Log1p) for step in self.steps)
+        self.scales = self._log or self.normalize is not None
+        self.encoder = self.steps[-1] if 2 in stages else None
+        self.one_hot = self.encoder if isinstance(self.encoder, OneHot) else None
+        self.tokenise: Callable[[Csr, Array, Buffers], dict[str, Array]] | None = None
+        self._slots: Slots | None = None
+
+    def bind(self, genes: Sequence[str]) -> None:
+        if isinstance(self.encoder, GeneTokens | RankTokens):
+            self._slots, self.tokenise = self.encoder._bind(genes)
+
+    def scale(self, matrix: Csr, totals: Array | None, dtype: str) -> Csr:
+        if self._slots is not None:
+            matrix = self._slots.select(matrix)
+        if not self.scales:
+            return matrix
+        target = None if self.normalize is None else self.normalize.target_sum
+        return scale(matrix, totals, target, self._log, dtype == "float64")

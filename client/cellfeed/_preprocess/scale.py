@@ -1,0 +1,79 @@
+"""Normalising and taking logs, in one pass."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from cellfeed import _checks as check
+from cellfeed._stream.sparse import Csr
+from cellfeed_proto.errors import Error
+from cellfeed_proto.native import Array, as_element, kernel, ptr
+
+_TABLE = 24  # Counts below this are nearly all of them, and are looked up.
+
+
+@dataclass(frozen=True)
+class Normalize:
+    """Scales each cell so that all of its source's genes sum to `target_sum`, whatever `genes=` keeps.
+
+    A cell whose total is zero or negative comes out empty. A NaN makes all of its cell's values NaN.
+    """
+
+    target_sum: float = 1e4
+
+    def __post_init__(self) -> None:
+        check.settle(self, target_sum=check.number("target_sum", self.target_sum, 0))
+        if not self.target_sum:
+            raise Error("target_sum=0 would empty every cell; give a positive number")
+
+
+@dataclass(frozen=True)
+class Log1p:
+    """The natural log of one plus each value. As in NumPy, -1 gives -inf and anything lower gives NaN."""
+
+
+def scale(matrix: Csr, totals: Array | None, target_sum: float | None, log: bool, double: bool) -> Csr:
+    """Works in place where it can. Sums are in float64 whatever the values' type."""
+    values = matrix.values
+    if values.dtype.kind != "f" or (double and values.dtype != np.float64):
+        values = values.astype(np.float64)
+    factors = np.ones(len(matrix.indptr) - 1)
+    if target_sum is not None and totals is not None:
+        with np.errstate(all="ignore"):
+            factors = np.where(totals <= 0, 0.0, target_sum / totals)
+    matrix = matrix._replace(values=values)
+    return matrix.without_zeros() if _scale(matrix.indptr, values, factors, log) else matrix
+
+
+@kernel
+def _scale(indptr: Array, data: Array, factors: Array, log: bool) -> bool:
+    """True if any value became zero."""
+    table, places = np.empty(_TABLE, data.dtype), np.empty(256, np.int32)
+    zeros = False
+    for row in range(len(factors)):
+        n, factor, values = indptr[row + 1] - indptr[row], factors[row], ptr(data, indptr[row])
+        if not log:
+            for i in range(n):
+                values[i] = values[i] * factor
+        elif n < 2 * _TABLE:
+            for i in range(n):
+                values[i] = np.log1p(values[i] * factor)
+        else:
+            for count in range(1, _TABLE):
+                table[count] = np.log1p(count * factor)
+            for start in range(0, n, len(places)):
+                part, size = ptr(values, start), min(len(places), n - start)
+                # Without a branch for each value: look all up, and note the others for later.
+                others = 0
+                for i in range(size):
+                    value = part[i]
+                    small = np.int32(value if (value >= 1) & (value < _TABLE) else as_element(1, part))
+                    other = as_element(small, part) != value
+                    ptr(places, 0)[others] = i
+                    others += other
+                    part[i] = value if other else ptr(table, 0)[small]
+                for j in range(others):
+                    part[places[j]] = np.log1p(part[places[j]] * factor)
+        for i in range(n):
+            zeros |= values[i] == 0
+    return zeros

@@ -1,0 +1,100 @@
+"""What both tokenisers share: from genes to token ids, and sorting every row of a batch."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from cellfeed import _checks as check
+from cellfeed._stream.buffers import Buffers
+from cellfeed._stream.sparse import Csr
+from cellfeed_proto.errors import Error, short, some
+from cellfeed_proto.native import Array, kernel, ptr
+
+_BANDS = 8
+
+
+def special(name: str, token: str | int, vocab: Mapping[Any, int]) -> int:
+    """The id of a token given by name or by id."""
+    if not isinstance(token, str):
+        return check.whole(name, token, -(2**63))
+    if token not in vocab:
+        raise Error(f"the vocab has no {short(token)} for {name}; add it, or give an id")
+    return vocab[token]
+
+
+class Slots:
+    """Each gene's token id. Genes with none are dropped, and genes that share one are summed."""
+
+    def __init__(self, genes: Sequence[str], ids: Sequence[int | None], unknown: str) -> None:
+        lacking = [gene for gene, id_ in zip(genes, ids, strict=True) if id_ is None]
+        if lacking and (unknown == "error" or len(lacking) == len(genes)):
+            remedy = "check that both name genes the same way" if len(lacking) == len(genes) else "pass unknown='drop'"
+            raise Error(f"the vocab lacks {len(lacking):,} of the {len(genes):,} genes: {some(lacking)}; {remedy}")
+        first: dict[int, int] = {}
+        self._target = np.array(
+            [-1 if id_ is None else first.setdefault(id_, i) for i, id_ in enumerate(ids)], np.int32
+        )
+        self.ids = np.array([id_ or 0 for id_ in ids], np.int64)
+        self._changes = len(first) < len(genes)
+
+    def select(self, matrix: Csr) -> Csr:
+        """In place."""
+        if not self._changes:
+            return matrix
+        kept, cancelled = _select(*matrix, self._target)
+        matrix = Csr(matrix.indptr, matrix.columns[:kept], matrix.values[:kept])
+        return matrix.without_zeros() if cancelled else matrix
+
+
+@kernel
+def _select(indptr: Array, all_columns: Array, all_values: Array, targets: Array) -> tuple[int, bool]:
+    columns, values, target = ptr(all_columns, 0), ptr(all_values, 0), ptr(targets, 0)
+    kept, stop, cancelled = 0, 0, False
+    for row in range(len(indptr) - 1):
+        start, stop, first = stop, indptr[row + 1], kept
+        for i in range(start, stop):
+            column, value = target[columns[i]], values[i]
+            if (column >= 0) & (column != columns[i]):
+                # A later copy of a gene joins the first, which keeps the row sorted.
+                place = first + np.searchsorted(all_columns[first:kept], column)
+                if place < kept and columns[place] == column:
+                    values[place] += value
+                    cancelled |= values[place] == 0
+                    continue
+                for j in range(kept, place, -1):
+                    columns[j], values[j] = columns[j - 1], values[j - 1]
+                columns[place], values[place] = column, value
+            else:
+                columns[kept], values[kept] = column, value
+            kept += column >= 0
+        indptr[row + 1] = kept
+    return kept, cancelled
+
+
+class RowSorter:
+    """Room for rows of many lengths, sorted by NumPy's vector sort a band of like lengths at a time.
+
+    Row r is `flat[starts[r]:][:lengths[r]]`, followed by padding up to `widths[r]` that must sort last.
+    """
+
+    def __init__(self, lengths: Array, dtype: Any, buffers: Buffers) -> None:
+        self.starts, self.widths = np.zeros(len(lengths), np.int64), np.zeros(len(lengths), np.int64)
+        self._bands, size = [], 0
+        order = np.argsort(lengths)
+        for rows in np.array_split(order[lengths[order] > 0], _BANDS):
+            if len(rows):
+                width = int(lengths[rows[-1]])
+                self.starts[rows], self.widths[rows] = size + np.arange(len(rows)) * width, width
+                self._bands.append((size, len(rows), width))
+                size += len(rows) * width
+        self.flat = buffers.empty((size,), dtype)
+
+    def sort(self) -> None:
+        for start, rows, width in self._bands:
+            self.flat[start : start + rows * width].reshape(rows, width).sort()
+
+
+def refuse_negative(values: Array, step: str) -> None:
+    if len(values) and not values.min() >= 0:
+        raise Error(f"{step} needs counts, and X holds {values[~(values >= 0)][0]}; choose a layer of counts")

@@ -1,0 +1,80 @@
+"""From Python arguments to a Query."""
+
+from typing import Any
+
+import numpy as np
+
+from cellfeed import _checks as check
+from cellfeed._options import Grouped, Order, Sequential, Shuffle, Split, Weighted
+from cellfeed_proto import limits
+from cellfeed_proto.errors import Error, short
+from cellfeed_proto.v1 import feed_pb2 as pb
+
+
+def query(
+    dataset: str | None, layer: str | None, where: str | None = None, rows: Any = None, split: Split | None = None,
+    genes: Any = None,
+) -> pb.Query:  # fmt: skip
+    result = pb.Query(dataset="" if dataset is None else check.text("dataset", dataset))
+    if layer is not None:
+        result.layer = check.text("layer", layer)
+    if genes is not None:
+        names = check.items("genes", genes)
+        limits.within("the number of genes", len(names), limits.GENES)
+        if not names:
+            raise Error("genes is empty; list at least one, or pass None for all")
+        result.genes.extend(check.texts("genes", names))
+    if where is not None:
+        limits.within(
+            "the filter's length", len(check.text("where", where)), limits.FILTER_CHARS, "pass row numbers as rows="
+        )
+        result.selection.where = where
+    if rows is not None:
+        result.selection.rows = _rows(rows)
+    if split is not None:
+        if not isinstance(split, Split):
+            raise Error(f"split={short(split)} is wrong; give Split(name, parts)")
+        result.selection.split.CopyFrom(pb.Split(take=split.name, by=split.by, seed=split.seed))
+        for name, part in split.parts.items():
+            entry = (
+                {"share": part} if isinstance(part, float) else {"rest": True} if part == "rest" else {"groups": part}
+            )
+            result.selection.split.parts.add(name=name, **entry)
+    return result
+
+
+def _rows(rows: Any) -> bytes:
+    limits.within(
+        "the number of rows",
+        len(rows) if hasattr(rows, "__len__") else 0,
+        limits.ROWS,
+        "select with where= or obs_file",
+    )
+    try:
+        numbers = np.asarray(rows)
+    except ValueError:
+        numbers = np.empty(())
+    if numbers.ndim == 1 and not len(numbers):
+        raise Error("rows is empty; list at least one, or pass None for all")
+    if numbers.ndim != 1 or numbers.dtype.kind not in "iu":
+        remedy = "pass numpy.flatnonzero(mask)" if numbers.dtype.kind == "b" else "give a list of whole numbers"
+        raise Error(f"rows={short(rows)} is not a list of row numbers; {remedy}")
+    return numbers.astype("<i8").tobytes()
+
+
+def order_message(order: Order) -> pb.Order:
+    if isinstance(order, Sequential):
+        return pb.Order(sequential=pb.Order.Sequential())
+    if isinstance(order, Shuffle):
+        return pb.Order(shuffle=pb.Order.Shuffle(block_size=order.block_size, window=order.window))
+    if isinstance(order, Weighted):
+        column, shares = (order.weights, None) if isinstance(order.weights, str) else (None, order.weights)
+        return pb.Order(weighted=pb.Order.Weighted(by=order.by, shares=shares, column=column, cells=order.cells))
+    if not isinstance(order, Grouped):
+        raise Error(f"order={short(order)} is wrong; give Shuffle(), Sequential(), Weighted(...) or Grouped(...)")
+    grouped = pb.Order.Grouped(by=order.by, size=order.size, drop_short=order.short == "drop")
+    if (controls := order.controls) is not None:
+        grouped.controls.where, grouped.controls.cross_split = controls.where, controls.cross_split
+        grouped.controls.drop_unmatched = controls.missing == "drop"
+        grouped.controls.match.extend(controls.match)
+    return pb.Order(grouped=grouped)

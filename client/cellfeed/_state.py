@@ -1,0 +1,60 @@
+"""Saved stream states. docs/training.md describes the format."""
+
+import dataclasses
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from cellfeed import _checks as check
+from cellfeed._options import Order
+from cellfeed_proto import limits
+from cellfeed_proto.errors import Error, short
+from cellfeed_proto.v1 import feed_pb2 as pb
+
+FORMAT = 1
+_MEANINGS = {
+    "fingerprint": "the data (its fingerprint)",
+    "selection": "the selection (where, rows or split)",
+    "order": "the order",
+    "sampling": "the values of the sampling columns",
+    "seed": "the seed",
+}
+
+
+def identity(prepared: pb.Prepared, order: Order, seed: int) -> dict[str, Any]:
+    """What a position is a position in."""
+    described = json.loads(json.dumps({"kind": type(order).__name__, **dataclasses.asdict(order)}))
+    digests = prepared.digests
+    return {
+        "version": FORMAT,
+        "fingerprint": digests["data"],
+        "selection": digests["selection"],
+        "order": described,
+        "sampling": digests["sampling"],
+        "seed": seed,
+    }
+
+
+def checked(state: Any, mine: dict[str, Any], length: int, unit: int) -> tuple[int, int, int | None]:
+    """A state's epoch, position and next worker, if it is a state of this stream."""
+    if not isinstance(state, Mapping) or "version" not in state:
+        raise Error(f"{short(state)} is not a stream state; pass what state_dict() returned")
+    if state["version"] != FORMAT:
+        raise Error(
+            f"the state has format version {short(state['version'])}, and this cellfeed reads {FORMAT}; upgrade it"
+        )
+    if lacking := [key for key in (*_MEANINGS, "epoch", "position") if key not in state]:
+        raise Error(f"the state has no {lacking[0]!r}; pass what state_dict() returned, whole")
+    differing = [key for key in _MEANINGS if state[key] != mine[key]]
+    if differing:
+        # Other cells or another order bring other sampling values with them.
+        shown = [key for key in differing if key != "sampling"] or differing
+        found = "; ".join(
+            f"{_MEANINGS[key]} was {short(state[key], 200)} and is {short(mine[key], 200)}" for key in shown
+        )
+        raise Error(f"the state is from another stream: {found}. Restore those, or start afresh with set_epoch")
+    position = check.whole("the state's position", state["position"], 0, length)
+    if position % unit:
+        raise Error(f"the state's position {position} is inside a set of {unit}; pass what state_dict() returned")
+    worker = check.whole("the state's next_worker", state["next_worker"]) if "next_worker" in state else None
+    return check.whole("the state's epoch", state["epoch"], 0, limits.EPOCHS), position, worker

@@ -1,0 +1,1 @@
+"""From frames on the wire to batches."""

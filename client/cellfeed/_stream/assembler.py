@@ -1,0 +1,99 @@
+"""Makes batches of received rows."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from cellfeed._preprocess import Pipeline
+from cellfeed._stream import sparse
+from cellfeed._stream.buffers import Buffers
+from cellfeed._stream.columns import Column
+from cellfeed._stream.layouts import Layout
+from cellfeed._stream.rows import ADDRESS, MISSING, SIZE, Rows
+from cellfeed_proto import frames
+from cellfeed_proto.keyed import draw, key
+from cellfeed_proto.native import Array, kernel
+from cellfeed_proto.v1 import feed_pb2 as pb
+
+Batch = dict[str, Any]
+
+
+class Assembler:
+    """It holds no state, so any thread may use it."""
+
+    def __init__(
+        self,
+        prepared: pb.Prepared,
+        columns: Sequence[Column],
+        pipeline: Pipeline,
+        layout: Layout,
+        seed: int,
+        paired: bool,
+    ) -> None:
+        self._columns, self._pipeline, self._layout, self._paired = columns, pipeline, layout, paired
+        self._width, self._length = len(prepared.genes), prepared.epoch_length
+        self._keys = {prefix: key("preprocess", prefix, seed) for prefix in ("", frames.CONTROLS)}
+        self._arrays = [field.name for field in prepared.fields if field.name.startswith("obsm/")]
+        self._matrices = []
+        for field in prepared.fields:
+            if field.packed:
+                dtype = layout.resolve(field.dtype, field.name == "X" and pipeline.scales)
+                # Whole numbers cannot overflow float32, so they are unpacked straight into it.
+                direct = dtype == "float32" and field.packed.startswith("int")
+                self._matrices.append((field.name, field.packed, "float32" if direct else field.packed, dtype))
+
+    def batch(self, rows: Rows, epoch: int, buffers: Buffers) -> Batch:
+        batch = self._cells(rows.columns, "", epoch, buffers)
+        if self._paired:
+            batch["controls"] = self._cells(rows.columns, frames.CONTROLS, epoch, buffers)
+        return batch
+
+    def _cells(self, columns: dict[str, Array], prefix: str, epoch: int, buffers: Buffers) -> Batch:
+        layout, pipeline = self._layout, self._pipeline
+        batch: Batch = {}
+        keys = np.empty(len(columns["position"]), np.uint64)
+        if pipeline.encoder is not None:
+            _row_keys(self._keys[prefix], epoch, self._length, columns["position"], keys)
+
+        for name, packed, working, dtype in self._matrices:
+            where = columns[ADDRESS + prefix + name], columns[SIZE + prefix + name]
+            matrix = sparse.unpack(*where, packed, self._width, working, buffers)
+            if name == "X":
+                matrix = pipeline.scale(matrix, columns.get(prefix + "obs/feed_total"), dtype)
+                if pipeline.tokenise is not None:
+                    for part, values in pipeline.tokenise(matrix, keys, buffers).items():
+                        is_values = part == "values"
+                        batch[part] = (
+                            layout.array(sparse.cast(values, dtype, name), dtype) if is_values else layout.array(values)
+                        )
+                    continue
+            if matrix.values.dtype != np.dtype(dtype if dtype != "bfloat16" else "V1"):
+                matrix = matrix._replace(values=sparse.cast(matrix.values, dtype, name)).without_zeros()
+            target = batch if name == "X" else batch.setdefault("layers", {})
+            target[name.removeprefix("layers/")] = layout.matrix(matrix, self._width, dtype, buffers)
+        if (one_hot := pipeline.one_hot) is not None:
+            name = f"{prefix}text/{one_hot.column}"
+            batch["one_hot"] = layout.array(
+                one_hot._encode(columns[ADDRESS + name], columns[SIZE + name], keys, buffers)
+            )
+        if self._arrays:
+            batch["obsm"] = {name.removeprefix("obsm/"): layout.array(columns[prefix + name]) for name in self._arrays}
+
+        batch["obs"] = {}
+        for column in self._columns:
+            values = columns[prefix + column.field]
+            values = values if column.ids is None else column.ids[values]
+            batch["obs"][column.name] = values.tolist() if column.is_text else layout.array(values)
+            if column.nullable:
+                batch.setdefault("obs_missing", {})[column.name] = layout.array(
+                    columns[MISSING + prefix + column.field]
+                )
+        batch["index"] = layout.array(columns[prefix + "index"])
+        return batch
+
+
+@kernel
+def _row_keys(base: np.uint64, epoch: int, length: int, positions: Array, keys: Array) -> None:
+    for i in range(len(keys)):
+        keys[i] = draw(draw(base, epoch + positions[i] // length), positions[i] % length)

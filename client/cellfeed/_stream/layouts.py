@@ -1,0 +1,144 @@
+"""The last step: NumPy arrays into the layout asked for, on the device asked for."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cellfeed import _checks as check
+from cellfeed._stream.buffers import Buffers
+from cellfeed._stream.sparse import Csr
+from cellfeed_proto.errors import Error, need, one_line, short
+from cellfeed_proto.native import Array
+
+_DTYPES = (
+    *("stored", "float16", "bfloat16", "float32", "float64", "int8", "int16", "int32", "int64"),
+    *("uint8", "uint16", "uint32", "uint64", "bool"),
+)
+_WIDER = {"uint16": "int32", "uint32": "int64", "uint64": "int64"}  # torch can do next to nothing with these.
+
+
+class _Travelling(NamedTuple):
+    """A matrix as plain tensors, to be put together on the device: only non-zeros cross the bus."""
+
+    indptr: Any
+    columns: Any
+    values: Any
+    width: int
+
+
+class Layout:
+    """`array` and `matrix` run in the prefetch thread, and `arrive` in the trainer's."""
+
+    def __init__(self, layout: str, dtype: Any, device: Any) -> None:
+        self.name = check.choice("layout", layout, ("csr", "coo", "dense", "scipy"))
+        name = dtype if isinstance(dtype, str) else getattr(dtype, "__name__", str(dtype)).removeprefix("torch.")
+        self.dtype = check.choice("dtype", name, _DTYPES)
+        self.device, self._pin_on = None, None
+        if self.name == "scipy":
+            if device is not None or "float16" in self.dtype:
+                raise Error(
+                    "layout='scipy' has no device= and no 16-bit floats; leave them out, or choose a torch layout"
+                )
+            return
+        torch = need("torch", "torch", f"layout={layout!r} (layout='scipy' does not)")
+        if self.dtype in _WIDER:
+            raise Error(f"torch cannot compute with dtype={self.dtype!r}; use {_WIDER[self.dtype]!r}")
+        if device is not None:
+            try:
+                self.device = torch.device(device)
+            except (RuntimeError, TypeError) as error:
+                raise Error(f"device={short(device)} is wrong ({one_line(error)}); give one such as 'cuda:0'") from None
+            if self.device.type == "cuda" and not torch.cuda.is_available():
+                raise Error(f"device={short(device)} but torch finds no CUDA device; leave device out")
+
+    def resolve(self, stored: str, scaled: bool) -> str:
+        """The type that a matrix stored as `stored` comes out in."""
+        if self.dtype != "stored":
+            return self.dtype
+        if scaled:
+            return "float64" if stored == "float64" else "float32"
+        return ("float32" if stored == "float16" else stored) if self.name == "scipy" else _WIDER.get(stored, stored)
+
+    def begin(self, in_worker: bool) -> None:
+        if self.device is not None and self.device.type == "cuda":
+            import torch
+
+            if in_worker:
+                raise Error(
+                    "device= is for num_workers=0; with workers, pass pin_memory=True and move batches yourself"
+                )
+            self._pin_on = torch.cuda.current_device() if self.device.index is None else self.device.index
+
+    def array(self, values: Array, dtype: str | None = None) -> Any:
+        if self.name == "scipy":
+            return values
+        import torch
+
+        if values.dtype.kind == "u" and values.itemsize > 1 and (values.itemsize < 8 or values.max(initial=0) < 2**63):
+            values = values.astype(_WIDER[values.dtype.name])
+        tensor = torch.from_numpy(values)
+        tensor = tensor.bfloat16() if dtype == "bfloat16" else tensor
+        if self._pin_on is None:
+            return tensor
+        with torch.cuda.device(self._pin_on):
+            return tensor.pin_memory()
+
+    def matrix(self, matrix: Csr, width: int, dtype: str, buffers: Buffers) -> Any:
+        shape = (len(matrix.indptr) - 1, width)
+        if self.name == "dense" and self.device is None:
+            return self.array(matrix.dense(width, buffers), dtype)
+        if self.name == "coo" and self.device is None:
+            return _coo(self.array(matrix.coordinates(buffers)), self.array(matrix.values, dtype), shape)
+        kind = np.int32 if len(matrix.values) < 2**31 else np.int64
+        indptr, columns = matrix.indptr.astype(kind), matrix.columns.astype(kind, copy=False)
+        if self.name == "scipy":
+            from scipy import sparse
+
+            result = sparse.csr_matrix((matrix.values, columns, indptr), shape, copy=False)
+            result.has_canonical_format = True
+            return result
+        parts = self.array(indptr), self.array(columns), self.array(matrix.values, dtype)
+        return _csr(*parts, shape) if self.device is None else _Travelling(*parts, width)
+
+    def arrive(self, item: Any) -> Any:
+        """Queues the copies on the trainer's own stream, so they need no other synchronising."""
+        if self.device is None or isinstance(item, list):
+            return item
+        if isinstance(item, dict):
+            return {name: self.arrive(value) for name, value in item.items()}
+        if not isinstance(item, _Travelling):
+            return item.to(self.device, non_blocking=self._pin_on is not None)
+        import torch
+
+        indptr, columns, values = map(self.arrive, item[:3])
+        shape = (len(indptr) - 1, item.width)
+        if self.name == "csr":
+            return _csr(indptr, columns, values, shape)
+        # With the size given, this does not wait for the device.
+        rows = torch.repeat_interleave(indptr.diff().long(), output_size=len(values))
+        if self.name == "coo":
+            return _coo(torch.stack((rows, columns.long())), values, shape)
+        return values.new_zeros(shape).index_put_((rows, columns.long()), values)
+
+
+def _csr(indptr: Any, columns: Any, values: Any, shape: tuple[int, int]) -> Any:
+    import torch
+
+    return torch.sparse_csr_tensor(indptr, columns, values, shape, device=values.device, check_invariants=False)
+
+
+def _coo(coordinates: Any, values: Any, shape: tuple[int, int]) -> Any:
+    import torch
+
+    return torch.sparse_coo_tensor(
+        coordinates, values, shape, device=values.device, check_invariants=False, is_coalesced=True
+    )
+
+
+def quietly(action: Callable[[], Any]) -> None:
+    """torch gives its notices about sparse tensors once, at the first one made."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Sparse")
+        action()

@@ -1,0 +1,154 @@
+"""The rows of one pass, from one server or several, through any number of reconnections."""
+
+import threading
+import time
+from collections import deque
+
+import numpy as np
+from google.protobuf.message import DecodeError
+
+from cellfeed._calls import Call, Lost, Patience
+from cellfeed._connection import Connection, endpoints
+from cellfeed._stream.rows import FrameReader, Rows, malformed
+from cellfeed._stream.stats import Stats
+from cellfeed_proto import frames
+from cellfeed_proto.errors import DataError
+from cellfeed_proto.v1 import feed_pb2 as pb
+
+_GO_HOME_SECONDS = 30.0
+
+
+class Stopped(Exception):
+    """The pass was left."""
+
+
+class _Part:
+    """One replica's share of the stream. Any replica can serve it, and its own is preferred for the cache's sake."""
+
+    def __init__(self, index: int, patience: Patience) -> None:
+        self.index, self.patience = index, patience
+        self.call: Call | None = None
+        self.through = 0
+        self.pieces: deque[Rows] = deque()
+        self.times = (0.0, 0.0)
+        self.detour = 0  # How far along the list of replicas it has moved from its own.
+        self.go_home_at, self.stay = 0.0, _GO_HOME_SECONDS
+
+
+class Receiver:
+    """One thread calls `take` and `close`; any may call `cancel`."""
+
+    def __init__(
+        self, connection: Connection, request: pb.StreamRequest, reader: FrameReader, by_row: bool, stats: Stats
+    ) -> None:
+        self._connection, self._request, self._reader, self._stats = connection, request, reader, stats
+        self._stop, self._by_row = threading.Event(), by_row
+        self._endpoints = endpoints(connection)
+        self._parts = [_Part(index, Patience(connection, self._stop)) for index in range(len(self._endpoints))]
+        self.warnings: deque[str] = deque()
+
+    def take(self, start: int, stop: int) -> Rows:
+        """The next batch, which is at these positions."""
+        if start == stop:
+            return Rows.merged([self._reader.empty()], False)
+        for part in self._parts:
+            if part.call is None and not part.through:
+                self._open(part)  # All at once, so that the replicas read side by side.
+        pieces = []
+        for part in self._parts:
+            while part.through < stop:
+                self._receive(part)
+            while part.pieces:
+                positions = part.pieces[0].columns["position"]
+                if positions[-1] >= stop:
+                    if count := int(positions.searchsorted(stop)):
+                        pieces.append(part.pieces[0].cut(0, count))
+                        part.pieces[0] = part.pieces[0].cut(count, None)
+                    break
+                pieces.append(part.pieces.popleft())
+        rows = Rows.merged(pieces or [self._reader.empty()], len(self._parts) > 1)
+        positions = rows.columns["position"]
+        if len(positions) != stop - start or (positions != np.arange(start, stop)).any():
+            raise DataError(
+                f"{self._connection} sent other rows than were asked for; run one version on the same files everywhere"
+            )
+        return rows
+
+    def _open(self, part: _Part) -> None:
+        request = pb.StreamRequest()
+        request.CopyFrom(self._request)
+        request.skip_before = part.through
+        if len(self._parts) > 1:
+            request.part.CopyFrom(pb.StreamRequest.Part(index=part.index, count=len(self._parts), by_row=self._by_row))
+        endpoint = self._endpoints[(part.index + part.detour) % len(self._endpoints)]
+        part.call, part.times = Call(self._connection, endpoint, "Stream", request), (0.0, 0.0)
+        if request.trainer.world_size:
+            stats, about = self._stats, {"dataset": request.query.dataset, "instance": request.trainer.instance}
+            part.call.report = lambda: pb.ReportRequest(limit=stats.recent_limit(), **about)  # type: ignore[arg-type]
+
+    def _receive(self, part: _Part) -> None:
+        if part.detour and not part.patience.failures and time.monotonic() > part.go_home_at:
+            self._hang_up(part)
+            part.detour, part.stay = 0, part.stay * 2
+        if part.call is None:
+            self._open(part)
+        assert part.call is not None
+        if self._stop.is_set():
+            raise Stopped
+        target, started = part.call.endpoint.target, time.monotonic()
+        try:
+            message = part.call.receive()
+            if message is None:
+                raise Lost("it ended the stream early", time.monotonic())
+        except Lost as lost:
+            self._hang_up(part)
+            if self._stop.is_set():
+                raise Stopped from None
+            self._stats.reconnects += 1
+            self._endpoints = endpoints(self._connection)
+            part.detour, part.go_home_at = (part.detour + 1) % len(self._endpoints), time.monotonic() + part.stay
+            part.patience.failed(lost, len(self._endpoints))
+            return
+        finally:
+            self._stats.receiving += time.monotonic() - started
+        try:
+            self._accept(part, message)
+        except DataError as error:
+            raise DataError(f"{target}: {error}") from None
+
+    def _accept(self, part: _Part, message: bytes) -> None:
+        try:
+            frame, response = frames.unwrap(message)
+        except DecodeError:
+            raise malformed("it is not a StreamResponse") from None
+        stats, times = self._stats, (response.times.storage, response.times.cpu)
+        stats.bytes += len(message)
+        if times > part.times:
+            stats.storage += (times[0] - part.times[0]) / len(self._parts)
+            stats.server_cpu += (times[1] - part.times[1]) / len(self._parts)
+            part.times = times
+        if response.warning:
+            self.warnings.append(response.warning)
+        if len(frame):
+            rows = self._reader.read(frame)
+            positions = rows.columns["position"]
+            if not len(positions) or int(positions[0]) < part.through or int(positions[-1]) >= response.through:
+                raise malformed("its positions are out of order")
+            part.pieces.append(rows)
+        if response.through > part.through:
+            part.through, part.patience.failures = response.through, 0
+
+    def _hang_up(self, part: _Part) -> None:
+        call, part.call = part.call, None
+        if call is not None:
+            call.close()
+
+    def cancel(self) -> None:
+        self._stop.set()
+        for part in self._parts:
+            if (call := part.call) is not None:
+                call.cancel()
+
+    def close(self) -> None:
+        for part in self._parts:
+            self._hang_up(part)

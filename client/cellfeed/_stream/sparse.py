@@ -1,0 +1,90 @@
+"""A batch's matrix while it is being worked on."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cellfeed._stream.buffers import Buffers
+from cellfeed._stream.rows import malformed
+from cellfeed_proto import rows
+from cellfeed_proto.errors import Error
+from cellfeed_proto.native import Array, kernel, ptr
+
+
+class Csr(NamedTuple):
+    """int64 offsets, ascending int32 columns, and values that are not zero."""
+
+    indptr: Array
+    columns: Array
+    values: Array
+
+    def keep(self, kept: Array) -> "Csr":
+        """Without the entries where `kept` is false."""
+        before = np.concatenate(([0], np.cumsum(kept)))
+        return Csr(before[self.indptr], self.columns[kept], self.values[kept])
+
+    def without_zeros(self) -> "Csr":
+        return self if self.values.all() else self.keep(self.values != 0)
+
+    def dense(self, width: int, buffers: Buffers) -> Array:
+        out = buffers.empty((len(self.indptr) - 1, width), self.values.dtype)
+        bits = f"u{out.itemsize}"
+        _scatter(self.indptr, self.columns, self.values.view(bits), out.view(bits))
+        return out
+
+    def coordinates(self, buffers: Buffers) -> Array:
+        out = buffers.empty((2, len(self.columns)), np.int64)
+        _coordinates(self.indptr, self.columns, out)
+        return out
+
+
+def unpack(addresses: Array, sizes: Array, packed: Any, width: int, dtype: Any, buffers: Buffers) -> Csr:
+    """Packed rows, whose wide values are of type `packed`, with values of `dtype`."""
+    indptr = np.empty(len(sizes) + 1, np.int64)
+    if rows.count_rows(addresses, sizes, indptr):
+        shape = (int(indptr[-1]),)
+        matrix = Csr(indptr, buffers.empty(shape, np.int32), buffers.empty(shape, dtype))
+        if rows.decode_rows(addresses, sizes, np.empty(0, packed), width, *matrix):
+            return matrix
+    raise malformed("a packed row is inconsistent, or has a gene out of range")
+
+
+def cast(values: Array, dtype: str, what: str) -> Array:
+    """Floats round; any other change of value raises. bfloat16, which NumPy lacks, stays in float32."""
+    if values.dtype.name == dtype:
+        return values
+    with np.errstate(all="ignore"):
+        if dtype == "bfloat16":
+            import torch
+
+            result = torch.from_numpy(values).to(torch.bfloat16).float().numpy()
+        else:
+            result = values.astype(dtype)
+        wrong = np.isinf(result) if result.dtype.kind == "f" else result != values
+    if result.dtype.kind == "f" and wrong.any():
+        wrong &= np.isfinite(values)
+    elif result.dtype.kind in "iu" and values.dtype.kind == "f":
+        wrong |= values >= float(np.iinfo(result.dtype).max + 1)
+    if wrong.any():
+        raise Error(
+            f"{what} holds {values[wrong][0]}, which overflows or does not fit dtype {dtype}; choose a wider dtype"
+        )
+    return result
+
+
+@kernel
+def _scatter(indptr: Array, columns: Array, values: Array, out: Array) -> None:
+    for row in range(out.shape[0]):
+        target = ptr(out, row * out.shape[1])
+        for column in range(out.shape[1]):
+            target[column] = 0
+        for i in range(indptr[row], indptr[row + 1]):
+            target[columns[i]] = values[i]
+
+
+@kernel
+def _coordinates(indptr: Array, columns: Array, out: Array) -> None:
+    for row in range(len(indptr) - 1):
+        out[0, indptr[row] : indptr[row + 1]] = row
+    for i in range(len(columns)):
+        out[1, i] = columns[i]
