@@ -1,6 +1,7 @@
 """Calls to one server, and the rule for trying again. Every channel lasts for one call, which keeps fork safe."""
 
 import logging
+import os
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -29,8 +30,12 @@ class Lost(Exception):
         self.since = since
 
 
+class Forked(Lost):
+    """The call was closed because this process forked. The server is not at fault."""
+
+
 class Call:
-    """One RPC, whose replies come as bytes. `cancel` may be called from any thread.
+    """One RPC, whose replies come as bytes. One thread receives; any may cancel or close.
 
     gRPC answers keep-alive pings by itself even when the server is stuck, so a watcher also counts silence.
     """
@@ -42,17 +47,18 @@ class Call:
         payload = request.SerializeToString()
         limits.within("the request's size", len(payload), limits.MESSAGE_BYTES, "list fewer rows or genes")
         self._patience = min(max(connection.retry_for / 3, 3 * HEARTBEAT_SECONDS), 10.0)
-        self._channel = open_channel(connection, endpoint)
-        self._waiting_since: float | None = None
-        self._silent, self._closed = False, threading.Event()
-        self.report: Callable[[], Message | None] = lambda: None
-        path = f"/{SERVICE}/{method}"
         if not streaming:
             # These have no heartbeat, and describing thousands of files takes a while.
             self._patience = max(self._patience, connection.retry_for)
-        self._replies = self._channel.unary_stream(path)(payload, metadata=self._metadata)
-        self._watcher = threading.Thread(target=self._watch, name="cellfeed-watch", daemon=True)
-        self._watcher.start()
+        self._waiting_since: float | None = None
+        self._silent, self._closed, self._receiving = False, threading.Event(), threading.RLock()
+        self.report: Callable[[], Message | None] = lambda: None
+        with _OPENING:
+            self._channel = open_channel(connection, endpoint)
+            self._replies = self._channel.unary_stream(f"/{SERVICE}/{method}")(payload, metadata=self._metadata)
+            self._watcher = threading.Thread(target=self._watch, name="cellfeed-watch", daemon=True)
+            self._watcher.start()
+            _OPEN.add(self)
 
     def _watch(self) -> None:
         while not self._closed.wait(HEARTBEAT_SECONDS):
@@ -63,17 +69,21 @@ class Call:
             elif (report := self.report()) is not None:
                 with suppress(grpc.RpcError, ValueError):
                     send = self._channel.unary_unary(f"/{SERVICE}/Report")
-                    send(report.SerializeToString(), metadata=self._metadata, timeout=HEARTBEAT_SECONDS)
+                    send(report.SerializeToString(), metadata=self._metadata, timeout=HEARTBEAT_SECONDS / 4)
 
     def receive(self) -> bytes | None:
         """The next reply, or None after the last."""
         self._waiting_since = since = time.monotonic()
-        try:
-            return next(self._replies, None)
-        except grpc.RpcError as error:
-            code, details = error.code().name, error.details() or ""
-        finally:
-            self._waiting_since = None
+        with self._receiving:
+            try:
+                if not self._closed.is_set():
+                    return next(self._replies, None)
+            except grpc.RpcError as error:
+                code, details = error.code().name, error.details() or ""
+            finally:
+                self._waiting_since = None
+        if self._closed.is_set():
+            raise Forked("this process forked", since)
         if self._silent:
             raise Lost(f"it said nothing for {self._patience:.0f} s", since)
         if any(fault in details for fault in _TLS_FAULTS):
@@ -87,14 +97,31 @@ class Call:
         raise Error(f"{self.endpoint.target}: {details or code}")
 
     def cancel(self) -> None:
-        self._replies.cancel()
+        if (replies := self._replies) is not None:
+            replies.cancel()
 
     def close(self) -> None:
         self._closed.set()
         self.cancel()
-        self._channel.close()
         if self._watcher is not threading.current_thread():
             self._watcher.join()
+        with self._receiving:
+            if self._channel is not None:
+                self._channel.close()
+            self._channel = self._replies = None
+            _OPEN.discard(self)
+
+
+def _close_before_fork() -> None:
+    """gRPC can crash or hang either side of a fork that finds a call open. Streams resume where they were."""
+    _OPENING.acquire()
+    for call in list(_OPEN):
+        call.close()
+
+
+_OPEN: set[Call] = set()
+_OPENING = threading.RLock()
+os.register_at_fork(before=_close_before_fork, after_in_parent=_OPENING.release, after_in_child=_OPENING.release)
 
 
 class Patience:
@@ -106,6 +133,8 @@ class Patience:
 
     def failed(self, lost: Lost, replicas: int) -> None:
         """Raises once every replica has been tried and the time is up. Pauses after each round of them."""
+        if isinstance(lost, Forked):
+            return
         self._since = self._since if self.failures else lost.since
         self.failures += 1
         waited, connection = time.monotonic() - self._since, self._connection

@@ -14,7 +14,7 @@ _PACKAGE = os.path.dirname(__file__) + os.sep
 
 
 def whole(name: str, value: Any, least: int = 0, most: int = 2**63 - 1) -> int:
-    if not hasattr(value, "__index__") or isinstance(value, bool) or getattr(value, "ndim", 0):
+    if not hasattr(value, "__index__") or isinstance(value, bool) or bool(getattr(value, "shape", ())):
         raise Error(f"{name}={short(value)} is not a whole number; give one of {least:,} or more")
     if value < least:
         raise Error(f"{name}={value} is too small; give {least:,} or more")

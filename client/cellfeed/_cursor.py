@@ -85,7 +85,7 @@ class Cursor:
         return self._iterators
 
     def _record(self, state: dict[str, Any], info: Any, iterator: int) -> dict[str, Any]:
-        """The entry for this worker's pass. A seed alone would not do: users reseed, and persistent workers keep theirs."""
+        """This worker's pass. The seed alone would not name it: users reseed, and persistent workers keep theirs."""
         mark, launch = [info.seed - info.id, iterator], self._ledger.launch - info.id
         for record in state["passes"]:
             if record["mark"] == mark and abs(record["launch"] - launch) < info.num_workers:
@@ -152,9 +152,7 @@ class Cursor:
                 epoch, start = last["start"] if last else self._upcoming(state)
                 deal = self._dealer(start, last["world"] if last else self.rank(state)[1])
                 if steps_done > deal.steps:
-                    raise Error(
-                        f"steps_done={steps_done} but this pass has {deal.steps} steps; count from the start of the pass"
-                    )
+                    raise Error(f"steps_done={steps_done} but this pass has {deal.steps} steps; count from its start")
                 place = self._place(epoch, deal, steps_done)
             elif in_worker:
                 return dict(zip(("epoch", "position", "next_worker"), (*self._upcoming(state), 0), strict=True))

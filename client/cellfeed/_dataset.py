@@ -238,7 +238,7 @@ class RemoteDataset(IterableDataset[Any]):
         return _anndata.convert(batch, self.genes, self.categories)
 
     def provenance(self) -> dict[str, Any]:
-        """A JSON-able record to keep beside a model: the data's fingerprint, the genes, the labels and the options."""
+        """A JSON-able record to keep beside a model: the fingerprint, genes, labels and options."""
         return _provenance.record(self._name, self._identity, self.genes, self.categories, self._options)
 
     @classmethod
@@ -248,9 +248,7 @@ class RemoteDataset(IterableDataset[Any]):
         """Other data in stored order, with the record's genes, label codes and preprocessing. `options` override."""
         result = cls(address, dataset, **_provenance.options(record, options))
         if "unknown_genes" not in options and (absent := int((~result.measured.any(0)).sum())):
-            check.warn(
-                f"dataset {result._name!r} lacks {absent:,} of the record's {len(result.genes):,} genes; they are zero"
-            )
+            check.warn(f"dataset {result._name!r} lacks {absent:,} of the record's genes; they are zero")
         for column in result._columns:
             if column.unknown:
                 check.warn(

@@ -64,7 +64,7 @@ class Ledger:
 
     @contextmanager
     def edit(self) -> Iterator[dict[str, Any]]:
-        """The state, to read or change. Outside a worker this also looks up the rank afresh, for the workers to find."""
+        """The state, to read or change. Outside a worker this also looks up the rank afresh, for workers to find."""
         with _LOCK:
             if self._owner != os.getpid() and worker_info() is None:
                 with self._locked():

@@ -97,7 +97,7 @@ Order = Shuffle | Sequential | Weighted | Grouped
 
 @dataclass(frozen=True)
 class Split:
-    """The part called `name` of disjoint `parts`: all shares, or all lists of values of `by` with at most one "rest"."""
+    """Part `name` of disjoint `parts`: all shares, or all lists of values of `by` with at most one "rest"."""
 
     name: str
     parts: Mapping[str, Any]

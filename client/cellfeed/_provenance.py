@@ -6,13 +6,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from cellfeed._options import Labels, Sequential, Text
-from cellfeed._preprocess import GeneTokens, Log1p, Normalize, OneHot, RankTokens
+from cellfeed._preprocess import STAGES
 from cellfeed._stream.columns import wanted_columns
 from cellfeed_proto.errors import Error, short
 
 FORMAT = 1
-_STEPS = (GeneTokens, Log1p, Normalize, OneHot, RankTokens)
-_KINDS = {kind.__name__: kind for kind in (Labels, Text, *_STEPS)}
+_KINDS = {kind.__name__: kind for kind in (Labels, Text, *STAGES)}
 _FORM = ("batch_size", "layer", "obs", "layers", "obsm", "preprocess", "layout", "dtype", "seed")
 
 

@@ -25,7 +25,8 @@ def digest(*parts: str | bytes | Array) -> str:
     state = hashlib.sha256()
     for part in parts:
         data: Any = part.encode(errors="surrogateescape") if isinstance(part, str) else part
-        view = memoryview(np.ascontiguousarray(data).reshape(-1).view(np.uint8) if hasattr(data, "dtype") else data)
+        data = np.ascontiguousarray(data).reshape(-1).view(np.uint8) if hasattr(data, "dtype") else data
+        view = memoryview(data)
         state.update(view.nbytes.to_bytes(8, "little"))
         state.update(view)
     return state.hexdigest()[:24]

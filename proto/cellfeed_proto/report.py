@@ -43,7 +43,7 @@ def literal(value: object) -> Text:
     return Text("".join(char if char.isprintable() else repr(char)[1:-1] for char in text))
 
 
-def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
+def table(headings: Sequence[str | Text], rows: Iterable[Sequence[object]]) -> Table:
     result = Table(box=None, pad_edge=False)
     for heading in headings:
         result.add_column(heading, overflow="fold")
@@ -66,7 +66,7 @@ def show_json(data: object) -> None:
 
 def show_description(data: dict[str, Any]) -> None:
     show(f"{data['name']}: {data['n_cells']:,} cells, {data['n_genes']:,} genes, fingerprint {data['fingerprint']}")
-    sections = {
+    sections: dict[tuple[str, ...], list[tuple[Any, ...]]] = {
         ("layer", "genes", "type", "values", "cache needed"): [
             (x["name"], x["n_genes"], x["dtype"], x["values"], size_text(x["cache_bytes"])) for x in data["layers"]
         ],

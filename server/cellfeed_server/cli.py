@@ -66,7 +66,7 @@ def _configure(paths: tuple[str, ...], flags: dict[str, Any]) -> "Config":
         need(module, "server", "serving data")
     from cellfeed_server.catalog.config import Config, DatasetConfig, ServerConfig, read_config, validated
 
-    given = {
+    given: dict[str, Any] = {
         name: list(value) if isinstance(value, tuple) else value
         for name, value in flags.items()
         if value not in (None, ())

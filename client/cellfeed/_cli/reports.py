@@ -66,7 +66,7 @@ def _show_status(found: dict[str, Any]) -> None:
     ]
     headings = ("job", "server", "dataset", "streams", "epoch", "position", "cells/s", "hits", "limit")
     report.show(
-        f"memory: {size['ram_cache_bytes']} cached and {size['reserved_bytes']} in use, of {size['memory_limit_bytes']}",
+        f"memory: {size['ram_cache_bytes']} cached, {size['reserved_bytes']} in use, of {size['memory_limit_bytes']}",
         f"disk cache: {size['disk_cache_bytes']} of {size['disk_cache_limit_bytes']}",
         f"read from sources: {size['source_bytes']}; sent: {size['sent_bytes']}",
         report.table(headings, rows) if rows else "no jobs",

@@ -15,7 +15,7 @@ from cellfeed_proto.errors import Error, short
 from cellfeed_proto.native import Array
 
 Step = Normalize | Log1p | GeneTokens | RankTokens | OneHot
-_STAGES = {Normalize: 0, Log1p: 1, GeneTokens: 2, RankTokens: 2, OneHot: 2}
+STAGES = {Normalize: 0, Log1p: 1, GeneTokens: 2, RankTokens: 2, OneHot: 2}
 
 
 class Pipeline:
@@ -24,14 +24,14 @@ class Pipeline:
     def __init__(self, steps: Any, has_matrix: bool) -> None:
         self.steps: tuple[Step, ...] = check.items("preprocess", steps)
         for step in self.steps:
-            if type(step) not in _STAGES:
+            if type(step) not in STAGES:
                 raise Error(
                     f"preprocess has {short(step)}; give Normalize(), Log1p(), GeneTokens, RankTokens or OneHot, "
                     "and pass your own function as transform="
                 )
             if not has_matrix and not isinstance(step, OneHot):
                 raise Error(f"{type(step).__name__} works on X, and layer is None; give a layer")
-        stages = [_STAGES[type(step)] for step in self.steps]
+        stages = [STAGES[type(step)] for step in self.steps]
         if stages != sorted(set(stages)):
             raise Error("preprocess takes Normalize, then Log1p, then at most one of GeneTokens, RankTokens and OneHot")
         self.normalize = next((step for step in self.steps if isinstance(step, Normalize)), None)

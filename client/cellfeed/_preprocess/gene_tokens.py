@@ -135,7 +135,8 @@ def _bin(values: Pointer, count: int, ordered: Pointer, n: int, edges: Array, ke
 @kernel
 def _tokens(
     indptr: Array, columns: Array, data: Array, ids: Array, keys: Array, starts: Array, flat: Array,
-    random: bool, bins: int, lead: int, cls: int, pad: int, pad_value: float, out_ids: Array, out_values: Array, mask: Array,
+    random: bool, bins: int, lead: int, cls: int, pad: int, pad_value: float,
+    out_ids: Array, out_values: Array, mask: Array,
 ) -> None:  # fmt: skip
     width, edges = out_ids.shape[1], np.empty(max(bins - 1, 0))
     order = np.empty(len(ids) + 1, np.int32)
@@ -158,5 +159,5 @@ def _tokens(
         if lead:
             out_ids[row, 0], out_values[row, 0] = cls, pad_value
         for i in range(width):
-            ptr(mask, row * width)[i] = i < count + lead
+            mask[row, i] = i < count + lead
     order[0] = 0  # Keeps the memory behind `chosen` alive until here.

@@ -126,4 +126,4 @@ def _emit(
         if lead:
             out[row, 0], ids[count] = ends[0], ends[1]
         for i in range(width):
-            ptr(mask, row * width)[i] = i < count + 2 * lead
+            mask[row, i] = i < count + 2 * lead

@@ -35,7 +35,8 @@ class Layout:
         self.name = check.choice("layout", layout, ("csr", "coo", "dense", "scipy"))
         name = dtype if isinstance(dtype, str) else getattr(dtype, "__name__", str(dtype)).removeprefix("torch.")
         self.dtype = check.choice("dtype", name, _DTYPES)
-        self.device, self._pin_on = None, None
+        self.device: Any = None
+        self._pin_on: int | None = None
         if self.name == "scipy":
             if device is not None or "float16" in self.dtype:
                 raise Error(

@@ -7,7 +7,7 @@ from collections import deque
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from cellfeed._calls import Call, Lost, Patience
+from cellfeed._calls import Call, Forked, Lost, Patience
 from cellfeed._connection import Connection, endpoints
 from cellfeed._stream.rows import FrameReader, Rows, malformed
 from cellfeed._stream.stats import Stats
@@ -104,6 +104,8 @@ class Receiver:
             self._hang_up(part)
             if self._stop.is_set():
                 raise Stopped from None
+            if isinstance(lost, Forked):
+                return
             self._stats.reconnects += 1
             self._endpoints = endpoints(self._connection)
             part.detour, part.go_home_at = (part.detour + 1) % len(self._endpoints), time.monotonic() + part.stay

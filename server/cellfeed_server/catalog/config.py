@@ -9,7 +9,8 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import BaseModel, BeforeValidator, ByteSize, Field, ValidationError
 
 from cellfeed_proto.errors import Error, nearest, short
-from cellfeed_server.catalog.sheets import plain_header, read_sheet, read_text
+from cellfeed_proto.text import read_text
+from cellfeed_server.catalog.sheets import plain_header, read_sheet
 from cellfeed_server.sources.base import naming
 from cellfeed_server.sources.spec import SourceOptions, SourceSpec, Strict, listed
 
@@ -83,7 +84,7 @@ def validated(model: type[Model], data: Any, where: str) -> Model:
     location = [str(part) for part in problem["loc"]]
     name = ".".join(location)
     if problem["type"] == "extra_forbidden":
-        owner: type[BaseModel] = model
+        owner: Any = model
         for part in location[:-1]:
             owner = {"server": ServerConfig, "datasets": DatasetConfig, "sources": SourceSpec}.get(part, owner)
         if owner is Config and location[-1] in ServerConfig.model_fields:

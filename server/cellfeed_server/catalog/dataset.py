@@ -102,7 +102,8 @@ class Dataset:
                 specs += expand(given)
             except DataError as error:
                 skip(error)
-        ids, members = source_ids(specs), []
+        ids = source_ids(specs)
+        members: list[Member] = []
         known: dict[str, Genes] = {}
         # Fewer samples from each of many sources keep start-up short.
         runs = min(max(32 // max(len(specs), 1), 2), 8)

@@ -92,7 +92,7 @@ class Filter:
         node = _only_argument(node, "val") or node
         sign = 1
         if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.USub | ast.UAdd):
-            node, sign = node.operand, -1 if isinstance(node.op, ast.USub) else 1
+            sign, node = -1 if isinstance(node.op, ast.USub) else 1, node.operand
         if isinstance(node, ast.Constant) and isinstance(node.value, int | float):
             if abs(node.value) < 1e308 or isinstance(node.value, float):
                 return node.value if sign > 0 else -node.value

@@ -1,6 +1,5 @@
-"""Text files as people and spreadsheets save them."""
+"""Tables as people and spreadsheets save them."""
 
-import codecs
 import csv
 import io
 import re
@@ -10,31 +9,12 @@ import pyarrow.compute as pc
 import pyarrow.csv as pacsv
 
 from cellfeed_proto.errors import DataError, one_line, short
+from cellfeed_proto.text import read_text
 
 _MISSING = pa.array(["", "NA", "N/A", "#N/A", "NaN", "nan", "<NA>", "NULL"], pa.large_string())
 _WHOLE = r"^[-+]?(0|[1-9]\d{0,17})$"
 _DECIMAL = r"^[-+]?(((0|[1-9]\d{0,17})(\.\d*)?|\.\d+)([eE][-+]?\d+)?|[iI]nf)$"
 _SEPARATED = r"^[-+]?(\d{1,3}([,.' \x{a0}\x{202f}]\d{3})*|\d+)([.,]\d+)?([eE][-+]?\d+)?$"
-
-
-def read_text(path: str) -> str:
-    """A file's text, whatever its encoding, with plain line ends."""
-    try:
-        with open(path, "rb") as file:
-            data = file.read()
-    except OSError as error:
-        raise DataError(f"it cannot be opened ({error.strerror}); check the path") from None
-    if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
-        raise DataError("it is a spreadsheet's own format; save it as CSV")
-    if data.startswith(b"\x1f\x8b"):
-        data = pa.input_stream(pa.py_buffer(data), compression="gzip").read()
-    try:
-        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
-    except UnicodeDecodeError:
-        text = data.decode("cp1252", errors="replace")
-    if "\0" in text:
-        raise DataError("it is not text, or is UTF-16 with no byte-order mark; save it as UTF-8")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def plain_header(name: str) -> str:
@@ -100,6 +80,6 @@ def typed(name: str, values: pa.Array) -> pa.Array:
             return pc.replace_substring(values, ",", ".").cast(pa.float64())
         odd = distinct.filter(pc.invert(pc.match_substring_regex(distinct, _DECIMAL)))[0].as_py()
         raise DataError(
-            f"column {name!r} has the ambiguous number {odd!r}; save it with no thousands separators and a decimal point"
+            f"column {name!r} has the ambiguous number {odd!r}; save it like 1234.5, with no thousands separator"
         )
     return values

@@ -11,8 +11,8 @@ from typing import Any
 import grpc
 
 from cellfeed_proto.errors import Error, one_line
+from cellfeed_proto.text import read_text
 from cellfeed_server.catalog.config import ServerConfig
-from cellfeed_server.catalog.sheets import read_text
 from cellfeed_server.sources.base import naming
 
 TOKENS_VARIABLE = "CELLFEED_TOKENS"

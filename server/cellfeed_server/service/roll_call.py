@@ -36,7 +36,7 @@ class RollCall:
         for rank, other in ranks.items() if last is None or last.epoch != epoch else ():
             if other.epoch not in fine and now - other.when < _RECENT_SECONDS:
                 return (
-                    f"rank {trainer.rank} is on epoch {epoch} but rank {rank} is on epoch {other.epoch}, so their cells "
-                    "will overlap; call set_epoch on every rank, and peek with batch_at, not with an extra pass"
+                    f"rank {trainer.rank} is on epoch {epoch} but rank {rank} is on epoch {other.epoch}, "
+                    "so their cells will overlap; call set_epoch on every rank, and peek with batch_at"
                 )
         return ""

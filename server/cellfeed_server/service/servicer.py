@@ -141,9 +141,8 @@ class Feed:
             return visible[name or next(iter(visible))]
         # The same answer whether or not it exists, so that a token cannot list what it does not cover.
         if not visible or (name and not self.tokens.allows(call.token, name)):
-            raise Denied(
-                f"the token does not cover {f'dataset {short(name)}' if name else 'any dataset here'}; ask for one that does"
-            )
+            wanted = f"dataset {short(name)}" if name else "any dataset here"
+            raise Denied(f"the token does not cover {wanted}; ask the server's operator for one that does")
         if not name:
             raise Error(f"the server has several datasets ({some(visible, 12)}); name one")
         raise NotFound(f"there is no dataset {short(name)}; {nearest(name, visible)}")

@@ -28,7 +28,6 @@ class Stream:
         self.job, self.token, self._cursor, self._traffic = job, token, cursor, traffic
         self._rank, self._zstd, self._skip = request.trainer.rank, request.zstd, request.skip_before
         self._base = request.epoch * job.resolved.plan.length
-        self._most_rows = job.frame_rows * max(request.part.count, 1)
         self._seconds = [0.0, 0.0, 0.0]
         self._slots: list[Slot] = []  # The current span, then the one read ahead.
         self._ahead_tried = False
@@ -62,7 +61,9 @@ class Stream:
             self.job.release(self._slots.pop(0))
         self._ahead_tried = False
 
-    async def run(self, write: Callable[[bytes], Awaitable[None]], builders: Executor, frame_bytes: int) -> None:
+    async def run(
+        self, write: Callable[[bytes], Awaitable[None]], builders: Executor, frame_rows: int, frame_bytes: int
+    ) -> None:
         job, care, building = self.job, Care.TRUST, None
 
         async def send(message: bytes) -> None:
@@ -85,7 +86,7 @@ class Stream:
                 assert slot.span is not None
                 self._read_ahead(slot)
                 self._wait_for(CPU)
-                positions = self._cursor.take(position, slot.stop - self._base, self._most_rows)
+                positions = self._cursor.take(position, slot.stop - self._base, frame_rows)
                 origin = slot.start - self._base
                 building = builders.submit(slot.span.frame, positions, origin, frame_bytes, self._times(), self._zstd)
                 try:

@@ -45,8 +45,6 @@ class Streams:
         self._store = store
         self._builders = started_pool(min(2 * CORES, 32), "frame")
         self._roll_call = RollCall()
-        # Small budgets get small frames, so that even they have room for many streams.
-        self._frame_bytes = min(max(store.memory.limit // 256, 16 << 10), _FRAME_BYTES)
         self._admitted = 0
         self.jobs: dict[Hashable, Job] = {}
         self.open: set[Stream] = set()
@@ -65,9 +63,11 @@ class Streams:
         limits.within(
             "the number of streams", self._admitted + 1, limits.STREAMS, "use fewer workers, or add a replica"
         )
+        # Frames get smaller as streams crowd a small budget, so that it has room for many.
+        frame_bytes = min(max(self._store.memory.limit // (32 * max(self._admitted, 4)), 8 << 10), _FRAME_BYTES)
+        room = _FRAME_COPIES * max(frame_bytes, int(resolved.row_bytes))
         # Rows shrink when genes are cut from them, so more are gathered for a frame.
-        frame_bytes = self._frame_bytes * (2 if resolved.cut else 1)
-        room = _FRAME_COPIES * max(self._frame_bytes, int(resolved.row_bytes))
+        frame_bytes *= 2 if resolved.cut else 1
         self._admitted += 1
         try:
             await self._admit(room, write)
@@ -86,7 +86,7 @@ class Streams:
                 if await beating(attempt, lambda: write(b"")):
                     return
             except BaseException:
-                attempt.add_done_callback(lambda done: done.result() and memory.release(room))
+                attempt.add_done_callback(lambda done: memory.release(room * done.result()))
                 raise
             await write(b"")
             await asyncio.sleep(0.25)
@@ -108,8 +108,8 @@ class Streams:
         lone, base = not trainer.world_size, request.epoch * resolved.plan.length
         owner = object() if lone else trainer.instance if trainer.world_size == 1 else None
         key = (*group, request.part.SerializeToString(), owner)
+        frame_rows = min(max(int(frame_bytes / resolved.row_bytes), 1), _FRAME_ROWS)
         if key not in self.jobs:
-            frame_rows = min(max(int(frame_bytes / resolved.row_bytes), 1), _FRAME_ROWS)
             extent = (base + (cursor.first(0) or 0), base + cursor.end) if lone else None
             self.jobs[key] = Job(resolved, request, frame_rows, extent)
         job = self.jobs[key]
@@ -118,7 +118,7 @@ class Streams:
         self.open.add(stream)
         self._store.count_user(job.resolved.tracks, 1)
         try:
-            await stream.run(write, self._builders, frame_bytes * 3 // 2)
+            await stream.run(write, self._builders, frame_rows * max(request.part.count, 1), frame_bytes * 3 // 2)
         finally:
             self.open.discard(stream)
             self._store.count_user(job.resolved.tracks, -1)

@@ -168,10 +168,10 @@ class PathFrame(MemoryFrame):
 
     def __init__(self, opener: Opener, length: int, index: str | None, columns: dict[str, str]) -> None:
         super().__init__(length)
-        self._open, self._paths, self.columns = opener, {None: index, **columns}, list(columns)
+        self._open, self._index, self._paths, self.columns = opener, index, columns, list(columns)
 
     def read(self, column: str | None, start: int, stop: int) -> Values:
-        path = self._paths[column]
+        path = self._index if column is None else self._paths[column]
         if path is None:
             return super().read(None, start, stop)
         with self._open() as root:

@@ -102,7 +102,7 @@ class CscMatrix(Matrix):
             lengths = np.diff(column_starts.clip(start, start + len(rows)))
             entries["column"] = np.repeat(np.arange(self.shape[1], dtype=np.int32), lengths)
             bands, entries = _sorted_by(np.searchsorted(edges, rows, "right") - 1, len(cursors), entries)
-            for band in np.flatnonzero(np.diff(bands)):
+            for band in np.flatnonzero(np.diff(bands)).tolist():
                 scratch.write(entries[bands[band] : bands[band + 1]], base + int(cursors[band]) * item)
             cursors += np.diff(bands)
         for band in range(len(cursors)):

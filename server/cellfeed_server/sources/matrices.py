@@ -103,7 +103,7 @@ class DenseMatrix(Matrix):
     def read(self, rows: Array) -> Block:
         chunk = self._array.chunk
         step = max(1, _DENSE_BYTES // max(1, chunk * self.shape[1] * self.dtype.itemsize)) * chunk
-        cuts = np.flatnonzero(np.diff(rows // step)) + 1 if len(rows) > step else []
+        cuts = np.flatnonzero(np.diff(rows // step)) + 1 if len(rows) > step else np.empty(0, np.int64)
         parts = [self._sparse(self._array.take(part)) for part in np.split(rows, cuts)]
         counts, indices, data = (np.concatenate(arrays) for arrays in zip(*parts, strict=True))
         return Block(offsets_of(counts), indices, data)

@@ -1,0 +1,46 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+# Handed to the shell as a variable, so that a path's own characters are never read as shell syntax.
+export DATA
+
+.PHONY: demo test test-install test-deploy lint bench proto
+
+demo: $(VENV)/demo.ok  ## Train on generated data, or on DATA=path
+	$(BIN)/cellfeed demo $${DATA:+"$$DATA"}
+
+test: $(VENV)/dev.ok
+	$(BIN)/pytest -n 2 --dist loadgroup --ignore tests/install --ignore tests/deploy
+
+test-install: $(VENV)/dev.ok  ## Wheels, extras and the oldest dependencies, each in a new environment
+	$(BIN)/pytest tests/install
+
+test-deploy: $(VENV)/dev.ok  ## Ray, network namespaces and the files in deploy/
+	PATH="$(CURDIR)/$(VENV)/tools/bin:$$PATH" $(BIN)/pytest tests/deploy
+
+lint: $(VENV)/dev.ok
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: $(VENV)/dev.ok  ## SUITES="peers variants" runs only those
+	$(BIN)/python -m benchmarks $(SUITES)
+
+# An old generator's code runs on new protobuf releases, but not the other way round.
+proto:
+	$(PYTHON) -m venv $(VENV)-proto
+	$(VENV)-proto/bin/pip install --quiet grpcio-tools==1.66.2 mypy-protobuf==3.6.0
+	PATH="$(CURDIR)/$(VENV)-proto/bin:$$PATH" python -m grpc_tools.protoc -Iproto \
+		--python_out=proto --mypy_out=quiet:proto proto/cellfeed_proto/v1/feed.proto
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/demo.ok: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) --editable '.[torch,server]'
+	touch $@
+
+$(VENV)/dev.ok: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) --editable '.[dev]'
+	touch $@ $(VENV)/demo.ok

@@ -1,0 +1,62 @@
+"""`cellfeed bench`: what a server and a link can deliver to this machine."""
+
+import time
+from typing import Any
+
+import click
+
+import cellfeed
+from cellfeed._cli.common import cells, ordered, remote
+from cellfeed._connection import Connection
+from cellfeed._options import Order
+from cellfeed_proto import report
+
+_ADVICE = {
+    "storage": "The server is reading its sources. Run `cellfeed warm`, with --memory or --cache-dir enough to hold them.",
+    "server CPU": "The server is busy building frames. Give it more cores, or add a replica.",
+    "network": "The link is the limit, or gRPC at its ends. Try --compression zstd or genes=, or add a replica.",
+    "trainer": "This machine cannot unpack any faster in one process. More ranks or DataLoader workers would add up.",
+}
+
+
+@remote
+@cells
+@ordered
+@click.option("--batch-size", default=512, show_default=True)
+@click.option("--seconds", type=click.FloatRange(0, min_open=True), default=10.0, show_default=True)
+@click.option("--compression", type=click.Choice(["zstd"]))
+def bench(
+    connection: Connection,
+    dataset: str | None,
+    as_json: bool,
+    seconds: float,
+    compression: Any,
+    order: Order,
+    **options: Any,
+) -> None:
+    """Measure a server and the link to it, and say what limits them."""
+    connection = Connection(
+        connection.address, tls=connection.tls, retry_for=connection.retry_for, compression=compression
+    )
+    stream = cellfeed.RemoteDataset(
+        connection, dataset, order=order, repeat=True, rank=0, world_size=1, layout="scipy", **options
+    )
+    started, first, entries = time.monotonic(), 0.0, 0
+    with report.progress("measuring") as advance:
+        for batch in stream:
+            elapsed = time.monotonic() - started
+            first, entries = first or elapsed, entries + batch["X"].nnz
+            advance(int(elapsed), int(seconds))
+            if elapsed >= seconds:
+                break
+    found = stream.stats()
+    found |= {"first_batch_seconds": first, "bytes_per_second": found["bytes"] / found["seconds"], "non_zeros": entries}
+    found["advice"] = _ADVICE[found["limit"]]
+    if as_json:
+        report.show_json(found)
+    else:
+        report.show(
+            f"{found['cells_per_second']:,.0f} cells/s, {report.size_text(found['bytes_per_second'])}/s on the wire, "
+            f"first batch after {first:.2f} s",
+            f"limit: {found['limit']}. {found['advice']}",
+        )
