@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from cellfeed._preprocess.one_hot import OneHot
     from cellfeed._preprocess.rank_tokens import RankTokens
     from cellfeed._preprocess.scale import Log1p, Normalize
+    from cellfeed.integrations.lightning import RemoteDataModule as RemoteDataModule
 
 __version__ = "0.1.0"
 __all__ = [
@@ -49,12 +50,14 @@ _MODULES = {
     "RankTokens": "_preprocess.rank_tokens",
     "Log1p": "_preprocess.scale",
     "Normalize": "_preprocess.scale",
+    # Not in __all__, since it needs an extra.
+    "RemoteDataModule": "integrations.lightning",
 }
 
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
-        if name not in __all__:
+        if name not in __all__ and name not in _MODULES:
             raise AttributeError(f"module 'cellfeed' has no attribute {name!r}")
         return getattr(importlib.import_module(f"cellfeed.{_MODULES.get(name, '_options')}"), name)
 

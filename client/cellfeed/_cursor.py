@@ -71,9 +71,13 @@ class Cursor:
                 state.update(next=[max(epoch + 1, state.get("chosen", 0)), 0], loaded=None)
         self._yielded, self._next_worker = (epoch, position), next_worker
 
-    def finish_loaded_epoch(self) -> None:
+    def upcoming(self) -> list[int]:
         with self._ledger.edit() as state:
-            state["finish"] = True
+            return list(self._upcoming(state))
+
+    def resume_pass(self, start: list[int] | None) -> None:
+        with self._ledger.edit() as state:
+            state.update(next=start or state["next"], loaded=start or state["loaded"], finish=True)
 
     def new_iterator(self) -> int:
         if worker_info() is None:

@@ -201,6 +201,8 @@ class RemoteDataset(IterableDataset[Any]):
         """Makes the next pass this epoch. A loaded position in the same epoch is kept."""
         self._cursor.set_epoch(check.whole("epoch", epoch, 0, limits.EPOCHS))
 
+    batch_sampler = None  # Lightning reads this of any loader that has a sampler.
+
     @property
     def sampler(self) -> "_EpochHook":
         """Lightning tells the epoch only to a loader's sampler."""

@@ -1,5 +1,6 @@
 """One pass over a dataset."""
 
+import inspect
 import sys
 import time
 from collections.abc import Callable, Generator, Iterator
@@ -93,14 +94,15 @@ class PassIterator:
     def close(self) -> None:
         self._batches.close()
 
-    def state_dict(self) -> dict[str, bool]:
-        """For StatefulDataLoader, which restores the dataset's state and then this one."""
-        return {"resume": True}
+    def state_dict(self) -> dict[str, Any]:
+        """For StatefulDataLoader. Until this pass begins, the dataset's own state is still that of the pass before."""
+        waiting = inspect.getgeneratorstate(self._batches) == inspect.GEN_CREATED and worker_info() is None
+        return {"start": self._cursor.upcoming() if waiting else None}
 
-    def load_state_dict(self, state: dict[str, bool]) -> None:
+    def load_state_dict(self, state: dict[str, Any]) -> None:
         """That loader starts the next epoch by itself, so a pass saved after its last batch must come back empty."""
         if worker_info() is None:
-            self._cursor.finish_loaded_epoch()
+            self._cursor.resume_pass(state["start"])
 
 
 def refuse_collation() -> None:

@@ -42,6 +42,7 @@ _SERVER_OPTIONS: list[tuple[str, str, dict[str, Any]]] = [
     ("--cache-size", "Its limit. [default: half of the free disk]", {"metavar": "SIZE"}),
     ("--threads", "Reads at a time for one job. [default: cores + 1]", {"metavar": "N"}),
     ("--metrics", "Serve Prometheus metrics over HTTP.", {"metavar": "[HOST:]PORT"}),
+    ("--health", "Serve health checks alone on a second port, with no TLS.", {"metavar": "[HOST:]PORT"}),
     ("--token-file", "A token on each line, then any datasets it is limited to.", {"metavar": "FILE"}),
     ("--tls-cert", "The server's certificate chain, as PEM.", {"metavar": "FILE"}),
     ("--tls-key", "Its private key.", {"metavar": "FILE"}),

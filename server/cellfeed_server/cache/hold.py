@@ -123,7 +123,8 @@ class Hold:
         whole, window = int(page_bytes[missing].sum()), int(row_bytes[homeless].sum())
         if not whole:
             return missing, missing
-        memory.evict_stale(whole)
+        margin = memory.margin(min(window, int(WINDOW_SHARE * memory.limit)))
+        memory.evict_stale(whole + margin)
         all_fits = track.total_bytes - int(track.sizes.sum()) <= memory.free
         if whole <= memory.free and (all_fits or whole <= 1.5 * window):
             return missing, np.zeros_like(missing)
@@ -131,7 +132,7 @@ class Hold:
             if window <= WINDOW_SHARE * memory.limit:
                 memory.short_at = time.monotonic()
             raise NoRoom
-        room = memory.free - memory.margin(window)
+        room = memory.free - margin
         order = np.argsort(~homeless, kind="stable")
         admitted = np.zeros_like(missing)
         admitted[order] = missing[order] & (np.cumsum((page_bytes * missing)[order]) <= room)

@@ -61,6 +61,7 @@ class ServerConfig(Strict):
     cache_size: ByteSize | None = None
     threads: int | None = Field(default=None, ge=1, le=256)
     metrics: str | None = None
+    health: str | None = None
     token_file: str | None = None
     tls_cert: str | None = None
     tls_key: str | None = None

@@ -70,23 +70,42 @@ def split_address(address: str, flag: str) -> tuple[str, int]:
     return host.strip("[]"), int(port)
 
 
+def side_address(address: str) -> str:
+    """For metrics and health, a bare port is on loopback."""
+    return address if ":" in address else f"127.0.0.1:{address}"
+
+
+def check_free(address: str, flag: str) -> None:
+    """gRPC would report the same failure, but over several lines of its own log."""
+    family, *_, target = _resolved(address, flag)[0]
+    with socket.socket(family) as probe:
+        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            probe.bind(target)
+        except OSError as error:
+            raise _cannot_listen(address, flag, error) from None
+
+
+def _resolved(address: str, flag: str) -> list[Any]:
+    try:
+        return socket.getaddrinfo(*split_address(address, flag), type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError) as error:
+        raise _cannot_listen(address, flag, error) from None
+
+
+def _cannot_listen(address: str, flag: str, error: Exception) -> Error:
+    return Error(f"cannot listen on {address}: {getattr(error, 'strerror', error)}; choose another with {flag}")
+
+
 def check_listen(config: ServerConfig, tokens: Tokens) -> bool:
     """Refuses an address that is taken, or open to the network unguarded. True if it is loopback."""
-    host, port = split_address(config.listen, "--listen")
-    try:
-        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
-        loopback = all(ipaddress.ip_address(entry[4][0]).is_loopback for entry in found)
-        if not (loopback or tokens.required or config.tls_client_ca or config.no_auth):
-            raise Error(
-                f"--listen {config.listen} is open to the network; give tokens (--token-file or {TOKENS_VARIABLE}) "
-                "or mutual TLS (--tls-client-ca), or pass --no-auth"
-            )
-        # gRPC would report the same failure, but over several lines of its own log.
-        with socket.socket(found[0][0]) as probe:
-            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            probe.bind(found[0][4])
-    except OSError as error:
-        raise Error(f"cannot listen on {config.listen}: {error.strerror}; choose another with --listen") from None
+    loopback = all(ipaddress.ip_address(entry[4][0]).is_loopback for entry in _resolved(config.listen, "--listen"))
+    if not (loopback or tokens.required or config.tls_client_ca or config.no_auth):
+        raise Error(
+            f"--listen {config.listen} is open to the network; give tokens (--token-file or {TOKENS_VARIABLE}) "
+            "or mutual TLS (--tls-client-ca), or pass --no-auth"
+        )
+    check_free(config.listen, "--listen")
     return loopback
 
 

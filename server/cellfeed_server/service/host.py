@@ -1,6 +1,7 @@
 """What the server takes from, and sets on, the machine it runs on."""
 
 import ctypes
+import gc
 import os
 import platform
 import shutil
@@ -41,5 +42,7 @@ def tune_allocator() -> None:
 
 
 def return_memory() -> None:
+    """Abandoned streams leave cycles, through their exceptions, that hold frames."""
+    gc.collect()
     if _LIBC is not None:
         _LIBC.malloc_trim(0)

@@ -8,7 +8,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from cellfeed_proto.errors import Error
-from cellfeed_server.service.access import split_address
+from cellfeed_server.service.access import side_address, split_address
 
 Reading = tuple[str, str | None, float]  # A metric, its dataset if it has one, and its value.
 
@@ -58,8 +58,8 @@ class _Readings(Collector):
 
 
 def serve_metrics(address: str, read: Callable[[], Iterable[Reading]]) -> str:
-    """Starts the HTTP server in threads of its own, and returns its address. A bare port is on loopback."""
-    host, port = split_address(address if ":" in address else f"127.0.0.1:{address}", "--metrics")
+    """Starts the HTTP server in threads of its own, and returns its address."""
+    host, port = split_address(side_address(address), "--metrics")
     registry = CollectorRegistry()
     registry.register(_Readings(read))
     ProcessCollector(registry=registry)

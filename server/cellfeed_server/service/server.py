@@ -1,6 +1,7 @@
 """The server's life: start, reload on SIGHUP, drain on SIGTERM."""
 
 import asyncio
+import gc
 import logging
 import os
 import signal
@@ -35,6 +36,7 @@ def run(load: Callable[[], Config], parent: int | None) -> None:
     host.tune_allocator()
     # Arrow's own allocator would keep a second store of freed memory, outside the one that is tuned and trimmed.
     pa.set_memory_pool(pa.system_memory_pool())
+    gc.freeze()  # So that no later collection walks the libraries' objects while it holds the GIL.
     uvloop.run(_Server(load, parent).serve())
 
 
@@ -83,8 +85,14 @@ class _Server:
         except RuntimeError:
             raise Error(f"cannot listen on {settings.listen}; choose another address with --listen") from None
         metrics = settings.metrics and serve_metrics(settings.metrics, feed.readings)
+        servers = [server]
+        if settings.health is not None:
+            access.check_free(access.side_address(settings.health), "--health")
+            servers.append(grpc.aio.server(options=SERVER_OPTIONS))
+            health_pb2_grpc.add_HealthServicer_to_server(checks, servers[-1])
+            servers[-1].add_insecure_port(access.side_address(settings.health))
         await report(False)
-        await server.start()
+        await asyncio.gather(*(one.start() for one in servers))
         tasks = [asyncio.ensure_future(task) for task in (self._stop.wait(), self._keep_house())]
         try:
             opening = in_thread(
@@ -102,7 +110,7 @@ class _Server:
         finally:
             for task in tasks:
                 task.cancel()
-            await server.stop(None)
+            await asyncio.gather(*(one.stop(None) for one in servers))
 
     def _open(self, name: str, config: DatasetConfig) -> Dataset:
         with progress(f"opening {name}") as advance:

@@ -85,7 +85,8 @@ class Stream:
                 slot = await self._span_at(self._base + position, care, beat)
                 assert slot.span is not None
                 self._read_ahead(slot)
-                self._wait_for(CPU)
+                # While rows are being read ahead, that is what takes the cores.
+                self._wait_for(CPU if self._slots[-1].loading.done() else STORAGE)
                 positions = self._cursor.take(position, slot.stop - self._base, frame_rows)
                 origin = slot.start - self._base
                 building = builders.submit(slot.span.frame, positions, origin, frame_bytes, self._times(), self._zstd)

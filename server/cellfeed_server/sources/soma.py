@@ -76,7 +76,7 @@ class _Opening:
 
     def _array(self, array: Any, cells: Ids, genes: Ids) -> Matrix | Stored:
         snapshot, dtype = self._snapshot(array), array.schema.field("soma_data").type.to_pandas_dtype()
-        tile = int(json.loads(array.config_options_from_schema().dims)["soma_dim_0"]["tile"])
+        tile = int(json.loads(array.schema_config_options().dims)["soma_dim_0"]["tile"])
         if not array.is_sparse:
 
             def box(rows: tuple[int, int], columns: tuple[int, int]) -> Array:

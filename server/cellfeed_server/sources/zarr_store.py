@@ -122,7 +122,7 @@ class _ZarrNode(Node):
         return [
             name
             for name in (self._store.children(self.path) if self.is_group else [])
-            if any(posixpath.join(self._item.path, name, mark) in self._store.files for mark in marks)
+            if name and any(posixpath.join(self._item.path, name, mark) in self._store.files for mark in marks)
         ]
 
     def get(self, path: str) -> "_ZarrNode | None":

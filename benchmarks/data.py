@@ -1,0 +1,129 @@
+"""The benchmarks' data, made on first use."""
+
+import os
+import shutil
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import anndata
+import numpy as np
+import pandas as pd
+from scipy import sparse
+
+from benchmarks.harness import WORK, once
+from cellfeed_server.synthetic import plate
+
+FILES, CELLS, GENES, DENSITY = 8, 200_000, 60_530, 1_600
+
+
+def _folder(name: str, fill: Callable[[Path], Any]) -> Path:
+    def make() -> Any:
+        shutil.rmtree(WORK / name, ignore_errors=True)
+        (WORK / name).mkdir()
+        return fill(WORK / name)
+
+    once(name, make)
+    return WORK / name
+
+
+def plain() -> Path:
+    def fill(folder: Path) -> int:
+        entries = 0
+        for number in range(FILES):
+            cells = plate(number, CELLS // FILES, GENES, DENSITY)
+            cells.write_h5ad(folder / f"plate{number}.h5ad")
+            entries += cells.X.nnz
+        return entries
+
+    return _folder("plain", fill)
+
+
+def entries() -> int:
+    plain()
+    return once("plain", lambda: None)
+
+
+def packed_bytes() -> int:
+    """Near enough to size budgets by."""
+    return int(entries() * 2.06)
+
+
+def _rewritten(name: str, change: Callable[[Any], None], **options: Any) -> Path:
+    def fill(folder: Path) -> None:
+        for path in sorted(plain().iterdir()):
+            cells = anndata.read_h5ad(path)
+            change(cells)
+            cells.write_h5ad(folder / path.name, **options)
+
+    return _folder(name, fill)
+
+
+def gzip() -> Path:
+    return _rewritten("gzip", lambda cells: None, compression="gzip")
+
+
+def floats() -> Path:
+    def normalise(cells: Any) -> None:
+        factors = np.repeat(1e4 / cells.X.sum(1).A1, np.diff(cells.X.indptr))
+        cells.X.data = np.log1p(cells.X.data * factors).astype(np.float32)
+
+    return _rewritten("floats", normalise)
+
+
+def _copies(name: str, files: Callable[[], list[Path]], times: int) -> Path:
+    """Hard links: the server takes them for separate sources, and the system caches their bytes once."""
+
+    def fill(folder: Path) -> None:
+        for path in files():
+            for number in range(times):
+                os.link(path, folder / f"{number:04}-{path.name}")
+
+    return _folder(name, fill)
+
+
+def tenfold() -> Path:
+    return _copies("tenfold", lambda: sorted(plain().iterdir()), 10)
+
+
+def many_files() -> Path:
+    def one() -> list[Path]:
+        plate(0, 100, GENES, DENSITY).write_h5ad(WORK / "small.h5ad", compression="gzip")
+        return [WORK / "small.h5ad"]
+
+    return _copies("many", one, 2_000)
+
+
+def thin() -> Path:
+    """20 million cells with four non-zeros each."""
+
+    def one() -> list[Path]:
+        n, random = 1_000_000, np.random.default_rng(0)
+        columns = (random.integers(0, 250, (n, 4)) + np.arange(4) * 250).astype(np.int32).ravel()
+        matrix = sparse.csr_matrix((np.ones(4 * n, np.float32), columns, np.arange(n + 1) * 4), (n, 1_000))
+        kinds = pd.Categorical.from_codes(random.integers(0, 30, n), [f"type {i:02}" for i in range(30)])
+        obs = pd.DataFrame(
+            {"cell_type": kinds, "n_genes": random.integers(0, 2_000, n)}, [f"cell-{i}" for i in range(n)]
+        )
+        anndata.AnnData(matrix, obs=obs).write_h5ad(WORK / "million.h5ad")
+        return [WORK / "million.h5ad"]
+
+    return _copies("thin", one, 20)
+
+
+SOMA_FILES = 2
+
+
+def soma() -> Path:
+    """The first two plates, 50,000 cells, ingested with tiledbsoma's defaults."""
+
+    def fill(folder: Path) -> dict[str, float]:
+        import tiledbsoma.io
+
+        started = time.perf_counter()
+        cells = anndata.concat([anndata.read_h5ad(path) for path in sorted(plain().iterdir())[:SOMA_FILES]])
+        tiledbsoma.io.from_anndata(str(folder / "store"), cells, "RNA")
+        return {"conversion_seconds": round(time.perf_counter() - started, 1)}
+
+    return _folder("soma", fill) / "store"

@@ -1,0 +1,80 @@
+"""Runs each trial in a new process, alternates them, and takes medians."""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).parent.parent
+WORK = Path(os.environ.get("CELLFEED_BENCH_DIR", ROOT / "benchmarks" / ".work")).absolute()
+RUNS = int(os.environ.get("CELLFEED_BENCH_RUNS", "5"))
+Figures = dict[str, Any]
+Trial = Callable[[], Figures]
+
+
+def start(module: str, python: str | Path = sys.executable, **settings: Any) -> "subprocess.Popen[str]":
+    command = [str(python), "-W", "ignore", "-m", f"benchmarks.trials.{module}", json.dumps(settings, default=str)]
+    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, cwd=ROOT)
+
+
+def finish(process: "subprocess.Popen[str]") -> Figures:
+    output, _ = process.communicate()
+    if process.returncode:
+        raise SystemExit(f"a trial failed: {process.args!r}")
+    return json.loads(output.splitlines()[-1])
+
+
+def call(module: str, python: str | Path = sys.executable, **settings: Any) -> Figures:
+    return finish(start(module, python, **settings))
+
+
+def trial(module: str, python: str | Path = sys.executable, **settings: Any) -> "partial[Figures]":
+    return partial(call, module, python, **settings)
+
+
+def medians(runs: list[Figures]) -> Figures:
+    found = {key: float(f"{statistics.median(run[key] for run in runs):.4g}") for key in runs[0]}
+    if "cells_per_second" in found:
+        found["range"] = [round(pick(run["cells_per_second"] for run in runs)) for pick in (min, max)]
+    return found
+
+
+def alternate(trials: dict[str, Trial], runs: int = RUNS) -> dict[str, Figures]:
+    found: dict[str, list[Figures]] = {name: [] for name in trials}
+    for _ in range(runs):
+        for name, one in trials.items():
+            found[name].append(one())
+            print(f"  {name}: {found[name][-1].get('cells_per_second', 0):,.0f} cells/s", file=sys.stderr, flush=True)
+    return {name: medians(figures) for name, figures in found.items()}
+
+
+def once(name: str, make: Callable[[], Any]) -> Any:
+    """A step whose files, and whose JSON result, are kept between runs."""
+    path = WORK / f"{name}.json"
+    if not path.exists():
+        print(f"preparing {name}", file=sys.stderr, flush=True)
+        WORK.mkdir(parents=True, exist_ok=True)
+        path.write_text(json.dumps(make()))
+    return json.loads(path.read_text())
+
+
+def best(name: str, base: "partial[Figures]", grid: list[dict[str, Any]]) -> dict[str, Any]:
+    """The fastest of a peer's settings."""
+    tried = once(f"tuning-{name}", lambda: [[settings, base(**settings)["cells_per_second"]] for settings in grid])
+    return max(tried, key=lambda entry: entry[1])[0]
+
+
+def ratio(cases: dict[str, Figures], one: str, other: str) -> float:
+    return round(cases[one]["cells_per_second"] / cases[other]["cells_per_second"], 2)
+
+
+def into_page_cache(*folders: Path) -> None:
+    for path in (path for folder in folders for path in [folder, *folder.rglob("*")] if path.is_file()):
+        with path.open("rb", buffering=0) as file:
+            while file.read(1 << 24):
+                pass

@@ -1,0 +1,78 @@
+"""Orders and preprocessing, against raw shuffled batches; and how well the default shuffle mixes."""
+
+import json
+import subprocess
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+import cellfeed
+from benchmarks import data
+from benchmarks.harness import Figures, alternate, ratio, trial
+from benchmarks.suites.variants import shares, warm
+
+LENGTH = 2_048
+ORDERS = {
+    "shuffle": ("Shuffle", 64, 16_384),
+    "sequential": ("Sequential",),
+    "balanced": ("Weighted", "cell_type"),
+    "grouped": ("Grouped", ["cell_type", "donor"], 64),
+}
+
+
+def per_cell(medians: np.ndarray | None) -> Callable[[Any], Any]:
+    """The tokenisers as one writes them with NumPy, on the same stream."""
+
+    def tokenise(batch: Any) -> Any:
+        x = batch["X"]
+        ids, mask = np.zeros((x.shape[0], LENGTH), np.int64), np.zeros((x.shape[0], LENGTH), np.bool_)
+        values = np.zeros((x.shape[0], LENGTH), np.float32) if medians is None else None
+        for row in range(x.shape[0]):
+            genes, counts = x.indices[x.indptr[row] : x.indptr[row + 1]], x.data[x.indptr[row] : x.indptr[row + 1]]
+            if medians is not None:
+                genes = genes[np.argsort(-counts / medians[genes])[:LENGTH]]
+            else:
+                if len(genes) > LENGTH:
+                    kept = np.sort(np.argpartition(-counts, LENGTH)[:LENGTH])
+                    genes, counts = genes[kept], counts[kept]
+                values[row, : len(genes)] = counts
+            ids[row, : len(genes)], mask[row, : len(genes)] = vocab[genes], True
+        return {"index": batch["index"], "gene_ids": ids, "values": values, "mask": mask}
+
+    vocab = np.arange(data.GENES) + 1
+    return tokenise
+
+
+def run() -> Figures:
+    with cellfeed.local(data.plain()) as server:
+        address, genes = server.address, cellfeed.connect(server.address).var()["feed_gene"].to_pylist()
+        medians = np.random.default_rng(0).uniform(0.5, 5, len(genes))
+        vocab = ["<pad>", *genes]
+        ranks = cellfeed.RankTokens(vocab, dict(zip(genes, medians, strict=True)))
+        slow = {"epochs": 1, "most": 100_000}
+        cases = {
+            "raw": warm(address),
+            "normalised": warm(address, preprocess=[cellfeed.Normalize(), cellfeed.Log1p()]),
+            "balanced": warm(address, order=cellfeed.Weighted("cell_type")),
+            "grouped": warm(address, order=cellfeed.Grouped(["cell_type", "donor"], 64)),
+            "gene tokens": warm(address, **slow, preprocess=[cellfeed.GeneTokens(vocab, max_length=LENGTH)]),
+            "gene tokens, per-cell NumPy": warm(address, **slow, layout="scipy", transform=per_cell(None)),
+            "gene tokens, 51 bins": warm(
+                address, **slow, preprocess=[cellfeed.GeneTokens(vocab, max_length=LENGTH, bins=51)]
+            ),
+            "rank tokens": warm(address, **slow, preprocess=[ranks]),
+            "rank tokens, per-cell NumPy": warm(address, **slow, layout="scipy", transform=per_cell(medians)),
+        }
+        found = shares(alternate(cases), "raw")
+        command = [sys.executable, "-m", "cellfeed", "audit", address, "--batch-size=64", "--label=plate", "--json"]
+        mixing = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)["labels"]["plate"]
+    tenth = {"memory": data.packed_bytes() // 10}
+    cold = {name: trial("ours", path=data.plain(), server=tenth, order=order) for name, order in ORDERS.items()}
+    return {
+        "warm": found,
+        "over_numpy": {name: ratio(found, name, f"{name}, per-cell NumPy") for name in ("gene tokens", "rank tokens")},
+        "plate_entropy": {key: round(mixing[key], 4) for key in ("entropy", "true_shuffle_entropy", "entropy_ratio")},
+        "first_epoch_with_a_tenth_cached": alternate(cold, 3),
+    }

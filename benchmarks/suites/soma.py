@@ -1,0 +1,26 @@
+"""A default-ingested SOMA store, beside tiledbsoma-ml."""
+
+from benchmarks import data
+from benchmarks.harness import Figures, alternate, best, into_page_cache, once, ratio, trial
+from benchmarks.suites.sampling import ORDERS
+
+
+def run() -> Figures:
+    store = data.soma()
+    into_page_cache(store)
+    grid = [{"chunk": chunk} for chunk in (512, 2_048, 8_192, 16_384)]
+    settings = best("soma", trial("peer_soma", store=store), grid)
+    cases = alternate(
+        {"cellfeed": trial("ours", path=store), "tiledbsoma-ml": trial("peer_soma", store=store, **settings)}
+    )
+    cases["tiledbsoma-ml"] |= {"settings": settings, "tried": once("tuning-soma", list), **once("soma", dict)}
+    tenth = {"memory": data.packed_bytes() * data.SOMA_FILES // data.FILES // 10}
+    cold = {
+        name: trial("ours", path=store, server=tenth, order=order, most=4_096 if name != "sequential" else None)
+        for name, order in ORDERS.items()
+    }
+    return {
+        "cases": cases,
+        "ratio": ratio(cases, "cellfeed", "tiledbsoma-ml"),
+        "first_epoch_with_a_tenth_cached": alternate(cold, 1),
+    }

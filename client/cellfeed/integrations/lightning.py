@@ -1,0 +1,110 @@
+"""A Lightning data module whose position is saved in Lightning's own checkpoints."""
+
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+from cellfeed._connection import Address
+from cellfeed._dataset import RemoteDataset
+from cellfeed._options import Sequential
+from cellfeed_proto.errors import Error, need, short
+
+if TYPE_CHECKING:
+    from lightning.pytorch import LightningDataModule
+else:
+    LightningDataModule = need("lightning.pytorch", "lightning", "RemoteDataModule").LightningDataModule
+
+__all__ = ["RemoteDataModule"]
+Options = Mapping[str, Any]
+_ENDLESS = 2**31 - 1
+
+
+class RemoteDataModule(LightningDataModule):
+    """`shared` is RemoteDataset's options for every stream, and each stream's mapping overrides them.
+
+    A stream is left out if its mapping is None. The three that are not for training default to stored order with no
+    cell dropped, whatever `shared` says.
+    """
+
+    def __init__(
+        self, address: Address, dataset: str | None = None, *, train: Options | None = {}, val: Options | None = None,  # noqa: B006
+        test: Options | None = None, predict: Options | None = None, **shared: Any,
+    ) -> None:  # fmt: skip
+        super().__init__()
+        self.streams: dict[str, RemoteDataset] = {}
+        for name, own in {"train": train, "val": val, "test": test, "predict": predict}.items():
+            if own is not None:
+                if not isinstance(own, Mapping):
+                    raise Error(f"{name}={short(own)} is wrong; give a mapping of options, such as {{'split': ...}}")
+                whole = {} if name == "train" else {"order": Sequential(), "drop_last": False, "repeat": False}
+                self.streams[name] = RemoteDataset(address, dataset, **{**shared, **whole, **own})
+        self._resumed: Mapping[str, Any] | None = None
+
+    def _stream(self, name: str) -> RemoteDataset:
+        if name not in self.streams:
+            raise Error(f"the data module has no {name} stream; pass {name}={{}} or its options")
+        return self.streams[name]
+
+    def train_dataloader(self) -> Any:
+        stream, resumed, trainer = self._stream("train"), self._resumed, self.trainer
+        self._resumed = None
+        if stream._repeat:
+            return _EndlessLoader(stream)
+        length = len(stream)
+        if trainer is not None and resumed is not None and resumed["epoch"] == trainer.current_epoch:
+            # Lightning counts on from the batches that the old world did. On a new world size or batch size, only
+            # a length made for this one epoch lets that count end where the cells do.
+            stream.set_epoch(trainer.current_epoch)
+            fitted = trainer.fit_loop.epoch_loop.batch_progress.current.ready + stream.steps_left
+            if fitted and fitted != length:
+                length, trainer.reload_dataloaders_every_n_epochs = fitted, 1
+        return _Loader(stream, length)
+
+    def val_dataloader(self) -> Any:
+        return self.streams.get("val", [])
+
+    def test_dataloader(self) -> Any:
+        return self._stream("test")
+
+    def predict_dataloader(self) -> Any:
+        return self._stream("predict")
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"train": self.streams["train"].state_dict()} if "train" in self.streams else {}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Only fitting restores the position, so a checkpoint can be tested on other data."""
+        fitting = self.trainer is None or self.trainer.state.fn in (None, "fit")
+        if fitting and "train" in state_dict:
+            self._stream("train").load_state_dict(state_dict["train"])
+            self._resumed = state_dict["train"]
+
+
+class _Loader:
+    def __init__(self, stream: RemoteDataset, length: int) -> None:
+        self.dataset, self._length, self.sampler = stream, length, stream.sampler
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.dataset)
+
+    def state_dict(self) -> dict[str, Any]:
+        """With this and the next, Lightning knows that the loader resumes. The data module holds the state."""
+        return {}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if "position" in state:
+            self.dataset.load_state_dict(state)
+
+
+class _EndlessLoader(_Loader):
+    """One stream across the trainer's epochs. It claims a length, since without one Lightning reads a batch ahead."""
+
+    def __init__(self, stream: RemoteDataset) -> None:
+        super().__init__(stream, _ENDLESS)
+        del self.sampler
+
+    def __iter__(self) -> Iterator[Any]:
+        self.dataset.load_state_dict(self.dataset.state_dict())
+        return iter(self.dataset)

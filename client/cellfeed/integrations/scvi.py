@@ -1,0 +1,200 @@
+"""A data module for scVI and scANVI."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from cellfeed import _checks as check
+from cellfeed._connection import Address
+from cellfeed._dataset import RemoteDataset
+from cellfeed._options import Labels, Sequential
+from cellfeed.integrations.lightning import Options, RemoteDataModule
+from cellfeed_proto.errors import Error, need, some
+from cellfeed_proto.native import Array
+
+scvi = need("scvi", "scvi", "ScviDataModule")
+import torch  # noqa: E402  (after the check that names the extra)
+
+__all__ = ["ScviDataModule"]
+
+
+class ScviDataModule(RemoteDataModule):
+    """Build a model with `SCVI(registry=module.registry)`, and pass `datamodule=module` to `train` and `save`.
+
+    Inference takes `dataloader=module.inference_dataloader()`. Cells with no label count as `unlabeled_category`.
+    Given a trained model's `registry`, the module serves other data with that model's genes and codes.
+    """
+
+    def __init__(
+        self, address: Address, dataset: str | None = None, *, batch_key: str | None = None, labels_key: str | None = None,
+        unlabeled_category: str | None = None, categorical_covariate_keys: Sequence[str] = (),
+        continuous_covariate_keys: Sequence[str] = (), batch_size: int = 128, registry: Mapping[str, Any] | None = None,
+        train: Options | None = {}, val: Options | None = None, **shared: Any,  # noqa: B006
+    ) -> None:  # fmt: skip
+        if fixed := [name for name in ("obs", "layout", "dtype", "transform", "device") if name in shared]:
+            raise Error(f"ScviDataModule sets {some(fixed)} itself; leave that out")
+        self._batch_key, self._labels_key, self._unlabeled = batch_key, labels_key, unlabeled_category
+        self._categorical = check.texts("categorical_covariate_keys", categorical_covariate_keys)
+        self._continuous = check.texts("continuous_covariate_keys", continuous_covariate_keys)
+        self._address, self._dataset, self._shared = address, dataset, {**shared, "batch_size": batch_size}
+        if registry is not None:
+            self._shared["genes"] = list(registry["field_registries"]["X"]["state_registry"]["column_names"])
+        self._mappings = self._find_mappings() if registry is None else _mappings_of(registry)
+        coded = [name for name in dict.fromkeys((batch_key, labels_key, *self._categorical)) if name is not None]
+        if unknown := [name for name in coded if name not in self._mappings]:
+            raise Error(f"the registry has no column {some(unknown)}; pass the keys that the model was trained with")
+        missing = dict.fromkeys(coded, -1)
+        if labels_key is not None and unlabeled_category in self._mappings[labels_key]:
+            missing[labels_key] = self._mappings[labels_key].index(unlabeled_category)
+        self._unlabeled_code = missing.get(labels_key or "", -1)
+        self._shared["obs"] = [
+            *(Labels(name, self._mappings[name], missing[name]) for name in coded),
+            *self._continuous,
+        ]
+        super().__init__(address, dataset, train=train, val=val, **self._shared)
+
+        everything = self.inference_dataloader()
+        self.n_obs, self.n_vars = everything.n_cells, len(everything.genes)
+        self.n_train, self.n_val = (self.streams[x].n_cells if x in self.streams else 0 for x in ("train", "val"))
+        self.batch_labels, self.label_keys = (self._mappings.get(key or "", [0]) for key in (batch_key, labels_key))
+        self.n_batch, self.n_labels, self.n_samples = len(self.batch_labels), len(self.label_keys), 1
+        self.n_continuous_cov = len(self._continuous)
+        self.n_cats_per_cov = [len(self._mappings[name]) for name in self._categorical] or None
+        self.registry = self._registry(everything.genes, shared.get("layer", "X"))
+
+    def _codes(self, column: Any) -> tuple[list[Any], Array]:
+        """A column's labels, and its codes over the shared selection."""
+        options = {name: self._shared[name] for name in ("where", "rows", "split", "layer") if name in self._shared}
+        if "feed_total" not in str(options.get("where")) and "feed_detected" not in str(options.get("where")):
+            options["layer"] = None
+        whole = {"batch_size": 1 << 20, "rank": 0, "world_size": 1, "layout": "scipy", "order": Sequential()}
+        stream = RemoteDataset(self._address, self._dataset, obs=[column], **whole, **options)
+        name, batches = getattr(column, "column", column), list(stream)
+        values = np.concatenate([batch["obs"][name] for batch in batches])
+        if name in stream.categories:
+            return stream.categories[name], values
+        missing = values != values
+        if "obs_missing" in batches[0]:
+            missing = np.concatenate([batch["obs_missing"][name] for batch in batches])
+        labels = np.unique(values[~missing])
+        return labels.tolist(), np.where(missing, -1, np.searchsorted(labels, values))
+
+    def _find_mappings(self) -> dict[str, list[Any]]:
+        """The labels that occur. scANVI counts the unlabelled category only if a cell has it, and wants it last."""
+        mappings = {}
+        for name in filter(None, dict.fromkeys((self._batch_key, self._labels_key, *self._categorical))):
+            labels, codes = self._codes(name)
+            found = [labels[code] if code >= 0 else None for code in np.flatnonzero(np.bincount(codes + 1)) - 1]
+            unlabeled = self._unlabeled if name == self._labels_key else None
+            if None in found and unlabeled is None:
+                remedy = "pass unlabeled_category, or " if name == self._labels_key else ""
+                raise Error(f'some cells have no {name!r}; {remedy}leave them out with where="attr({name!r}) != None"')
+            known = [label for label in found if label not in (None, unlabeled)]
+            mappings[name] = known + [unlabeled] * (len(known) < len(found))
+        return mappings
+
+    @cached_property
+    def labels_(self) -> Array:
+        """Each cell's label, which scANVI reads when it is built."""
+        if self._labels_key is None:
+            return np.zeros(self.n_obs, np.int64)
+        codes = self._codes(Labels(self._labels_key, self.label_keys, self._unlabeled_code))[1]
+        return np.array(self.label_keys, object)[codes]
+
+    def _registry(self, genes: list[str], layer: str) -> dict[str, Any]:
+        def field(where: str | None, key: str | None, state: dict[str, Any], **summary: int) -> dict[str, Any]:
+            location = {} if where is None else {"attr_name": where, "attr_key": key}
+            return {"data_registry": location, "state_registry": state, "summary_stats": summary}
+
+        def coded(name: str, key: str | None, labels: list[Any], **more: Any) -> dict[str, Any]:
+            state = {"categorical_mapping": np.array(labels, object), "original_key": key or f"_scvi_{name}", **more}
+            return field("obs", f"_scvi_{name}", state, **{f"n_{name}": len(labels)})
+
+        def covariates(kind: str, names: Sequence[str], state: dict[str, Any]) -> dict[str, Any]:
+            name = f"extra_{kind}_covs"
+            return field(
+                "obsm" if names else None, f"_scvi_{name}", state if names else {}, **{f"n_{name}": len(names)}
+            )
+
+        lists = {name: np.array(self._mappings[name], object) for name in self._categorical}
+        # scvi-tools reads "mappings" in one place and "mapping" in another.
+        categorical = {
+            "field_keys": [*lists],
+            "n_cats_per_key": self.n_cats_per_cov,
+            "mapping": lists,
+            "mappings": lists,
+        }
+        shape = {"n_obs": self.n_obs, "n_vars": self.n_vars, "column_names": np.array(genes, object)}
+        return {
+            "scvi_version": scvi.__version__,
+            "model_name": "SCVI" if self._unlabeled is None else "SCANVI",
+            "setup_method_name": "setup_datamodule",
+            "setup_args": {
+                "layer": None if layer == "X" else layer,
+                "batch_key": self._batch_key,
+                "labels_key": self._labels_key,
+                "sample_key": None,
+                "size_factor_key": None,
+                "categorical_covariate_keys": list(self._categorical) or None,
+                "continuous_covariate_keys": list(self._continuous) or None,
+            },
+            "field_registries": {
+                "X": field("X", None, shape, n_vars=self.n_vars, n_cells=self.n_obs),
+                "batch": coded("batch", self._batch_key, self.batch_labels),
+                "labels": coded("labels", self._labels_key, self.label_keys, unlabeled_category=self._unlabeled),
+                "sample": coded("sample", None, [0]),
+                "ind_x": field("obs", "_indices", {}),
+                "size_factor": field(None, None, {}),
+                "extra_categorical_covs": covariates("categorical", self._categorical, categorical),
+                "extra_continuous_covs": covariates(
+                    "continuous", self._continuous, {"columns": list(self._continuous)}
+                ),
+            },
+        }
+
+    def _tensors(self, batch: Mapping[str, Any]) -> dict[str, Any]:
+        obs, index = batch["obs"], batch["index"][:, None]
+
+        def stacked(names: Sequence[str | None], kind: Any) -> Any:
+            return torch.stack([obs[name].to(kind) for name in names], 1) if names and None not in names else None
+
+        codes = [stacked([key], torch.int64) for key in (self._batch_key, self._labels_key)]
+        continuous = stacked(self._continuous, torch.float32)
+        masks = batch.get("obs_missing", {}).values()
+        if continuous is not None and (continuous.isnan().any() or any(mask.any() for mask in masks)):
+            raise Error(f"some cells have no value in {some(self._continuous)}; leave them out with where=")
+        return {
+            "X": batch["X"].to_dense(),
+            "batch": torch.zeros_like(index) if codes[0] is None else codes[0],
+            "labels": torch.zeros_like(index) if codes[1] is None else codes[1],
+            "extra_categorical_covs": stacked(self._categorical, torch.int64),
+            "extra_continuous_covs": continuous,
+            "ind_x": index,
+        }
+
+    def on_after_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
+        """Makes X dense on the device. scANVI also gets the labelled cells, on which alone its classifier trains."""
+        tensors = self._tensors(batch)
+        if self.trainer is None or not isinstance(self.trainer.lightning_module, scvi.train.SemiSupervisedTrainingPlan):
+            return tensors
+        known = tensors["labels"][:, 0] != self._unlabeled_code
+        labelled = {name: None if values is None else values[known] for name, values in tensors.items()}
+        return tensors, labelled if known.sum() > 1 else None
+
+    def inference_dataloader(self, **options: Any) -> RemoteDataset:
+        """Finished batches of all the cells, in stored order, on this rank alone."""
+        whole = {"order": Sequential(), "drop_last": False, "repeat": False, "rank": 0, "world_size": 1}
+        return RemoteDataset(
+            self._address, self._dataset, **{**self._shared, **whole, **options}, transform=self._tensors
+        )
+
+
+def _mappings_of(registry: Mapping[str, Any]) -> dict[str, list[Any]]:
+    states = {name: entry["state_registry"] for name, entry in registry["field_registries"].items()}
+    mappings = {states[name]["original_key"]: states[name]["categorical_mapping"] for name in ("batch", "labels")}
+    return {
+        name: list(labels)
+        for name, labels in {**mappings, **states["extra_categorical_covs"].get("mappings", {})}.items()
+    }

@@ -1,0 +1,31 @@
+#!/bin/bash
+#SBATCH --nodes=2
+#SBATCH --ntasks-per-node=1
+#SBATCH --gpus-per-node=4
+#SBATCH --cpus-per-task=32
+#SBATCH --mem=256G
+#
+# sbatch deploy/slurm/train.sbatch DATA SCRIPT [ARGUMENT]...
+# Serves DATA from the job's first node, and runs `SCRIPT HOST:PORT [ARGUMENT]...` under torchrun on every node.
+set -euo pipefail
+data=$1 script=$2
+shift 2
+
+# Tokens travel in the environment, which other users cannot read, and not on a command line.
+CELLFEED_TOKEN=$(python -c 'import secrets; print(secrets.token_urlsafe())')
+export CELLFEED_TOKEN
+host=$(hostname)
+scratch=$(mktemp -d)
+
+CELLFEED_TOKENS=$CELLFEED_TOKEN cellfeed serve --listen "0.0.0.0:0" --memory "${CELLFEED_MEMORY:-64GiB}" \
+  --cache-dir "$scratch/cache" -- "$data" >"$scratch/ready" &
+server=$!
+trap 'kill "$server" 2>/dev/null; wait "$server"; rm -rf "$scratch"' EXIT
+until port=$(sed -n 's/^listening on .*://p' "$scratch/ready") && [ -n "$port" ]; do
+  kill -0 "$server"
+  sleep 1
+done
+
+srun torchrun --nnodes "$SLURM_JOB_NUM_NODES" --nproc-per-node gpu \
+  --rdzv-backend c10d --rdzv-id "$SLURM_JOB_ID" --rdzv-endpoint "$host:$((20000 + SLURM_JOB_ID % 10000))" \
+  "$script" "$host:$port" "$@"

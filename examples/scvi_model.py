@@ -1,0 +1,25 @@
+"""Trains scVI on the most variable genes, saves it, loads it and embeds every cell.
+
+python examples/scvi_model.py HOST:PORT MODEL_FOLDER
+"""
+
+import sys
+
+import scvi
+
+import cellfeed
+from cellfeed.integrations.scvi import ScviDataModule
+
+address, folder = sys.argv[1:]
+stats = cellfeed.connect(address).gene_stats().to_pandas().query("detected >= 3")
+genes = stats.assign(dispersion=stats["variance"] / stats["mean"]).nlargest(2_000, "dispersion")["gene"]
+
+data = ScviDataModule(address, batch_key="plate", genes=genes)
+model = scvi.model.SCVI(registry=data.registry)
+model.train(max_epochs=3, datamodule=data, enable_progress_bar=False)
+for epoch, loss in model.history["elbo_train"].itertuples():
+    print(f"epoch {epoch}: loss {loss:.3f}")
+model.save(folder, overwrite=True, datamodule=data)
+
+model = scvi.model.SCVI.load(folder, adata=False)
+print("embedding:", model.get_latent_representation(dataloader=data.inference_dataloader()).shape)

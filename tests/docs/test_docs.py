@@ -1,0 +1,72 @@
+"""The docs' code runs, and the reference leaves out no public name or option."""
+
+import inspect
+import os
+import re
+import subprocess
+import sys
+import tomllib
+
+import click
+import pytest
+
+import cellfeed
+from cellfeed._cli import cellfeed as command
+from cellfeed_proto import limits
+from cellfeed_server.catalog.config import Config
+from cellfeed_server.service.metrics import COUNTERS, GAUGES
+from tests.support import ROOT, Server
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.M | re.S)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
+def test_a_pages_python_runs(lab, tmp_path, page):
+    for name in ("data", "sequences.h5"):
+        (tmp_path / name).symlink_to(lab.folder / name)
+    (tmp_path / "page.py").write_text("\n".join(blocks(page, "python")).replace("127.0.0.1:50051", lab.address))
+    result = subprocess.run(
+        [sys.executable, "page.py"],
+        cwd=tmp_path,
+        capture_output=True,
+        text=True,
+        env={**os.environ, "ACCELERATE_USE_CPU": "1"},
+    )
+    assert result.returncode == 0, result.stderr[-3000:]
+
+
+def test_the_readmes_serve_line_serves(lab):
+    (line,) = re.findall(r"^\S*cellfeed serve (\S+)", PAGES[0].read_text(), re.M)
+    with Server(lab.folder / line) as server:
+        assert cellfeed.connect(server.address).describe()["n_cells"] == 1500
+
+
+def test_config_examples_are_valid():
+    examples = [block for page in PAGES for block in blocks(page, "toml")]
+    assert examples and all(Config.model_validate(tomllib.loads(block)) for block in examples)
+
+
+def test_every_name_option_metric_and_limit_is_documented():
+    reference, everything = (ROOT / "docs/reference.md").read_text(), "".join(page.read_text() for page in PAGES)
+    names = [*cellfeed.__all__, *inspect.signature(cellfeed.RemoteDataset).parameters]
+    names += [name for name in vars(cellfeed.RemoteDataset) if not name.startswith("_")]
+    context = click.Context(command)
+    for name in command.list_commands(context):
+        names.append(f"cellfeed {name}")
+        flags = [
+            flag
+            for option in command.get_command(context, name).params
+            if not getattr(option, "hidden", True)
+            for flag in option.opts
+        ]
+        assert [flag for flag in flags if flag not in everything] == []
+    assert [name for name in names if name not in reference] == []
+    stated = [
+        f"{value:,}"
+        for value in (limits.FILTER_CHARS, limits.GENES, limits.ROWS, limits.BATCH_SIZE, limits.WINDOW, limits.STREAMS)
+    ]
+    assert [word for word in (*COUNTERS, *GAUGES, *stated) if word not in everything] == []

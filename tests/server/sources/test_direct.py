@@ -1,0 +1,97 @@
+import h5py
+import hdf5plugin
+import numpy as np
+import pytest
+from hypothesis import event, given, settings
+from hypothesis import strategies as st
+from scipy import sparse
+
+from cellfeed_server.sources import csc
+from cellfeed_server.sources.hdf5 import HdfFile
+from cellfeed_server.sources.tree import to_arrow
+
+CODECS = {
+    "none": {},
+    "gzip": {"compression": "gzip"},
+    "lzf": {"compression": "lzf"},
+    "zstd": dict(hdf5plugin.Zstd()),
+    "blosc": dict(hdf5plugin.Blosc()),
+    "lz4": dict(hdf5plugin.LZ4()),
+    "checksummed": {"compression": "gzip", "fletcher32": True},
+}
+
+
+@settings(max_examples=400)
+@given(st.data())
+def test_the_direct_reader_equals_h5py(tmp_path_factory, data):
+    draw, path = data.draw, tmp_path_factory.getbasetemp() / "layout.h5"
+    shape = (draw(st.integers(1, 200)), *draw(st.lists(st.integers(1, 12), max_size=2)))
+    dtype = np.dtype(draw(st.sampled_from(["u1", "<i2", ">u2", "<f2", "<i4", ">i4", "<f4", ">f4", ">f8", "<u8", "?"])))
+    random = np.random.default_rng(draw(st.integers(0, 99)))
+    # Noise does not shrink, so lzf and blosc skip it and set the chunk's filter mask.
+    values = (
+        (random.normal(size=shape) * 100 if draw(st.booleans()) else random.integers(0, 2, shape))
+        .astype(np.int64)
+        .astype(dtype)
+    )
+    options, codec = {"fillvalue": dtype.type(draw(st.sampled_from([0, 1])))}, draw(st.sampled_from([None, *CODECS]))
+    if codec is not None:
+        options |= {"chunks": tuple(draw(st.integers(1, size) | st.just(size)) for size in shape), **CODECS[codec]}
+        options |= {
+            "shuffle": draw(st.booleans()),
+            "maxshape": tuple(draw(st.sampled_from([size, None])) for size in shape),
+        }
+    with h5py.File(
+        path, "w", userblock_size=draw(st.sampled_from([0, 512])), libver=draw(st.sampled_from([None, "latest"]))
+    ) as file:
+        dataset, written = (
+            file.create_dataset("a", shape, dtype, **options),
+            draw(st.sampled_from([shape[0], shape[0] // 2])),
+        )
+        dataset[:written] = values[:written]
+    with h5py.File(path) as file:
+        expected = file["a"][:]
+    with HdfFile(str(path)).open() as root:
+        stored = root["a"].stored()
+    rows = (
+        np.flatnonzero(random.random(shape[0]) < draw(st.sampled_from([0.1, 0.7, 1])))
+        if shape[0] > 30
+        else np.arange(shape[0])
+    )
+    if len(rows):
+        np.testing.assert_array_equal(stored.take(rows), expected[rows].astype(dtype.newbyteorder("=")), strict=True)
+    if written and codec not in ("lz4", "checksummed") and None not in options.get("maxshape", ())[1:]:
+        event("direct")
+        assert stored.fast and stored._table is not None
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"compression": "gzip"}, {"compression": "lzf", "shuffle": True}, {"chunks": (700,)}]
+)
+def test_strings_from_the_heap_equal_h5pys(tmp_path, options):
+    texts = [("é" * (i % 5) + str(i)) * (i % 7) * (3000 if i == 4321 else 1) for i in range(9_000)]
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_dataset("a", data=texts, dtype=h5py.string_dtype(), **options)[17] = "rewritten"
+        expected = file["a"].asstr()[:].tolist()
+    with HdfFile(str(tmp_path / "a.h5")).open() as root:
+        assert root["a"].values(10, 8_000).to_pylist() == expected[10:8_000]
+        assert "shuffle" in options or root["a"]._strings(0, 9_000) is not None
+
+
+def test_bytes_that_are_not_utf8_are_latin1():
+    assert to_arrow(np.array(["naïve".encode("latin-1"), "naïve".encode()])).to_pylist() == ["naïve"] * 2
+
+
+def test_csc_is_transposed_once_in_small_steps(tmp_path, monkeypatch):
+    monkeypatch.setattr(csc, "STEP", 97)
+    matrix = sparse.random(300, 80, 0.2, "csc", np.float64, 0)
+    with h5py.File(tmp_path / "a.h5", "w") as handle:
+        handle.update(indptr=matrix.indptr, indices=matrix.indices, data=matrix.data)
+    file = HdfFile(str(tmp_path / "a.h5"))
+    with file.open() as root:
+        reader = csc.CscMatrix("X", matrix.shape, *(root[part].stored() for part in ("indptr", "indices", "data")))
+    reader.read(np.array([0]))
+    before, rows = file.meter.total, np.flatnonzero(np.arange(300) % 7)
+    indptr, columns, values = reader.read(rows)
+    assert (sparse.csr_matrix((values, columns, indptr), (len(rows), 80)) != matrix.tocsr()[rows]).nnz == 0
+    assert file.meter.total == before

@@ -1,0 +1,89 @@
+"""What is particular to SOMA, and to S3."""
+
+import socket
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pyarrow as pa
+import pytest
+
+import cellfeed
+from tests.server.sources.writers import write
+from tests.support import Server, assert_rows, eventually, free_port, make_cells, run, whole
+
+SECRET = "a-secret-that-must-not-be-shown"
+
+
+def test_a_soma_store_is_a_snapshot_that_survives_consolidation(tmp_path):
+    import tiledb
+    import tiledbsoma
+
+    cells = make_cells(50)
+    source, uri = write("soma", cells, tmp_path / "store"), str(tmp_path / "store/ms/RNA/X/data")
+
+    def set_value(row, value):
+        time.sleep(0.01)
+        with tiledbsoma.open(uri, "w") as array:
+            array.write(
+                pa.table({"soma_dim_0": [row], "soma_dim_1": [0], "soma_data": pa.array([value], pa.float32())})
+            )
+
+    first, early, later = cells.X.toarray(), time.time_ns() // 10**6, cells.X.toarray()
+    set_value(20, 777)
+    later[20, 0] = 777
+    datasets = {name: {"sources": [source]} for name in ("now", "unread")}
+    with Server(datasets={**datasets, "early": {"sources": [{**source, "timestamp": early}]}}) as server:
+        assert_rows([whole(server.address, "early")[1]], first)
+        tiledb.consolidate(uri)
+        tiledb.vacuum(uri)
+        assert_rows([whole(server.address, "unread")[1]], later)
+        set_value(21, 888)
+        assert_rows([whole(server.address, "now")[1]], later)
+        server.reload()
+        later[21, 0] = 888
+        assert_rows([whole(server.address, "now")[1]], later)
+    assert "looks like seconds" in run("inspect", tmp_path / "store", "--timestamp", early // 1000).stderr
+    assert "did you mean 'RNA'" in run("inspect", tmp_path / "store", "--measurement", "rna").stderr
+
+
+@pytest.fixture
+def s3():
+    import boto3
+
+    port = free_port()
+    env = {"AWS_ACCESS_KEY_ID": "an-access-key", "AWS_SECRET_ACCESS_KEY": SECRET}
+    command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+        try:
+            endpoint = f"http://127.0.0.1:{port}"
+            client = boto3.client(
+                "s3", "us-east-1", endpoint_url=endpoint, **{name.lower(): value for name, value in env.items()}
+            )
+            eventually(lambda: socket.socket().connect_ex(("127.0.0.1", port)) == 0)
+            client.create_bucket(Bucket="cells")
+            yield client, endpoint, env
+        finally:
+            process.kill()
+
+
+def test_stores_are_read_from_s3_and_credentials_stay_on_the_server(tmp_path, s3):
+    client, endpoint, env = s3
+    cells, kinds = make_cells(120, genes=2_100, density=0.02), ("soma", "tiledb", "zarr3-sharded")
+    sources = {kind: {**write(kind, cells, tmp_path / kind), "path": f"s3://cells/lab/{kind}"} for kind in kinds}
+    for path in tmp_path.rglob("*"):
+        if path.is_file():
+            client.upload_file(str(path), "cells", f"lab/{path.relative_to(tmp_path)}")
+    datasets = {kind: {"sources": [source], "s3_endpoint": endpoint} for kind, source in sources.items()}
+    datasets["glob"] = {"paths": ["s3://cells/lab/[sz]*"], "s3_endpoint": endpoint}
+    with Server(datasets=datasets, env=env, log_level="debug") as server:
+        for kind in kinds:
+            rows = assert_rows(cellfeed.RemoteDataset(server.address, kind, batch_size=50, layout="scipy"), cells.X)
+            assert sorted(np.concatenate(rows)) == list(range(120))
+        described = cellfeed.connect(server.address).describe("glob")
+        assert [source["id"] for source in described["sources"]] == ["soma", "zarr3-sharded"]
+        client.put_object(Bucket="cells", Key="lab/zarr3-sharded/X/data/c/0", Body=b"changed")
+        with pytest.raises(cellfeed.Error, match="zarr3-sharded: it was changed") as caught:
+            whole(server.address, "glob")
+        assert SECRET not in server.log + str(described) + str(caught.value)

@@ -1,0 +1,75 @@
+from itertools import islice
+
+import grpc
+import pytest
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+
+import cellfeed
+from cellfeed import Connection, RemoteDataset
+from cellfeed_proto.v1 import feed_pb2 as pb
+from tests.network import certificates
+from tests.support import Server, assert_rows, run, whole
+
+METHODS = pb.DESCRIPTOR.services_by_name["Feed"].methods
+
+
+def outcome(channel, method, request, token):
+    metadata = [("authorization", f"Bearer {token}")] if token else []
+    try:
+        return "OK", b"".join(channel.unary_stream(method)(request, metadata=metadata))
+    except grpc.RpcError as error:
+        return error.code().name, error.details().encode()
+
+
+def test_every_rpc_but_health_needs_a_token_that_covers_the_dataset(atlas, tmp_path, monkeypatch):
+    (tmp_path / "tokens").write_text("# for the lab\nnarrow-token open  # one dataset\n")
+    datasets = {name: {"paths": [atlas.folder]} for name in ("open", "private")}
+    with (
+        Server(datasets=datasets, token_file=tmp_path / "tokens", env={"CELLFEED_TOKENS": "wide-token"}) as server,
+        grpc.insecure_channel(server.address) as channel,
+    ):
+        monkeypatch.setenv("CELLFEED_TOKEN", "wide-token")
+        running = iter(RemoteDataset(server.address, "private", batch_size=8, repeat=True))
+        next(running)
+        assert health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest()).status == 1
+        assert (
+            outcome(channel, "/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo", b"", None)[0]
+            == "UNAUTHENTICATED"
+        )
+        for method in METHODS:
+            request, path = getattr(pb, method.input_type.name)(), f"/cellfeed.v1.Feed/{method.name}"
+            named = getattr(request, "query", request)
+            if hasattr(named, "dataset"):
+                named.dataset = "private"
+            for token in (None, "wrong-token", "narrow-toke"):
+                assert outcome(channel, path, request.SerializeToString(), token)[0] == "UNAUTHENTICATED"
+            code, reply = outcome(channel, path, request.SerializeToString(), "narrow-token")
+            assert code == "PERMISSION_DENIED" if hasattr(named, "dataset") else b"private" not in reply
+
+        narrow = Connection(server.address, token="narrow-token")
+        assert "narrow-token" not in repr(narrow)
+        batches = iter(RemoteDataset(narrow, batch_size=500, repeat=True, layout="scipy"))
+        assert_rows(islice(batches, 3), atlas.cells.X)
+        (tmp_path / "tokens").write_text("")
+        server.reload()
+        with pytest.raises(cellfeed.Error, match="token is missing or unknown"):
+            list(batches)
+        assert_rows(islice(running, 500), atlas.cells.X)
+        assert "-token" not in server.log
+
+
+def test_tls_and_mutual_tls(atlas, tmp_path):
+    certificates(tmp_path)
+    ca, own = tmp_path / "ca.pem", {"cert": tmp_path / "client.pem", "key": tmp_path / "client.key"}
+    options = {"tls_cert": tmp_path / "server.pem", "tls_key": tmp_path / "server.key"}
+    with Server(atlas.folder, **options) as plain, Server(atlas.folder, **options, tls_client_ca=ca) as mutual:
+        for server, tls in ((plain, ca), (mutual, {"ca": ca, **own})):
+            assert_rows([whole(Connection(server.address, tls=tls))[1]], atlas.cells.X)
+        for server, tls in ((plain, None), (plain, True), (plain, {"ca": ca, "server_name": "other"}), (mutual, ca)):
+            with pytest.raises(cellfeed.Error, match="TLS"):
+                cellfeed.connect(Connection(server.address, tls=tls, retry_for=0.2))
+        assert run("ls", plain.address, "--tls-ca", ca).returncode == 0
+    (line,) = run(
+        "serve", atlas.folder, "--listen=127.0.0.1:0", "--tls-cert", ca, "--tls-key", own["key"]
+    ).stderr.splitlines()
+    assert "client.key" in line

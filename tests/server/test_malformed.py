@@ -1,0 +1,145 @@
+"""Malformed requests to a real server, and malformed frames to a real client."""
+
+from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
+
+import grpc
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import cellfeed
+from cellfeed_proto import limits
+from cellfeed_proto.v1 import feed_pb2 as pb
+from tests.support import Server, assert_rows, whole
+
+NUMBERS = st.sampled_from([0, 1, 2, 3, 64, 1003, 2**22 + 1, 2**31, 2**32 - 1]) | st.integers(0, 9)
+WORDS = st.sampled_from(
+    ["", "X", "spliced", "kind", "depth", "age", "note", "dna", "pca", "feed_total", "feed_name", "g00001", "a", "../x"]
+)
+FILTERS = st.sampled_from(["", "depth > 500", "kind == 'T'", "note == None", "kind > 3", "(", "age"])
+
+
+def messages(descriptor):
+    """Any message of a type, with values that come close to making sense."""
+
+    def values(field):
+        if field.message_type is not None and field.message_type.GetOptions().map_entry:
+            return st.dictionaries(WORDS, values(field.message_type.fields_by_name["value"]), max_size=2)
+        if field.message_type is not None:
+            one = messages(field.message_type)
+        else:
+            one = {
+                field.TYPE_STRING: {"where": FILTERS, "dataset": st.just("")}.get(field.name, WORDS),
+                field.TYPE_BOOL: st.booleans(),
+                field.TYPE_DOUBLE: st.sampled_from([0, 0.5, 1, -1, float("nan"), float("inf")]),
+                field.TYPE_BYTES: st.binary(max_size=9)
+                | st.lists(st.integers(-1, 1003)).map(lambda x: np.int64(x).tobytes()),
+                field.TYPE_UINT64: NUMBERS | st.sampled_from([2**62, 2**64 - 1]),
+                field.TYPE_ENUM: st.integers(0, 3),
+            }.get(field.type, NUMBERS)
+        return st.lists(one, max_size=2) if field.is_repeated else one
+
+    return st.fixed_dictionaries({}, optional={field.name: values(field) for field in descriptor.fields})
+
+
+SOUND = pb.StreamRequest(
+    query=pb.Query(layer="X", obs=["kind", "age"], text=["dna"], obsm=["pca"], order=pb.Order(sequential={})),
+    runs=[{"start": 0, "size": 40, "stride": 40, "count": 1}],
+)
+
+
+@pytest.fixture(scope="module")
+def channel(atlas):
+    with Server(atlas.folder, memory="64MiB") as server, grpc.insecure_channel(server.address) as opened:
+        yield opened
+        assert_rows([whole(server.address)[1]], atlas.cells.X)
+
+
+def ask(channel, method, data):
+    call = channel.unary_stream(f"/cellfeed.v1.Feed/{method}")(data, timeout=60)
+    try:
+        return list(islice(call, 3))
+    except grpc.RpcError as error:
+        assert error.code().name in ("INVALID_ARGUMENT", "NOT_FOUND", "RESOURCE_EXHAUSTED", "FAILED_PRECONDITION"), (
+            error
+        )
+        return error.details()
+    finally:
+        call.cancel()
+
+
+@pytest.mark.xdist_group("malformed")
+@pytest.mark.parametrize("method", ["Stream", "Prepare", "Fetch", "Warm", "Report"])
+@settings(max_examples=250)
+@given(data=st.data())
+def test_a_malformed_request_gets_an_answer_or_a_refusal(channel, method, data):
+    kind = getattr(pb, f"{method}Request")
+    request = kind() if method == "Report" else kind(query=SOUND.query)
+    # One part at a time, so that the request gets past the checks on the others.
+    path = data.draw(st.sampled_from(["", "query", "query.order", "query.selection"][: 1 if method == "Report" else 4]))
+    target = request
+    for name in filter(None, path.split(".")):
+        target = getattr(target, name)
+    target.MergeFrom(type(target)(**data.draw(messages(target.DESCRIPTOR))))
+    if method == "Stream" and not request.runs:
+        request.runs.extend(SOUND.runs)
+    ask(channel, method, request.SerializeToString() + data.draw(st.just(b"") | st.just(b"") | st.binary(max_size=6)))
+
+
+@pytest.mark.xdist_group("malformed")
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"runs": [{"start": 99, "size": limits.BATCH_SIZE + 1, "count": 1}]},
+        {"query": {"order": {"shuffle": {"block_size": 1, "window": limits.WINDOW + 1}}}},
+        {"query": {"selection": {"where": " " * limits.FILTER_CHARS + "age"}}},
+        {"query": {"selection": {"where": "not " * (limits.FILTER_DEPTH + 1) + "age"}}},
+        {"query": {"obs": ["kind"] * (limits.FIELDS + 1)}},
+        {"part": {"count": limits.REPLICAS + 1}},
+    ],
+)
+def test_a_request_past_a_limit_is_refused(channel, change):
+    assert "past the limit" in ask(
+        channel, "Stream", SOUND.SerializeToString() + pb.StreamRequest(**change).SerializeToString()
+    )
+
+
+@pytest.mark.xdist_group("malformed")
+def test_a_damaged_frame_gives_an_error_or_a_valid_batch(channel):
+    replies = {}
+
+    class Tampering(grpc.GenericRpcHandler):
+        def service(self, details):
+            method = details.method.rpartition("/")[2]
+
+            def answer(request, context):
+                if method not in replies:
+                    replies[method] = list(channel.unary_stream(details.method)(request))
+                return iter(replies[method])
+
+            return grpc.unary_stream_rpc_method_handler(answer)
+
+    relay = grpc.server(ThreadPoolExecutor(1), [Tampering()])
+    address = f"127.0.0.1:{relay.add_insecure_port('127.0.0.1:0')}"
+    relay.start()
+    try:
+        options = {"obs": ["kind", "age", cellfeed.Text("dna")], "obsm": ["pca"], "layout": "scipy", "batch_size": 40}
+        cells = cellfeed.RemoteDataset(cellfeed.Connection(address, retry_for=0, prefetch=0), **options)
+        cells.batch_at(0, 0)
+        sound, random, refused = np.frombuffer(max(replies["Stream"], key=len), np.uint8), np.random.default_rng(0), 0
+        for attempt in range(1_500):
+            damaged = sound.copy()
+            damaged[random.integers(0, len(sound), 2)] = random.integers(0, 256, 2)
+            replies["Stream"] = [damaged[: random.integers(len(sound)) if attempt % 20 == 0 else None].tobytes()]
+            try:
+                batch = cells.batch_at(0, 0)
+            except cellfeed.Error:
+                refused += 1
+                continue
+            batch["X"].check_format(full_check=True)
+            assert batch["X"].shape == (40, 300) and batch["index"].max() < 1003 and batch["obs"]["kind"].max() < 3
+        assert refused > 300
+    finally:
+        relay.stop(None).wait()
