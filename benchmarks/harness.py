@@ -30,6 +30,9 @@ def finish(process: "subprocess.Popen[str]") -> Figures:
 
 
 def call(module: str, python: str | Path = sys.executable, **settings: Any) -> Figures:
+    # Some hosts drop an idle page cache within seconds, so each trial's own files are read just before it.
+    for path in (Path(settings[key]) for key in ("path", "store") if key in settings):
+        into_page_cache(path, *filter(None, [settings.get("server", {}).get("cache_dir")]))
     return finish(start(module, python, **settings))
 
 
@@ -39,6 +42,7 @@ def trial(module: str, python: str | Path = sys.executable, **settings: Any) -> 
 
 def medians(runs: list[Figures]) -> Figures:
     found = {key: float(f"{statistics.median(run[key] for run in runs):.4g}") for key in runs[0]}
+    found["runs"] = len(runs)
     if "cells_per_second" in found:
         found["range"] = [round(pick(run["cells_per_second"] for run in runs)) for pick in (min, max)]
     return found
@@ -46,7 +50,7 @@ def medians(runs: list[Figures]) -> Figures:
 
 def alternate(trials: dict[str, Trial], runs: int = RUNS) -> dict[str, Figures]:
     found: dict[str, list[Figures]] = {name: [] for name in trials}
-    for _ in range(runs):
+    for _ in range(min(runs, RUNS)):
         for name, one in trials.items():
             found[name].append(one())
             print(f"  {name}: {found[name][-1].get('cells_per_second', 0):,.0f} cells/s", file=sys.stderr, flush=True)
@@ -74,7 +78,9 @@ def ratio(cases: dict[str, Figures], one: str, other: str) -> float:
 
 
 def into_page_cache(*folders: Path) -> None:
-    for path in (path for folder in folders for path in [folder, *folder.rglob("*")] if path.is_file()):
+    buffer = bytearray(1 << 20)
+    files = (path for folder in folders for path in [folder, *folder.rglob("*")] if path.is_file())
+    for path in {path.stat().st_ino: path for path in files}.values():
         with path.open("rb", buffering=0) as file:
-            while file.read(1 << 24):
+            while file.readinto(buffer):
                 pass

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 from benchmarks import data
-from benchmarks.harness import WORK, Figures, alternate, best, call, into_page_cache, once, ratio, trial
+from benchmarks.harness import WORK, Figures, alternate, best, call, once, ratio, trial
 
 WARM, DISK = "cellfeed, warm RAM", "cellfeed, warm disk cache"
 PLAIN, GZIP = "cellfeed, first epoch, plain", "cellfeed, first epoch, gzip"
@@ -42,7 +42,7 @@ def run() -> Figures:
     converted = {
         ANNBATCH: (
             environment("annbatch", "3.12", "annbatch[zarrs]==0.3.1"),
-            [{"chunk": chunk, "window": window} for chunk in (64, 512) for window in (2_048, 4_096, 16_384)],
+            [{"chunk": chunk, "window": window} for chunk in (64, 512) for window in (2_048, 16_384)],
         ),
         CELLSTREAM: (
             environment("cellstream", "3.11", "cellstream==0.11.0"),
@@ -55,12 +55,10 @@ def run() -> Figures:
             f"peer_{name}", python, store=WORK / f"{name}.zarr" if name == "annbatch" else WORK / f"{name}.csad"
         )
         notes[title] = once(f"store-{name}", lambda base=base: base(convert=plain))
-        into_page_cache(base.keywords["store"])
         notes[title]["settings"] = settings = best(name, base, grid)
         peers[title] = trial(*base.args, **base.keywords, **settings)
-    into_page_cache(plain, gzip)
     for name, path in (("plain", plain), ("gzip", gzip)):
-        grid = [{"workers": workers, "slices": True} for workers in (0, 2, 3)] + [{"workers": 2, "slices": False}]
+        grid = [{"workers": workers, "slices": True} for workers in (0, 2)] + [{"workers": 2, "slices": False}]
         settings = best(f"scdataset-{name}", trial("peer_scdataset", path=path), grid)
         peers[f"scDataset, {name}"] = trial("peer_scdataset", path=path, **settings)
         notes[f"scDataset, {name}"] = {"settings": settings}

@@ -5,7 +5,7 @@ import time
 
 import cellfeed
 from benchmarks import data
-from benchmarks.harness import Figures, alternate, into_page_cache, ratio, trial
+from benchmarks.harness import Figures, alternate, ratio, trial
 from benchmarks.trials import memory_mb, timed
 
 
@@ -37,7 +37,6 @@ def thin_cells() -> Figures:
 
 
 def run() -> Figures:
-    into_page_cache(data.plain(), data.thin() / "0000-million.h5ad")
     cases, budgets = {}, {}
     for share in (1.2, 0.25):
         for times, path in ((1, data.plain()), (10, data.tenfold())):

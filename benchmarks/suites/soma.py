@@ -1,13 +1,12 @@
 """A default-ingested SOMA store, beside tiledbsoma-ml."""
 
 from benchmarks import data
-from benchmarks.harness import Figures, alternate, best, into_page_cache, once, ratio, trial
+from benchmarks.harness import Figures, alternate, best, once, ratio, trial
 from benchmarks.suites.sampling import ORDERS
 
 
 def run() -> Figures:
     store = data.soma()
-    into_page_cache(store)
     grid = [{"chunk": chunk} for chunk in (512, 2_048, 8_192, 16_384)]
     settings = best("soma", trial("peer_soma", store=store), grid)
     cases = alternate(

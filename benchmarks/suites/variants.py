@@ -4,7 +4,7 @@ from typing import Any
 
 import cellfeed
 from benchmarks import data
-from benchmarks.harness import Figures, Trial, alternate, into_page_cache, ratio, trial
+from benchmarks.harness import Figures, Trial, alternate, ratio, trial
 from benchmarks.trials import timed
 
 
@@ -38,7 +38,6 @@ def run() -> Figures:
             "2,000 genes, dense": warm(counts.address, genes=genes, layout="dense"),
         }
         warm_cases = shares(alternate(cases), "batches of 512")
-    into_page_cache(floats)
     first = {
         "counts, cold page cache": trial("ours", path=plain, cold=True),
         "counts": trial("ours", path=plain),

@@ -33,7 +33,7 @@ def run(store: str, convert: str | None = None, chunk: int = 64, window: int = 1
             preload_to_gpu=False,
         )
         loader = loader.use_collection(DatasetCollection(store), load_adata=one_label)
-    return timed((batch["X"].shape[0] for _ in range(2) for batch in loader), opened)
+    return timed((batch["X"].shape[0] for batch in loader), opened)
 
 
 if __name__ == "__main__":

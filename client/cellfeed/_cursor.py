@@ -33,8 +33,9 @@ class Cursor:
         self._yielded: tuple[int, int] | None = None  # Epoch and position, once this process has begun a pass.
         self._left: int | None = None
         self._next_worker = 0  # Whose turn it is after the batch last yielded here.
-        self._iterators = 0  # Made in this worker: it is the same number in all the workers of a pass.
+        self._iterators = 0  # Made so far: it is the same number in all the workers of a pass.
         self._batches = 0
+        self._resumed = self._running = 0  # The iterator that StatefulDataLoader restored, and the last to begin.
 
     def rank(self, state: dict[str, Any] | None = None) -> tuple[int, int, str]:
         if state is None:
@@ -44,16 +45,14 @@ class Cursor:
             raise Error(state["rank"])
         return tuple(state["rank"])
 
-    def _upcoming(self, state: dict[str, Any]) -> tuple[int, int]:
-        epoch, position = state["next"]
-        return (
-            (epoch + 1, 0) if position == self._length and (self._repeat or not state["finish"]) else (epoch, position)
-        )
+    def _upcoming(self, state: dict[str, Any], iterator: int = -1) -> tuple[int, int]:
+        (epoch, position), finish = state["next"], state["finish"] or iterator == self._resumed
+        return (epoch + 1, 0) if position == self._length and (self._repeat or not finish) else (epoch, position)
 
-    def set_epoch(self, epoch: int, keep_loaded: bool = False) -> None:
+    def set_epoch(self, epoch: int) -> None:
         with self._ledger.edit() as state:
             loaded = state["loaded"]
-            kept = loaded is not None and (loaded[0] == epoch or keep_loaded)
+            kept = loaded is not None and loaded[0] == epoch
             state.update(next=loaded if kept else [epoch, 0], finish=True, last=None, chosen=epoch)
         self._yielded = self._left = None
 
@@ -71,18 +70,24 @@ class Cursor:
                 state.update(next=[max(epoch + 1, state.get("chosen", 0)), 0], loaded=None)
         self._yielded, self._next_worker = (epoch, position), next_worker
 
-    def upcoming(self) -> list[int]:
+    def upcoming(self, iterator: int) -> list[int]:
         with self._ledger.edit() as state:
-            return list(self._upcoming(state))
+            return list(self._upcoming(state, iterator))
 
-    def resume_pass(self, start: list[int] | None) -> None:
+    def resume_pass(self, iterator: int, start: list[int] | None) -> None:
         with self._ledger.edit() as state:
-            state.update(next=start or state["next"], loaded=start or state["loaded"], finish=True)
+            state.update(next=start or state["next"], loaded=start or state["loaded"])
+        self._resumed = iterator
+
+    def untouched(self) -> bool:
+        """Whether no pass has begun, and nothing has chosen an epoch."""
+        with self._ledger.edit() as state:
+            return "chosen" not in state and state["loaded"] is None and state["next"] == [0, 0]
 
     def new_iterator(self) -> int:
-        if worker_info() is None:
-            return 0
         self._iterators += 1
+        if worker_info() is None:
+            return self._iterators
         with self._ledger.edit() as state:
             if "start" not in self._record(state, worker_info(), self._iterators):
                 self._yielded, self._next_worker = None, 0
@@ -103,7 +108,7 @@ class Cursor:
         with self._ledger.edit() as state:
             rank, world, job = self.rank(state)
             record = {} if info is None else self._record(state, info, iterator)
-            epoch, position = record.get("start") or self._upcoming(state)
+            epoch, position = record.get("start") or self._upcoming(state, iterator)
             deal = self._dealer(position, world)
             check(deal)
             if "start" not in record:
@@ -118,7 +123,7 @@ class Cursor:
             )
         first, stride = (0, 1) if info is None else ((info.id - record["first"]) % info.num_workers, info.num_workers)
         self._yielded, self._left, self._batches = self._place(epoch, deal, 0), deal.steps, 0
-        self._next_worker = record["first"]
+        self._next_worker, self._running = record["first"], iterator
         return Pass(epoch, deal, trainer, range(first, deal.steps, stride))
 
     def _place(self, epoch: int, deal: Deal, steps: int) -> tuple[int, int]:
@@ -136,8 +141,9 @@ class Cursor:
             with self._ledger.edit() as state:
                 state["next"] = max(state["next"], [self._yielded[0] + 1, 0])
 
-    def end(self) -> None:
-        self._left = None
+    def end(self, iterator: int) -> None:
+        if iterator == self._running:
+            self._left = None
 
     def steps_left(self) -> int:
         with self._ledger.edit() as state:

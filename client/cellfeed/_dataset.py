@@ -14,8 +14,9 @@ from cellfeed import _checks as check
 from cellfeed._client import prepare
 from cellfeed._connection import Address, connection_of
 from cellfeed._cursor import Cursor
+from cellfeed._ledger import worker_info
 from cellfeed._options import Grouped, Labels, Order, Shuffle, Split, Text
-from cellfeed._passes import Feed, PassIterator, refuse_collation
+from cellfeed._passes import Feed, PassIterator, check_loader, inside_lightning_training
 from cellfeed._preprocess import Pipeline, Step
 from cellfeed._stream.assembler import Assembler, Batch
 from cellfeed._stream.buffers import Buffers
@@ -126,6 +127,7 @@ class RemoteDataset(IterableDataset[Any]):
         )
         self._dealer = partial(_deal, prepared.epoch_length, batch_size, unit, drop_last, self._repeat)
         self._cursor, self._stats = Cursor(self._dealer, given_rank), Stats()
+        self._made_in_worker = worker_info() is not None
         self._identity = _state.identity(prepared, order, seed)
         self._options = {
             **{"batch_size": batch_size, "layer": layer, "obs": tuple(wanted.values()), "layers": tuple(query.layers)},
@@ -148,23 +150,33 @@ class RemoteDataset(IterableDataset[Any]):
         return np.array(masks, np.bool_)[of_source]
 
     def __iter__(self) -> Iterator[Any]:
-        refuse_collation()
-        return PassIterator(self._cursor, self._pass(self._cursor.new_iterator()))
+        wrapped, number = check_loader(), self._cursor.new_iterator()
+        return PassIterator(self._cursor, number, self._pass(number, wrapped))
 
-    def _pass(self, iterator: int) -> Generator[Any, None, None]:
+    def _pass(self, iterator: int, wrapped: bool) -> Generator[Any, None, None]:
+        if self._cursor.untouched():
+            if self._made_in_worker:
+                check.warn("a dataset made inside a DataLoader worker starts at epoch 0 each time; make it outside")
+            elif wrapped and inside_lightning_training():
+                check.warn(
+                    "a DataLoader hides the dataset from Lightning, so a resumed run will start at epoch 0; "
+                    "pass the RemoteDataset itself, or use RemoteDataModule"
+                )
         current = self._cursor.begin(iterator, self._check_deal)
         self._stats = Stats()
         batches = self._feed.batches(
             current.epoch, current.deal, current.trainer.rank, current.steps, current.trainer, self._stats
         )
-        with closing(batches):
+        try:
             for step in current.steps:
                 made = [next(batches)]
                 self._cursor.advance(current, step)
                 if step == current.steps[-1]:
                     batches.close()  # A trainer that knows the length never asks again.
                 yield made.pop()
-        self._cursor.end()
+        finally:
+            batches.close()
+            self._cursor.end(iterator)
 
     def _check_deal(self, deal: Deal) -> None:
         left = (deal.length - deal.start) // deal.unit
@@ -273,8 +285,11 @@ class _EpochHook:
         self._cursor, self._repeat = cursor, repeat
 
     def set_epoch(self, epoch: int) -> None:
-        # An endless stream crosses epochs inside one of the trainer's, so a loaded position is not in that epoch.
-        self._cursor.set_epoch(epoch, keep_loaded=self._repeat)
+        if not self._repeat:
+            self._cursor.set_epoch(epoch)
+        else:
+            # An endless stream crosses several epochs inside one of the trainer's, so it keeps its own count.
+            check.warn("with repeat=True, Lightning reads ahead and may skip cells on resuming; use RemoteDataModule")
 
 
 def _deal(length: int, batch: int, unit: int, drop_last: bool, repeat: bool, start: int, world: int) -> Deal:

@@ -1,10 +1,12 @@
 """One pass over a dataset."""
 
 import inspect
+import os
 import sys
 import time
+import traceback
 from collections.abc import Callable, Generator, Iterator
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,7 +25,7 @@ from cellfeed_proto.deal import Deal
 from cellfeed_proto.errors import Error
 from cellfeed_proto.v1 import feed_pb2 as pb
 
-_PREFETCH_CELLS = 2048
+_PREFETCH_CELLS = 1024
 
 
 @dataclass
@@ -68,7 +70,9 @@ class Feed:
         self, receiver: Receiver, epoch: int, bounds: Iterator[tuple[int, int]], stats: Stats
     ) -> Generator[tuple[Batch, int], None, None]:
         buffers = Buffers()
-        with closing(receiver):
+        with ExitStack() as stack:
+            stack.callback(buffers.trim)
+            stack.callback(receiver.close)
             for start, stop in bounds:
                 rows, before, started = receiver.take(start, stop), buffers.taken, time.monotonic()
                 try:
@@ -82,8 +86,8 @@ class Feed:
 class PassIterator:
     """Opens nothing and moves nothing before its first `next`. Dropping it ends the pass."""
 
-    def __init__(self, cursor: Cursor, batches: Generator[Any, None, None]) -> None:
-        self._cursor, self._batches = cursor, batches
+    def __init__(self, cursor: Cursor, number: int, batches: Generator[Any, None, None]) -> None:
+        self._cursor, self._number, self._batches = cursor, number, batches
 
     def __iter__(self) -> "PassIterator":
         return self
@@ -97,17 +101,28 @@ class PassIterator:
     def state_dict(self) -> dict[str, Any]:
         """For StatefulDataLoader. Until this pass begins, the dataset's own state is still that of the pass before."""
         waiting = inspect.getgeneratorstate(self._batches) == inspect.GEN_CREATED and worker_info() is None
-        return {"start": self._cursor.upcoming() if waiting else None}
+        return {"start": self._cursor.upcoming(self._number) if waiting else None}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """That loader starts the next epoch by itself, so a pass saved after its last batch must come back empty."""
         if worker_info() is None:
-            self._cursor.resume_pass(state["start"])
+            self._cursor.resume_pass(self._number, state["start"])
 
 
-def refuse_collation() -> None:
-    """A DataLoader tells its dataset nothing of how it will batch, so this looks at who is asking for an iterator."""
-    fetcher = sys._getframe(2).f_locals.get("self")
-    collate = getattr(fetcher, "collate_fn", None)
-    if getattr(fetcher, "auto_collation", False) is True and getattr(collate, "__name__", "") == "default_collate":
+def check_loader() -> bool:
+    """Whether a DataLoader is asking for the iterator. It says nothing of how it will batch, so this has to look."""
+    frame = sys._getframe(2)
+    # Reading a frame's locals keeps them all alive, so only a fetcher's are read.
+    if frame.f_code.co_name != "__init__" or "auto_collation" not in frame.f_code.co_varnames:
+        return False
+    if (
+        frame.f_locals["auto_collation"]
+        and getattr(frame.f_locals.get("collate_fn"), "__name__", "") == "default_collate"
+    ):
         raise Error("this DataLoader would batch the batches again; create it with batch_size=None")
+    return True
+
+
+def inside_lightning_training() -> bool:
+    files = [os.path.basename(frame.f_code.co_filename) for frame, _ in traceback.walk_stack(None)]
+    return "fit_loop.py" in files and "evaluation_loop.py" not in files

@@ -37,5 +37,7 @@ def client_options(proxy: bool) -> Options:
         ("grpc.enable_http_proxy", int(proxy)),
         # The client retries from its own position; gRPC's retries would only buffer.
         ("grpc.enable_retries", 0),
-        ("SingleThreadedUnaryStream", 1),
+        # A fixed window bounds what waits in gRPC for a slow trainer; probing lets it grow to tens of MiB.
+        ("grpc.http2.bdp_probe", 0),
+        ("grpc.http2.lookahead_bytes", 8 << 20),
     ]

@@ -78,14 +78,23 @@ def read_frame(data: Any, expected: pa.Schema) -> pa.RecordBatch:
     return batch
 
 
-def wrap(frame: Any, rest: pb.StreamResponse) -> bytes:
-    """`rest` with `frame` as its first field, serialised with one copy of the frame where protobuf makes three."""
-    head, size = bytearray([_FRAME_TAG]), len(frame)
+class _Pieces(list[Any]):
+    """A file that keeps what is written to it. Arrow hands over its buffers without copying them."""
+
+    closed = False
+    write = list.append
+
+
+def wrap(batch: pa.RecordBatch, rest: pb.StreamResponse, zstd: bool) -> bytes:
+    """`rest` with a frame as its first field, serialised with one copy of the rows where protobuf would make four."""
+    pieces = _Pieces()
+    write(batch, pa.PythonFile(pieces, "w"), zstd)
+    head, size = bytearray([_FRAME_TAG]), sum(map(len, pieces))
     while size >= 128:
         head.append(size & 127 | 128)
         size >>= 7
     head.append(size)
-    return b"".join((head, frame, rest.SerializeToString()))
+    return b"".join((head, *pieces, rest.SerializeToString()))
 
 
 def unwrap(message: bytes) -> tuple[Any, pb.StreamResponse]:

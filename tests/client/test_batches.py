@@ -5,6 +5,7 @@ import threading
 from contextlib import suppress
 
 import numpy as np
+import psutil
 import pytest
 import torch
 
@@ -75,6 +76,12 @@ def test_columns_keep_their_values(atlas):
     np.testing.assert_array_equal(batch["obs"]["feed_total"], atlas.cells.X.sum(1).A1)
     np.testing.assert_array_equal(batch["obs"]["feed_detected"], atlas.cells.X.getnnz(1))
     np.testing.assert_array_equal(batch["obsm"]["pca"], atlas.cells.obsm["pca"])
+
+
+def test_one_layer_can_come_both_normalised_and_raw(atlas):
+    _, batch = whole(atlas.address, layers=["X"], preprocess=[cellfeed.Log1p()])
+    assert (batch["layers"]["X"] != atlas.cells.X).nnz == 0
+    np.testing.assert_allclose(batch["X"].data, np.log1p(atlas.cells.X.data), 1e-6)
 
 
 def test_missing_text_is_masked(atlas):
@@ -193,13 +200,13 @@ def test_provenance_gives_the_same_columns_and_codes_on_other_data(atlas, tmp_pa
 @pytest.mark.parametrize("ending", [None, KeyboardInterrupt])
 def test_leaving_a_loop_leaves_no_thread_or_stream(atlas, ending):
     gc.collect()
-    before = set(threading.enumerate())
+    before, sockets = set(threading.enumerate()), len(psutil.Process().net_connections())
     with suppress(KeyboardInterrupt):
         for _ in RemoteDataset(atlas.address, batch_size=8, repeat=True):
             if ending:
                 raise ending
             break
-    assert set(threading.enumerate()) <= before
+    eventually(lambda: set(threading.enumerate()) <= before and len(psutil.Process().net_connections()) <= sockets, 5)
     eventually(lambda: atlas.server.counters()["streams"] == 0)
 
 

@@ -83,7 +83,7 @@ def test_a_wheel_from_the_bare_client_to_the_oldest_dependencies(lab, tmp_path):
         entry.split(">=") for entry in tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
     )
     oldest = [f"{name}=={floors[name]}" for name in ("grpcio", "protobuf", "pyarrow")]
-    env.install(f"{wheel}[soma,tiledb,plot]", "pytest-timeout", "pytest-xdist", "hypothesis")
+    env.install(f"{wheel}[soma,tiledb,plot]", "pytest-timeout", "pytest-xdist", "hypothesis", "psutil")
     env.install(
         *oldest, *(f"grpcio-{name}=={floors['grpcio']}" for name in ("health-checking", "reflection")), pinned=False
     )

@@ -13,7 +13,7 @@ import cellfeed
 address, folder, stage = sys.argv[1], Path(sys.argv[2]), sys.argv[3]
 OPTIONS = {"batch_size": 20, "layout": "dense", "order": cellfeed.Shuffle(4, 64)}
 LIMITED = {"limit_train_batches": 5, "val_check_interval": 2}
-SCENARIOS = {"module": {}, "limited": LIMITED, "bare": LIMITED, "endless": LIMITED}
+SCENARIOS = {"module": {}, "limited": LIMITED, "bare": LIMITED, "endless": LIMITED, "counted": {"max_steps": 32}}
 
 
 class Model(lightning.LightningModule):

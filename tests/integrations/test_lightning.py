@@ -8,7 +8,7 @@ from tests.support import torchrun
 pytestmark = pytest.mark.xdist_group("lightning")
 JOB = Path(__file__).with_name("lightning_job.py")
 # Each checkpoint, and the steps done before it. A whole epoch has 8 steps, and a limited one 5.
-STOPS = {"module-11": 11, "module-16": 16, "module-endepoch=1": 16}
+STOPS = {"module-11": 11, "module-16": 16, "module-endepoch=1": 16, "counted-endepoch=1": 16}
 STOPS |= {f"{name}-{steps}": steps for name in ("limited", "bare", "endless") for steps in (7, 8, 10)}
 STOPS |= {"limited-endepoch=1": 10, "bare-endepoch=1": 10}
 

@@ -203,6 +203,7 @@ def test_annotations_join_alike_however_they_were_saved(tmp_path):
         ("cell,x\nc0-0,1\n", "several served cells are named 'c0-0'; add a column feed_source"),
         ("cell,source,x\nc0-0,a.h5ad,1\nc0-0,a.h5ad,2\n", "several rows for the cell 'c0-0'"),
         ('cell,source,x\nc0-0,a.h5ad,"1,234"\n', "ambiguous number '1,234'"),
+        ("cell;source;x\nc0-0;a.h5ad;1.234\nc0-1;a.h5ad;987\n", "ambiguous number '1.234'"),
         ("cell,kind\nc0-0,1\n", "already has the column 'kind'"),
         ("My title\ncell,x\nc0-0,1\n", "put the header on the first line"),
         ("cell,x\nAAAC-1,1\n", "none of its rows names a served cell"),

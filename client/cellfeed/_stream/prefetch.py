@@ -67,6 +67,8 @@ class Prefetch:
         with self._changed:
             self._changed.notify()
         self._cancel()
+        if threading.current_thread().name.startswith("cellfeed-"):
+            return  # The prefetch thread may be waiting for this one.
         self._thread.join()
         self._ready.clear()
         self._error = None

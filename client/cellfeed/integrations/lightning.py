@@ -54,10 +54,15 @@ class RemoteDataModule(LightningDataModule):
             # Lightning counts on from the batches that the old world did. On a new world size or batch size, only
             # a length made for this one epoch lets that count end where the cells do.
             stream.set_epoch(trainer.current_epoch)
-            fitted = trainer.fit_loop.epoch_loop.batch_progress.current.ready + stream.steps_left
-            if fitted and fitted != length:
+            counted = trainer.fit_loop.epoch_loop.batch_progress.current
+            fitted = counted.ready + stream.steps_left
+            if counted.ready and not stream.steps_left:
+                # Lightning clears its count for the next epoch only if the count has reached the length.
+                for name in ("ready", "started", "processed", "completed"):
+                    setattr(counted, name, getattr(counted, name) + length - fitted)
+            elif fitted and fitted != length:
                 length, trainer.reload_dataloaders_every_n_epochs = fitted, 1
-        return _Loader(stream, length)
+        return _Loader(stream, length, stream.sampler if trainer is None else _TrainersEpoch(stream, trainer))
 
     def val_dataloader(self) -> Any:
         return self.streams.get("val", [])
@@ -79,9 +84,19 @@ class RemoteDataModule(LightningDataModule):
             self._resumed = state_dict["train"]
 
 
+class _TrainersEpoch:
+    """The number that Lightning gives a sampler runs ahead of its own epoch after a resume with `max_steps`."""
+
+    def __init__(self, stream: RemoteDataset, trainer: Any) -> None:
+        self._stream, self._trainer = stream, trainer
+
+    def set_epoch(self, epoch: int) -> None:
+        self._stream.set_epoch(self._trainer.current_epoch)
+
+
 class _Loader:
-    def __init__(self, stream: RemoteDataset, length: int) -> None:
-        self.dataset, self._length, self.sampler = stream, length, stream.sampler
+    def __init__(self, stream: RemoteDataset, length: int, sampler: Any) -> None:
+        self.dataset, self._length, self.sampler = stream, length, sampler
 
     def __len__(self) -> int:
         return self._length
@@ -102,8 +117,7 @@ class _EndlessLoader(_Loader):
     """One stream across the trainer's epochs. It claims a length, since without one Lightning reads a batch ahead."""
 
     def __init__(self, stream: RemoteDataset) -> None:
-        super().__init__(stream, _ENDLESS)
-        del self.sampler
+        super().__init__(stream, _ENDLESS, None)
 
     def __iter__(self) -> Iterator[Any]:
         self.dataset.load_state_dict(self.dataset.state_dict())

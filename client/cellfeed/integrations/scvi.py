@@ -56,6 +56,8 @@ class ScviDataModule(RemoteDataModule):
         super().__init__(address, dataset, train=train, val=val, **self._shared)
 
         everything = self.inference_dataloader()
+        if text := [name for name in self._continuous if name in everything.categories]:
+            raise Error(f"{some(text)} holds labels, not numbers; pass it in categorical_covariate_keys")
         self.n_obs, self.n_vars = everything.n_cells, len(everything.genes)
         self.n_train, self.n_val = (self.streams[x].n_cells if x in self.streams else 0 for x in ("train", "val"))
         self.batch_labels, self.label_keys = (self._mappings.get(key or "", [0]) for key in (batch_key, labels_key))

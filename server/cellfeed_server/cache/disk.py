@@ -111,12 +111,10 @@ class Disk:
         with self._tolerant():
             if self.limit - self.used < wanted and time.monotonic() - self._swept_at > 5:
                 self._swept_at, recent = time.monotonic(), time.time() - _IN_USE_SECONDS
-                tracks = list(self._files)
-                known = {segment.file for track in tracks for segment in track.segments}
-                busy = {segment.file for track in tracks if track.users for segment in track.segments}
+                busy = {segment.file for track in list(self._files) if track.users for segment in track.segments}
 
                 def unused(name: str, status: os.stat_result, used: int) -> bool:
-                    idle = name not in busy and (name in known or status.st_mtime < recent)
+                    idle = name not in busy and status.st_mtime < recent
                     return idle and self.limit - used < wanted
 
                 self._sweep(unused)

@@ -147,6 +147,8 @@ class Hold:
 
     def tasks(self) -> Iterator[Task]:
         track = self._track
+        for segment in np.unique(track.page_segment[np.concatenate((self._to_fill[~self._from_disk], self._own))]):
+            track.segments[segment].prepare()
         segments = track.page_segment[self._to_fill]
         # Neighbouring pages are read together, so that a chunk on their edge is decoded once.
         group = (track.page_starts[self._to_fill] - track.segment_starts[segments]) // track.page_rows[segments]

@@ -29,6 +29,7 @@ class Segment:
     row_entries: float = 1.0  # Numbers read for each row.
     chunk_rows: float = 1.0
     aligned: bool = True
+    prepare: Callable[[], None] = field(default=lambda: None)  # Slow work to do before any read, outside the pool.
 
     def paging(self, track_rows: int) -> tuple[int, int]:
         """Rows in a page, and the most rows worth reading at once."""
@@ -38,7 +39,7 @@ class Segment:
         page = min(read, max(track_rows / 256, 16))
         if self.aligned:
             step = int(self.chunk_rows) if self.chunk_rows > 1 else 64 if page >= 64 else 1
-            page = max(1, int(page) // step) * step
+            page = min(max(1, int(page) // step) * step, 2 * _MOST_ENTRIES / entries + 1)
         else:
             # A chunk on a page's edge is decoded for both neighbours, so a page spans many.
             most = max(_MOST_ENTRIES / entries, self.chunk_rows)

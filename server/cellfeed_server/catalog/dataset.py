@@ -219,7 +219,9 @@ class Dataset:
         return self._track(("obsm", name), lambda member: tracks.array_segment(member, name, dtype))
 
     def text_track(self, name: str) -> Track:
-        return self._track(("text", name), lambda member: tracks.text_segment(member, None if name == NAME else name))
+        column = None if name == NAME else name
+        size = 0.0 if ("text", name) in self.tracks else tracks.text_size(self.members, column)
+        return self._track(("text", name), lambda member: tracks.text_segment(member, column, size))
 
     def require_column(self, name: str) -> None:
         if name not in BUILT_IN and name not in self.column_names:

@@ -161,6 +161,8 @@ class Fields:
             if mark not in known:
                 known[mark] = len(known)
                 has = places(self.genes, view.genes.names) >= 0 if view else np.zeros(len(self.genes), np.bool_)
+                if view and self._layer is not None:
+                    has &= places(self.genes, self._dataset.layer(self._layer).axis.names) >= 0
                 prepared.measured.append(np.packbits(has).tobytes())
             prepared.sources.append(member.id)
             prepared.source_axis.append(known[mark])

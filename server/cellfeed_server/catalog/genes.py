@@ -67,4 +67,6 @@ class Axis:
 
     def cut(self, wanted: pa.Array) -> Array | None:
         """For each stored column, its place in `wanted` or -1. None if `wanted` is the stored axis."""
+        if len(self.names) < len(self.stored):
+            return np.where(places(self.stored, self.names) >= 0, places(self.stored, wanted), -1).astype(np.int32)
         return None if wanted.equals(self.stored) else places(self.stored, wanted)

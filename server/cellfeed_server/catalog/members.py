@@ -116,7 +116,9 @@ def _place(spec: SourceSpec) -> str:
 
 def _cache_file(spec: SourceSpec, source: Source, *content: str) -> str:
     return file_name(
-        _place(spec), source.version, repr((spec.layer, spec.genome, spec.attribute, spec.numeric, content))
+        _place(spec),
+        source.version,
+        repr((source.obs.length, spec.layer, spec.genome, spec.attribute, spec.numeric, content)),
     )
 
 

@@ -36,8 +36,9 @@ class ObsFile:
                 data.pop(nameless, None)
             if clash := [name for name in data if name in taken]:
                 raise DataError(f"the dataset already has the column {some(clash)}; rename or remove it in the table")
+            dots = (table.schema.metadata or {}).get(b"delimiter") == b";"
             self._rows = _match(names, sources, members)
-            self._data = data if parquet else {name: typed(name, values) for name, values in data.items()}
+            self._data = data if parquet else {name: typed(name, values, dots) for name, values in data.items()}
             matched = int((self._rows >= 0).sum())
             if not matched:
                 cells = as_text(members[0].column(None, 0, min(2, members[0].n_cells)).array).to_pylist()
@@ -71,7 +72,9 @@ def _name_column(table: pa.Table, key: str | None) -> str:
             "put the header on the first line, and call that column feed_name or name it with obs_key"
         )
     # R and pandas put row numbers in a nameless first column when the names are in another.
-    return next((name for name in found if not _counts_up(table[name])), found[0])
+    headed = [name for name in found if plain_header(name) not in ("", "unnamed:_0", "__index_level_0__")]
+    likely = (name for name in found if plain_header(name) == "feed_name" or not _counts_up(table[name]))
+    return next(likely, (headed or found)[0])
 
 
 def _counts_up(column: pa.ChunkedArray) -> bool:

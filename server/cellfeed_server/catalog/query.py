@@ -53,7 +53,6 @@ class Resolved:
         self.fields = fields.fields
         self.tracks = list(dict.fromkeys(field.track for field in self.fields if field.track is not None))
         self.schema = frames.schema([field.about for field in self.fields], self.paired)
-        self.frame_overhead = self.schema.serialize().size + 1024 + 512 * len(self.schema)
         self.cut = bool(query.genes)
 
         prepared = pb.Prepared(

@@ -54,14 +54,14 @@ def read_sheet(path: str) -> pa.Table:
             if name in columns:
                 raise DataError(f"its header {short(first)} names {name!r} twice; give each column its own name")
             columns[name], filled = column, pc.or_(filled, present)
-    return pa.table(columns).filter(filled)
+    return pa.table(columns, metadata={"delimiter": delimiter}).filter(filled)
 
 
 def _all_match(values: pa.Array, pattern: str) -> bool:
     return bool(pc.all(pc.match_substring_regex(values, pattern)).as_py())
 
 
-def typed(name: str, values: pa.Array) -> pa.Array:
+def typed(name: str, values: pa.Array, dots_may_group: bool = False) -> pa.Array:
     """Text as the numbers or booleans it spells. Leading zeros mark an identifier, which stays text."""
     values = pc.if_else(pc.is_in(values, _MISSING), pa.scalar(None, values.type), values)
     distinct = values.unique().drop_null()
@@ -71,6 +71,12 @@ def typed(name: str, values: pa.Array) -> pa.Array:
         return pc.equal(pc.utf8_lower(values), "true")
     if _all_match(distinct, _WHOLE):
         return pc.utf8_ltrim(values, "+").cast(pa.int64())
+    if (
+        dots_may_group
+        and _all_match(distinct, r"^[-+]?(\d{1,3}|[1-9]\d{0,2}(\.\d{3})+)$")
+        and (dotted := distinct.filter(pc.match_substring(distinct, ".")).to_pylist())
+    ):
+        raise _ambiguous(name, dotted[0])
     if _all_match(distinct, _DECIMAL):
         return values.cast(pa.float64())
     if _all_match(distinct, _SEPARATED) and not _all_match(distinct, r"^[-+\d.eE]+$"):
@@ -79,7 +85,11 @@ def typed(name: str, values: pa.Array) -> pa.Array:
         if _all_match(distinct, r"^[^.]*$") and _all_match(pointed, _DECIMAL) and not could_be_thousands:
             return pc.replace_substring(values, ",", ".").cast(pa.float64())
         odd = distinct.filter(pc.invert(pc.match_substring_regex(distinct, _DECIMAL)))[0].as_py()
-        raise DataError(
-            f"column {name!r} has the ambiguous number {odd!r}; save it like 1234.5, with no thousands separator"
-        )
+        raise _ambiguous(name, odd)
     return values
+
+
+def _ambiguous(name: str, value: str) -> DataError:
+    return DataError(
+        f"column {name!r} has the ambiguous number {value!r}; save it like 1234.5, with commas between fields"
+    )

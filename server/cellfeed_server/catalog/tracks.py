@@ -16,6 +16,18 @@ from cellfeed_server.catalog.genes import Axis
 from cellfeed_server.catalog.members import Member, as_text
 
 _TEXT_ROWS = 4096
+_TEXT_BYTES = 256 << 10
+
+
+def text_size(members: list[Member], name: str | None) -> float:
+    """A text's mean size, from the middles of a few sources."""
+    holders = [member for member in members if member.n_cells and (name is None or name in member.source.obs.columns)]
+    sizes = [0.0]
+    for member in holders[:: max(1, len(holders) // 8)]:
+        middle = member.n_cells // 2
+        texts = as_text(member.column(name, middle, min(middle + 32, member.n_cells)).array)
+        sizes.append(pc.mean(pc.binary_length(texts)).as_py() or 0)
+    return max(sizes) + 1
 
 
 def matrix_segment(member: Member, layer: str, axis: Axis, dtype: np.dtype[Any]) -> Segment:
@@ -28,8 +40,14 @@ def matrix_segment(member: Member, layer: str, axis: Axis, dtype: np.dtype[Any])
             mapping = axis.mapping(genes, matrix.shape[1])
             return packing.pack(matrix.read(rows), matrix.shape[1], mapping, len(axis.stored), dtype)
 
+    def prepare() -> None:
+        with member.reading():
+            matrix.prepare()
+
     file = member.cache_file("matrix", layer, genes.digest, axis.digest, str(dtype))
-    return Segment(member.n_cells, read, file, sample.row_bytes, sample.row_entries, matrix.chunk_rows, matrix.aligned)
+    return Segment(
+        member.n_cells, read, file, sample.row_bytes, sample.row_entries, matrix.chunk_rows, matrix.aligned, prepare
+    )
 
 
 def array_segment(member: Member, name: str, dtype: np.dtype[Any]) -> Segment:
@@ -50,8 +68,9 @@ def array_segment(member: Member, name: str, dtype: np.dtype[Any]) -> Segment:
     )
 
 
-def text_segment(member: Member, name: str | None) -> Segment:
+def text_segment(member: Member, name: str | None, row_bytes: float) -> Segment:
     """A record is empty for a missing value, and else one byte and the text. None stands for the cells' names."""
+    chunk = int(min(_TEXT_ROWS, _TEXT_BYTES / row_bytes + 1))
     get: Callable[[int, int], pa.Array] = (
         (lambda start, stop: as_text(member.column(name, start, stop).array))
         if name is None or name in member.source.obs.columns
@@ -59,13 +78,13 @@ def text_segment(member: Member, name: str | None) -> Segment:
     )
 
     def read(rows: Array) -> Records:
-        parts = np.split(rows, np.flatnonzero(np.diff(rows // _TEXT_ROWS)) + 1)
+        parts = np.split(rows, np.flatnonzero(np.diff(rows // chunk)) + 1)
         texts = pa.concat_arrays([get(int(part[0]), int(part[-1]) + 1).take(part - part[0]) for part in parts])
         mark, nothing = pa.scalar("+", pa.large_string()), pa.scalar("", pa.large_string())
         _, offsets, data = pc.binary_join_element_wise(mark, texts, nothing).fill_null("").buffers()
         return Records(np.frombuffer(offsets, np.int64, len(rows) + 1), np.frombuffer(data or b"", np.uint8))
 
-    return Segment(member.n_cells, read, member.cache_file("text", repr(name)), 64.0, 64.0, _TEXT_ROWS)
+    return Segment(member.n_cells, read, member.cache_file("text", repr(name)), row_bytes, row_bytes, chunk)
 
 
 def texts_of(records: Records) -> pa.Array:

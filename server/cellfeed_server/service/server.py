@@ -142,6 +142,7 @@ class _Server:
             if self._parent is not None and os.getppid() != self._parent:
                 self._stop.set()
             feed.streams.tick()
+            feed.interrupt_outdated()
             quiet_for = 0 if feed.streams.open else quiet_for + 1
             if self._retired:
                 await in_thread(self._free_retired)
@@ -171,7 +172,7 @@ class _Server:
         feed, settings = self._feed, self._config.server
         try:
             feed.tokens = await in_thread(lambda: access.Tokens(settings.token_file))
-            self._interrupt()
+            feed.interrupt_outdated()
         except Error as error:
             log.error("tokens not reloaded", extra={"cause": str(error)})
         config, datasets = await in_thread(self._load), {}
@@ -190,17 +191,8 @@ class _Server:
                 datasets[name] = fresh
         self._retired += [dataset for name, dataset in feed.datasets.items() if datasets.get(name) is not dataset]
         feed.datasets = datasets
-        self._interrupt()
+        feed.interrupt_outdated()
         log.info("reloaded", extra={"datasets": list(datasets), "tokens": len(feed.tokens)})
-
-    def _interrupt(self) -> None:
-        """Makes the streams that a reload affects ask again, and so meet the checks on a new stream."""
-        for stream in self._feed.streams.open:
-            dataset = stream.job.resolved.dataset
-            if self._feed.datasets.get(dataset.name) is not dataset or not self._feed.tokens.allows(
-                stream.token, dataset.name
-            ):
-                stream.interrupted = "the server's datasets or tokens were reloaded"
 
 
 def _log_dataset(dataset: Dataset) -> None:

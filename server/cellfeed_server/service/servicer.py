@@ -132,6 +132,13 @@ class Feed:
 
         return behaviour
 
+    def interrupt_outdated(self) -> None:
+        """Makes the streams that a reload affects ask again, and so meet the checks on a new stream."""
+        for stream in self.streams.open:
+            dataset = stream.job.resolved.dataset
+            if self.datasets.get(dataset.name) is not dataset or not self.tokens.allows(stream.token, dataset.name):
+                stream.interrupted = "the server's datasets or tokens were reloaded"
+
     def _visible(self, call: Call) -> dict[str, Dataset]:
         return {name: dataset for name, dataset in self.datasets.items() if self.tokens.allows(call.token, name)}
 

@@ -74,12 +74,4 @@ class Span:
                 field.fill(rows if field.track is None else records[field.track]) for field in self._resolved.fields
             ]
         batch = pa.RecordBatch.from_arrays(columns, schema=self._resolved.schema)
-        room = batch.get_total_buffer_size() * (2 if zstd else 1) + self._resolved.frame_overhead
-        buffer = np.empty(room, np.uint8)
-        sink = pa.FixedSizeBufferWriter(pa.py_buffer(buffer))
-        frames.write(batch, sink, zstd)
-        return (
-            frames.wrap(buffer[: sink.tell()].data, pb.StreamResponse(through=through, times=times)),
-            through,
-            len(slots),
-        )
+        return frames.wrap(batch, pb.StreamResponse(through=through, times=times), zstd), through, len(slots)

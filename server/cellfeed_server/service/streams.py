@@ -21,7 +21,7 @@ from cellfeed_server.service.stream import Stream
 from cellfeed_server.service.threads import beating, in_thread
 
 log = logging.getLogger("cellfeed")
-_FRAME_BYTES = 1 << 20
+_FRAME_BYTES = 3 << 19
 _FRAME_ROWS = 1 << 14
 _FRAME_COPIES = 4  # Being gathered, being encoded, queued, and inside gRPC.
 _ADMISSION_SECONDS = 20

@@ -71,6 +71,9 @@ class Matrix:
         """The rows, which are ascending, distinct and at least one."""
         raise NotImplementedError
 
+    def prepare(self) -> None:
+        """Does any slow work that the first read would."""
+
     def sample(self, rows: Array) -> Block:
         """Stands for `rows` in the fingerprint, and is cheap."""
         return self.read(rows)

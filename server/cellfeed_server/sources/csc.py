@@ -62,10 +62,14 @@ class CscMatrix(Matrix):
         self._entry = np.dtype([("row", np.int32), ("column", np.int32), ("value", self.dtype)])
         self._copy: tuple[_Scratch, int, Array] | None = None
 
-    def read(self, rows: Array) -> Block:
+    def prepare(self) -> None:
         if self._copy is None:
             with _Scratch.lock:
                 self._copy = self._copy or self._transpose()
+
+    def read(self, rows: Array) -> Block:
+        self.prepare()
+        assert self._copy is not None
         scratch, base, offsets = self._copy
         entries = scratch.read(self._entry, base, *(offsets[edges] for edges in runs(rows)))
         return Block(offsets_of(offsets[rows + 1] - offsets[rows]), entries["column"].copy(), entries["value"].copy())

@@ -22,6 +22,7 @@ Result = TypeVar("Result")
 # TileDB's own budgets are gibibytes a read, and none of them is shared between reads.
 _READS = threading.BoundedSemaphore(4)
 _BUDGETS = {"soma.init_buffer_bytes": str(32 << 20), "sm.mem.total_budget": str(2 << 30)}
+_MERGED_ROWS = 4096
 _STAMPED = re.compile(r"__(\d+)_(\d+)_")
 
 
@@ -51,8 +52,13 @@ class Snapshot(Generic[Handle]):
         self._folder = open_folder(uri.removeprefix("file://"), options)
         self._opener, self._timestamp = opener, timestamp
         self._schemas, self._fragments = self._names("__schema"), self._names("__fragments")
-        self.version = digest(*sorted(self._schemas | self._fragments))
-        self.handle = opener()
+        # Deletes, and whether a fragment is visible yet, are recorded only among the commits.
+        self.version = digest(*sorted(self._schemas | self._fragments | self._names("__commits")))
+        self.handle = handle = opener()
+        self._dense = False in (
+            getattr(handle, "is_sparse", True),
+            getattr(getattr(handle, "schema", None), "sparse", True),
+        )
 
     def _names(self, under: str) -> set[str]:
         names = self._folder.children(under) or self._folder.children()
@@ -64,6 +70,8 @@ class Snapshot(Generic[Handle]):
     def check(self) -> None:
         now = self._names("__fragments")
         merged = [_times(name) for name in now - self._fragments]
+        # A dense fragment keeps no time for each cell, so one that ends after the pin is invisible at it.
+        merged = [times for times in merged if not self._dense or times[1] <= self._timestamp]
         lost = map(_times, self._fragments - now)
         kept = all(any(low <= first and last <= high for low, high in merged) for first, last in lost)
         if not kept or not self._schemas <= self._names("__schema"):
@@ -147,9 +155,10 @@ class TiledMatrix(Matrix):
 
     def read(self, rows: Array) -> Block:
         starts, stops = runs(rows)
-        if len(starts) > 64:
+        if len(starts) > 64 and rows[-1] - rows[0] < 4 * _MERGED_ROWS:
             # Tiles are read whole in any case, and TileDB is slow to test entries against many ranges.
-            apart = np.flatnonzero(starts[1:] // self._tile > (stops[:-1] - 1) // self._tile)
+            band = min(self._tile, _MERGED_ROWS)
+            apart = np.flatnonzero(starts[1:] // band > (stops[:-1] - 1) // band)
             starts, stops = starts[np.r_[0, apart + 1]], stops[np.r_[apart, -1]]
         cell_ids, gene_ids, data = self._fetch(self._cells.at(starts), self._cells.at(stops - 1))
         self._meter.add(self._tile_bytes * len(np.unique(rows // self._tile)))

@@ -87,3 +87,15 @@ def test_stores_are_read_from_s3_and_credentials_stay_on_the_server(tmp_path, s3
         with pytest.raises(cellfeed.Error, match="zarr3-sharded: it was changed") as caught:
             whole(server.address, "glob")
         assert SECRET not in server.log + str(described) + str(caught.value)
+
+
+def test_cells_deleted_from_a_soma_store_make_its_disk_cache_stale(tmp_path):
+    import tiledbsoma
+
+    cells = make_cells(50)
+    with Server(write("soma", cells, tmp_path / "store")["path"], cache_dir=tmp_path / "cache") as server:
+        whole(server.address)
+        with tiledbsoma.Experiment.open(str(tmp_path / "store"), "d") as experiment:
+            experiment.obs_axis_delete(coords=(slice(10, 19),))
+        server.reload()
+        assert assert_rows([whole(server.address)[1]], cells.X[np.r_[:10, 20:50]]) == [list(range(40))]
