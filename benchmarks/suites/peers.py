@@ -58,7 +58,8 @@ def run() -> Figures:
         notes[title]["settings"] = settings = best(name, base, grid)
         peers[title] = trial(*base.args, **base.keywords, **settings)
     for name, path in (("plain", plain), ("gzip", gzip)):
-        grid = [{"workers": workers, "slices": True} for workers in (0, 2)] + [{"workers": 2, "slices": False}]
+        grid = [{"workers": workers, "slices": True} for workers in (0, 2)]
+        grid += [{"workers": workers, "slices": False} for workers in (2, 0, 3)]
         settings = best(f"scdataset-{name}", trial("peer_scdataset", path=path), grid)
         peers[f"scDataset, {name}"] = trial("peer_scdataset", path=path, **settings)
         notes[f"scDataset, {name}"] = {"settings": settings}

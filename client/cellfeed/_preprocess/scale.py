@@ -9,7 +9,7 @@ from cellfeed._stream.sparse import Csr
 from cellfeed_proto.errors import Error
 from cellfeed_proto.native import Array, as_element, kernel, ptr
 
-_TABLE = 24  # Counts below this are nearly all of them, and are looked up.
+_TABLE = 16  # Counts below this are nearly all of them, and are looked up.
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ def scale(matrix: Csr, totals: Array | None, target_sum: float | None, log: bool
 @kernel
 def _scale(indptr: Array, data: Array, factors: Array, log: bool) -> bool:
     """True if any value became zero."""
-    table, places = np.empty(_TABLE, data.dtype), np.empty(256, np.int32)
+    table, codes = np.empty(_TABLE, data.dtype), np.empty(1024, np.uint8)
     zeros = False
     for row in range(len(factors)):
         n, factor, values = indptr[row + 1] - indptr[row], factors[row], ptr(data, indptr[row])
@@ -61,19 +61,15 @@ def _scale(indptr: Array, data: Array, factors: Array, log: bool) -> bool:
         else:
             for count in range(1, _TABLE):
                 table[count] = np.log1p(count * factor)
-            for start in range(0, n, len(places)):
-                part, size = ptr(values, start), min(len(places), n - start)
-                # Without a branch for each value: look all up, and note the others for later.
-                others = 0
+            for start in range(0, n, len(codes)):
+                part, size, code = ptr(values, start), min(len(codes), n - start), ptr(codes, 0)
+                # Finding the small counts is a loop of its own, so that it runs in vector registers.
                 for i in range(size):
-                    value = part[i]
-                    small = np.int32(value if (value >= 1) & (value < _TABLE) else as_element(1, part))
-                    other = as_element(small, part) != value
-                    ptr(places, 0)[others] = i
-                    others += other
-                    part[i] = value if other else ptr(table, 0)[small]
-                for j in range(others):
-                    part[places[j]] = np.log1p(part[places[j]] * factor)
+                    inside = (part[i] >= as_element(1, part)) & (part[i] < as_element(_TABLE, part))
+                    small = np.int32(part[i] if inside else as_element(0, part))
+                    code[i] = np.uint8(small if as_element(small, part) == part[i] else np.int32(0))
+                for i in range(size):
+                    part[i] = ptr(table, 0)[code[i]] if code[i] else np.log1p(part[i] * factor)
         for i in range(n):
-            zeros |= values[i] == 0
+            zeros |= values[i] == as_element(0, values)
     return zeros

@@ -5,7 +5,8 @@ h5py supplies the chunk table once. After that a read is `pread` and a decompres
 
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -122,7 +123,13 @@ class ChunkTable:
         else:
             scratch = np.empty(self.chunks, self.dtype)
             edges = [0, *(np.flatnonzero(np.diff(band)) + 1).tolist(), len(band)]
+            done = np.zeros(len(band), np.bool_)
+            if whole_rows and len(self.filters) == 1 and self.filters != [_SHUFFLE]:
+                done = (high - low == height) & (self.masks.reshape(-1)[band] == 0)
+                self._decode_whole(descriptor, band[done], places[:-1][done], out, meter)
             for a, b in pairwise(edges):
+                if done[a]:
+                    continue
                 target = out[places[a] : places[b]]
                 if whole_rows and len(target) == height:
                     self._decode(descriptor, (band[a], *(0 for _ in self.shape[1:])), target, meter)
@@ -135,6 +142,19 @@ class ChunkTable:
                     part[...] = scratch[(rows, *(slice(size) for size in part.shape[1:]))]
         return out if self.dtype.isnative else out.astype(self.dtype.newbyteorder("="))
 
+    def _decode_whole(self, descriptor: int, bands: Array, places: Array, out: Array, meter: Meter) -> None:
+        """The usual case, with one read for all the chunks and as little Python as can be for each."""
+        sizes = self.sizes.reshape(-1)[bands]
+        edges, size = offsets_of(sizes), self.chunks[0] * out.strides[0]
+        data, target, decode = np.empty(edges[-1], np.uint8), out.reshape(-1).view(np.uint8), _DECODERS[self.filters[0]]
+        if not read_pieces(descriptor, address(data) + edges[:-1], sizes, self.offsets.reshape(-1)[bands]):
+            raise _cut_short()
+        meter.add(len(data))
+        with _decoding():
+            for (start, stop), place in zip(pairwise(edges.tolist()), (places * out.strides[0]).tolist(), strict=True):
+                if len(decode(data[start:stop], target[place : place + size])) != size:
+                    raise ValueError("it is too short")
+
     def _decode(self, descriptor: int, where: tuple[int, ...], out: Array, meter: Meter) -> None:
         if self.offsets[where] < 0:
             out[...] = self.fill
@@ -146,20 +166,26 @@ class ChunkTable:
         applied = [kind for bit, kind in enumerate(self.filters) if not mask >> bit & 1]
         shuffled = _SHUFFLE in applied and self.dtype.itemsize > 1
         decoded = bool(applied) and applied[-1] != _SHUFFLE
-        try:
+        with _decoding():
             if decoded:
                 room = np.empty_like(target) if shuffled else target
                 data = room[: len(_DECODERS[applied[-1]](data, room))]
             if len(data) != len(target):
                 raise ValueError(f"{len(data):,} bytes in place of {len(target):,}")
-        except (RuntimeError, ValueError) as error:
-            raise DataError(f"a chunk cannot be decompressed ({one_line(error)}); the file is corrupt") from None
         if shuffled and self.dtype.itemsize in (2, 4, 8):
             _unshuffle(data, target.view(f"<u{self.dtype.itemsize}"))
         elif shuffled:
             target.reshape(-1, self.dtype.itemsize)[...] = data.reshape(self.dtype.itemsize, -1).T
         elif not decoded:
             target[...] = data
+
+
+@contextmanager
+def _decoding() -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, ValueError) as error:
+        raise DataError(f"a chunk cannot be decompressed ({one_line(error)}); the file is corrupt") from None
 
 
 def _cut_short() -> DataError:
