@@ -10,8 +10,8 @@ from benchmarks.trials import main, memory_mb, timed
 
 
 def run(
-    path: str, server: dict[str, Any] | None = None, order: tuple[Any, ...] = ("Shuffle", 64, 16_384), epochs_before: int = 0,
-    epochs: int = 1, cold: bool = False, most: int | None = None, subset: int = 0, **options: Any,
+    path: str, server: dict[str, Any] | None = None, order: tuple[Any, ...] = ("Shuffle", 64, 16_384),
+    epochs_before: int = 0, epochs: int = 1, cold: bool = False, most: int | None = None, **options: Any,
 ) -> dict[str, float]:  # fmt: skip
     importlib.import_module("torch")
     base = memory_mb(field="VmRSS")
@@ -24,8 +24,6 @@ def run(
     opened = time.perf_counter()
     with cellfeed.local(path, **(server or {})) as local:
         ready, client = time.perf_counter() - opened, cellfeed.connect(local.address)
-        if subset:
-            options["genes"] = client.var()["feed_gene"].to_pylist()[:: 60_530 // subset][:subset]
         options = {"batch_size": 512, "obs": ["cell_type"], **options}
         cells = make(local.address, order=getattr(cellfeed, order[0])(*order[1:]), **options)
         for _ in range(epochs_before):

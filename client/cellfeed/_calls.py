@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
+from pathlib import Path
 from typing import Any, TypeVar
 
 import grpc
@@ -19,6 +20,7 @@ from cellfeed_proto.errors import DataError, Error
 log = logging.getLogger("cellfeed")
 Result = TypeVar("Result")
 _PASSING = {"UNAVAILABLE", "CANCELLED", "DEADLINE_EXCEEDED", "UNKNOWN", "INTERNAL"}
+_GRPC_THREADS = ("grpc", "event_engine", "lifeguard")
 _TLS_FAULTS = ("CERTIFICATE_VERIFY_FAILED", "WRONG_VERSION_NUMBER", "verification check failed", "Peer name")
 
 
@@ -39,6 +41,8 @@ class Call:
 
     gRPC answers keep-alive pings by itself even when the server is stuck, so a watcher also counts silence.
     """
+
+    last_closed = -1.0
 
     def __init__(
         self, connection: Connection, endpoint: Endpoint, method: str, request: Message, streaming: bool = True
@@ -80,6 +84,8 @@ class Call:
                     return next(self._replies, None)
             except grpc.RpcError as error:
                 code, details = error.code().name, error.details() or ""
+                # The error is the call itself. Its traceback is a cycle that would keep gRPC running past a fork.
+                error.__traceback__ = None
             finally:
                 self._waiting_since = None
         if self._closed.is_set():
@@ -110,6 +116,7 @@ class Call:
                 self._channel.close()
             self._channel = self._replies = None
             _OPEN.discard(self)
+            Call.last_closed = time.monotonic()
 
 
 def _close_before_fork() -> None:
@@ -117,6 +124,16 @@ def _close_before_fork() -> None:
     _OPENING.acquire()
     for call in list(_OPEN):
         call.close()
+    # gRPC stops its own threads a moment after its last channel goes. If the program has other channels, they stay.
+    while time.monotonic() < Call.last_closed + 0.25 and _grpc_is_running():
+        time.sleep(0.002)
+
+
+def _grpc_is_running() -> bool:
+    try:
+        return any(name.read_text().startswith(_GRPC_THREADS) for name in Path("/proc/self/task").glob("*/comm"))
+    except OSError:
+        return True
 
 
 _OPEN: set[Call] = set()

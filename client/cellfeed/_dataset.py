@@ -265,9 +265,7 @@ class RemoteDataset(IterableDataset[Any]):
             check.warn(f"dataset {result._name!r} lacks {absent:,} of the record's genes; they are zero")
         for column in result._columns:
             if column.unknown:
-                check.warn(
-                    f"dataset {result._name!r}: {column.name!r} has labels that the record lacks: {short(column.unknown)}"
-                )
+                check.warn(f"dataset {result._name!r}: {column.name!r} has new labels: {short(column.unknown)}")
         return result
 
     def __repr__(self) -> str:
@@ -276,7 +274,8 @@ class RemoteDataset(IterableDataset[Any]):
         columns = ", ".join(
             c.name + (f" ({len(c.categories):,} labels)" if c.categories else "") for c in self._columns
         )
-        head = f"RemoteDataset {self._name!r} at {self._feed.connection}: {self.n_cells:,} cells, {len(self.genes):,} genes"
+        size = f"{self.n_cells:,} cells, {len(self.genes):,} genes"
+        head = f"RemoteDataset {self._name!r} at {self._feed.connection}: {size}"
         return head + options + (f"\n  obs: {columns}" if columns else "")
 
 

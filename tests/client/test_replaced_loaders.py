@@ -28,7 +28,8 @@ def test_a_multi_file_token_stream(tmp_path):
         columns = [Labels("tissue", tissues, missing=0, unknown=0), Labels("feed_source", {"first": 1, "second": 8})]
         stream = RemoteDataset(
             server.address, batch_size=80, layer="raw", order=Shuffle(block_size=1), repeat=True,
-            obs=[*columns, "feed_total", "feed_detected"], preprocess=[Normalize(), Log1p(), GeneTokens(vocab, unknown="drop")],
+            obs=[*columns, "feed_total", "feed_detected"],
+            preprocess=[Normalize(), Log1p(), GeneTokens(vocab, unknown="drop")],
         )  # fmt: skip
         batch, following = islice(stream, 2)
     assert sorted(flat([batch])) == sorted(flat([following])) == list(range(80)) and flat([batch]) != flat([following])

@@ -54,9 +54,9 @@ def test_with_no_server_the_client_gives_up_and_names_the_address():
     address = f"127.0.0.1:{free_port()}"
     assert_one_line(run("ls", address, "--retry-for", "0.2"), address, "0.2 s")
     with socket.create_server(("127.0.0.1", 0)) as mute:
-        for address in (address, f"127.0.0.1:{mute.getsockname()[1]}"):
-            with pytest.raises(cellfeed.Error, match=f"no answer from {address} within 1 s"):
-                cellfeed.RemoteDataset(cellfeed.Connection(address, retry_for=1), batch_size=8)
+        for target in (address, f"127.0.0.1:{mute.getsockname()[1]}"):
+            with pytest.raises(cellfeed.Error, match=f"no answer from {target} within 1 s"):
+                cellfeed.RemoteDataset(cellfeed.Connection(target, retry_for=1), batch_size=8)
 
 
 def test_health_reflection_and_a_clean_stop(atlas):

@@ -98,7 +98,7 @@ def test_a_real_api_server_accepts_the_manifests(tmp_path):
         f"--tls-private-key-file={key}",
         "--service-account-issuer=test",
     ]
-    server += [f"--service-account-key-file={key}", f"--service-account-signing-key-file={key}"]
+    server += [f"--service-account-key-file={tmp_path}/server.pem", f"--service-account-signing-key-file={key}"]
     kubectl = [program("kubectl"), f"--server=https://127.0.0.1:{api}", f"--certificate-authority={tmp_path}/ca.pem"]
     kubectl += ["--token=a-token", f"--cache-dir={tmp_path}/cache"]
     with ExitStack() as stack:
@@ -108,7 +108,7 @@ def test_a_real_api_server_accepts_the_manifests(tmp_path):
             )
             stack.callback(process.kill)
         eventually(
-            lambda: not subprocess.run([*kubectl, "get", "namespace", "default"], capture_output=True).returncode, 90
+            lambda: not subprocess.run([*kubectl, "get", "namespace", "default"], capture_output=True).returncode, 60
         )
         check(*kubectl, "label", "namespace", "default", "pod-security.kubernetes.io/warn=restricted")
         check(*kubectl, "create", "secret", "generic", "cellfeed-tokens", f"--from-file=tokens={tmp_path}/users")

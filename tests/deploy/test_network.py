@@ -16,7 +16,8 @@ TRAINER = """
 import itertools, json, sys, torch, cellfeed
 address, folder, rank = sys.argv[1], sys.argv[2], int(sys.argv[3])
 torch.distributed.init_process_group("gloo", f"file://{folder}/ranks", rank=rank, world_size=2)
-cells = cellfeed.RemoteDataset(cellfeed.Connection(address, tls=f"{folder}/ca.pem"), batch_size=512, repeat=True, layout="dense")
+connection = cellfeed.Connection(address, tls=f"{folder}/ca.pem")
+cells = cellfeed.RemoteDataset(connection, batch_size=512, repeat=True, layout="dense")
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2000, 1))
 seen = []
 for batch in itertools.islice(cells, 200):
@@ -24,9 +25,9 @@ for batch in itertools.islice(cells, 200):
     seen.append([batch["index"].tolist(), batch["X"].double().sum().item()])
     if len(seen) == 3:
         print(flush=True)
-print(json.dumps([seen, cells.stats()["wait_seconds"]]))
 torch.distributed.barrier()
 torch.distributed.destroy_process_group()
+print(json.dumps([seen, cells.stats()["wait_seconds"]]))
 """
 
 
@@ -48,7 +49,7 @@ def test_two_hosts_train_over_tls_with_tokens_through_a_partition(large, tmp_pat
             ]
             trainers[0].stdout.readline()
             network.partition("server", 10)
-            results = [json.loads(trainer.communicate(timeout=100)[0]) for trainer in trainers]
+            results = [json.loads(trainer.communicate(timeout=70)[0]) for trainer in trainers]
     assert max(waited for _, waited in results) > 5
     with Server(large.folder) as server:
         for rank, (seen, _) in enumerate(results):

@@ -55,12 +55,14 @@ class Environment:
 WITHOUT_TORCH = """
 import sys, cellfeed
 from sklearn.linear_model import SGDClassifier
-cells = cellfeed.RemoteDataset(sys.argv[1], batch_size=100, obs=["cell_type"], layout="scipy", preprocess=[cellfeed.Log1p()])
+steps = [cellfeed.Log1p()]
+cells = cellfeed.RemoteDataset(sys.argv[1], batch_size=100, obs=["cell_type"], layout="scipy", preprocess=steps)
 model = SGDClassifier(random_state=0)
 for batch in [*cells, *cells, *cells]:
     model.partial_fit(batch["X"], batch["obs"]["cell_type"], classes=range(len(cells.categories["cell_type"])))
 assert model.score(batch["X"], batch["obs"]["cell_type"]) > 0.4
-for attempt in (lambda: cellfeed.RemoteDataset(sys.argv[1], batch_size=8), lambda: cellfeed.local("."), lambda: cellfeed.RemoteDataModule):
+tensors = lambda: cellfeed.RemoteDataset(sys.argv[1], batch_size=8)
+for attempt in (tensors, lambda: cellfeed.local("."), lambda: cellfeed.RemoteDataModule):
     try:
         attempt()
     except cellfeed.Error as error:

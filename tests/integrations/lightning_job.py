@@ -13,7 +13,13 @@ import cellfeed
 address, folder, stage = sys.argv[1], Path(sys.argv[2]), sys.argv[3]
 OPTIONS = {"batch_size": 20, "layout": "dense", "order": cellfeed.Shuffle(4, 64)}
 LIMITED = {"limit_train_batches": 5, "val_check_interval": 2}
-SCENARIOS = {"module": {}, "limited": LIMITED, "bare": LIMITED, "endless": LIMITED, "counted": {"max_steps": 32}}
+SCENARIOS = {
+    "module": {},
+    "limited": LIMITED,
+    "bare": LIMITED,
+    "endless": LIMITED,
+    "counted": {"max_steps": 32, "max_epochs": -1},
+}
 
 
 class Model(lightning.LightningModule):
@@ -45,9 +51,9 @@ def fit(name, checkpoint=None):
         folder, name + "-end{epoch}", save_top_k=-1, save_on_train_epoch_end=True
     )
     trainer = lightning.Trainer(
-        accelerator="cpu", strategy="ddp", devices=int(sys.argv[4]), max_epochs=4, logger=False, num_sanity_val_steps=0,
+        accelerator="cpu", strategy="ddp", devices=int(sys.argv[4]), logger=False, num_sanity_val_steps=0,
         enable_progress_bar=False, enable_model_summary=False, enable_checkpointing=checkpoint is None,
-        callbacks=[saver] if checkpoint is None else [], **SCENARIOS[name],
+        callbacks=[saver] if checkpoint is None else [], **{"max_epochs": 4, **SCENARIOS[name]},
     )  # fmt: skip
     if name == "bare":
         validation = DataLoader(cellfeed.RemoteDataset(address, **OPTIONS, **val), batch_size=None)

@@ -1,3 +1,5 @@
+from itertools import pairwise
+
 import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -25,7 +27,7 @@ def bounds(deal):
 def test_dealing_follows_the_stated_rule_and_resumes_to_the_same_batches(n, start, batch, world, unit, drop_last):
     deal = Deal((start + n) * unit, start * unit, batch * unit, world, unit, drop_last)
     edges = (start + np.cumsum([0, *stated_sizes(n, batch, world, drop_last)])) * unit
-    assert bounds(deal) == list(zip(edges[:-1], edges[1:], strict=True))
+    assert bounds(deal) == list(pairwise(edges))
     assert deal.has_empty_batch == (0 in np.diff(edges))
     for step in range(deal.steps + 1) if not deal.has_empty_batch else ():
         resumed = Deal(deal.length, deal.position_after(step), batch * unit, world, unit, drop_last)

@@ -51,7 +51,7 @@ def test_a_server_that_comes_back_with_other_data_is_refused(large, atlas):
         server.kill()
         server.paths = [atlas.folder]
         server.start()
-        with pytest.raises(cellfeed.Error, match="dataset 'd': .* changed since"):
+        with pytest.raises(cellfeed.Error, match=r"dataset 'd': .* changed since"):
             assert_rows(batches, large.X)
 
 
@@ -77,7 +77,8 @@ def test_connections_cut_in_mid_frame(large, undisturbed):
 
 TRAINER = """
 import sys, itertools, cellfeed
-batches = iter(cellfeed.RemoteDataset(sys.argv[1], batch_size=512, layout="scipy", order=cellfeed.Shuffle(64, 4096), repeat=True))
+order = cellfeed.Shuffle(64, 4096)
+batches = iter(cellfeed.RemoteDataset(sys.argv[1], batch_size=512, layout="scipy", order=order, repeat=True))
 print(next(batches)["index"].tolist(), flush=True)
 input()
 print([batch["index"].tolist() for batch in itertools.islice(batches, 299)])

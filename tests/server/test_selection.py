@@ -159,7 +159,11 @@ def test_unselected_pages_are_not_read_and_genes_are_cut_on_the_server(tmp_path)
         assert server.counters()["sent_bytes"] - before["sent_bytes"] < before["sent_bytes"] / 5
 
 
-CLEAN = "feed_name,feed_source,call,p,doublet\nc0-1,part0.h5ad,été,0.25,True\nc1-0,part1.h5ad,007,1.5,False\nzz,part1.h5ad,x,2,True\n"
+CLEAN = """feed_name,feed_source,call,p,doublet
+c0-1,part0.h5ad,été,0.25,True
+c1-0,part1.h5ad,007,1.5,False
+zz,part1.h5ad,x,2,True
+"""
 SAVED = {
     "clean.csv": CLEAN.encode(),
     "excel.csv": ("sep=;\n" + CLEAN.replace(",", ";").replace("0.25", "0,25").replace("1.5", "1,5"))

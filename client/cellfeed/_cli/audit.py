@@ -63,7 +63,12 @@ def _audit(
         raise Error(f"--label {some(numbers)} holds no labels; name a text or categorical column")
 
     def open_stream(**options: Any) -> Any:
-        defaults = {"batch_size": batch_size, "rank": 0, "world_size": 1, "split": next(iter(splits.values()), None)}
+        defaults: dict[str, Any] = {
+            "batch_size": batch_size,
+            "rank": 0,
+            "world_size": 1,
+            "split": next(iter(splits.values()), None),
+        }
         # A filter on totals needs the matrix; nothing else here does.
         defaults["layer"] = matrix if re.search("feed_(total|detected)", where or "") else None
         return cellfeed.RemoteDataset(

@@ -12,7 +12,7 @@ from cellfeed._options import Order
 from cellfeed_proto import report
 
 _ADVICE = {
-    "storage": "The server is reading its sources. Run `cellfeed warm`, with --memory or --cache-dir enough to hold them.",
+    "storage": "The server is reading its sources. Run `cellfeed warm`, with a cache that can hold them.",
     "server CPU": "The server is busy building frames. Give it more cores, or add a replica.",
     "network": "The link is the limit, or gRPC at its ends. Try --compression zstd or genes=, or add a replica.",
     "trainer": "This machine cannot unpack any faster in one process. More ranks or DataLoader workers would add up.",

@@ -45,7 +45,8 @@ class RemoteDataModule(LightningDataModule):
         return self.streams[name]
 
     def train_dataloader(self) -> Any:
-        stream, resumed, trainer = self._stream("train"), self._resumed, self.trainer
+        trainer: Any = self.trainer
+        stream, resumed = self._stream("train"), self._resumed
         self._resumed = None
         if stream._repeat:
             return _EndlessLoader(stream)

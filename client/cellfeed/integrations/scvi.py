@@ -28,8 +28,9 @@ class ScviDataModule(RemoteDataModule):
     """
 
     def __init__(
-        self, address: Address, dataset: str | None = None, *, batch_key: str | None = None, labels_key: str | None = None,
-        unlabeled_category: str | None = None, categorical_covariate_keys: Sequence[str] = (),
+        self, address: Address, dataset: str | None = None, *, batch_key: str | None = None,
+        labels_key: str | None = None, unlabeled_category: str | None = None,
+        categorical_covariate_keys: Sequence[str] = (),
         continuous_covariate_keys: Sequence[str] = (), batch_size: int = 128, registry: Mapping[str, Any] | None = None,
         train: Options | None = {}, val: Options | None = None, **shared: Any,  # noqa: B006
     ) -> None:  # fmt: skip
@@ -62,6 +63,7 @@ class ScviDataModule(RemoteDataModule):
         self.n_train, self.n_val = (self.streams[x].n_cells if x in self.streams else 0 for x in ("train", "val"))
         self.batch_labels, self.label_keys = (self._mappings.get(key or "", [0]) for key in (batch_key, labels_key))
         self.n_batch, self.n_labels, self.n_samples = len(self.batch_labels), len(self.label_keys), 1
+        self.n_labels -= self._unlabeled_code >= 0  # `load` sizes scANVI's classifier by this.
         self.n_continuous_cov = len(self._continuous)
         self.n_cats_per_cov = [len(self._mappings[name]) for name in self._categorical] or None
         self.registry = self._registry(everything.genes, shared.get("layer", "X"))
@@ -71,7 +73,7 @@ class ScviDataModule(RemoteDataModule):
         options = {name: self._shared[name] for name in ("where", "rows", "split", "layer") if name in self._shared}
         if "feed_total" not in str(options.get("where")) and "feed_detected" not in str(options.get("where")):
             options["layer"] = None
-        whole = {"batch_size": 1 << 20, "rank": 0, "world_size": 1, "layout": "scipy", "order": Sequential()}
+        whole: Options = {"batch_size": 1 << 20, "rank": 0, "world_size": 1, "layout": "scipy", "order": Sequential()}
         stream = RemoteDataset(self._address, self._dataset, obs=[column], **whole, **options)
         name, batches = getattr(column, "column", column), list(stream)
         values = np.concatenate([batch["obs"][name] for batch in batches])

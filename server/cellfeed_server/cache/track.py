@@ -13,7 +13,7 @@ from cellfeed_server.cache.packing import Records
 from cellfeed_server.cache.page import Page
 from cellfeed_server.sources.base import offsets_of
 
-_READ_ENTRIES = 800_000  # Enough to dwarf the Python around a read; few enough to stay in the processor's cache.
+_READ_ENTRIES = 400_000  # Enough to dwarf the Python around a read; few enough to stay in the processor's cache.
 _MOST_ENTRIES = 8_000_000
 _MOST_ROWS = 1 << 16
 
