@@ -112,11 +112,11 @@ def thin() -> Path:
     return _copies("thin", one, 20)
 
 
-SOMA_FILES = 2
+SOMA_FILES = 1
 
 
 def soma() -> Path:
-    """The first two plates, 50,000 cells, ingested with tiledbsoma's defaults."""
+    """The first plate, 25,000 cells, ingested with tiledbsoma's defaults."""
 
     def fill(folder: Path) -> dict[str, float]:
         import tiledbsoma.io

@@ -95,7 +95,7 @@ def test_a_wheel_from_the_bare_client_to_the_oldest_dependencies(lab, tmp_path):
 
 def test_an_install_from_a_git_url_runs_the_demo(tmp_path):
     env = Environment.new(tmp_path / "env")
-    env.install(f"cellfeed[torch,server] @ git+file://{ROOT}")
+    env.install(f"cellfeed[torch,server] @ git+file://localhost{ROOT}")
     env.assert_demo_learns()
 
 

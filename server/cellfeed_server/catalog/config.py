@@ -120,7 +120,7 @@ def read_config(path: str) -> dict[str, Any]:
             data = tomllib.loads(read_text(path))
         except tomllib.TOMLDecodeError as error:
             raise Error(f"it is not valid TOML: {error}") from None
-        if data.get("version", FORMAT) != FORMAT:
+        if str(data.get("version", FORMAT)) != str(FORMAT):
             raise Error(f"it has version {short(data['version'])}, and this cellfeed reads {FORMAT}; upgrade cellfeed")
     data = _anchored(data, os.path.dirname(os.path.abspath(path)))
     validated(Config, data, path)

@@ -9,7 +9,7 @@ from cellfeed_proto.errors import DataError, nearest, some
 from cellfeed_proto.native import Array
 from cellfeed_server.catalog.genes import places
 from cellfeed_server.catalog.members import Member, as_text
-from cellfeed_server.catalog.sheets import plain_header, read_sheet, typed
+from cellfeed_server.catalog.sheets import plain_header, read_sheet, stray_text, typed
 from cellfeed_server.sources.base import Values, naming
 from cellfeed_server.sources.folders import PinnedFile
 
@@ -48,6 +48,9 @@ class ObsFile:
                 )
         self.columns = list(self._data)
         self.notes = []
+        for name, values in () if parquet else self._data.items():
+            if (stray := stray_text(values)) is not None:
+                self.notes.append(f"{self.name}: column {name!r} is mostly numbers, but {stray!r} makes it labels")
         if matched < len(names):
             self.notes.append(f"{self.name}: {len(names) - matched:,} of its {len(names):,} rows match no cell")
         if matched < len(self._rows):

@@ -11,7 +11,9 @@ import pyarrow.csv as pacsv
 from cellfeed_proto.errors import DataError, one_line, short
 from cellfeed_proto.text import read_text
 
-_MISSING = pa.array(["", "NA", "N/A", "#N/A", "NaN", "nan", "<NA>", "NULL"], pa.large_string())
+_MISSING = pa.array(
+    ["", "NA", "N/A", "n/a", "#N/A", "#DIV/0!", "#VALUE!", "NaN", "nan", "<NA>", "NULL"], pa.large_string()
+)
 _WHOLE = r"^[-+]?(0|[1-9]\d{0,17})$"
 _DECIMAL = r"^[-+]?(((0|[1-9]\d{0,17})(\.\d*)?|\.\d+)([eE][-+]?\d+)?|[iI]nf)$"
 _SEPARATED = r"^[-+]?(\d{1,3}([,.' \x{a0}\x{202f}]\d{3})*|\d+)([.,]\d+)?([eE][-+]?\d+)?$"
@@ -52,7 +54,8 @@ def read_sheet(path: str) -> pa.Table:
         present = pc.not_equal(column, "")
         if name or pc.any(present).as_py():
             if name in columns:
-                raise DataError(f"its header {short(first)} names {name!r} twice; give each column its own name")
+                remedy = "give each column its own name" if name else "put a header of one row on the first line"
+                raise DataError(f"its header {short(first)} names {name!r} twice; {remedy}")
             columns[name], filled = column, pc.or_(filled, present)
     return pa.table(columns, metadata={"delimiter": delimiter}).filter(filled)
 
@@ -87,6 +90,15 @@ def typed(name: str, values: pa.Array, dots_may_group: bool = False) -> pa.Array
         odd = distinct.filter(pc.invert(pc.match_substring_regex(distinct, _DECIMAL)))[0].as_py()
         raise _ambiguous(name, odd)
     return values
+
+
+def stray_text(values: pa.Array) -> str | None:
+    """A value that keeps a column of mostly numbers from being read as numbers."""
+    if not pa.types.is_large_string(values.type):
+        return None
+    values = values.drop_null()
+    others = values.filter(pc.invert(pc.match_substring_regex(values, r"^[-+.\d][-+.\deE]*$")))
+    return others[0].as_py() if 0 < 2 * len(others) < len(values) else None
 
 
 def _ambiguous(name: str, value: str) -> DataError:
