@@ -60,7 +60,7 @@ class Feed:
                 stats.last, stats.waiting_since = time.monotonic(), None
                 stats.waiting += stats.last - started
                 stats.batches += 1
-                stats.cells += len(batch["index"])
+                stats.cells += batch["index"].shape[0]
                 while receiver.warnings:
                     check.warn(receiver.warnings.popleft())
                 batch = self.layout.arrive(batch)

@@ -1,5 +1,8 @@
 """Frames and tables as Arrow IPC, and the StreamResponse around a frame."""
 
+import ctypes
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -14,6 +17,16 @@ _FRAME_TAG = 0x0A
 _PLAIN = pa.ipc.IpcWriteOptions(use_threads=False)
 _ZSTD = pa.ipc.IpcWriteOptions(compression=pa.Codec("zstd", compression_level=1), use_threads=False)
 _READ = pa.ipc.IpcReadOptions(use_threads=False)
+_PYBUF_WRITE = 0x200
+_new_bytes = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t)(
+    ("PyBytes_FromStringAndSize", ctypes.pythonapi)
+)
+_writable = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
+    ("PyMemoryView_FromMemory", ctypes.pythonapi)
+)
+_number_type = functools.cache(pa.from_numpy_dtype)
+
+Filler = Callable[[int], None]
 
 
 def schema(fields: list[pb.Prepared.Field], controls: bool) -> pa.Schema:
@@ -28,6 +41,11 @@ def _arrow_type(field: pb.Prepared.Field) -> pa.DataType:
         return pa.large_string()
     one_number = field.name.startswith(("obs/", "labels/"))
     return pa.from_numpy_dtype(np.dtype(field.dtype)) if one_number else pa.large_binary()
+
+
+def numbers(values: Array) -> pa.Array:
+    """A column over contiguous numbers. `pa.array` is slower, and imports pandas."""
+    return pa.Array.from_buffers(_number_type(values.dtype), len(values), [None, pa.py_buffer(values)], 0)
 
 
 def records(offsets: Array, data: Array) -> pa.Array:
@@ -68,7 +86,7 @@ def read_table(data: bytes) -> pa.Table:
 def read_frame(data: Any, expected: pa.Schema) -> pa.RecordBatch:
     """A frame's record batch, fully validated: reading IPC checks nothing by itself."""
     try:
-        reader = pa.ipc.open_stream(pa.py_buffer(data), options=_READ)
+        reader = pa.ipc.open_stream(pa.BufferReader(data), options=_READ)
         if not reader.schema.equals(expected):
             raise DataError("the server sent a malformed frame: its columns are not the ones prepared")
         batch = reader.read_next_batch()
@@ -85,8 +103,12 @@ class _Pieces(list[Any]):
     write = list.append
 
 
-def wrap(batch: pa.RecordBatch, rest: pb.StreamResponse, zstd: bool) -> bytes:
-    """`rest` with a frame as its first field, serialised with one copy of the rows where protobuf would make four."""
+def wrap(batch: pa.RecordBatch, rest: pb.StreamResponse, zstd: bool, unfilled: Mapping[int, Filler]) -> bytes:
+    """`rest` with a frame as its first field, serialised with one copy of the rows where protobuf would make four.
+
+    `unfilled` maps the address of each buffer that only stands for its bytes to what writes them into the message.
+    It cannot be used with `zstd`.
+    """
     pieces = _Pieces()
     write(batch, pa.PythonFile(pieces, "w"), zstd)
     head, size = bytearray([_FRAME_TAG]), sum(map(len, pieces))
@@ -94,7 +116,22 @@ def wrap(batch: pa.RecordBatch, rest: pb.StreamResponse, zstd: bool) -> bytes:
         head.append(size & 127 | 128)
         size >>= 7
     head.append(size)
-    return b"".join((head, *pieces, rest.SerializeToString()))
+    pieces.insert(0, head)
+    pieces.append(rest.SerializeToString())
+    # gRPC takes only bytes. Python allows new ones to be written to until they are shared.
+    size = sum(map(len, pieces))
+    message, waiting = _new_bytes(None, size), dict(unfilled)
+    start, place = pa.py_buffer(message).address, 0
+    view = _writable(start, size, _PYBUF_WRITE)
+    for piece in pieces:
+        if type(piece) is pa.Buffer and piece.address in waiting:
+            waiting.pop(piece.address)(start + place)
+        else:
+            view[place : place + len(piece)] = memoryview(piece).cast("B")
+        place += len(piece)
+    if waiting:
+        raise RuntimeError("Arrow copied a buffer that was to be filled in later")
+    return message
 
 
 def unwrap(message: bytes) -> tuple[Any, pb.StreamResponse]:

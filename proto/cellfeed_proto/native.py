@@ -9,13 +9,12 @@ from typing import Any, TypeAlias
 
 import numba
 import numpy as np
-from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.cpython.unsafe.numbers import trailing_zeros
 from numba.extending import intrinsic
 
-__all__ = ["Array", "Pointer", "address", "as_element", "at", "copy", "kernel", "ptr", "running_sum", "trailing_zeros"]
+__all__ = ["Array", "Pointer", "address", "as_element", "at", "copy", "kernel", "ptr", "start_of", "trailing_zeros"]
 
 Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 Pointer: TypeAlias = Any
@@ -62,6 +61,16 @@ def ptr(typing: Any, array: Any, index: Any) -> Any:
 
 
 @intrinsic
+def start_of(typing: Any, array: Any) -> Any:
+    """`address`, inside a kernel. The caller keeps the array alive."""
+
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.ptrtoint(context.make_array(array)(context, builder, arguments[0]).data, cgutils.intp_t)
+
+    return types.int64(array), build
+
+
+@intrinsic
 def as_element(typing: Any, value: Any, like: Any) -> Any:
     """`value` cast to the element type of `like`, so that arithmetic with it is not widened to 64 bits."""
 
@@ -73,42 +82,11 @@ def as_element(typing: Any, value: Any, like: Any) -> Any:
 
 @intrinsic
 def copy(typing: Any, target: Any, source: Any, size: Any) -> Any:
-    """memcpy, between addresses."""
+    """memmove, between addresses."""
 
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         to, start = (builder.inttoptr(argument, cgutils.voidptr_t) for argument in arguments[:2])
-        cgutils.raw_memcpy(builder, to, start, arguments[2], 1)
+        cgutils.raw_memmove(builder, to, start, arguments[2], 1)
         return context.get_dummy_value()
 
     return types.void(types.int64, types.int64, types.int64), build
-
-
-@intrinsic
-def _sum_sixteen(typing: Any, values: Any, carry: Any) -> Any:
-    """Replaces 16 int32 by their running sum plus `carry`, in vector registers, and returns the next carry."""
-
-    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        lane = ir.IntType(32)
-        lanes = ir.VectorType(lane, 16)
-        zero = ir.Constant(lanes, [0] * 16)
-        where = builder.bitcast(arguments[0], lanes.as_pointer())
-        sums = builder.load(where, align=1)
-        for step in (1, 2, 4, 8):
-            shifted = builder.shuffle_vector(zero, sums, ir.Constant(lanes, list(range(16 - step, 32 - step))))
-            sums = builder.add(sums, shifted)
-        spread = builder.shuffle_vector(builder.insert_element(zero, arguments[1], lane(0)), zero, zero)
-        builder.store(builder.add(sums, spread), where, align=1)
-        return builder.add(arguments[1], builder.extract_element(sums, lane(15)))
-
-    return types.int32(values, types.int32), build
-
-
-@kernel
-def running_sum(values: Pointer, n: int, start: int) -> None:
-    """Replaces `n` int32 by their running sum plus `start`."""
-    carry = np.int32(start)
-    for block in range(n // 16):
-        carry = _sum_sixteen(ptr(values, block * 16), carry)
-    for i in range(n - n % 16, n):
-        carry = np.int32(carry + values[i])
-        values[i] = carry

@@ -5,50 +5,68 @@ to tune.
 """
 
 import math
-import weakref
 from collections import deque
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from cellfeed_proto.native import Array
+from cellfeed_proto.native import Array, address
 
 _SMALL = 128 << 10
 _SPARE = 12
 _KEPT_BYTES = 48 << 20
 
 
+class Block(NamedTuple):
+    memory: Array
+    start: int
+    size: int
+
+
+class _Loan:
+    """Every view and tensor of an array made from this keeps it alive, so its death means that the block is free."""
+
+    __slots__ = ("__array_interface__", "_block", "_free")
+
+    def __init__(self, block: Block, free: deque[Block], shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
+        self._block, self._free = block, free
+        self.__array_interface__ = {"version": 3, "data": (block.start, False), "shape": shape, "typestr": dtype.str}
+
+    def __del__(self) -> None:
+        self._free.append(self._block)
+
+
 class Buffers:
     """One thread takes; arrays may die in any. Spare blocks outlive a pass, so that the next starts with them."""
 
-    _free: deque[Array] = deque(maxlen=_SPARE)
+    _free: deque[Block] = deque(maxlen=_SPARE)
 
     def __init__(self) -> None:
         self.taken = 0  # Bytes, in all.
 
-    def _spare(self, size: int) -> Array:
+    def _spare(self, size: int) -> Block:
         # The block freed last is the likeliest to be in the processor's cache.
-        with suppress(IndexError):
+        try:
             for _ in range(len(self._free)):
-                if size <= len(block := self._free.pop()) <= 2 * size:
+                if size <= (block := self._free.pop()).size <= 2 * size:
                     return block
                 self._free.appendleft(block)
-        return np.empty(size + size // 8, np.uint8)
+        except IndexError:
+            pass
+        memory = np.empty(size + size // 8, np.uint8)
+        return Block(memory, address(memory), len(memory))
 
     def trim(self) -> None:
         """At the end of a pass, lets go of all but a few small blocks."""
         with suppress(IndexError):
-            while sum(map(len, self._free.copy())) > _KEPT_BYTES:
+            while sum(block.size for block in self._free.copy()) > _KEPT_BYTES:
                 self._free.popleft()
 
     def empty(self, shape: tuple[int, ...], dtype: Any) -> Array:
-        size = math.prod(shape) * np.dtype(dtype).itemsize
+        dtype = np.dtype(dtype)
+        size = math.prod(shape) * dtype.itemsize
         self.taken += size
         if size < _SMALL:
             return np.empty(shape, dtype)
-        block = self._spare(size)
-        # Every view and tensor made from `flat` keeps it alive, so its death means that the block is free.
-        flat = np.frombuffer(block.data, dtype, math.prod(shape))
-        weakref.finalize(flat, self._free.append, block).atexit = False
-        return flat.reshape(shape)
+        return np.asarray(_Loan(self._spare(size), self._free, shape, dtype))

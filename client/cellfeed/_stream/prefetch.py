@@ -4,9 +4,9 @@ import atexit
 import os
 import threading
 import weakref
-from collections import deque
 from collections.abc import Callable, Generator
 from contextlib import closing
+from queue import SimpleQueue
 from typing import Any
 
 from numba.core.compiler_lock import global_compiler_lock
@@ -20,42 +20,38 @@ class Prefetch:
 
     def __init__(self, items: Generator[tuple[Any, int], None, None], depth: int, cancel: Callable[[], None]) -> None:
         self._depth, self._cancel, self._owner = depth, cancel, os.getpid()
-        self._ready: deque[tuple[Any, int]] = deque()
-        self._bytes, self._closed, self._error = 0, False, None
-        self._changed = threading.Condition(threading.Lock())
+        self._ready: SimpleQueue[tuple[Any, int] | BaseException] = SimpleQueue()
+        self._taken: SimpleQueue[int] = SimpleQueue()  # The size of each item that has left `_ready`.
+        self._closed = False
         self._thread = threading.Thread(target=self._run, args=(items,), name="cellfeed-prefetch", daemon=True)
         self._thread.start()
         _LIVE.add(self)
 
     def _run(self, items: Generator[tuple[Any, int], None, None]) -> None:
+        count = size = 0
         try:
             with closing(items):
                 for entry in items:
-                    with self._changed:
-                        self._ready.append(entry)
-                        self._bytes += entry[1]
-                        del entry
-                        self._changed.notify()
-                        while not self._closed and (len(self._ready) >= self._depth or self._bytes > _MOST_BYTES):
-                            self._changed.wait()
-                        if self._closed:
-                            return
+                    count, size = count + 1, size + entry[1]
+                    self._ready.put(entry)
+                    del entry
+                    while not self._closed and (count >= self._depth or size > _MOST_BYTES):
+                        count, size = count - 1, size - self._taken.get()
+                    if self._closed:
+                        return
         except BaseException as error:
-            with self._changed:
-                self._error = error  # type: ignore[assignment]
-                self._changed.notify()
+            self._ready.put(error)
 
     def __next__(self) -> tuple[Any, int]:
         """The caller knows how many items there are. Those made before a failure come before it."""
-        with self._changed:
-            while not self._ready:
-                if self._error is not None:
-                    raise self._error
-                self._changed.wait()
-            entry = self._ready.popleft()
-            self._bytes -= entry[1]
-            self._changed.notify()
-            return entry
+        entry = self._ready.get()
+        if isinstance(entry, BaseException):
+            try:
+                raise entry
+            finally:
+                del entry
+        self._taken.put(entry[1])
+        return entry
 
     def close(self) -> None:
         if os.getpid() != self._owner or self._closed:
@@ -64,14 +60,13 @@ class Prefetch:
         # The garbage collector may end a pass from any thread, this one too.
         if self._thread is threading.current_thread():
             return
-        with self._changed:
-            self._changed.notify()
+        self._taken.put(0)
         self._cancel()
         if threading.current_thread().name.startswith("cellfeed-"):
             return  # The prefetch thread may be waiting for this one.
         self._thread.join()
-        self._ready.clear()
-        self._error = None
+        while not self._ready.empty():
+            self._ready.get()
 
 
 @atexit.register

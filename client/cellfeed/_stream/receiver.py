@@ -71,7 +71,7 @@ class Receiver:
                 pieces.append(part.pieces.popleft())
         rows = Rows.merged(pieces or [self._reader.empty()], len(self._parts) > 1)
         positions = rows.columns["position"]
-        if len(positions) != stop - start or (positions != np.arange(start, stop)).any():
+        if positions.tobytes() != np.arange(start, stop, dtype=np.int64).tobytes():
             raise DataError(
                 f"{self._connection} sent other rows than were asked for; run one version on the same files everywhere"
             )

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from cellfeed_proto import frames
 from cellfeed_proto.errors import DataError
-from cellfeed_proto.native import Array
+from cellfeed_proto.native import Array, kernel
 from cellfeed_proto.v1 import feed_pb2 as pb
 
 ADDRESS, SIZE, MISSING = "address:", "size:", "missing:"
@@ -27,7 +27,10 @@ class Rows(NamedTuple):
     @classmethod
     def merged(cls, pieces: "list[Rows]", by_position: bool) -> "Rows":
         """Always a copy, so no batch shares memory with a frame or with another batch."""
-        columns = {name: np.concatenate([piece.columns[name] for piece in pieces]) for name in pieces[0].columns}
+        if len(pieces) == 1:
+            columns = {name: values.copy() for name, values in pieces[0].columns.items()}
+        else:
+            columns = {name: np.concatenate([piece.columns[name] for piece in pieces]) for name in pieces[0].columns}
         if by_position:
             order = np.argsort(columns["position"], kind="stable")
             columns = {name: values[order] for name, values in columns.items()}
@@ -53,7 +56,7 @@ class FrameReader:
         ]
 
     def empty(self) -> Rows:
-        return self._rows(pa.RecordBatch.from_pylist([], schema=self._schema))
+        return self._rows(pa.RecordBatch.from_arrays([pa.nulls(0, f.type) for f in self._schema], schema=self._schema))
 
     def read(self, frame: Any) -> Rows:
         return self._rows(frames.read_frame(frame, self._schema))
@@ -87,15 +90,25 @@ def _numbers(array: pa.Array, dtype: Any, nullable: bool) -> Array:
         if not nullable:
             raise malformed("a position or index is missing")
         array = array.fill_null(np.dtype(dtype).type(0).item())
-    if dtype == "bool" or not len(array):
+    if not len(array):
+        return np.empty(0, dtype)
+    if dtype == "bool":
         return array.to_numpy(zero_copy_only=False)
     return np.frombuffer(array.buffers()[1], dtype, array.offset + len(array))[array.offset :]
 
 
 def _within(values: Array, least: int, limit: int) -> Array:
-    if len(values) and not least <= int(values.min()) <= int(values.max()) < limit:
+    if not _all_within(values, least, limit):
         raise malformed("a row number or label code is out of range")
     return values
+
+
+@kernel
+def _all_within(values: Array, least: int, limit: int) -> bool:
+    inside = True
+    for value in values:
+        inside &= (least <= value) & (value < limit)
+    return inside
 
 
 def _entries(array: pa.Array, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Array:

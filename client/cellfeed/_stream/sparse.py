@@ -6,9 +6,11 @@ import numpy as np
 
 from cellfeed._stream.buffers import Buffers
 from cellfeed._stream.rows import malformed
+from cellfeed._stream.uncached import fence, stream_columns, stream_copy, stream_halves
 from cellfeed_proto import rows
 from cellfeed_proto.errors import Error
-from cellfeed_proto.native import Array, kernel, ptr
+from cellfeed_proto.lanes import prefetch
+from cellfeed_proto.native import Array, at, kernel, ptr, start_of
 
 
 class Csr(NamedTuple):
@@ -44,7 +46,7 @@ def unpack(addresses: Array, sizes: Array, packed: Any, width: int, dtype: Any, 
     if rows.count_rows(addresses, sizes, indptr):
         shape = (int(indptr[-1]),)
         matrix = Csr(indptr, buffers.empty(shape, np.int32), buffers.empty(shape, dtype))
-        if rows.decode_rows(addresses, sizes, np.empty(0, packed), width, *matrix):
+        if _unpack(addresses, sizes, np.empty(0, packed), width, *matrix, matrix.values.dtype == np.float32):
             return matrix
     raise malformed("a packed row is inconsistent, or has a gene out of range")
 
@@ -70,6 +72,58 @@ def cast(values: Array, dtype: str, what: str) -> Array:
             f"{what} holds {values[wrong][0]}, which overflows or does not fit dtype {dtype}; choose a wider dtype"
         )
     return result
+
+
+@kernel
+def _reset(array: Array, patches: int, count: int, value: int) -> None:
+    for i in range(count):
+        ptr(array, 0)[at(patches, np.uint16)[2 * i]] = value
+
+
+@kernel
+def _unpack(
+    addresses: Array, sizes: Array, like: Array, width: int, indptr: Array, columns: Array, values: Array, single: bool
+) -> bool:
+    """The usual forms go straight to memory, and the others by way of one row's room. `single` is for float32."""
+    longest, item = np.diff(indptr).max() if len(sizes) else 0, values.itemsize
+    row_columns, row_values = np.empty(longest, np.int32), np.empty(longest, values.dtype)
+    steps, large = np.ones(longest, np.int32), np.zeros(longest, np.int32)  # Patched for each row, then reset.
+    for row in range(len(sizes)):
+        if not sizes[row]:
+            continue
+        if row + 1 < len(sizes):
+            prefetch(addresses[row + 1], sizes[row + 1])
+        n, genes, counts = rows.sections(addresses[row], sizes[row], like.itemsize, width)
+        if not n:
+            return False
+        target = start_of(columns) + 4 * indptr[row]
+        prefetch(target + 4 * n, 1)
+        if genes.form == rows.GAPS:
+            if not rows.add_wide_gaps(genes, n, ptr(steps, 0)):
+                return False
+            if stream_columns(target, genes.start, start_of(steps), n) >= width:
+                return False
+            _reset(steps, genes.start + n, genes.extras, 1)
+        elif rows.decode_columns(genes, n, width, ptr(row_columns, 0)):
+            stream_copy(target, start_of(row_columns), 4 * n)
+        else:
+            return False
+
+        target, half = start_of(values) + item * indptr[row], (n + 1) // 2
+        prefetch(target + item * half, 1)
+        prefetch(target + item * n, 1)
+        if counts.form == rows.HALVES and single:
+            if not rows.put_large_values(counts, n, ptr(large, 0)):
+                return False
+            stream_halves(target, counts.start, 0, start_of(large), half)
+            stream_halves(target + 4 * half, counts.start, 4, start_of(large) + 4 * half, n - half)
+            _reset(large, counts.start + half, counts.extras, 0)
+        elif rows.decode_values(counts, n, like, ptr(row_values, 0)):
+            stream_copy(target, start_of(row_values), item * n)
+        else:
+            return False
+    fence()
+    return True
 
 
 @kernel

@@ -4,12 +4,12 @@ from collections.abc import Callable
 
 import numpy as np
 
+from cellfeed_proto.lanes import prefetch
 from cellfeed_proto.native import Array, address, at, copy, kernel
 from cellfeed_server.cache.disk import Disk
 from cellfeed_server.cache.packing import Records
 from cellfeed_server.cache.page import Page
 from cellfeed_server.cache.track import Tally, Track
-from cellfeed_server.sources.base import offsets_of
 
 
 class Damaged(Exception):
@@ -33,18 +33,27 @@ class Held:
         """Finds the rows whose pages are in RAM and pinned. `pages` is -1 for the others."""
         _locate(self.rows, pages, self.track.page_starts, self.track.addresses, self.addresses, self.sizes)
 
+    def fitting(self, slots: Array, size: int) -> int:
+        """How many of the first slots fit in `size` bytes; at least one."""
+        return _fitting(self.sizes, slots, size)
+
     def gather(self, slots: Array) -> Records:
-        offsets = offsets_of(self.sizes[slots])
-        data = np.empty(offsets[-1], np.uint8)
-        sources = self.addresses[slots]
-        _gather(sources, offsets, data)
-        if self.entries is not None and self._disk is not None and not sources.all():
-            places = np.flatnonzero(sources == 0)
+        records = self.room_for(slots)
+        self.copy_to(slots, records.offsets, address(records.data))
+        return records
+
+    def room_for(self, slots: Array) -> Records:
+        """Records of the right sizes, not yet written."""
+        offsets = np.empty(len(slots) + 1, np.int64)
+        return Records(offsets, np.empty(_lay_out(self.sizes, slots, offsets), np.uint8))
+
+    def copy_to(self, slots: Array, offsets: Array, target: int) -> None:
+        if _gather(self.addresses, slots, offsets, target) and self.entries is not None and self._disk is not None:
+            places = np.flatnonzero(self.addresses[slots] == 0)
             places = places[np.argsort(self.rows[slots[places]])]
-            wanted, targets = slots[places], address(data) + offsets[places]
+            wanted, targets = slots[places], target + offsets[places]
             if not self._disk.read_into(self.track, self.rows[wanted], self.entries[wanted], targets).all():
                 raise Damaged
-        return Records(offsets, data)
 
 
 @kernel
@@ -56,7 +65,31 @@ def _locate(rows: Array, pages: Array, starts: Array, bases: Array, addresses: A
 
 
 @kernel
-def _gather(sources: Array, offsets: Array, data: Array) -> None:
-    for i in range(len(sources)):
-        if sources[i]:
-            copy(np.int64(data.ctypes.data) + offsets[i], sources[i], offsets[i + 1] - offsets[i])
+def _fitting(sizes: Array, slots: Array, room: int) -> int:
+    for i in range(len(slots)):
+        room -= sizes[slots[i]]
+        if room < 0:
+            return max(i, 1)
+    return len(slots)
+
+
+@kernel
+def _lay_out(sizes: Array, slots: Array, offsets: Array) -> int:
+    offsets[0] = 0
+    for i in range(len(slots)):
+        offsets[i + 1] = offsets[i] + sizes[slots[i]]
+    return offsets[-1]
+
+
+@kernel
+def _gather(addresses: Array, slots: Array, offsets: Array, target: int) -> bool:
+    """Copies the rows that are in RAM. True if any is not."""
+    absent = False
+    for i in range(len(slots)):
+        if i + 1 < len(slots) and addresses[slots[i + 1]]:
+            prefetch(addresses[slots[i + 1]], offsets[i + 2] - offsets[i + 1])
+        if addresses[slots[i]]:
+            copy(target + offsets[i], addresses[slots[i]], offsets[i + 1] - offsets[i])
+        else:
+            absent = True
+    return absent

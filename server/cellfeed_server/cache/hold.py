@@ -16,6 +16,7 @@ from cellfeed_server.cache.memory import Memory
 from cellfeed_server.cache.packing import Records
 from cellfeed_server.cache.page import Page
 from cellfeed_server.cache.track import Tally, Track
+from cellfeed_server.sources.base import spread
 
 Task = Callable[[], None]
 WINDOW_SHARE = 0.4  # Of the budget, for one window: a stream holds two.
@@ -149,14 +150,15 @@ class Hold:
         track = self._track
         for segment in np.unique(track.page_segment[np.concatenate((self._to_fill[~self._from_disk], self._own))]):
             track.segments[segment].prepare()
-        segments = track.page_segment[self._to_fill]
-        # Neighbouring pages are read together, so that a chunk on their edge is decoded once.
-        group = (track.page_starts[self._to_fill] - track.segment_starts[segments]) // track.page_rows[segments]
-        group //= track.read_rows[segments] // track.page_rows[segments]
-        apart = (np.diff(self._to_fill) != 1) | (np.diff(group) != 0) | (np.diff(segments) != 0)
-        cuts = np.flatnonzero(apart | np.diff(self._from_disk)) + 1
-        for pages in np.split(self._to_fill, cuts) if len(segments) else ():
-            yield partial(self._fill, pages.tolist())
+        for pages in (self._to_fill[self._from_disk], self._to_fill[~self._from_disk]):
+            segments = track.page_segment[pages]
+            # Pages are read several at a time. That spares Python, and a chunk between neighbours is decoded once.
+            group = (np.arange(len(pages)) - np.searchsorted(segments, segments)) // (
+                track.read_rows[segments] // track.page_rows[segments]
+            )
+            cuts = np.flatnonzero((np.diff(group) != 0) | (np.diff(segments) != 0)) + 1
+            for part in np.split(pages, cuts) if len(pages) else ():
+                yield partial(self._fill, part)
 
         slots = self._slots(self._own)
         pages = self._row_pages[slots]
@@ -166,23 +168,28 @@ class Hold:
         for part in np.split(slots, cuts) if len(slots) else ():
             yield partial(self._keep_rows, part)
 
-    def _fill(self, pages: list[int]) -> None:
+    def _fill(self, pages: Array) -> None:
         track, disk = self._track, self._disk
-        if not track.sizes[pages].any() and disk is not None and disk.paused:
-            self._unclaim(pages)
+        if disk is not None and disk.paused and not track.sizes[pages].any():
+            self._unclaim(pages.tolist())
             return
-        segment, first = int(track.page_segment[pages[0]]), int(track.page_starts[pages[0]])
-        rows = np.arange(first, track.page_starts[pages[-1] + 1])
+        segment, firsts, ends = (
+            int(track.page_segment[pages[0]]),
+            track.page_starts[pages],
+            track.page_starts[pages + 1],
+        )
+        rows = spread(firsts, ends)
         records = disk.read(track, rows) if disk is not None else None
-        if records is None:
-            records = track.read(segment, rows)
-            if disk is not None and self._care < Care.READ_ONLY:
-                disk.write(track, segment, first, records)
-        edges = track.page_starts[pages[0] : pages[-1] + 2] - first
-        for page, start, stop in zip(pages, edges, edges[1:], strict=False):
+        save = records is None and self._care < Care.READ_ONLY
+        offsets, data = records or track.read(segment, rows)
+        done = 0
+        for page, first, end in zip(pages.tolist(), firsts.tolist(), ends.tolist(), strict=True):
+            part, done = Records(offsets[done : done + end - first + 1], data), done + end - first
+            if save and disk is not None:
+                disk.write(track, segment, first, part)
             if track.sizes[page]:
-                self._install(page, Page(records.offsets[start : stop + 1], records.data))
-        self._unclaim(pages)
+                self._install(page, Page(*part))
+        self._unclaim(pages.tolist())
 
     def _install(self, number: int, page: Page) -> None:
         track = self._track

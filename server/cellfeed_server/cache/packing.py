@@ -6,9 +6,11 @@ import numpy as np
 
 from cellfeed_proto import rows
 from cellfeed_proto.errors import DataError
-from cellfeed_proto.native import Array, Pointer, address, kernel, ptr, trailing_zeros
-from cellfeed_proto.rows import count, decode, encode
-from cellfeed_server.sources.base import Block
+from cellfeed_proto.native import Array, Pointer, address, as_element, at, kernel, ptr, trailing_zeros
+from cellfeed_proto.rows import HALVES, PLAIN, SMALL, TABLE, Section, count, decode, sections
+from cellfeed_server.cache.encoder import MAX_HEADER, encode, encode_scratch
+from cellfeed_server.sources import tape
+from cellfeed_server.sources.base import Block, TapedBlock
 from cellfeed_server.sources.matrices import as_carrier
 
 _SAME = np.empty(0, np.int32)
@@ -22,26 +24,28 @@ class Records(NamedTuple):
     data: Array
 
 
-def pack(block: Block, n_columns: int, mapping: Array | None, width: int, dtype: Any) -> Records:
+def pack(block: Block | TapedBlock, n_columns: int, mapping: Array | None, width: int, dtype: Any) -> Records:
     """Packs rows with sorted columns, repeats summed and zeros dropped.
 
     `mapping` gives each of the `n_columns` its place among `width`, or -1 to leave it out.
     """
-    values = as_carrier(block.data, dtype)
-    indices = block.indices if block.indices.dtype == np.int32 else block.indices.astype(np.int64, copy=False)
-    sizes = np.diff(block.indptr)
-    if block.indptr[-1] != len(indices) or len(indices) != len(values) or sizes.min(initial=0) < 0:
-        raise DataError("its row offsets do not match its values; it is corrupt")
-    longest, n = int(sizes.max(initial=0)), len(sizes)
-    out = Records(
-        np.empty(n + 1, np.int64), np.empty(len(values) * (4 + values.itemsize) + rows.MAX_HEADER * n, np.uint8)
-    )
-    mapping = _SAME if mapping is None else mapping
-    fault = _pack(block.indptr, indices, values, n_columns, mapping, *_room(longest, width, values.dtype), *out)
+    if isinstance(block, Block):
+        values = as_carrier(block.data, dtype)
+        indices = block.indices if block.indices.dtype == np.int32 else block.indices.astype(np.int64, copy=False)
+        if block.indptr[-1] != len(indices) or len(indices) != len(values) or np.diff(block.indptr).min(initial=0) < 0:
+            raise DataError("its row offsets do not match its values; it is corrupt")
+        block = TapedBlock(block.indptr[:-1], block.indptr[1:], tape.in_memory(indices), tape.in_memory(values))
+    sizes, kind = block.stops - block.starts, block.data.buffer.dtype
+    capacity = int(sizes.sum()) * (4 + kind.itemsize) + MAX_HEADER * len(sizes)
+    out = Records(np.empty(len(sizes) + 1, np.int64), np.empty(capacity, np.uint8))
+    room = _room(int(sizes.max(initial=0)), width, kind)
+    fault = _pack(*block, n_columns, _SAME if mapping is None else mapping, *room, *out)
     if fault == _BAD_INDEX:
         raise DataError(f"a gene index lies outside its {n_columns:,} genes; it is corrupt, so write it again")
     if fault == _OVERFLOW:
-        raise DataError(f"repeated genes sum to more than {values.dtype} holds; store the values in a wider type")
+        raise DataError(f"repeated genes sum to more than {kind} holds; store the values in a wider type")
+    if fault:
+        raise DataError(tape.FAULTS[fault])
     return out
 
 
@@ -62,7 +66,7 @@ def _counts(records: Records) -> tuple[Array, Array, Array]:
 def unpack(records: Records, width: int, dtype: Any) -> Unpacked:
     addresses, sizes, indptr = _counts(records)
     columns, values = np.empty(indptr[-1], np.int32), np.empty(indptr[-1], rows.carrier(dtype))
-    if not rows.decode_rows(addresses, sizes, values, width, indptr, columns, values):
+    if not _decode_rows(addresses, sizes, values, width, indptr, columns, values):
         raise DataError("a cached row is malformed; restart the server")
     return Unpacked(indptr, columns, values)
 
@@ -75,7 +79,7 @@ def totals(records: Records, dtype: Any) -> Array:
     """Each row's sum, in float64."""
     addresses, sizes, _ = _counts(records)
     sums = np.empty(len(sizes))
-    rows.sum_rows(addresses, sizes, np.empty(0, rows.carrier(dtype)), sums)
+    _sum_rows(addresses, sizes, np.empty(0, rows.carrier(dtype)), sums)
     return sums
 
 
@@ -83,7 +87,7 @@ def recut(records: Records, mapping: Array, width: int, dtype: Any) -> Records:
     """Packed rows on other columns. `mapping` is as for `pack`."""
     addresses, sizes, indptr = _counts(records)
     kind, n, longest = rows.carrier(dtype), len(sizes), int(np.diff(indptr).max(initial=0))
-    capacity = min(int(indptr[-1]), n * width) * (4 + kind.itemsize) + rows.MAX_HEADER * n
+    capacity = min(int(indptr[-1]), n * width) * (4 + kind.itemsize) + MAX_HEADER * n
     out = Records(np.empty(n + 1, np.int64), np.empty(capacity, np.uint8))
     if _recut(addresses, sizes, mapping, *_room(longest, width, kind), *out):
         raise DataError(f"repeated genes sum to more than {kind} holds; store the values in a wider type")
@@ -93,16 +97,62 @@ def recut(records: Records, mapping: Array, width: int, dtype: Any) -> Records:
 def _room(longest: int, width: int, dtype: Any) -> tuple[Array, Array, Array, Array, Array]:
     """Working memory: one row's columns and values, a dense row with a bit for each entry, and the encoder's."""
     row = np.empty(longest + 1, np.int32), np.empty(longest + 1, dtype)
-    return *row, np.empty(width, dtype), np.zeros(width // 64 + 1, np.uint64), rows.encode_scratch(longest)
+    return *row, np.empty(width, dtype), np.zeros(width // 64 + 1, np.uint64), encode_scratch(longest)
+
+
+@kernel
+def _decode_rows(
+    addresses: Array, sizes: Array, like: Array, width: int, indptr: Array, columns: Array, values: Array
+) -> bool:
+    for row in range(len(addresses)):
+        start = indptr[row]
+        if sizes[row] and not decode(addresses[row], sizes[row], like, width, ptr(columns, start), ptr(values, start)):
+            return False
+    return True
+
+
+@kernel
+def _sum_values(section: Section, n: int, like: Array) -> float:
+    form, where, extras = section
+    octets, half, small, total = at(where, np.uint8), (n + 1) // 2, np.int64(0), 0.0
+    if form == HALVES:
+        halves, patches = np.int32(0), at(where + half, np.uint16)
+        for i in range(half):
+            halves = np.int32(halves + np.uint8((octets[i] & 15) + (octets[i] >> 4)))
+        for i in range(extras):
+            place = np.int64(patches[2 * i])
+            replaced = np.int64(octets[place % half]) >> 4 * (place // half) & 15
+            small += np.int64(patches[2 * i + 1]) - replaced
+        small += halves
+    elif form == SMALL:
+        for i in range(n):
+            small += np.int64(octets[i])
+        for i in range(extras):
+            total += at(where + n + 4 * extras, like)[i]
+    elif form == TABLE:
+        for i in range(n):
+            total += at(where + n, like)[octets[i]]
+    elif form == PLAIN:
+        for i in range(n):
+            total += at(where, like)[i]
+    return total + small
+
+
+@kernel
+def _sum_rows(addresses: Array, sizes: Array, like: Array, sums: Array) -> None:
+    """Without unpacking. The rows must be as the encoder wrote them."""
+    for row in range(len(addresses)):
+        sums[row] = 0
+        if sizes[row]:
+            n, _, values = sections(addresses[row], sizes[row], like.itemsize, rows.MAX_WIDTH)
+            sums[row] = _sum_values(values, n, like)
 
 
 @kernel
 def _is_tidy(columns: Pointer, values: Pointer, n: int) -> bool:
-    untidy = n > 0 and columns[0] < 0
+    untidy = n > 0 and (columns[0] < 0 or values[0] == 0)
     for i in range(1, n):
-        untidy |= columns[i] <= columns[i - 1]
-    for i in range(n):
-        untidy |= values[i] == 0
+        untidy |= (columns[i] <= columns[i - 1]) | (values[i] == as_element(0, values))
     return not untidy
 
 
@@ -145,15 +195,29 @@ def _tidy(columns: Pointer, values: Pointer, n: int, dense: Pointer, seen: Point
 
 @kernel
 def _pack(
-    indptr: Array, indices: Array, data: Array, n_columns: int, mapping: Array,
+    starts: Array, stops: Array, indices: tape.Tape, data: tape.Tape, n_columns: int, mapping: Array,
     row_columns: Array, row_values: Array, dense: Array, seen: Array, scratch: Array, offsets: Array, out: Array,
 ) -> int:  # fmt: skip
     base, columns, own = np.int64(out.ctypes.data), ptr(row_columns, 0), ptr(row_values, 0)
-    limit = indices.dtype.type(n_columns)
-    offsets[0] = 0
-    for row in range(len(indptr) - 1):
-        n = indptr[row + 1] - indptr[row]
-        stored, values = ptr(indices, indptr[row]), ptr(data, indptr[row])
+    limit, item = indices.buffer.dtype.type(n_columns), data.buffer.itemsize
+    offsets[0] = last = 0
+    for row in range(len(starts)):
+        n = stops[row] - starts[row]
+        if not n:
+            offsets[row + 1] = offsets[row]
+            continue
+        last = max(last, row)  # Of the rows that follow this one in storage.
+        while last + 1 < len(starts) and starts[last + 1] == stops[last]:
+            last += 1
+        first_index = tape.wind(indices, starts[row], stops[row], stops[last])
+        first_value = tape.wind(data, starts[row], stops[row], stops[last])
+        if min(first_index, first_value) < 0:
+            return min(first_index, first_value)
+        stored, values = ptr(indices.buffer, first_index), ptr(data.buffer, first_value)
+        where, work = base + offsets[row], np.int64(scratch.ctypes.data)
+        if not len(mapping) and stored[n - 1] < limit and _is_tidy(stored, values, n):
+            offsets[row + 1] = encode(stored, values, n, item, where, work) - base
+            continue
         outside = False
         for i in range(n):
             columns[i] = stored[i]
@@ -166,9 +230,7 @@ def _pack(
             n, values = _tidy(columns, values, n, ptr(dense, 0), ptr(seen, 0), own), own
             if n < 0:
                 return n
-        offsets[row + 1] = (
-            encode(columns, values, n, data.itemsize, base + offsets[row], np.int64(scratch.ctypes.data)) - base
-        )
+        offsets[row + 1] = encode(columns, values, n, item, where, work) - base
     return 0
 
 

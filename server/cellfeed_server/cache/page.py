@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from cellfeed_proto.native import Array, address
+from cellfeed_proto.native import Array, at, copy, kernel, start_of
 
 
 class Page:
@@ -12,9 +12,15 @@ class Page:
 
     def __init__(self, offsets: Array, data: Array) -> None:
         """Copies the records that `offsets` mark in `data`."""
-        head = 8 * len(offsets)
-        self.buffer = np.empty(head + int(offsets[-1] - offsets[0]), np.uint8)
-        self.offsets = self.buffer[:head].view(np.int64)
-        np.add(offsets, head - offsets[0], out=self.offsets)
-        self.buffer[head:] = data[offsets[0] : offsets[-1]]
-        self.address = address(self.buffer)
+        self.buffer = np.empty(8 * len(offsets) + offsets.item(-1) - offsets.item(0), np.uint8)
+        self.address = _lay_out(offsets, data, self.buffer)
+        self.offsets = np.ndarray(len(offsets), np.int64, self.buffer)
+
+
+@kernel
+def _lay_out(offsets: Array, data: Array, buffer: Array) -> int:
+    head, start = 8 * len(offsets), start_of(buffer)
+    for i in range(len(offsets)):
+        at(start, np.int64)[i] = offsets[i] - offsets[0] + head
+    copy(start + head, start_of(data) + offsets[0], len(buffer) - head)
+    return start

@@ -14,6 +14,7 @@ from cellfeed_server.cache.page import Page
 from cellfeed_server.sources.base import offsets_of
 
 _READ_ENTRIES = 400_000  # Enough to dwarf the Python around a read; few enough to stay in the processor's cache.
+_TAPED_READS = 4
 _MOST_ENTRIES = 8_000_000
 _MOST_ROWS = 1 << 16
 
@@ -30,6 +31,7 @@ class Segment:
     chunk_rows: float = 1.0
     aligned: bool = True
     prepare: Callable[[], None] = field(default=lambda: None)  # Slow work to do before any read, outside the pool.
+    taped: bool = False  # Whether rows are packed as they are read, so that a long read needs little room.
 
     def paging(self, track_rows: int) -> tuple[int, int]:
         """Rows in a page, and the most rows worth reading at once."""
@@ -46,7 +48,7 @@ class Segment:
             read = max(read, min(16 * self.chunk_rows, most))
             page = min(read, max(track_rows / 256, 8 * self.chunk_rows, 16))
         page = min(math.ceil(page), _MOST_ROWS)
-        return page, max(page, int(read))
+        return page, max(page, int(read)) * (_TAPED_READS if self.taped else 1)
 
 
 @dataclass

@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from cellfeed_proto import frames
 from cellfeed_proto.errors import DataError, one_line
 from cellfeed_proto.keyed import digest
 from cellfeed_proto.native import Array
@@ -54,6 +55,8 @@ class Column:
 
     def take(self, rows: Array) -> pa.Array:
         """Codes or numbers, as they go into a frame."""
+        if self.mask is None and self.values.dtype.kind != "b":
+            return frames.numbers(self.values[rows])
         return pa.array(self.values[rows], mask=None if self.mask is None else self.mask[rows])
 
     def decoded(self, rows: Array) -> pa.Array:

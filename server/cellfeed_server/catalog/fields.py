@@ -37,6 +37,10 @@ class Field(NamedTuple):
     nbytes: int = 0
 
 
+def as_stored(records: Records) -> pa.Array:
+    return frames.records(*records)
+
+
 class Fields:
     """`served` is every row that the stream may hold, or None for all."""
 
@@ -94,7 +98,7 @@ class Fields:
         about = pb.Prepared.Field(name=field, dtype=layer.dtype.name, packed=carrier(layer.dtype).name)
         cut, width = layer.axis.cut(self.genes), len(self.genes)
         if cut is None:
-            return Field(about, track, lambda records: frames.records(*records))
+            return Field(about, track, as_stored)
         if not (cut >= 0).any():
             raise Error(f"layer {name!r} has none of the genes of {self._layer!r}; give them one gene_key")
         if summed := repeated(layer.axis.stored.filter(cut >= 0)):
@@ -105,7 +109,7 @@ class Fields:
         dtype, shape = self._dataset.array_type(name)
         about = pb.Prepared.Field(name=f"obsm/{name}", dtype=dtype.name, shape=shape)
         track = self._present(f"obsm {name!r}", self._dataset.array_track(name))
-        return Field(about, track, lambda records: frames.records(*records))
+        return Field(about, track, as_stored)
 
     def _column(self, name: str) -> Field:
         about = pb.Prepared.Field(name=f"obs/{name}")

@@ -12,7 +12,7 @@ from cellfeed_proto.report import size_text
 from cellfeed_proto.v1 import feed_pb2 as pb
 from cellfeed_server.cache.hold import WINDOW_SHARE
 from cellfeed_server.catalog.dataset import Dataset, Work
-from cellfeed_server.catalog.fields import Fields
+from cellfeed_server.catalog.fields import Fields, as_stored
 from cellfeed_server.catalog.orders import Planner, span_size
 from cellfeed_server.catalog.selection import select
 
@@ -52,6 +52,8 @@ class Resolved:
         fields = Fields(dataset, query, layer, served, work)
         self.fields = fields.fields
         self.tracks = list(dict.fromkeys(field.track for field in self.fields if field.track is not None))
+        # The tracks whose records go into a frame once, and are not looked at.
+        self.verbatim = {t for t in self.tracks if [f.fill for f in self.fields if f.track is t] == [as_stored]}
         self.schema = frames.schema([field.about for field in self.fields], self.paired)
         self.cut = bool(query.genes)
 

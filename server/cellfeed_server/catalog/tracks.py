@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from cellfeed_proto.native import Array
+from cellfeed_proto.rows import carrier
 from cellfeed_server.cache import packing
 from cellfeed_server.cache.packing import Records
 from cellfeed_server.cache.track import Segment
@@ -34,20 +36,20 @@ def matrix_segment(member: Member, layer: str, axis: Axis, dtype: np.dtype[Any])
     if layer not in member.views:
         return Segment(member.n_cells, None)
     matrix, _, genes, sample = member.views[layer]
+    taped = matrix.taped and matrix.dtype == carrier(dtype)  # Widening to the dataset's type takes a whole block.
 
     def read(rows: Array) -> Records:
-        with member.reading():
+        with member.reading(), matrix.reading(rows) if taped else nullcontext(matrix.read(rows)) as block:
             mapping = axis.mapping(genes, matrix.shape[1])
-            return packing.pack(matrix.read(rows), matrix.shape[1], mapping, len(axis.stored), dtype)
+            return packing.pack(block, matrix.shape[1], mapping, len(axis.stored), dtype)
 
     def prepare() -> None:
         with member.reading():
             matrix.prepare()
 
     file = member.cache_file("matrix", layer, genes.digest, axis.digest, str(dtype))
-    return Segment(
-        member.n_cells, read, file, sample.row_bytes, sample.row_entries, matrix.chunk_rows, matrix.aligned, prepare
-    )
+    sizes = sample.row_bytes, sample.row_entries, matrix.chunk_rows
+    return Segment(member.n_cells, read, file, *sizes, matrix.aligned, prepare, taped)
 
 
 def array_segment(member: Member, name: str, dtype: np.dtype[Any]) -> Segment:

@@ -1,18 +1,21 @@
 """A span: a stretch of an epoch whose rows are ready, from which any rank's frames can be cut. Every call blocks."""
 
 import threading
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
 
 from cellfeed_proto import frames
-from cellfeed_proto.native import Array
+from cellfeed_proto.native import Array, address
 from cellfeed_proto.v1 import feed_pb2 as pb
 from cellfeed_server.cache.held import Held
 from cellfeed_server.cache.hold import Care, NoRoom
 from cellfeed_server.cache.track import Tally, Track
 from cellfeed_server.catalog.query import Resolved
 from cellfeed_server.catalog.replicas import falls_to
+
+_LARGE = 64 << 10  # Rows of this many bytes are copied straight into the message.
 
 
 class Span:
@@ -60,18 +63,22 @@ class Span:
             positions, slots = positions[mine], found[mine]
         if not len(slots):
             return pb.StreamResponse(through=through, times=times).SerializeToString(), through, 0
-        sizes = sum((held.sizes[slots] for held in self._held.values()), np.zeros(1, np.int64))
-        if sizes.sum() > most_bytes:
-            kept = max(1, int(np.searchsorted(np.cumsum(sizes), most_bytes)))
+        kept = min((held.fitting(slots, most_bytes) for held in self._held.values()), default=len(slots))
+        if kept < len(slots):
             positions, slots, through = positions[:kept], slots[:kept], int(positions[kept - 1]) + 1
 
-        columns = [pa.array(positions)]
+        columns, unfilled = [frames.numbers(positions)], {}
         for role, all_rows in enumerate(self._rows):
-            rows = all_rows[slots]
-            records = {track: held.gather(slots + role * len(all_rows)) for track, held in self._held.items()}
-            columns.append(pa.array(rows))
+            rows, places, records = all_rows[slots], slots + role * len(all_rows) if role else slots, {}
+            for track, held in self._held.items():
+                records[track] = offsets, data = held.room_for(places)
+                if len(data) >= _LARGE and not zstd and track in self._resolved.verbatim:
+                    unfilled[address(data)] = partial(held.copy_to, places, offsets)
+                else:
+                    held.copy_to(places, offsets, address(data))
+            columns.append(frames.numbers(rows))
             columns += [
                 field.fill(rows if field.track is None else records[field.track]) for field in self._resolved.fields
             ]
         batch = pa.RecordBatch.from_arrays(columns, schema=self._resolved.schema)
-        return frames.wrap(batch, pb.StreamResponse(through=through, times=times), zstd), through, len(slots)
+        return frames.wrap(batch, pb.StreamResponse(through=through, times=times), zstd, unfilled), through, len(slots)

@@ -21,7 +21,9 @@ from cellfeed_server.service.stream import Stream
 from cellfeed_server.service.threads import beating, in_thread
 
 log = logging.getLogger("cellfeed")
-_FRAME_BYTES = 3 << 19
+import os
+
+_FRAME_BYTES = int(os.environ.get("FB", 1536)) << 10
 _FRAME_ROWS = 1 << 14
 _FRAME_COPIES = 4  # Being gathered, being encoded, queued, and inside gRPC.
 _ADMISSION_SECONDS = 20

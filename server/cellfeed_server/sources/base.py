@@ -12,6 +12,7 @@ import pyarrow as pa
 
 from cellfeed_proto.errors import DataError, Error, one_line
 from cellfeed_proto.native import Array
+from cellfeed_server.sources.tape import Tape
 
 
 class Meter:
@@ -34,6 +35,15 @@ class Block(NamedTuple):
     data: Array
 
 
+class TapedBlock(NamedTuple):
+    """A `Block` that is still to be read. Row i is entries `starts[i]` to `stops[i]` of both tapes."""
+
+    starts: Array
+    stops: Array
+    indices: Tape
+    data: Tape
+
+
 class Stored:
     """An array read along its first axis."""
 
@@ -41,7 +51,12 @@ class Stored:
     dtype: np.dtype[Any]
     chunk: int = 1  # Entries that can only be read together.
     fast: bool = False
+    taped: bool = False  # Whether `tape` is worth trying.
     storage: str = ""
+
+    def tape(self, longest: int) -> AbstractContextManager[Tape | None]:
+        """The array in a form that kernels read, up to `longest` entries at a time; None if it has none."""
+        return nullcontext()
 
     def read(self, starts: Array, stops: Array) -> Array:
         """The ascending, disjoint, non-empty ranges end to end, contiguous and in native byte order."""
@@ -65,7 +80,12 @@ class Matrix:
     chunk_rows: float = 1.0  # Rows that can only be read together, on average.
     aligned: bool = True  # Whether chunks begin where rows do.
     fast: bool = False
+    taped: bool = False  # Whether `reading` can be expected to give a `TapedBlock`.
     storage: str = ""
+
+    def reading(self, rows: Array) -> AbstractContextManager[Block | TapedBlock]:
+        """`read`, but free to leave the reading to whoever takes the rows inside the block."""
+        return nullcontext(self.read(rows))
 
     def read(self, rows: Array) -> Block:
         """The rows, which are ascending, distinct and at least one."""

@@ -6,8 +6,9 @@ h5py supplies the chunk table once. After that a read is `pread` and a decompres
 import math
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
@@ -16,8 +17,9 @@ import imagecodecs
 import numpy as np
 
 from cellfeed_proto.errors import DataError, one_line
-from cellfeed_proto.native import Array, address, as_element, kernel, ptr
+from cellfeed_proto.native import Array, address, kernel, ptr
 from cellfeed_server.posix import read_pieces
+from cellfeed_server.sources import tape
 from cellfeed_server.sources.base import Meter, offsets_of, spread
 
 _SHUFFLE = 2
@@ -52,6 +54,14 @@ def understood(dataset: Any, filters: list[int]) -> bool:
     # HDF5 lists wrong coordinates for chunks when the only unlimited axis is not the first.
     unlimited = [axis for axis, size in enumerate(dataset.maxshape) if size is None]
     return not (len(unlimited) == 1 and unlimited[0] > 0)
+
+
+def fits_a_tape(dataset: Any, filters: list[int]) -> bool:
+    """Whether a dataset of plain numbers is, as far as its header shows, one that a kernel can read by itself."""
+    if len(dataset.shape) != 1 or not dataset.dtype.isnative or dataset.dtype.itemsize < 4:
+        return False
+    inflatable = filters in ([1], [_SHUFFLE, 1]) and dataset.chunks[0] <= tape.TALLEST
+    return not filters or (inflatable and tape.libdeflate() is not None)
 
 
 @dataclass(frozen=True)
@@ -99,6 +109,16 @@ class ChunkTable:
         fill = np.zeros((), dtype) if dtype.names else dataset.fillvalue
         return cls(shape, dtype, chunks, filters, fill, *columns)
 
+    @cached_property
+    def regular(self) -> bool:
+        """Whether every chunk was written, through every filter."""
+        return bool((self.offsets >= 0).all() and not self.masks.any())
+
+    def mounted(self, descriptor: int, longest: int) -> AbstractContextManager[tape.Tape]:
+        """For a regular table of a dataset that fits a tape."""
+        filters = bool(self.filters), _SHUFFLE in self.filters
+        return tape.mounted(descriptor, self.dtype, self.chunks[0], self.offsets, self.sizes, *filters, longest)
+
     def read(self, descriptor: int, starts: Array, stops: Array, meter: Meter) -> Array:
         """`Stored.read`."""
         height = self.chunks[0]
@@ -118,7 +138,7 @@ class ChunkTable:
                 out[...] = self.fill
             pieces = (address(out) + places[:-1] * row, (high - low) * row, offsets + low * row)
             if not read_pieces(descriptor, *(column[written] for column in pieces)):
-                raise _cut_short()
+                raise DataError(tape.FAULTS[tape.CUT_SHORT])
             meter.add(pieces[1][written].sum())
         else:
             scratch = np.empty(self.chunks, self.dtype)
@@ -148,7 +168,7 @@ class ChunkTable:
         edges, size = offsets_of(sizes), self.chunks[0] * out.strides[0]
         data, target, decode = np.empty(edges[-1], np.uint8), out.reshape(-1).view(np.uint8), _DECODERS[self.filters[0]]
         if not read_pieces(descriptor, address(data) + edges[:-1], sizes, self.offsets.reshape(-1)[bands]):
-            raise _cut_short()
+            raise DataError(tape.FAULTS[tape.CUT_SHORT])
         meter.add(len(data))
         with _decoding():
             for (start, stop), place in zip(pairwise(edges.tolist()), (places * out.strides[0]).tolist(), strict=True):
@@ -188,26 +208,16 @@ def _decoding() -> Iterator[None]:
         raise DataError(f"a chunk cannot be decompressed ({one_line(error)}); the file is corrupt") from None
 
 
-def _cut_short() -> DataError:
-    return DataError("the file ends before its data does; it is truncated, so copy or write it again")
-
-
 def _bytes_at(descriptor: int, offset: int, size: int) -> Array:
     data = np.empty(size, np.uint8)
     if os.preadv(descriptor, [data.data], offset) != size:
-        raise _cut_short()
+        raise DataError(tape.FAULTS[tape.CUT_SHORT])
     return data
 
 
 @kernel
 def _unshuffle(planes: Array, out: Array) -> None:
-    words, n = ptr(out, 0), len(out)
-    for i in range(n):
-        words[i] = planes[i]
-    for plane in range(1, out.itemsize):
-        octets = ptr(planes, plane * n)
-        for i in range(n):
-            words[i] |= as_element(np.uint64(octets[i]) << np.uint64(8 * plane), words)
+    tape.unshuffle(ptr(planes, 0), ptr(out, 0), len(out), out.itemsize)
 
 
 def plain_numbers(dataset: Any) -> bool:

@@ -17,6 +17,7 @@ from cellfeed_proto.native import Array
 from cellfeed_server.sources import direct, heap
 from cellfeed_server.sources.base import Meter, Stored, read_by_slices
 from cellfeed_server.sources.folders import PinnedFile
+from cellfeed_server.sources.tape import BYTES_READ, Tape
 from cellfeed_server.sources.tree import Node, text, to_arrow
 
 _MANY_STRINGS = 2_000
@@ -152,6 +153,7 @@ class HdfArray(Stored):
         self.shape, self.dtype = (*node.shape, *entry.shape), entry.base.newbyteorder("=")
         filters, chunks = direct.filter_ids(dataset), dataset.chunks
         self.fast = field is None and direct.plain_numbers(dataset) and direct.understood(dataset, filters)
+        self.taped = self.fast and direct.fits_a_tape(dataset, filters)
         self.storage = "+".join(direct.FILTER_NAMES.get(kind, f"filter {kind}") for kind in filters) or "plain"
         if chunks and (filters or chunks[1:] != node.shape[1:]):
             self.chunk = chunks[0]
@@ -161,6 +163,15 @@ class HdfArray(Stored):
         with self._file.open() as root, self._file.descriptor() as descriptor:
             dataset = _dataset(root, self._path)
             return direct.ChunkTable.of(dataset, dataset.dtype, descriptor)
+
+    @contextmanager
+    def tape(self, longest: int) -> Iterator[Tape | None]:
+        if self._table is None or not self._table.regular:
+            yield None
+            return
+        with self._file.descriptor() as descriptor, self._table.mounted(descriptor, longest) as mounted:
+            yield mounted
+        self._file.meter.add(mounted.state[BYTES_READ])
 
     def read(self, starts: Array, stops: Array) -> Array:
         if self.fast and self._table is not None:

@@ -1,5 +1,7 @@
 """Matrices over stored arrays: CSR, dense, and entries in any order."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
@@ -8,7 +10,7 @@ import numpy as np
 from cellfeed_proto.errors import DataError
 from cellfeed_proto.native import Array, kernel
 from cellfeed_proto.rows import MAX_WIDTH, carrier
-from cellfeed_server.sources.base import Block, Matrix, Stored, offsets_of, runs, spread
+from cellfeed_server.sources.base import Block, Matrix, Stored, TapedBlock, offsets_of, runs, spread
 
 _SCAN = 1 << 22
 _DENSE_BYTES = 8 << 20
@@ -69,6 +71,7 @@ class CsrMatrix(Matrix):
         chunk = max(indices.chunk, data.chunk)
         self.chunk_rows = max(1.0, min(chunk * self.shape[0] / max(self.stored, 1), self.shape[0])) if chunk > 1 else 1
         self.fast, self.storage = indices.fast and data.fast, f"csr, {data.storage}"
+        self.taped = indices.taped and data.taped and indices.dtype.kind == "i" and carrier(self.dtype) == self.dtype
 
     @cached_property
     def _offsets(self) -> Array:
@@ -77,6 +80,17 @@ class CsrMatrix(Matrix):
 
     def read(self, rows: Array) -> Block:
         return self._block(rows, self._offsets)
+
+    @contextmanager
+    def reading(self, rows: Array) -> Iterator[Block | TapedBlock]:
+        if self.taped:
+            starts, stops = self._offsets[rows].astype(np.int64), self._offsets[rows + 1].astype(np.int64)
+            longest = int((stops - starts).max())
+            with self._indices.tape(longest) as indices, self._data.tape(longest) as data:
+                if indices is not None and data is not None:
+                    yield TapedBlock(starts, stops, indices, data)
+                    return
+        yield self.read(rows)
 
     def sample(self, rows: Array) -> Block:
         # Offsets are kept only for layers that are streamed.

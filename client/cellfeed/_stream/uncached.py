@@ -1,0 +1,116 @@
+"""Writes that go around the processor's caches. End a series of them with `fence`.
+
+A batch is larger than the caches, so an ordinary write first reads the memory that it overwrites, at three times the
+cost. Only whole, aligned lines of 64 bytes can skip that; the ends of each run are written in the ordinary way.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from cellfeed_proto.lanes import INT, INTS, lane_sums, spread
+from cellfeed_proto.native import at, copy, kernel
+
+_OCTETS = ir.VectorType(ir.IntType(8), 16)
+
+
+def _load(builder: Any, where: Any, kind: Any) -> Any:
+    return builder.load(builder.inttoptr(where, kind.as_pointer()), align=1)
+
+
+def _store(builder: Any, where: Any, line: Any) -> None:
+    store = builder.store(line, builder.inttoptr(where, line.type.as_pointer()), align=64)
+    store.set_metadata("nontemporal", builder.module.add_metadata([INT(1)]))
+
+
+def _build(result: Any, n_arguments: int, body: Callable[..., Any]) -> tuple[Any, Callable[..., Any]]:
+    """An intrinsic of int64 arguments."""
+
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        value = body(builder, *arguments)
+        return context.get_dummy_value() if result is types.void else value
+
+    return result(*[types.int64] * n_arguments), build
+
+
+@intrinsic
+def fence(typing: Any) -> Any:
+    """Makes the writes visible to other threads."""
+    return _build(types.void, 0, lambda builder: builder.fence("seq_cst"))
+
+
+@intrinsic
+def _copy_line(typing: Any, target: Any, source: Any) -> Any:
+    return _build(types.void, 2, lambda builder, to, start: _store(builder, to, _load(builder, start, INTS)))
+
+
+@kernel
+def stream_copy(target: int, source: int, size: int) -> None:
+    head = min(-target & 63, size)
+    tail = size - (size - head) % 64
+    for offset in range(head, tail, 64):
+        _copy_line(target + offset, source + offset)
+    copy(target, source, head)
+    copy(target + tail, source + tail, size - tail)
+
+
+@intrinsic
+def _column_lines(typing: Any, target: Any, gaps: Any, steps: Any, lines: Any, before: Any) -> Any:
+    def body(builder: Any, target: Any, gaps: Any, steps: Any, lines: Any, before: Any) -> Any:
+        carry = cgutils.alloca_once_value(builder, spread(builder, builder.trunc(before, INT)))
+        with cgutils.for_range(builder, lines) as loop:
+            narrow, wide = (builder.mul(loop.index, lines.type(size)) for size in (16, 64))
+            octets = builder.zext(_load(builder, builder.add(gaps, narrow), _OCTETS), INTS)
+            sums = lane_sums(builder, builder.add(octets, _load(builder, builder.add(steps, wide), INTS)))
+            columns = builder.add(sums, builder.load(carry))
+            _store(builder, builder.add(target, wide), columns)
+            builder.store(builder.shuffle_vector(columns, columns, INTS([15] * 16)), carry)
+        return builder.sext(builder.extract_element(builder.load(carry), INT(0)), lines.type)
+
+    return _build(types.int64, 5, body)
+
+
+@kernel
+def stream_columns(target: int, gaps: int, steps: int, n: int) -> int:
+    """Writes as int32 the running sum, from -1, of `n` bytes and int32 steps. Gives the last."""
+    head = min(-target >> 2 & 15, n)
+    tail, column = n - (n - head) % 16, -1
+    for i in range(head):
+        column += np.int64(at(gaps, np.uint8)[i]) + at(steps, np.int32)[i]
+        at(target, np.int32)[i] = column
+    column = _column_lines(target + 4 * head, gaps + head, steps + 4 * head, (tail - head) // 16, column)
+    for i in range(tail, n):
+        column += np.int64(at(gaps, np.uint8)[i]) + at(steps, np.int32)[i]
+        at(target, np.int32)[i] = column
+    return column
+
+
+@intrinsic
+def _halves_line(typing: Any, target: Any, octets: Any, shift: Any, large: Any) -> Any:
+    def body(builder: Any, target: Any, octets: Any, shift: Any, large: Any) -> None:
+        whole = builder.zext(_load(builder, octets, _OCTETS), INTS)
+        small = builder.and_(builder.lshr(whole, spread(builder, builder.trunc(shift, INT))), INTS([15] * 16))
+        patch = _load(builder, large, INTS)
+        values = builder.select(builder.icmp_signed("!=", patch, INTS(None)), patch, small)
+        _store(builder, target, builder.sitofp(values, ir.VectorType(ir.FloatType(), 16)))
+
+    return _build(types.void, 4, body)
+
+
+@kernel
+def stream_halves(target: int, octets: int, shift: int, large: int, n: int) -> None:
+    """Writes as float32 the four bits at `shift` in each of `n` bytes, or the int32 in `large` where that is not 0."""
+    head = min(-target >> 2 & 15, n)
+    tail = n - (n - head) % 16
+    for line in range((tail - head) // 16):
+        i = head + 16 * line
+        _halves_line(target + 4 * i, octets + i, shift, large + 4 * i)
+    for start, stop in ((0, head), (tail, n)):
+        for i in range(start, stop):
+            patch = np.int64(at(large, np.int32)[i])
+            at(target, np.float32)[i] = patch if patch else np.int64(at(octets, np.uint8)[i]) >> shift & 15
