@@ -47,7 +47,7 @@ def entries() -> int:
 
 def packed_bytes() -> int:
     """Near enough to size budgets by."""
-    return int(entries() * 2.06)
+    return int(entries() * 1.58)
 
 
 def _rewritten(name: str, change: Callable[[Any], None], **options: Any) -> Path:

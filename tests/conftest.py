@@ -55,7 +55,8 @@ def large(tmp_path_factory):
     """40,000 cells in four files: more than gRPC's buffers hold, so a stream can be caught in the middle."""
     folder = tmp_path_factory.mktemp("large")
     x = write_files(folder, [10_000] * 4, genes=2_000, density=0.25).X
-    return SimpleNamespace(folder=folder, X=x, n=40_000, stored=8 * x.nnz, packed=int(2.06 * x.nnz))
+    packed = int(1.5 * x.nnz + 4 * (x.data > 15).sum() + 14 * 40_000)  # As docs/protocol.md lays rows out.
+    return SimpleNamespace(folder=folder, X=x, n=40_000, stored=8 * x.nnz, packed=packed)
 
 
 @pytest.fixture(scope="session")

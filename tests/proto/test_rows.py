@@ -15,6 +15,10 @@ from cellfeed_server.synthetic import plate
 
 VALUES = {
     "counts": lambda random, n: np.floor(random.pareto(0.8, n) + 1).clip(max=2**24),
+    "low counts": lambda random, n: np.where(
+        random.random(n) < 0.03, random.choice([16, 255, 256, 65_535], n), random.integers(1, 16, n)
+    ),
+    "low counts but one": lambda random, n: np.r_[random.choice([65_536, 0.5, -1]), random.integers(1, 16, n)][:n],
     "few": lambda random, n: random.choice([0.25, -3, 1000, 7.5], n),
     "any": lambda random, n: random.normal(0, 1e4, n),
     "edges": lambda random, n: random.choice([1, 255, 256, -1, 254.5], n),

@@ -4,6 +4,7 @@ import shutil
 import signal
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
 
 import numpy as np
 import pytest
@@ -48,6 +49,26 @@ def test_four_ranks_with_memory_for_only_their_windows_read_once(large):
         seen = [rows for batches in pool.map(lambda cells: assert_rows(cells, large.X), ranks) for rows in batches]
         assert sorted(np.concatenate(seen)) == list(range(large.n))
         assert server.counters()["source_bytes"] == pytest.approx(large.stored, rel=0.05)
+
+
+@pytest.mark.parametrize("disk", [False, True])
+def test_late_streams_get_room_from_pages_that_are_in_use(large, tmp_path, disk):
+    options = {"cache_dir": tmp_path} if disk else {}
+    with Server(large.folder, memory=large.packed // 3, **options) as server, ThreadPoolExecutor(24) as pool:
+        # Each window of a uniform shuffle touches every page, so this stream keeps the whole cache in use.
+        first = iter(stream(server, order=Shuffle(1), repeat=True))
+        assert_rows(islice(first, 20), large.X)
+        ranks = [iter(stream(server, seed=n // 4, rank=n % 4, world_size=4, repeat=True)) for n in range(24)]
+
+        def step(batches):
+            return assert_rows(islice(batches, 2), large.X)
+
+        def within_budget():
+            list(pool.map(step, [first, *ranks]))
+            now = server.counters()
+            return now["streams"] == 25 and now["ram_cache_bytes"] + now["reserved_bytes"] <= now["memory_limit_bytes"]
+
+        eventually(within_budget)
 
 
 def test_ranks_that_drift_apart_stay_correct(large):

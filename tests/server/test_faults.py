@@ -127,7 +127,7 @@ def test_a_thousand_abandoned_streams_leave_nothing_behind(large):
         before = at_rest()
         abandon(server.address, range(100, 1100))
         after = at_rest()
-    assert after[0] == before[0]
+    assert after[0] <= before[0] + 1  # The thread of the last call may still be ending.
     # gRPC sizes its own pool, and the status call itself holds a socket.
     assert after[1] <= before[1] + 2 and after[2] <= before[2] + 1
     assert after[3] <= before[3] + 20e6

@@ -81,7 +81,9 @@ class Hold:
     def claim(self, must: bool) -> None:
         """Gives each page its place. Unless `must`, raises NoRoom in place of going over the budget."""
         track, memory, pages = self._track, self._memory, self._pages
-        absent = pages[track.addresses[pages] == 0]
+        with memory.lock:
+            leaving = memory.leaving(track)[pages]
+        absent = pages[(track.addresses[pages] == 0) | leaving]
         on_disk = self._mark(self._find_on_disk(absent))[pages]
         page_bytes, row_bytes = track.page_bytes(pages), track.row_bytes(pages) * self._counts
         disk_room = 0
@@ -89,17 +91,19 @@ class Hold:
             disk_room = self._disk.room(int(page_bytes[(track.addresses[pages] == 0) & ~on_disk].sum()))
         with memory.lock:
             memory.tracks.add(track)
-            in_ram = track.sizes[pages] > 0
+            leaving &= track.addresses[pages] != 0
+            in_ram = (track.sizes[pages] > 0) & ~leaving
             loading = self._mark(np.fromiter(track.loading, np.int64))[pages]
             missing = ~in_ram & ~loading
             cold = missing & ~on_disk
-            to_disk = cold & (np.cumsum(page_bytes * cold) * 1.1 <= disk_room)
+            to_disk = cold & ~leaving & (np.cumsum(page_bytes * cold) * 1.1 <= disk_room)
             track.pins[pages[in_ram]] += 1
             try:
-                to_ram, own = self._admit(missing, cold & ~to_disk, page_bytes, row_bytes, must)
+                to_ram = self._admit(missing & ~leaving, cold & ~to_disk, page_bytes, row_bytes, must)
             except NoRoom:
                 track.pins[pages[in_ram]] -= 1
                 raise
+            own = cold & ~to_disk & ~to_ram
             track.pins[pages[to_ram]] += 1
             track.sizes[pages[to_ram]] = page_bytes[to_ram]
             memory.cached += int(page_bytes[to_ram].sum())
@@ -116,28 +120,26 @@ class Hold:
             self.held.tally = Tally(ram, len(self.held.rows) - ram - source, source)
         self.held.release = partial(_release, memory, track, self._pinned, self.held)
 
-    def _admit(
-        self, missing: Array, homeless: Array, page_bytes: Array, row_bytes: Array, must: bool
-    ) -> tuple[Array, Array]:
-        """The pages to cache in RAM, and those of which only the rows asked for are kept."""
+    def _admit(self, missing: Array, homeless: Array, page_bytes: Array, row_bytes: Array, must: bool) -> Array:
+        """The missing pages to cache in RAM. Of the other homeless ones, only the rows asked for are kept."""
         memory, track = self._memory, self._track
         whole, window = int(page_bytes[missing].sum()), int(row_bytes[homeless].sum())
-        if not whole:
-            return missing, missing
+        if not whole and not window:
+            return missing
         margin = memory.margin(min(window, int(WINDOW_SHARE * memory.limit)))
         memory.evict_stale(whole + margin)
         all_fits = track.total_bytes - int(track.sizes.sum()) <= memory.free
         if whole <= memory.free and (all_fits or whole <= 1.5 * window):
-            return missing, np.zeros_like(missing)
-        if window and not must and window > min(memory.obtainable, WINDOW_SHARE * memory.limit):
-            if window <= WINDOW_SHARE * memory.limit:
+            return missing
+        if window and not must and window > min(memory.obtainable, memory.fair(WINDOW_SHARE)):
+            if window <= memory.fair(WINDOW_SHARE):
                 memory.short_at = time.monotonic()
             raise NoRoom
         room = memory.free - margin
         order = np.argsort(~homeless, kind="stable")
         admitted = np.zeros_like(missing)
         admitted[order] = missing[order] & (np.cumsum((page_bytes * missing)[order]) <= room)
-        return admitted, homeless & ~admitted
+        return admitted
 
     def _charge(self, own_bytes: int) -> None:
         with self._memory.lock:

@@ -15,25 +15,41 @@ from cellfeed_server.cache.track import Track
 
 _STALE_AFTER_PASSES = 2.5
 _PEAK_SECONDS = 60.0
+_FAIR_SECONDS = 10.0
+_INDEX_SHARE = 0.25
 
 
 class Memory:
-    """`cached + reserved <= limit`, but for errors in size estimates. Hold `lock` for every method but the last two."""
+    """`cached + reserved + frames <= limit`, but for errors in size estimates and while pages are leaving.
+
+    Hold `lock` for every method but the last two.
+    """
 
     def __init__(self, limit: int) -> None:
         self.limit = limit
         self.lock = threading.RLock()
         self.tracks: set[Track] = set()
         self.cached = 0
-        self.reserved = 0  # For frames in flight, and `windows`.
+        self.kept_back = limit // 32  # For frames, so that a new stream can always start.
+        self.frames = 0  # Written by the event loop alone, as is `jobs`.
+        self.jobs = 1
+        self.reserved = 0  # For the spans' indexes, and `windows`.
         self.windows = 0  # Rows that wait in RAM outside the cache.
         self.short_at = -float("inf")  # When a request for room last failed.
         self._peak, self._peak_at = 0, 0.0
 
     @property
     def free(self) -> int:
-        """Room for pages and windows. A little is kept back so that a new stream can always start."""
-        return self.limit - self.limit // 32 - self.cached - self.reserved
+        """Room for pages and windows."""
+        return self.limit - max(self.kept_back, self.frames) - self.cached - self.reserved
+
+    @property
+    def short(self) -> bool:
+        return time.monotonic() - self.short_at < 2
+
+    def fair(self, share: float) -> float:
+        """The most that one span may take, in bytes. Jobs divide it between them while memory is short."""
+        return share * self.limit / (self.jobs if time.monotonic() - self.short_at < _FAIR_SECONDS else 1)
 
     @property
     def obtainable(self) -> int:
@@ -59,6 +75,17 @@ class Memory:
         for track in sorted(self.tracks, key=lambda track: -int(track.sizes.sum())) if self.free < wanted else ():
             self._evict(track, _evictable(track), wanted - self.free)
 
+    def leaving(self, track: Track) -> Array:
+        """Marks the pages that must go to meet the budget, but are in use.
+
+        Among many jobs a page may never be out of use, so new spans leave these alone until the old ones end.
+        """
+        self.evict(0)
+        if self.free >= 0 or not self.cached:
+            return np.zeros(track.n_pages, np.bool_)
+        sizes = track.sizes * (track.addresses != 0)
+        return (sizes > 0) & (np.cumsum(sizes) - sizes < -self.free / self.cached * sizes.sum())
+
     def _evict(self, track: Track, candidates: Array, size: int) -> None:
         pages = np.flatnonzero(candidates) if size > 0 else np.empty(0, np.int64)
         pages = pages[np.argsort(track.used[pages], kind="stable")]
@@ -75,9 +102,11 @@ class Memory:
             self.tracks.discard(track)
 
     def reserve(self, size: int) -> bool:
-        """Takes room for a stream's frames, evicting if need be."""
+        """Takes room for a span's index, evicting if need be."""
         with self.lock:
-            if self.free < size and self.obtainable + self.limit // 32 < size:
+            if size > self.fair(_INDEX_SHARE):
+                return False
+            if self.free < size and self.obtainable + self.kept_back < size:
                 self.short_at = time.monotonic()
                 return False
             self.evict(size)

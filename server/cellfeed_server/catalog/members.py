@@ -23,6 +23,7 @@ from cellfeed_server.sources.spec import SourceSpec
 
 _GENES = "Gene Expression"
 _SAMPLE_RUN = 4
+_RECENT = 4
 
 
 class Genes(NamedTuple):
@@ -188,6 +189,10 @@ def _genes(var: Frame, spec: SourceSpec, notes: list[str], known: dict[str, Gene
                 notes.append(note)
     if names.null_count:
         raise DataError(f"{names.null_count:,} of its genes have no {key or 'name'}; choose a full column as gene_key")
+    for genes in list(known.values())[-_RECENT:]:
+        # Most sources have the genes of those before them, and comparing is far quicker than hashing.
+        if kept is None and genes.kept is None and names.equals(genes.names):
+            return genes
     mark = digest(text_digest(names), "" if kept is None else kept, str(var.length))
     return known.setdefault(mark, Genes(names, kept, mark))
 

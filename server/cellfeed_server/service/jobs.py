@@ -37,10 +37,9 @@ class Slot:
 class Job:
     """`extent` is set for a lone request, so that no more than it asks for is read."""
 
-    def __init__(
-        self, resolved: Resolved, request: pb.StreamRequest, frame_rows: int, extent: tuple[int, int] | None
-    ) -> None:
-        self.resolved, self.frame_rows, self._extent = resolved, frame_rows, extent
+    def __init__(self, resolved: Resolved, request: pb.StreamRequest, extent: tuple[int, int] | None) -> None:
+        self.resolved, self._extent = resolved, extent
+        self.frame_rows = 1  # In its latest frame. A span this small is held whatever the budget.
         self.name, self.world_size = request.trainer.job, max(request.trainer.world_size, 1)
         self._part = pb.StreamRequest.Part(
             index=request.part.index, count=request.part.count, by_row=request.part.by_row

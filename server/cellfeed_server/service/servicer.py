@@ -250,7 +250,7 @@ class Feed:
         yield from [
             ("memory_limit_bytes", None, memory.limit),
             ("ram_cache_bytes", None, memory.cached),
-            ("reserved_bytes", None, memory.reserved),
+            ("reserved_bytes", None, memory.reserved + memory.frames),
             ("disk_cache_bytes", None, disk.used if disk else 0),
             ("disk_cache_limit_bytes", None, disk.limit if disk else 0),
             ("disk_cache_faults", None, disk.faults if disk else 0),

@@ -28,9 +28,7 @@ class Span:
         self._resolved, self._store = resolved, resolved.dataset.store
         self._held: dict[Track, Held] = {}
         self._index_bytes = 0 if must else (stop - start) * (1 + resolved.paired) * (16 + 32 * len(resolved.tracks))
-        if not must and (
-            self._index_bytes > self._store.memory.limit // 4 or not self._store.memory.reserve(self._index_bytes)
-        ):
+        if not must and not self._store.memory.reserve(self._index_bytes):
             raise NoRoom
         try:
             self._rows = resolved.plan.rows(epoch, start, stop)

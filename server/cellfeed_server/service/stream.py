@@ -10,11 +10,13 @@ from cellfeed_proto.v1 import feed_pb2 as pb
 from cellfeed_server.cache.held import Damaged
 from cellfeed_server.cache.hold import Care
 from cellfeed_server.service.cursor import Cursor
+from cellfeed_server.service.frame_room import Share
 from cellfeed_server.service.jobs import PATIENCE_SECONDS, Job, Slot
 from cellfeed_server.service.metrics import Traffic
 from cellfeed_server.service.threads import beating, quiet
 
 STORAGE, CPU, SENDING = range(3)
+_FRAME_ROWS = 1 << 14
 
 
 class Retry(Exception):
@@ -28,6 +30,7 @@ class Stream:
         self.job, self.token, self._cursor, self._traffic = job, token, cursor, traffic
         self._rank, self._zstd, self._skip = request.trainer.rank, request.zstd, request.skip_before
         self._base = request.epoch * job.resolved.plan.length
+        self._parts = max(request.part.count, 1)
         self._seconds = [0.0, 0.0, 0.0]
         self._slots: list[Slot] = []  # The current span, then the one read ahead.
         self._ahead_tried = False
@@ -61,9 +64,15 @@ class Stream:
             self.job.release(self._slots.pop(0))
         self._ahead_tried = False
 
-    async def run(
-        self, write: Callable[[bytes], Awaitable[None]], builders: Executor, frame_rows: int, frame_bytes: int
-    ) -> None:
+    def _frame_size(self, share: Share) -> tuple[int, int]:
+        """The positions to take for the next frame, and the most bytes to gather."""
+        resolved = self.job.resolved
+        # Rows shrink when genes are cut from them, so more are gathered for a frame.
+        size = share.frame_bytes() * (2 if resolved.cut else 1)
+        self.job.frame_rows = min(max(int(size / resolved.row_bytes), 1), _FRAME_ROWS)
+        return self.job.frame_rows * self._parts, size * 3 // 2
+
+    async def run(self, write: Callable[[bytes], Awaitable[None]], builders: Executor, share: Share) -> None:
         job, care, building = self.job, Care.TRUST, None
 
         async def send(message: bytes) -> None:
@@ -82,6 +91,7 @@ class Stream:
             while position is not None:
                 self._check()
                 self._wait_for(STORAGE)
+                frame_rows, frame_bytes = self._frame_size(share)
                 slot = await self._span_at(self._base + position, care, beat)
                 assert slot.span is not None
                 self._read_ahead(slot)

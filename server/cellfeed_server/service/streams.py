@@ -14,18 +14,13 @@ from cellfeed_server.cache.store import CORES, Store, started_pool
 from cellfeed_server.catalog.query import Resolved
 from cellfeed_server.catalog.replicas import check_part
 from cellfeed_server.service.cursor import Cursor
+from cellfeed_server.service.frame_room import FrameRoom, Share, least_room
 from cellfeed_server.service.jobs import Job
 from cellfeed_server.service.metrics import Traffic
 from cellfeed_server.service.roll_call import RollCall
 from cellfeed_server.service.stream import Stream
-from cellfeed_server.service.threads import beating, in_thread
 
 log = logging.getLogger("cellfeed")
-import os
-
-_FRAME_BYTES = int(os.environ.get("FB", 1536)) << 10
-_FRAME_ROWS = 1 << 14
-_FRAME_COPIES = 4  # Being gathered, being encoded, queued, and inside gRPC.
 _ADMISSION_SECONDS = 20
 _KEEP_JOB_SECONDS = 10
 _DIFFERENCES = {"data": "its data", "selection": "the selected cells", "sampling": "the sampling columns"}
@@ -47,7 +42,7 @@ class Streams:
         self._store = store
         self._builders = started_pool(min(2 * CORES, 32), "frame")
         self._roll_call = RollCall()
-        self._admitted = 0
+        self._room = FrameRoom(store.memory)
         self.jobs: dict[Hashable, Job] = {}
         self.open: set[Stream] = set()
         self.traffic: dict[str, Traffic] = defaultdict(Traffic)
@@ -62,34 +57,19 @@ class Streams:
                     f"{_DIFFERENCES.get(name, 'its genes, types or columns')} changed since this stream was prepared; "
                     "serve the same data again, or create the RemoteDataset anew"
                 )
-        limits.within(
-            "the number of streams", self._admitted + 1, limits.STREAMS, "use fewer workers, or add a replica"
-        )
-        # Frames get smaller as streams crowd a small budget, so that it has room for many.
-        frame_bytes = min(max(self._store.memory.limit // (32 * max(self._admitted, 4)), 8 << 10), _FRAME_BYTES)
-        room = _FRAME_COPIES * max(frame_bytes, int(resolved.row_bytes))
-        # Rows shrink when genes are cut from them, so more are gathered for a frame.
-        frame_bytes *= 2 if resolved.cut else 1
-        self._admitted += 1
-        try:
-            await self._admit(room, write)
-            try:
-                await self._run(resolved, request, cursor, token, write, frame_bytes)
-            finally:
-                self._store.memory.release(room)
-        finally:
-            self._admitted -= 1
+        least = least_room(resolved.row_bytes)
+        await self._wait_for_room(least, write)
+        with self._room.share(least) as share:
+            await self._run(resolved, request, cursor, token, write, share)
 
-    async def _admit(self, room: int, write: Callable[[bytes], Awaitable[None]]) -> None:
+    async def _wait_for_room(self, room: int, write: Callable[[bytes], Awaitable[None]]) -> None:
         memory, deadline = self._store.memory, time.monotonic() + _ADMISSION_SECONDS
         while room <= memory.limit and time.monotonic() < deadline:
-            attempt = in_thread(lambda: memory.reserve(room))
-            try:
-                if await beating(attempt, lambda: write(b"")):
-                    return
-            except BaseException:
-                attempt.add_done_callback(lambda done: memory.release(room * done.result()))
-                raise
+            limits.within(
+                "the number of streams", self._room.streams + 1, limits.STREAMS, "use fewer workers, or add a replica"
+            )
+            if self._room.admits(room):
+                return
             await write(b"")
             await asyncio.sleep(0.25)
         raise Exhausted(
@@ -99,7 +79,7 @@ class Streams:
 
     async def _run(
         self, resolved: Resolved, request: pb.StreamRequest, cursor: Cursor, token: str | None,
-        write: Callable[[bytes], Awaitable[None]], frame_bytes: int,
+        write: Callable[[bytes], Awaitable[None]], share: Share,
     ) -> None:  # fmt: skip
         trainer, name = request.trainer, resolved.dataset.name
         group = (resolved.dataset.version, name, resolved.identity, trainer.job, trainer.world_size)
@@ -110,29 +90,32 @@ class Streams:
         lone, base = not trainer.world_size, request.epoch * resolved.plan.length
         owner = object() if lone else trainer.instance if trainer.world_size == 1 else None
         key = (*group, request.part.SerializeToString(), owner)
-        frame_rows = min(max(int(frame_bytes / resolved.row_bytes), 1), _FRAME_ROWS)
         if key not in self.jobs:
             extent = (base + (cursor.first(0) or 0), base + cursor.end) if lone else None
-            self.jobs[key] = Job(resolved, request, frame_rows, extent)
+            self.jobs[key] = Job(resolved, request, extent)
         job = self.jobs[key]
         job.instances.add(trainer.instance)
         stream, started = Stream(job, request, cursor, token, self.traffic[name]), time.monotonic()
         self.open.add(stream)
-        self._store.count_user(job.resolved.tracks, 1)
+        self._count(job, 1)
         try:
-            await stream.run(write, self._builders, frame_rows * max(request.part.count, 1), frame_bytes * 3 // 2)
+            await stream.run(write, self._builders, share)
         finally:
             self.open.discard(stream)
-            self._store.count_user(job.resolved.tracks, -1)
+            self._count(job, -1)
             if lone:
                 del self.jobs[key]
             details = {"dataset": name, "job": trainer.job, "rank": trainer.rank, "epoch": request.epoch}
             log.info("stream ended", extra={**details, "seconds": round(time.monotonic() - started, 3)})
 
+    def _count(self, job: Job, change: int) -> None:
+        self._store.count_user(job.resolved.tracks, change)
+        self._store.memory.jobs = max(len({stream.job for stream in self.open}), 1)
+
     def tick(self) -> None:
         """Once a second."""
         now = time.monotonic()
-        short = now - self._store.memory.short_at < 2
+        short = self._store.memory.short
         for stream in self.open:
             stream.tick()
             if short:

@@ -11,7 +11,6 @@ import pyarrow as pa
 
 from cellfeed_proto.native import Array, at, copy, kernel
 from cellfeed_server.posix import read_fully
-from cellfeed_server.sources.base import offsets_of
 
 POINTER = np.dtype([("size", "<u4"), ("heap", "<i8"), ("number", "<u4")])
 _SIGNATURE = int.from_bytes(b"GCOL\x01\0\0\0", "little")
@@ -19,25 +18,34 @@ _SIGNATURE = int.from_bytes(b"GCOL\x01\0\0\0", "little")
 
 def read_strings(descriptor: int, pointers: Array) -> pa.Array | None:
     file_size = os.fstat(descriptor).st_size
-    offsets = offsets_of(pointers["size"])
+    offsets = np.empty(len(pointers) + 1, np.int64)
+    in_order = _lay_out(pointers, offsets)
     if offsets[-1] > file_size:
         return None
     data = np.empty(offsets[-1], np.uint8)
-    heaps, numbers = pointers["heap"].astype(np.int64), pointers["number"].astype(np.int64)
-    if not _gather(descriptor, file_size, np.argsort(heaps, kind="stable"), heaps, numbers, offsets, data):
+    order = np.arange(len(pointers)) if in_order else np.argsort(pointers["heap"], kind="stable")
+    if not _gather(descriptor, file_size, order, pointers, offsets, data):
         return None
     strings = pa.Array.from_buffers(pa.large_string(), len(pointers), [None, pa.py_buffer(offsets), pa.py_buffer(data)])
     try:
         strings.validate(full=True)
     except pa.ArrowInvalid:
         return None
-    return strings if data.all() else None
+    return strings if np.count_nonzero(data) == len(data) else None
 
 
 @kernel
-def _gather(
-    descriptor: int, file_size: int, order: Array, heaps: Array, numbers: Array, offsets: Array, data: Array
-) -> bool:
+def _lay_out(pointers: Array, offsets: Array) -> bool:
+    """Fills the strings' offsets. True if taking them in order seldom goes back to a heap that was left."""
+    offsets[0] = returns = 0
+    for i in range(len(pointers)):
+        offsets[i + 1] = offsets[i] + pointers[i]["size"]
+        returns += i > 0 and pointers[i]["heap"] < pointers[i - 1]["heap"]
+    return returns <= 8
+
+
+@kernel
+def _gather(descriptor: int, file_size: int, order: Array, pointers: Array, offsets: Array, data: Array) -> bool:
     header, heap = np.empty(2, np.int64), np.empty(0, np.uint8)
     places, owners = np.empty(1 << 16, np.int64), np.full(1 << 16, -1, np.int64)
     loaded = -1
@@ -45,8 +53,9 @@ def _gather(
         size = offsets[i + 1] - offsets[i]
         if size == 0:
             continue
-        if heaps[i] != loaded:
-            loaded = heaps[i]
+        wanted = pointers[i]["number"]
+        if pointers[i]["heap"] != loaded:
+            loaded = pointers[i]["heap"]
             if not read_fully(descriptor, np.int64(header.ctypes.data), 16, loaded) or header[0] != _SIGNATURE:
                 return False
             if not 16 <= header[1] <= file_size:
@@ -62,9 +71,9 @@ def _gather(
                     break
                 places[number], owners[number] = place, loaded
                 place += 16 + (length + 7) // 8 * 8
-        if loaded <= 0 or numbers[i] >= len(places) or owners[numbers[i]] != loaded:
+        if loaded <= 0 or wanted >= len(places) or owners[wanted] != loaded:
             return False
-        start = np.int64(heap.ctypes.data) + places[numbers[i]]
+        start = np.int64(heap.ctypes.data) + places[wanted]
         if at(start, np.int64)[1] != size:
             return False
         copy(np.int64(data.ctypes.data) + offsets[i], start + 16, size)

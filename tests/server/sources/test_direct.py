@@ -6,7 +6,10 @@ from hypothesis import event, given, settings
 from hypothesis import strategies as st
 from scipy import sparse
 
+from cellfeed_proto.errors import DataError
+from cellfeed_server.cache import packing
 from cellfeed_server.sources import csc
+from cellfeed_server.sources.base import TapedBlock
 from cellfeed_server.sources.hdf5 import HdfFile
 from cellfeed_server.sources.tree import to_arrow
 
@@ -63,6 +66,52 @@ def test_the_direct_reader_equals_h5py(tmp_path_factory, data):
     if written and codec not in ("lz4", "checksummed") and None not in options.get("maxshape", ())[1:]:
         event("direct")
         assert stored.fast and stored._table is not None
+
+
+def write_csr(path, matrix, index_type="i4", **options):
+    with h5py.File(path, "w") as file:
+        for name, array in (("indices", matrix.indices.astype(index_type)), ("data", matrix.data)):
+            chunks = {"chunks": (min(options["chunks"], len(array)),)} if "chunks" in options else {}
+            file.create_dataset(name, data=array, **options | chunks)
+
+
+def pack_from_tapes(path, matrix, rows):
+    with HdfFile(str(path)).open() as root:
+        indices, values = root["indices"].stored(), root["data"].stored()
+    starts, stops, width = matrix.indptr[rows].astype("i8"), matrix.indptr[rows + 1].astype("i8"), matrix.shape[1]
+    longest = int((stops - starts).max())
+    with indices.tape(longest) as first, values.tape(longest) as second:
+        records = packing.pack(TapedBlock(starts, stops, first, second), width, None, width, matrix.dtype)
+    return sparse.csr_matrix(packing.unpack(records, width, matrix.dtype)[::-1], (len(rows), width))
+
+
+@settings(max_examples=150)
+@given(st.data())
+def test_rows_read_inside_the_kernel_equal_those_written(tmp_path_factory, data):
+    draw, path = data.draw, tmp_path_factory.getbasetemp() / "tape.h5"
+    random = np.random.default_rng(draw(st.integers(0, 99)))
+    n, width = draw(st.sampled_from([(3, 90_000), (60, 3_000), (400, 6)]))
+    table = random.integers(1, 18, (n, width)) * (random.random((n, width)) < random.random((n, 1)) * 1.2 - 0.1)
+    table[0, 0] = 1
+    matrix = sparse.csr_matrix(table.astype(draw(st.sampled_from(["f4", "f8"]))))
+    options = draw(st.sampled_from([{}, {"compression": "gzip"}, {"compression": "gzip", "shuffle": True}]))
+    if options or draw(st.booleans()):
+        options = {**options, "chunks": draw(st.sampled_from([97, 1_000, 40_000, 10**6]))}
+    write_csr(path, matrix, draw(st.sampled_from(["i4", "i8"])), **options)
+    rows = np.union1d(np.flatnonzero(random.random(n) < draw(st.sampled_from([0.1, 0.7, 1]))), [n - 1])
+    assert (pack_from_tapes(path, matrix, rows) != matrix[rows]).nnz == 0
+
+
+def test_a_damaged_gzip_chunk_is_an_error(tmp_path):
+    path, matrix = tmp_path / "a.h5", sparse.random(50, 500, 0.3, "csr", np.float32, 0)
+    write_csr(path, matrix, compression="gzip", chunks=1_000)
+    with h5py.File(path) as file:
+        place = file["data"].id.get_chunk_info(3).byte_offset + 100
+    content = bytearray(path.read_bytes())
+    content[place] ^= 1
+    path.write_bytes(content)
+    with pytest.raises(DataError, match="corrupt"):
+        pack_from_tapes(path, matrix, np.arange(50))
 
 
 @pytest.mark.parametrize(
