@@ -70,7 +70,7 @@ def sections(where: int, size: int, item: int, width: int) -> tuple[int, Section
     value_bytes = (n + extras * (4 + item), n + extras * item, n * item, (n + 1) // 2 + 4 * extras)[value_form & 3]
     if min(n, wide, extras) < 0 or n > width or value_form > HALVES or where + column_bytes + value_bytes != end:
         n = 0
-    return n, Section(column_form, where, wide), Section(value_form, where + column_bytes, extras)
+    return n, Section(int(column_form), where, wide), Section(int(value_form), where + column_bytes, extras)
 
 
 @kernel

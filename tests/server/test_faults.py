@@ -9,6 +9,7 @@ import urllib.request
 from itertools import islice
 
 import grpc
+import numpy as np
 import psutil
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
@@ -120,17 +121,13 @@ def test_a_thousand_abandoned_streams_leave_nothing_behind(large):
         def at_rest():
             eventually(lambda: not (status := client.status())["jobs"] and not status["counters"]["reserved_bytes"])
             python_threads = [t for t in process.threads() if open(f"/proc/{t.id}/comm").read().startswith("python")]  # noqa: SIM115
-            cached = client.status()["counters"]["ram_cache_bytes"]
-            return len(python_threads), process.num_threads(), process.num_fds(), process.memory_info().rss - cached
+            return np.array([len(python_threads), process.num_threads(), process.num_fds(), process.memory_info().rss])
 
         abandon(server.address, range(100))
         before = at_rest()
         abandon(server.address, range(100, 1100))
-        after = at_rest()
-    assert after[0] <= before[0] + 1  # The thread of the last call may still be ending.
-    # gRPC sizes its own pool, and the status call itself holds a socket.
-    assert after[1] <= before[1] + 2 and after[2] <= before[2] + 1
-    assert after[3] <= before[3] + 20e6
+        # gRPC sizes its own pool, the status call holds a socket, and the cache may be fuller.
+        eventually(lambda: (at_rest() - before <= [0, 2, 1, 24 << 20]).all())
 
 
 def test_sighup_reloads_without_breaking_unchanged_streams(large, undisturbed, tmp_path):

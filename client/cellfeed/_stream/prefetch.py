@@ -5,8 +5,8 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Generator
-from contextlib import closing
-from queue import SimpleQueue
+from contextlib import closing, suppress
+from queue import Empty, SimpleQueue
 from typing import Any
 
 from numba.core.compiler_lock import global_compiler_lock
@@ -65,8 +65,9 @@ class Prefetch:
         if threading.current_thread().name.startswith("cellfeed-"):
             return  # The prefetch thread may be waiting for this one.
         self._thread.join()
-        while not self._ready.empty():
-            self._ready.get()
+        with suppress(Empty):
+            while True:
+                self._ready.get_nowait()
 
 
 @atexit.register

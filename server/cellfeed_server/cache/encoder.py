@@ -38,7 +38,7 @@ def _tabulate(values: Pointer, n: int, table: Pointer, codes: Pointer, slots: Po
     count = 0
     for i in range(n):
         value = values[i]
-        slot = np.int64((np.float64(value).view(np.uint64) * np.uint64(0x9E3779B97F4A7C15)) >> np.uint64(54))
+        slot = int(np.int64((np.float64(value).view(np.uint64) * np.uint64(0x9E3779B97F4A7C15)) >> np.uint64(54)))
         while slots[slot] >= 0 and table[slots[slot]] != value:
             slot = (slot + 1) & (_TABLE_SLOTS - 1)
         if slots[slot] < 0:

@@ -16,7 +16,7 @@ from cellfeed_server.cache.track import Track
 _STALE_AFTER_PASSES = 2.5
 _PEAK_SECONDS = 60.0
 _FAIR_SECONDS = 10.0
-_INDEX_SHARE = 0.25
+_INDEX_SHARE = 1 / 8
 
 
 class Memory:
@@ -48,7 +48,7 @@ class Memory:
         return time.monotonic() - self.short_at < 2
 
     def fair(self, share: float) -> float:
-        """The most that one span may take, in bytes. Jobs divide it between them while memory is short."""
+        """The most that one window may take, in bytes. Jobs divide it between them while memory is short."""
         return share * self.limit / (self.jobs if time.monotonic() - self.short_at < _FAIR_SECONDS else 1)
 
     @property
@@ -104,7 +104,7 @@ class Memory:
     def reserve(self, size: int) -> bool:
         """Takes room for a span's index, evicting if need be."""
         with self.lock:
-            if size > self.fair(_INDEX_SHARE):
+            if size > _INDEX_SHARE * self.limit / self.jobs:
                 return False
             if self.free < size and self.obtainable + self.kept_back < size:
                 self.short_at = time.monotonic()

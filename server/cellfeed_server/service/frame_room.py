@@ -1,5 +1,6 @@
 """The part of the memory budget that frames in flight take. Every stream gets an equal share of it."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -23,8 +24,11 @@ class Share:
 
     def frame_bytes(self) -> int:
         """The size of the next frame. Frames shrink as streams crowd a small budget, and until pages have made way."""
-        memory = self._room.memory
-        share = max(min(_COPIES * _LARGEST, memory.limit // (2 * max(self._room.streams, 16))), self._least)
+        memory, streams = self._room.memory, self._room.streams
+        # Together they take a 32nd of the budget for one stream, a quarter for 64, and never more than half.
+        share = int(memory.limit / max(32 * math.sqrt(streams), 2 * streams))
+        left = memory.limit // 2 - (memory.frames - self.charged)  # Stalled streams keep the shares they had.
+        share = max(min(share, left, _COPIES * _LARGEST), self._least)
         memory.frames += share - self.charged
         self.charged = share
         granted = max(memory.frames + min(memory.free, 0), min(memory.frames, memory.kept_back))
