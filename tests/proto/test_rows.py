@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 from scipy import sparse
 
 from cellfeed._stream.buffers import Buffers
+from cellfeed._stream.scaling import Scaling
 from cellfeed._stream.sparse import unpack
 from cellfeed_proto.errors import Error
 from cellfeed_proto.native import address
@@ -30,9 +31,9 @@ def packed(matrix):
     return packing.pack(block, matrix.shape[1], None, matrix.shape[1], matrix.dtype)
 
 
-def unpacked(records, width, dtype):
+def unpacked(records, width, dtype, *scaling):
     addresses, sizes = address(records.data) + records.offsets[:-1], np.diff(records.offsets)
-    indptr, columns, values = unpack(addresses, sizes, carrier(dtype), width, carrier(dtype), Buffers())
+    indptr, columns, values = unpack(addresses, sizes, carrier(dtype), width, carrier(dtype), Buffers(), *scaling)
     return sparse.csr_matrix((values, columns, indptr), (len(sizes), width))
 
 
@@ -65,6 +66,19 @@ def test_packing_is_lossless_and_no_larger_than_csr(matrix):
     assert records.offsets[-1] <= matrix.data.nbytes + 4 * matrix.nnz + 8 * matrix.shape[0]
     sums = np.asarray(matrix.astype(np.float64).sum(1)).ravel()
     np.testing.assert_allclose(packing.totals(records, matrix.dtype), sums, rtol=1e-9, atol=1e-6)
+
+
+@settings(max_examples=60)
+@given(matrices, st.booleans())
+def test_scaling_while_unpacking_equals_numpy(matrix, log):
+    matrix, factors = abs(matrix).astype(np.float32), np.array([0.37, 1, 2, 0 if log else 1e3])
+    records, expected = packed(matrix), matrix.astype(np.float64)
+    expected.data *= np.repeat(factors, np.diff(matrix.indptr))
+    expected = expected.log1p() if log else expected
+    expected.eliminate_zeros()
+    result = unpacked(records, matrix.shape[1], np.float32, Scaling(factors, log))
+    np.testing.assert_array_equal(result.indices, expected.indices)
+    np.testing.assert_allclose(result.data, expected.data, rtol=1e-6)
 
 
 def test_nan_and_infinity_survive():

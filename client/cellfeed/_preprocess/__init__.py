@@ -7,9 +7,10 @@ from cellfeed import _checks as check
 from cellfeed._preprocess.gene_tokens import GeneTokens
 from cellfeed._preprocess.one_hot import OneHot
 from cellfeed._preprocess.rank_tokens import RankTokens
-from cellfeed._preprocess.scale import Log1p, Normalize, scale
+from cellfeed._preprocess.scale import Log1p, Normalize, scale, scaling
 from cellfeed._preprocess.tokens import Slots
 from cellfeed._stream.buffers import Buffers
+from cellfeed._stream.scaling import UNSCALED, Scaling
 from cellfeed._stream.sparse import Csr
 from cellfeed_proto.errors import Error, short
 from cellfeed_proto.native import Array
@@ -46,10 +47,14 @@ class Pipeline:
         if isinstance(self.encoder, GeneTokens | RankTokens):
             self._slots, self.tokenise = self.encoder._bind(genes)
 
-    def scale(self, matrix: Csr, totals: Array | None, dtype: str) -> Csr:
-        if self._slots is not None:
-            matrix = self._slots.select(matrix)
-        if not self.scales:
-            return matrix
+    def unpack(
+        self, unpack: Callable[[Scaling], Csr], totals: Array | None, n_rows: int, working: str, dtype: str
+    ) -> Csr:
+        """X, selected and scaled. `unpack` gives values of type `working`, and can scale float32 as it goes."""
         target = None if self.normalize is None else self.normalize.target_sum
-        return scale(matrix, totals, target, self._log, dtype == "float64")
+        by = scaling(n_rows, totals, target, self._log) if self.scales else UNSCALED
+        slots = self._slots if self._slots is not None and self._slots.changes else None
+        if slots is None and working == "float32" and dtype != "float64":
+            return unpack(by)
+        matrix = unpack(UNSCALED) if slots is None else slots.select(unpack(UNSCALED))
+        return scale(matrix, by, dtype == "float64") if self.scales else matrix

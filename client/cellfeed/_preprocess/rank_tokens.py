@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from functools import partial
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -14,7 +14,18 @@ from cellfeed._preprocess.tokens import RowSorter, Slots, refuse_negative, speci
 from cellfeed._stream.buffers import Buffers
 from cellfeed._stream.sparse import Csr
 from cellfeed_proto.errors import Error, short, some
-from cellfeed_proto.native import Array, kernel, ptr
+from cellfeed_proto.lanes import FIND_SLACK, find_outside
+from cellfeed_proto.native import Array, Pointer, kernel, ptr
+
+
+class _Known(NamedTuple):
+    """Each gene's median, its token, and that token's place in `tokens`, which ascend."""
+
+    medians: Array
+    ids: Array
+    ranks: Array
+    tokens: Array
+    rank_bits: np.uint64
 
 
 @dataclass(frozen=True)
@@ -61,66 +72,99 @@ class RankTokens:
             )
         tokens, ranks = np.unique(slots.ids, return_inverse=True)
         medians = np.array([self.medians[name] if name in vocab else 1.0 for name in names])
+        known = _Known(
+            medians, slots.ids, ranks.astype(np.uint64), tokens, np.uint64((1 << len(tokens).bit_length()) - 1)
+        )
         ends = np.array([vocab["<cls>"], vocab["<eos>"]] if self.version == 2 else [], np.int64)
-        return slots, partial(self._tokenise, tokens, ranks.astype(np.uint64), medians, ends, vocab.get("<pad>", 0))
+        return slots, partial(self._tokenise, known, ends, vocab.get("<pad>", 0))
 
     def _tokenise(
-        self,
-        tokens: Array,
-        ranks: Array,
-        medians: Array,
-        ends: Array,
-        pad: int,
-        matrix: Csr,
-        keys: Array,
-        buffers: Buffers,
+        self, known: _Known, ends: Array, pad: int, matrix: Csr, keys: Array, buffers: Buffers
     ) -> dict[str, Array]:
         assert self.max_length is not None
         refuse_negative(matrix.values, "RankTokens")
-        lengths, low_bits = np.diff(matrix.indptr), np.uint64((1 << len(tokens).bit_length()) - 1)
-        sorter = RowSorter(lengths, np.uint64, buffers)
-        _sort_keys(*matrix, medians, ranks, low_bits, sorter.starts, sorter.widths, sorter.flat)
+        lengths = np.diff(matrix.indptr)
+        longest, sorter = int(lengths.max(initial=0)), RowSorter(lengths, np.uint32, buffers)
+        _rough_keys(*matrix, known.medians, longest.bit_length(), sorter.starts, sorter.widths, sorter.flat)
         sorter.sort()
-        shape = (len(lengths), min(int(lengths.max(initial=0)) + len(ends), self.max_length))
+        shape = (len(lengths), min(longest + len(ends), self.max_length))
         out = {"gene_ids": buffers.empty(shape, np.int64), "mask": buffers.empty(shape, np.bool_)}
-        _emit(lengths, sorter.starts, sorter.flat, low_bits, tokens, ends, pad, *out.values())
+        _emit(*matrix, known, longest.bit_length(), sorter.starts, sorter.flat, ends, pad, *out.values())
         return out
 
 
 @kernel
-def _sort_keys(
-    indptr: Array, columns: Array, data: Array, medians: Array, ranks: Array, low_bits: np.uint64,
+def _rough_keys(
+    indptr: Array, columns: Array, data: Array, medians: Array, place_bits: int,
     starts: Array, widths: Array, flat: Array,
 ) -> None:  # fmt: skip
-    """A positive float's bits sort as it does. The token's rank takes the lowest of them, and so breaks ties."""
-    median, rank = ptr(medians, 0), ptr(ranks, 0)
+    """Keys of 32 bits sort more than twice as fast as keys of 64. Each is a rounded score, then a place in the row."""
+    median = ptr(medians, 0)
     for row in range(len(starts)):
         n, keys = indptr[row + 1] - indptr[row], ptr(flat, starts[row])
         genes, values = ptr(columns, indptr[row]), ptr(data, indptr[row])
         for i in range(n):
-            score = np.float64(values[i] / median[genes[i]])
-            keys[i] = (~score.view(np.uint64) & ~low_bits) | rank[genes[i]]
+            # A positive float's bits sort as it does.
+            keys[i] = np.float64(values[i] / median[genes[i]]).view(np.uint64) >> np.uint64(32)
+        low, high, shift = np.uint32(0xFFFFFFFF), np.uint32(0), 0
+        for i in range(n):
+            low, high = min(low, keys[i]), max(high, keys[i])
+        while n and (np.int64(high) - np.int64(low)) >> shift >> 32 - place_bits:
+            shift += 1
+        down, up = np.uint32(shift & 31), np.uint32(place_bits & 31)
+        for i in range(n):
+            keys[i] = np.uint32(np.uint32(high - keys[i]) >> down) << up | np.uint32(i)
         for i in range(n, widths[row]):
-            keys[i] = ~np.uint64(0)
+            keys[i] = 0xFFFFFFFF
+
+
+@kernel
+def _shell_sort(keys: Pointer, n: int) -> None:
+    gap = n
+    while gap > 1:
+        gap = max(gap * 5 // 11, 1)
+        for i in range(gap, n):
+            key, place = keys[i], i
+            while place >= gap and keys[place - gap] > key:
+                keys[place] = keys[place - gap]
+                place -= gap
+            keys[place] = key
 
 
 @kernel
 def _emit(
-    lengths: Array,
-    starts: Array,
-    flat: Array,
-    low_bits: np.uint64,
-    tokens: Array,
-    ends: Array,
-    pad: int,
-    out: Array,
-    mask: Array,
-) -> None:
-    width, lead, token = out.shape[1], len(ends) // 2, ptr(tokens, 0)
-    for row in range(len(lengths)):
-        count, keys, ids = min(lengths[row], width - 2 * lead), ptr(flat, starts[row]), ptr(out, row * width + lead)
+    indptr: Array, columns: Array, data: Array, known: _Known, place_bits: int, starts: Array, flat: Array,
+    ends: Array, pad: int, out: Array, mask: Array,
+) -> None:  # fmt: skip
+    width, lead, places = out.shape[1], len(ends) // 2, (1 << place_bits) - 1
+    exact, ties = np.empty(places, np.uint64), np.empty(places + FIND_SLACK, np.int32)
+    row_tokens, flags = np.empty(places, np.int64), np.empty(places + FIND_SLACK, np.uint8)
+    token, tokens, equals_next = ptr(known.ids, 0), ptr(row_tokens, 0), ptr(flags, 0)
+    for row in range(len(starts)):
+        n, keys, ids = indptr[row + 1] - indptr[row], ptr(flat, starts[row]), ptr(out, row * width + lead)
+        genes, values, count = ptr(columns, indptr[row]), ptr(data, indptr[row]), min(n, width - 2 * lead)
+        for i in range(n):
+            tokens[i] = token[genes[i]]
         for i in range(count):
-            ids[i] = token[np.int64(keys[i] & low_bits)]
+            ids[i] = tokens[keys[i] & places]
+        for i in range(n - 1):
+            equals_next[i] = np.uint8(np.uint32(keys[i] ^ keys[i + 1]) <= np.uint32(places))
+        last = -1
+        for tie in range(find_outside(equals_next, n - 1, 0, 0, ptr(ties, 0))):
+            # Equal rounded scores are sorted again, by whole ones. The token's rank breaks ties.
+            first = int(ties[tie])
+            if not last < first < count:
+                continue
+            last = first
+            while last < n - 1 and equals_next[last]:
+                last += 1
+            for i in range(last + 1 - first):
+                place = keys[first + i] & places
+                score = np.float64(values[place] / known.medians[genes[place]])
+                exact[i] = (~score.view(np.uint64) & ~known.rank_bits) | known.ranks[genes[place]]
+            _shell_sort(ptr(exact, 0), last + 1 - first)
+            for i in range(first, min(last + 1, count)):
+                ids[i] = known.tokens[np.int64(exact[i - first] & known.rank_bits)]
         for i in range(count, width - lead):
             ids[i] = pad
         if lead:

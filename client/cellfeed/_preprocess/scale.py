@@ -5,11 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from cellfeed import _checks as check
+from cellfeed._stream.scaling import TABLE, Scaling, scale_row
 from cellfeed._stream.sparse import Csr
 from cellfeed_proto.errors import Error
-from cellfeed_proto.native import Array, as_element, kernel, ptr
-
-_TABLE = 16  # Counts below this are nearly all of them, and are looked up.
+from cellfeed_proto.native import Array, kernel, ptr
 
 
 @dataclass(frozen=True)
@@ -32,44 +31,23 @@ class Log1p:
     """The natural log of one plus each value. As in NumPy, -1 gives -inf and anything lower gives NaN."""
 
 
-def scale(matrix: Csr, totals: Array | None, target_sum: float | None, log: bool, double: bool) -> Csr:
-    """Works in place where it can. Sums are in float64 whatever the values' type."""
-    values = matrix.values
-    if values.dtype.kind != "f" or (double and values.dtype != np.float64):
-        values = values.astype(np.float64)
-    factors = np.ones(len(matrix.indptr) - 1)
-    if target_sum is not None and totals is not None:
-        with np.errstate(all="ignore"):
-            factors = np.where(totals <= 0, 0.0, target_sum / totals)
-    matrix = matrix._replace(values=values)
-    return matrix.without_zeros() if _scale(matrix.indptr, values, factors, log) else matrix
+def scaling(n_rows: int, totals: Array | None, target_sum: float | None, log: bool) -> Scaling:
+    if target_sum is None or totals is None:
+        return Scaling(np.ones(n_rows), log)
+    with np.errstate(all="ignore"):
+        return Scaling(np.where(totals <= 0, 0.0, target_sum / totals.astype(np.float64, copy=False)), log)
+
+
+def scale(matrix: Csr, by: Scaling, double: bool) -> Csr:
+    """Works in place where it can."""
+    if matrix.values.dtype.kind != "f" or (double and matrix.values.dtype != np.float64):
+        matrix = matrix._replace(values=matrix.values.astype(np.float64))
+    return matrix.without_zeros() if _scale(matrix.indptr, matrix.values, *by) else matrix
 
 
 @kernel
 def _scale(indptr: Array, data: Array, factors: Array, log: bool) -> bool:
-    """True if any value became zero."""
-    table, codes = np.empty(_TABLE, data.dtype), np.empty(1024, np.uint8)
-    zeros = False
+    table, zeros = np.empty(TABLE, data.dtype), False
     for row in range(len(factors)):
-        n, factor, values = indptr[row + 1] - indptr[row], factors[row], ptr(data, indptr[row])
-        if not log:
-            for i in range(n):
-                values[i] = values[i] * factor
-        elif n < 2 * _TABLE:
-            for i in range(n):
-                values[i] = np.log1p(values[i] * factor)
-        else:
-            for count in range(1, _TABLE):
-                table[count] = np.log1p(count * factor)
-            for start in range(0, n, len(codes)):
-                part, size, code = ptr(values, start), min(len(codes), n - start), ptr(codes, 0)
-                # Finding the small counts is a loop of its own, so that it runs in vector registers.
-                for i in range(size):
-                    inside = (part[i] >= as_element(1, part)) & (part[i] < as_element(_TABLE, part))
-                    small = np.int32(part[i] if inside else as_element(0, part))
-                    code[i] = np.uint8(small if as_element(small, part) == part[i] else np.int32(0))
-                for i in range(size):
-                    part[i] = ptr(table, 0)[code[i]] if code[i] else np.log1p(part[i] * factor)
-        for i in range(n):
-            zeros |= values[i] == as_element(0, values)
+        zeros |= scale_row(ptr(data, indptr[row]), indptr[row + 1] - indptr[row], factors[row], log, ptr(table, 0))
     return zeros

@@ -36,12 +36,10 @@ class Slots:
             [-1 if id_ is None else first.setdefault(id_, i) for i, id_ in enumerate(ids)], np.int32
         )
         self.ids = np.array([id_ or 0 for id_ in ids], np.int64)
-        self._changes = len(first) < len(genes)
+        self.changes = len(first) < len(genes)
 
     def select(self, matrix: Csr) -> Csr:
         """In place."""
-        if not self._changes:
-            return matrix
         kept, cancelled = _select(*matrix, self._target)
         matrix = Csr(matrix.indptr, matrix.columns[:kept], matrix.values[:kept])
         return matrix.without_zeros() if cancelled else matrix

@@ -1,6 +1,7 @@
 """Makes batches of received rows."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -58,9 +59,11 @@ class Assembler:
 
         for name, packed, working, dtype in self._matrices:
             where = columns[ADDRESS + prefix + name], columns[SIZE + prefix + name]
-            matrix = sparse.unpack(*where, packed, self._width, working, buffers)
-            if name == "X":
-                matrix = pipeline.scale(matrix, columns.get(prefix + "obs/feed_total"), dtype)
+            unpack = partial(sparse.unpack, *where, packed, self._width, working, buffers)
+            if name != "X":
+                matrix = unpack()
+            else:
+                matrix = pipeline.unpack(unpack, columns.get(prefix + "obs/feed_total"), len(keys), working, dtype)
                 if pipeline.tokenise is not None:
                     for part, values in pipeline.tokenise(matrix, keys, buffers).items():
                         is_values = part == "values"

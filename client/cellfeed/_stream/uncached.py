@@ -17,6 +17,7 @@ from cellfeed_proto.lanes import INT, INTS, lane_sums, spread
 from cellfeed_proto.native import at, copy, kernel
 
 _OCTETS = ir.VectorType(ir.IntType(8), 16)
+_EIGHT = ir.VectorType(INT, 8)
 
 
 def _load(builder: Any, where: Any, kind: Any) -> Any:
@@ -90,27 +91,52 @@ def stream_columns(target: int, gaps: int, steps: int, n: int) -> int:
     return column
 
 
-@intrinsic
-def _halves_line(typing: Any, target: Any, octets: Any, shift: Any, large: Any) -> Any:
-    def body(builder: Any, target: Any, octets: Any, shift: Any, large: Any) -> None:
-        whole = builder.zext(_load(builder, octets, _OCTETS), INTS)
-        small = builder.and_(builder.lshr(whole, spread(builder, builder.trunc(shift, INT))), INTS([15] * 16))
-        patch = _load(builder, large, INTS)
-        values = builder.select(builder.icmp_signed("!=", patch, INTS(None)), patch, small)
-        _store(builder, target, builder.sitofp(values, ir.VectorType(ir.FloatType(), 16)))
+def _look_up(builder: Any, table: Any, codes: Any) -> Any:
+    """IR for eight of sixteen int32, by their codes. Written so that LLVM finds the processor's permutation."""
+    places, found = builder.and_(codes, _EIGHT([7] * 8)), []
+    for offset in (0, 32):
+        entries, lanes = _load(builder, builder.add(table, table.type(offset)), _EIGHT), _EIGHT(None)
+        for lane in map(INT, range(8)):
+            entry = builder.extract_element(entries, builder.extract_element(places, lane))
+            lanes = builder.insert_element(lanes, entry, lane)
+        found.append(lanes)
+    return builder.select(builder.icmp_signed("<", codes, _EIGHT([8] * 8)), *found)
 
-    return _build(types.void, 4, body)
+
+@intrinsic
+def _halves_line(typing: Any, target: Any, octets: Any, shift: Any, table: Any, large: Any) -> Any:
+    def body(builder: Any, target: Any, octets: Any, shift: Any, table: Any, large: Any) -> None:
+        whole = builder.zext(_load(builder, octets, _OCTETS), INTS)
+        codes = builder.and_(builder.lshr(whole, spread(builder, builder.trunc(shift, INT))), INTS([15] * 16))
+        patch = _load(builder, large, INTS)
+
+        def store(small: Any) -> None:
+            _store(builder, target, builder.select(builder.icmp_signed("!=", patch, INTS(None)), patch, small))
+
+        with builder.if_else(builder.icmp_signed("==", table, table.type(0))) as (plain, looked_up):
+            with plain:
+                store(builder.bitcast(builder.sitofp(codes, ir.VectorType(ir.FloatType(), 16)), INTS))
+            with looked_up:
+                halves = (builder.shuffle_vector(codes, codes, _EIGHT(list(range(i, i + 8)))) for i in (0, 8))
+                low, high = (_look_up(builder, table, half) for half in halves)
+                store(builder.shuffle_vector(low, high, INTS(list(range(16)))))
+
+    return _build(types.void, 5, body)
 
 
 @kernel
-def stream_halves(target: int, octets: int, shift: int, large: int, n: int) -> None:
-    """Writes as float32 the four bits at `shift` in each of `n` bytes, or the int32 in `large` where that is not 0."""
+def stream_halves(target: int, octets: int, shift: int, table: int, large: int, n: int) -> None:
+    """Writes as float32 the four bits at `shift` in each of `n` bytes, or their entry in `table` if there is one.
+
+    A float32 in `large` that is not 0 takes the place of either.
+    """
     head = min(-target >> 2 & 15, n)
     tail = n - (n - head) % 16
     for line in range((tail - head) // 16):
         i = head + 16 * line
-        _halves_line(target + 4 * i, octets + i, shift, large + 4 * i)
+        _halves_line(target + 4 * i, octets + i, shift, table, large + 4 * i)
     for start, stop in ((0, head), (tail, n)):
         for i in range(start, stop):
-            patch = np.int64(at(large, np.int32)[i])
-            at(target, np.float32)[i] = patch if patch else np.int64(at(octets, np.uint8)[i]) >> shift & 15
+            patch, code = at(large, np.float32)[i], np.int64(at(octets, np.uint8)[i]) >> shift & 15
+            small = at(table, np.float32)[code] if table else np.float32(code)
+            at(target, np.float32)[i] = patch if patch != 0 else small

@@ -1,12 +1,11 @@
 """The part of the memory budget that frames in flight take. Every stream gets an equal share of it."""
 
-import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from cellfeed_server.cache.memory import Memory
 
-_LARGEST = 2 << 20
+_LARGEST = 4 << 20
 _SMALLEST = 8 << 10
 _COPIES = 4  # Being gathered, being encoded, queued, and inside gRPC.
 
@@ -25,8 +24,8 @@ class Share:
     def frame_bytes(self) -> int:
         """The size of the next frame. Frames shrink as streams crowd a small budget, and until pages have made way."""
         memory, streams = self._room.memory, self._room.streams
-        # Together they take a 32nd of the budget for one stream, a quarter for 64, and never more than half.
-        share = int(memory.limit / max(32 * math.sqrt(streams), 2 * streams))
+        # Together they take a 16th of the budget for one stream, a quarter for 64, and never more than half.
+        share = int(memory.limit / max(16 * streams ** (2 / 3), 2 * streams))
         left = memory.limit // 2 - (memory.frames - self.charged)  # Stalled streams keep the shares they had.
         share = max(min(share, left, _COPIES * _LARGEST), self._least)
         memory.frames += share - self.charged
