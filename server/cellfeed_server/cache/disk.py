@@ -47,6 +47,9 @@ class Disk:
             os.makedirs(self.folder, mode=0o700, exist_ok=True)
             self._sweep(lambda name, status, used: used > limit)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Disk, (os.path.dirname(self.folder), self.limit)
+
     @property
     def paused(self) -> bool:
         return time.monotonic() < self._paused_until

@@ -4,6 +4,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Iterator
+from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -20,9 +21,10 @@ from cellfeed_server.catalog import columns, tracks
 from cellfeed_server.catalog.columns import Column, Piece
 from cellfeed_server.catalog.config import DatasetConfig
 from cellfeed_server.catalog.genes import Axis, repeated
-from cellfeed_server.catalog.members import Genes, Member, as_text, open_member
+from cellfeed_server.catalog.members import Member, as_text
 from cellfeed_server.catalog.memo import Memo
 from cellfeed_server.catalog.obs_file import ObsFile
+from cellfeed_server.catalog.openers import open_members
 from cellfeed_server.sources.base import naming, offsets_of
 from cellfeed_server.sources.discover import expand, source_ids
 
@@ -102,17 +104,15 @@ class Dataset:
                 specs += expand(given)
             except DataError as error:
                 skip(error)
-        ids = source_ids(specs)
         members: list[Member] = []
-        known: dict[str, Genes] = {}
-        # Fewer samples from each of many sources keep start-up short.
-        runs = min(max(32 // max(len(specs), 1), 2), 8)
-        for spec, source_id in zip(specs, ids, strict=True):
-            advance(len(members), len(specs))
-            try:
-                members.append(open_member(spec, source_id, runs, self.store.disk, known))
-            except Error as error:
-                skip(error)
+        advance(0, len(specs))
+        with closing(open_members(specs, source_ids(specs), self.store.disk)) as opened:
+            for member in opened:
+                if isinstance(member, Error):
+                    skip(member)
+                else:
+                    members.append(member)
+                advance(len(members), len(specs))
         if not members and self.skipped:
             raise self.skipped[0]
         if not members:

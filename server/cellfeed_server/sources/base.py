@@ -22,6 +22,9 @@ class Meter:
         self.total = 0
         self._lock = threading.Lock()
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Meter, ()
+
     def add(self, size: int) -> None:
         with self._lock:
             self.total += int(size)

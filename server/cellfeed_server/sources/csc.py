@@ -30,6 +30,9 @@ class _Scratch:
         weakref.finalize(self, os.close, self.descriptor)
         self.size = 0
 
+    def __getstate__(self) -> None:
+        raise TypeError("a descriptor means nothing in another process")
+
     @classmethod
     def shared(cls) -> "_Scratch":
         scratch = (cls._current() if cls._current else None) or cls()

@@ -40,6 +40,13 @@ class HdfFile(PinnedFile):
         self._lock = threading.RLock()
         self._root: HdfNode | None = None
 
+    def __getstate__(self) -> tuple[str, Any, Meter]:
+        return self.path, self.version, self.meter
+
+    def __setstate__(self, state: tuple[str, Any, Meter]) -> None:
+        self.path, self.version, self.meter = state
+        self._lock, self._root = threading.RLock(), None
+
     @contextmanager
     def open(self) -> Iterator["HdfNode"]:
         """The root, for one thread at a time. Nested blocks share one handle."""

@@ -1,0 +1,76 @@
+"""Opens a dataset's sources. Opening holds the GIL, so helper processes share a long list of HDF5 files.
+
+A helper is only a shortcut: whatever it does not hand back is opened here, and so fails here with the usual error.
+"""
+
+import os
+import pickle
+import subprocess
+import sys
+from collections.abc import Generator, Iterator
+from contextlib import ExitStack, suppress
+
+from cellfeed_proto.errors import Error
+from cellfeed_server.cache.disk import Disk
+from cellfeed_server.cache.store import CORES
+from cellfeed_server.catalog.members import Genes, Member, open_member
+from cellfeed_server.sources.hdf5 import is_hdf5
+from cellfeed_server.sources.spec import SourceSpec
+
+FILES_A_PROCESS = 200  # Fewer are opened before a helper has started.
+_MOST_PROCESSES = 8
+
+
+def open_members(specs: list[SourceSpec], ids: list[str], disk: Disk | None) -> Generator[Member | Error, None, None]:
+    """In order. Close the iterator to end the helpers."""
+    # Fewer samples from each of many sources keep start-up short.
+    runs = min(max(32 // max(len(specs), 1), 2), 8)
+    jobs, count = list(zip(specs, ids, strict=True)), min(CORES, _MOST_PROCESSES, len(specs) // FILES_A_PROCESS)
+    count = count if count > 1 and all(os.path.isfile(spec.path) for spec in specs) else 1
+    known: dict[str, Genes] = {}
+    with ExitStack() as stack:
+        helpers = [iter(()), *(_helper(stack, (jobs[first::count], runs, disk)) for first in range(1, count))]
+        for number, job in enumerate(jobs):
+            try:
+                member = next(helpers[number % count], None) or open_member(*job, runs, disk, known)
+            except Error as error:
+                yield error
+                continue
+            for name, view in member.views.items():
+                member.views[name] = view._replace(genes=known.setdefault(view.genes.digest, view.genes))
+            yield member
+
+
+def _helper(stack: ExitStack, task: object) -> Iterator[Member | None]:
+    try:
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+        process = stack.enter_context(subprocess.Popen([sys.executable, "-P", "-m", __name__], **pipes))  # type: ignore[call-overload]
+        stack.callback(process.kill)
+        with process.stdin:
+            pickle.dump(task, process.stdin)
+    except OSError:
+        return iter(())
+
+    def members() -> Iterator[Member | None]:
+        reader = pickle.Unpickler(process.stdout)
+        with suppress(EOFError, pickle.UnpicklingError):
+            while True:
+                yield reader.load()
+
+    return members()
+
+
+def _help() -> None:
+    jobs, runs, disk = pickle.load(sys.stdin.buffer)
+    writer = pickle.Pickler(sys.stdout.buffer)  # It remembers what it has sent, so a gene list is sent once.
+    known: dict[str, Genes] = {}
+    for spec, source_id in jobs:
+        member = None
+        with suppress(Error, OSError):
+            member = open_member(spec, source_id, runs, disk, known) if is_hdf5(spec.path) else None
+        writer.dump(member)
+        sys.stdout.buffer.flush()
+
+
+if __name__ == "__main__":
+    _help()
