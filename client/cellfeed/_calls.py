@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from pathlib import Path
+from queue import SimpleQueue
 from typing import Any, TypeVar
 
 import grpc
@@ -39,6 +40,7 @@ class Forked(Lost):
 class Call:
     """One RPC, whose replies come as bytes. One thread receives; any may cancel or close.
 
+    A reader keeps one reply ahead, since gRPC puts a reply together only when asked for it.
     gRPC answers keep-alive pings by itself even when the server is stuck, so a watcher also counts silence.
     """
 
@@ -55,14 +57,37 @@ class Call:
             # These have no heartbeat, and describing thousands of files takes a while.
             self._patience = max(self._patience, connection.retry_for)
         self._waiting_since: float | None = None
-        self._silent, self._closed, self._receiving = False, threading.Event(), threading.RLock()
+        self._silent, self._closed, self._closing = False, threading.Event(), threading.RLock()
         self.report: Callable[[], Message | None] = lambda: None
+        self._read: SimpleQueue[bytes | tuple[str, str] | None] = SimpleQueue()
+        self._wanted: SimpleQueue[bool] = SimpleQueue()
         with _OPENING:
             self._channel = open_channel(connection, endpoint)
             self._replies = self._channel.unary_stream(f"/{SERVICE}/{method}")(payload, metadata=self._metadata)
-            self._watcher = threading.Thread(target=self._watch, name="cellfeed-watch", daemon=True)
-            self._watcher.start()
+            self._threads = [
+                threading.Thread(target=target, name="cellfeed-call", daemon=True)
+                for target in (self._read_ahead, self._watch)
+            ]
+            for thread in self._threads:
+                thread.start()
             _OPEN.add(self)
+
+    def _read_ahead(self) -> None:
+        """Queues each reply, and then None or a failure's code and details."""
+        end: tuple[str, str] | None = ("CANCELLED", "")
+        try:
+            for reply in self._replies or ():
+                self._read.put(reply)
+                del reply
+                if not self._wanted.get():
+                    return
+            end = None
+        except grpc.RpcError as error:
+            end = error.code().name, error.details() or ""
+            # The error is the call itself. Its traceback is a cycle that would keep gRPC running past a fork.
+            error.__traceback__ = None
+        finally:
+            self._read.put(end)
 
     def _watch(self) -> None:
         while not self._closed.wait(HEARTBEAT_SECONDS):
@@ -78,18 +103,19 @@ class Call:
     def receive(self) -> bytes | None:
         """The next reply, or None after the last."""
         self._waiting_since = since = time.monotonic()
-        with self._receiving:
-            try:
-                if not self._closed.is_set():
-                    return next(self._replies, None)
-            except grpc.RpcError as error:
-                code, details = error.code().name, error.details() or ""
-                # The error is the call itself. Its traceback is a cycle that would keep gRPC running past a fork.
-                error.__traceback__ = None
-            finally:
-                self._waiting_since = None
+        try:
+            reply = None if self._closed.is_set() else self._read.get()
+        finally:
+            self._waiting_since = None
+        if isinstance(reply, bytes):
+            self._wanted.put(True)
+            return reply
         if self._closed.is_set():
             raise Forked("this process forked", since)
+        self._read.put(reply)  # The end stays the end.
+        if reply is None:
+            return None
+        code, details = reply
         if self._silent:
             raise Lost(f"it said nothing for {self._patience:.0f} s", since)
         if any(fault in details for fault in _TLS_FAULTS):
@@ -109,9 +135,11 @@ class Call:
     def close(self) -> None:
         self._closed.set()
         self.cancel()
-        if self._watcher is not threading.current_thread():
-            self._watcher.join()
-        with self._receiving:
+        self._wanted.put(False)
+        for thread in self._threads:
+            if thread is not threading.current_thread():
+                thread.join()
+        with self._closing:
             if self._channel is not None:
                 self._channel.close()
             self._channel = self._replies = None
