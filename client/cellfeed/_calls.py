@@ -1,5 +1,6 @@
 """Calls to one server, and the rule for trying again. Every channel lasts for one call, which keeps fork safe."""
 
+import atexit
 import logging
 import os
 import threading
@@ -68,9 +69,13 @@ class Call:
                 threading.Thread(target=target, name="cellfeed-call", daemon=True)
                 for target in (self._read_ahead, self._watch)
             ]
-            for thread in self._threads:
-                thread.start()
             _OPEN.add(self)
+            try:
+                for thread in self._threads:
+                    thread.start()
+            except BaseException:
+                self.close()
+                raise
 
     def _read_ahead(self) -> None:
         """Queues each reply, and then None or a failure's code and details."""
@@ -133,12 +138,17 @@ class Call:
             replies.cancel()
 
     def close(self) -> None:
+        if self._channel is None:
+            return
         self._closed.set()
         self.cancel()
         self._wanted.put(False)
-        for thread in self._threads:
-            if thread is not threading.current_thread():
-                thread.join()
+        if threading.current_thread() in self._threads:
+            # The garbage collector may end a pass here, inside gRPC's locks.
+            threading.Thread(target=self.close, name="cellfeed-close", daemon=True).start()
+            return
+        for thread in filter(threading.Thread.is_alive, self._threads):
+            thread.join()
         with self._closing:
             if self._channel is not None:
                 self._channel.close()
@@ -147,11 +157,16 @@ class Call:
             Call.last_closed = time.monotonic()
 
 
+@atexit.register
+def _close_all() -> None:
+    for call in list(_OPEN):
+        call.close()
+
+
 def _close_before_fork() -> None:
     """gRPC can crash or hang either side of a fork that finds a call open. Streams resume where they were."""
     _OPENING.acquire()
-    for call in list(_OPEN):
-        call.close()
+    _close_all()
     # gRPC stops its own threads a moment after its last channel goes. If the program has other channels, they stay.
     while time.monotonic() < Call.last_closed + 0.25 and _grpc_is_running():
         time.sleep(0.002)

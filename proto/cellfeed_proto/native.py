@@ -14,7 +14,19 @@ from numba.core import cgutils
 from numba.cpython.unsafe.numbers import trailing_zeros
 from numba.extending import intrinsic
 
-__all__ = ["Array", "Pointer", "address", "as_element", "at", "copy", "kernel", "ptr", "start_of", "trailing_zeros"]
+__all__ = [
+    "Array",
+    "Pointer",
+    "address",
+    "as_element",
+    "at",
+    "copy",
+    "keep_alive",
+    "kernel",
+    "ptr",
+    "start_of",
+    "trailing_zeros",
+]
 
 Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 Pointer: TypeAlias = Any
@@ -68,6 +80,12 @@ def start_of(typing: Any, array: Any) -> Any:
         return builder.ptrtoint(context.make_array(array)(context, builder, arguments[0]).data, cgutils.intp_t)
 
     return types.int64(array), build
+
+
+@intrinsic
+def keep_alive(typing: Any, arrays: Any) -> Any:
+    """numba frees an array where it is last named, whatever pointers into it remain. This names it."""
+    return types.void(arrays), lambda context, *_: context.get_dummy_value()
 
 
 @intrinsic

@@ -1,5 +1,7 @@
 import json
 import multiprocessing
+import subprocess
+import sys
 from itertools import islice
 
 import pytest
@@ -102,3 +104,14 @@ def test_a_torchrun_job_with_an_awkward_cell_count_ends(atlas, tmp_path):
     for first, second in zip(*(json.loads((tmp_path / f"{rank}.json").read_text()) for rank in (0, 1)), strict=True):
         assert len(first) == len(second) == 6
         assert sorted(row for batch in first + second for row in batch) == list(range(1001))
+
+
+@pytest.mark.parametrize("prefetch", [0, None])
+def test_a_program_exits_with_a_pass_half_read(atlas, prefetch):
+    program = f"""
+import cellfeed
+connection = cellfeed.Connection({atlas.address!r}, prefetch={prefetch})
+batches = iter(cellfeed.RemoteDataset(connection, batch_size=8, layout="scipy", repeat=True))
+print(len(next(batches)["index"]))
+"""
+    assert subprocess.run([sys.executable, "-c", program], capture_output=True, timeout=60, check=True).stdout == b"8\n"

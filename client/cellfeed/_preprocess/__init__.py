@@ -7,7 +7,7 @@ from cellfeed import _checks as check
 from cellfeed._preprocess.gene_tokens import GeneTokens
 from cellfeed._preprocess.one_hot import OneHot
 from cellfeed._preprocess.rank_tokens import RankTokens
-from cellfeed._preprocess.scale import Log1p, Normalize, scale, scaling
+from cellfeed._preprocess.scale import Log1p, Normalize, factors_for, scale
 from cellfeed._preprocess.tokens import Slots
 from cellfeed._stream.buffers import Buffers
 from cellfeed._stream.scaling import UNSCALED, Scaling
@@ -47,12 +47,12 @@ class Pipeline:
         if isinstance(self.encoder, GeneTokens | RankTokens):
             self._slots, self.tokenise = self.encoder._bind(genes)
 
-    def unpack(
+    def matrix(
         self, unpack: Callable[[Scaling], Csr], totals: Array | None, n_rows: int, working: str, dtype: str
     ) -> Csr:
         """X, selected and scaled. `unpack` gives values of type `working`, and can scale float32 as it goes."""
         target = None if self.normalize is None else self.normalize.target_sum
-        by = scaling(n_rows, totals, target, self._log) if self.scales else UNSCALED
+        by = factors_for(n_rows, totals, target, self._log) if self.scales else UNSCALED
         slots = self._slots if self._slots is not None and self._slots.changes else None
         if slots is None and working == "float32" and dtype != "float64":
             return unpack(by)

@@ -13,7 +13,7 @@ from cellfeed._preprocess.tokens import RowSorter, Slots, refuse_negative, speci
 from cellfeed._stream.buffers import Buffers
 from cellfeed._stream.sparse import Csr
 from cellfeed_proto.keyed import below, draw, uniform
-from cellfeed_proto.native import Array, Pointer, kernel, ptr
+from cellfeed_proto.native import Array, Pointer, keep_alive, kernel, ptr
 
 
 @dataclass(frozen=True)
@@ -160,4 +160,4 @@ def _tokens(
             out_ids[row, 0], out_values[row, 0] = cls, pad_value
         for i in range(width):
             mask[row, i] = i < count + lead
-    order[0] = 0  # Keeps the memory behind `chosen` alive until here.
+    keep_alive((order, edges))

@@ -15,7 +15,7 @@ from cellfeed._stream.buffers import Buffers
 from cellfeed._stream.sparse import Csr
 from cellfeed_proto.errors import Error, short, some
 from cellfeed_proto.lanes import FIND_SLACK, find_outside
-from cellfeed_proto.native import Array, Pointer, kernel, ptr
+from cellfeed_proto.native import Array, Pointer, keep_alive, kernel, ptr
 
 
 class _Known(NamedTuple):
@@ -139,8 +139,8 @@ def _emit(
     width, lead, places = out.shape[1], len(ends) // 2, (1 << place_bits) - 1
     exact, ties = np.empty(places, np.uint64), np.empty(places + FIND_SLACK, np.int32)
     row_tokens, flags = np.empty(places, np.int64), np.empty(places + FIND_SLACK, np.uint8)
-    token, tokens, equals_next = ptr(known.ids, 0), ptr(row_tokens, 0), ptr(flags, 0)
     for row in range(len(starts)):
+        token, tokens, equals_next = ptr(known.ids, 0), ptr(row_tokens, 0), ptr(flags, 0)
         n, keys, ids = indptr[row + 1] - indptr[row], ptr(flat, starts[row]), ptr(out, row * width + lead)
         genes, values, count = ptr(columns, indptr[row]), ptr(data, indptr[row]), min(n, width - 2 * lead)
         for i in range(n):
@@ -171,3 +171,4 @@ def _emit(
             out[row, 0], ids[count] = ends[0], ends[1]
         for i in range(width):
             mask[row, i] = i < count + 2 * lead
+    keep_alive((exact, ties, row_tokens, flags))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from cellfeed import _checks as check
-from cellfeed._stream.scaling import TABLE, Scaling, scale_row
+from cellfeed._stream.scaling import LOOKED_UP, Scaling, scale_row
 from cellfeed._stream.sparse import Csr
 from cellfeed_proto.errors import Error
 from cellfeed_proto.native import Array, kernel, ptr
@@ -31,7 +31,7 @@ class Log1p:
     """The natural log of one plus each value. As in NumPy, -1 gives -inf and anything lower gives NaN."""
 
 
-def scaling(n_rows: int, totals: Array | None, target_sum: float | None, log: bool) -> Scaling:
+def factors_for(n_rows: int, totals: Array | None, target_sum: float | None, log: bool) -> Scaling:
     if target_sum is None or totals is None:
         return Scaling(np.ones(n_rows), log)
     with np.errstate(all="ignore"):
@@ -47,7 +47,7 @@ def scale(matrix: Csr, by: Scaling, double: bool) -> Csr:
 
 @kernel
 def _scale(indptr: Array, data: Array, factors: Array, log: bool) -> bool:
-    table, zeros = np.empty(TABLE, data.dtype), False
+    table, zeros = np.empty(LOOKED_UP, data.dtype), False
     for row in range(len(factors)):
         zeros |= scale_row(ptr(data, indptr[row]), indptr[row + 1] - indptr[row], factors[row], log, ptr(table, 0))
     return zeros

@@ -63,7 +63,7 @@ class Assembler:
             if name != "X":
                 matrix = unpack()
             else:
-                matrix = pipeline.unpack(unpack, columns.get(prefix + "obs/feed_total"), len(keys), working, dtype)
+                matrix = pipeline.matrix(unpack, columns.get(prefix + "obs/feed_total"), len(keys), working, dtype)
                 if pipeline.tokenise is not None:
                     for part, values in pipeline.tokenise(matrix, keys, buffers).items():
                         is_values = part == "values"

@@ -44,7 +44,8 @@ class Receiver:
         self._connection, self._request, self._reader, self._stats = connection, request, reader, stats
         # glibc gives freed memory back to the system until it has seen a larger block freed. Left so, every frame
         # that gRPC allocates is paid for in page faults, which halves the rate. This block is never touched.
-        np.empty(16 << 20, np.uint8)
+        # A larger one saves a few more faults, but each thread's heap then keeps up to twice its size.
+        np.empty(5 << 20, np.uint8)
         self._stop, self._by_row = threading.Event(), by_row
         self._endpoints = endpoints(connection)
         self._parts = [_Part(index, Patience(connection, self._stop)) for index in range(len(self._endpoints))]

@@ -6,7 +6,7 @@ import numpy as np
 
 from cellfeed_proto.native import Array, Pointer, as_element, kernel
 
-TABLE = 16  # Counts below this are nearly all of them, and are looked up.
+LOOKED_UP = 16  # Counts below this are nearly all of them, and are looked up.
 
 
 class Scaling(NamedTuple):
@@ -24,17 +24,17 @@ def scaled(value: Any, factor: float, log: bool) -> Any:
 
 @kernel
 def fill_table(table: Pointer, factor: float, log: bool) -> None:
-    for count in range(1, TABLE):
+    for count in range(1, LOOKED_UP):
         table[count] = scaled(count, factor, log)
 
 
 @kernel
 def scale_row(values: Pointer, n: int, factor: float, log: bool, table: Pointer) -> bool:
-    """True if any value became zero. `table` is room for TABLE values."""
-    if log and n >= 2 * TABLE:
+    """True if any value became zero. `table` is room for LOOKED_UP values."""
+    if log and n >= 2 * LOOKED_UP:
         fill_table(table, factor, log)
         for i in range(n):
-            count = np.int32(values[i]) if 1 <= values[i] < TABLE else np.int32(1)
+            count = np.int32(values[i]) if 1 <= values[i] < LOOKED_UP else np.int32(1)
             values[i] = table[count] if count == values[i] else scaled(values[i], factor, log)
     else:
         for i in range(n):

@@ -6,12 +6,12 @@ import numpy as np
 
 from cellfeed._stream.buffers import Buffers
 from cellfeed._stream.rows import malformed
-from cellfeed._stream.scaling import TABLE, UNSCALED, Scaling, fill_table, scale_row, scaled
+from cellfeed._stream.scaling import LOOKED_UP, UNSCALED, Scaling, fill_table, scale_row, scaled
 from cellfeed._stream.uncached import fence, stream_columns, stream_copy, stream_halves
 from cellfeed_proto import rows
 from cellfeed_proto.errors import Error
 from cellfeed_proto.lanes import prefetch
-from cellfeed_proto.native import Array, at, kernel, ptr, start_of
+from cellfeed_proto.native import Array, at, keep_alive, kernel, ptr, start_of
 
 
 class Csr(NamedTuple):
@@ -97,7 +97,7 @@ def _unpack(
     longest, item = np.diff(indptr).max() if len(sizes) else 0, values.itemsize
     row_columns, row_values = np.empty(longest, np.int32), np.empty(longest, values.dtype)
     steps, large = np.ones(longest, np.int32), np.zeros(longest, np.float32)  # Patched for each row, then reset.
-    table, zeros = np.zeros(TABLE, np.float32), False
+    table, zeros = np.zeros(LOOKED_UP, np.float32), False
     entries = start_of(table) if len(factors) else 0
     for row in range(len(sizes)):
         if not sizes[row]:
@@ -142,6 +142,7 @@ def _unpack(
         else:
             return False, zeros
     fence()
+    keep_alive((row_columns, row_values, steps, large, table))
     return True, zeros
 
 

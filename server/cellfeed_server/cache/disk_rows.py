@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cellfeed_proto.keyed import draw, hash_bytes, key
-from cellfeed_proto.native import Array, kernel
+from cellfeed_proto.native import Array, kernel, start_of
 from cellfeed_server.posix import c_close, c_open, read_fully, will_need
 
 FORMAT = 1
@@ -51,14 +51,14 @@ def describe(file_key: np.uint64, first_row: int, offsets: Array, data: Array, p
     for i in range(len(entries)):
         size = offsets[i + 1] - offsets[i]
         entries[i]["offset"], entries[i]["size"] = place + offsets[i] - offsets[0], size
-        entries[i]["checksum"] = _checksum(file_key, first_row + i, np.int64(data.ctypes.data) + offsets[i], size)
+        entries[i]["checksum"] = _checksum(file_key, first_row + i, start_of(data) + offsets[i], size)
 
 
 @kernel
 def _switch(paths: Array, descriptor: int, segment: int) -> int:
     if descriptor >= 0:
         c_close(descriptor)
-    return c_open(np.int64(paths.ctypes.data) + segment * paths.shape[1], 0) if segment >= 0 else -1
+    return c_open(start_of(paths) + segment * paths.shape[1], 0) if segment >= 0 else -1
 
 
 @kernel
@@ -78,7 +78,7 @@ def look_up(paths: Array, starts: Array, rows: Array, entries: Array, prefetch: 
         row = rows[i] - starts[segment]
         if row // _BLOCK != loaded:
             n = min(_BLOCK, starts[segment + 1] - starts[segment] - row // _BLOCK * _BLOCK)
-            if not read_fully(descriptor, np.int64(block.ctypes.data), 16 * n, _HEAD + row // _BLOCK * _BLOCK * 16):
+            if not read_fully(descriptor, start_of(block), 16 * n, _HEAD + row // _BLOCK * _BLOCK * 16):
                 loaded = -1
                 continue
             loaded = row // _BLOCK

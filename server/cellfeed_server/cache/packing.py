@@ -6,7 +6,7 @@ import numpy as np
 
 from cellfeed_proto import rows
 from cellfeed_proto.errors import DataError
-from cellfeed_proto.native import Array, Pointer, address, as_element, at, kernel, ptr, trailing_zeros
+from cellfeed_proto.native import Array, Pointer, address, as_element, at, kernel, ptr, start_of, trailing_zeros
 from cellfeed_proto.rows import HALVES, PLAIN, SMALL, TABLE, Section, count, decode, sections
 from cellfeed_server.cache.encoder import MAX_HEADER, encode, encode_scratch
 from cellfeed_server.sources import tape
@@ -198,7 +198,7 @@ def _pack(
     starts: Array, stops: Array, indices: tape.Tape, data: tape.Tape, n_columns: int, mapping: Array,
     row_columns: Array, row_values: Array, dense: Array, seen: Array, scratch: Array, offsets: Array, out: Array,
 ) -> int:  # fmt: skip
-    base, columns, own = np.int64(out.ctypes.data), ptr(row_columns, 0), ptr(row_values, 0)
+    base, columns, own = start_of(out), ptr(row_columns, 0), ptr(row_values, 0)
     limit, item = indices.buffer.dtype.type(n_columns), data.buffer.itemsize
     offsets[0] = last = 0
     for row in range(len(starts)):
@@ -214,7 +214,7 @@ def _pack(
         if min(first_index, first_value) < 0:
             return min(first_index, first_value)
         stored, values = ptr(indices.buffer, first_index), ptr(data.buffer, first_value)
-        where, work = base + offsets[row], np.int64(scratch.ctypes.data)
+        where, work = base + offsets[row], start_of(scratch)
         if not len(mapping) and stored[n - 1] < limit and _is_tidy(stored, values, n):
             offsets[row + 1] = encode(stored, values, n, item, where, work) - base
             continue
@@ -239,7 +239,7 @@ def _recut(
     addresses: Array, sizes: Array, mapping: Array,
     row_columns: Array, row_values: Array, dense: Array, seen: Array, scratch: Array, offsets: Array, out: Array,
 ) -> int:  # fmt: skip
-    base, columns, values = np.int64(out.ctypes.data), ptr(row_columns, 0), ptr(row_values, 0)
+    base, columns, values = start_of(out), ptr(row_columns, 0), ptr(row_values, 0)
     offsets[0] = 0
     for row in range(len(sizes)):
         n = count(addresses[row], sizes[row])
@@ -250,7 +250,5 @@ def _recut(
             n = _tidy(columns, values, n, ptr(dense, 0), ptr(seen, 0), values)
             if n < 0:
                 return n
-        offsets[row + 1] = (
-            encode(columns, values, n, dense.itemsize, base + offsets[row], np.int64(scratch.ctypes.data)) - base
-        )
+        offsets[row + 1] = encode(columns, values, n, dense.itemsize, base + offsets[row], start_of(scratch)) - base
     return 0

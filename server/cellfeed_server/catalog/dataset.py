@@ -106,7 +106,7 @@ class Dataset:
                 skip(error)
         members: list[Member] = []
         advance(0, len(specs))
-        with closing(open_members(specs, source_ids(specs), self.store.disk)) as opened:
+        with closing(open_members(specs, source_ids(specs), self.store)) as opened:
             for member in opened:
                 if isinstance(member, Error):
                     skip(member)

@@ -221,7 +221,7 @@ def _sample(matrix: Matrix, rows: Array) -> Sample:
     # A sample of loose entries says nothing of how rows will pack, but their values do.
     counts = bool(((values > 0) & (values == np.floor(values))).all()) if len(values) else None
     if len(indptr) - 1 != len(rows) or not len(values):
-        row_bytes = entries * (2.2 if counts else 1.2 + values.itemsize)
+        row_bytes = entries * (1.7 if counts else 1.2 + values.itemsize)
     elif matrix.storage.startswith("dense"):
         row_bytes = records.offsets[-1] / len(rows)
     else:

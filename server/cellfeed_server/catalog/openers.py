@@ -7,25 +7,27 @@ import os
 import pickle
 import subprocess
 import sys
+import tempfile
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack, suppress
 
 from cellfeed_proto.errors import Error
-from cellfeed_server.cache.disk import Disk
-from cellfeed_server.cache.store import CORES
+from cellfeed_server.cache.store import CORES, Store
 from cellfeed_server.catalog.members import Genes, Member, open_member
 from cellfeed_server.sources.hdf5 import is_hdf5
 from cellfeed_server.sources.spec import SourceSpec
 
 FILES_A_PROCESS = 200  # Fewer are opened before a helper has started.
 _MOST_PROCESSES = 8
+_BUDGET_A_HELPER = 1 << 30  # Helpers are outside the budget, so a small one is taken as a sign of a small machine.
 
 
-def open_members(specs: list[SourceSpec], ids: list[str], disk: Disk | None) -> Generator[Member | Error, None, None]:
+def open_members(specs: list[SourceSpec], ids: list[str], store: Store) -> Generator[Member | Error, None, None]:
     """In order. Close the iterator to end the helpers."""
     # Fewer samples from each of many sources keep start-up short.
     runs = min(max(32 // max(len(specs), 1), 2), 8)
-    jobs, count = list(zip(specs, ids, strict=True)), min(CORES, _MOST_PROCESSES, len(specs) // FILES_A_PROCESS)
+    jobs, disk, affordable = list(zip(specs, ids, strict=True)), store.disk, 1 + store.memory.limit // _BUDGET_A_HELPER
+    count = min(CORES, store.threads, affordable, _MOST_PROCESSES, len(specs) // FILES_A_PROCESS)
     count = count if count > 1 and all(os.path.isfile(spec.path) for spec in specs) else 1
     known: dict[str, Genes] = {}
     with ExitStack() as stack:
@@ -43,17 +45,20 @@ def open_members(specs: list[SourceSpec], ids: list[str], disk: Disk | None) -> 
 
 def _helper(stack: ExitStack, task: object) -> Iterator[Member | None]:
     try:
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
-        process = stack.enter_context(subprocess.Popen([sys.executable, "-P", "-m", __name__], **pipes))  # type: ignore[call-overload]
-        stack.callback(process.kill)
-        with process.stdin:
-            pickle.dump(task, process.stdin)
+        with tempfile.TemporaryFile() as file:
+            pickle.dump(task, file)
+            file.seek(0)
+            command = [sys.executable, "-P", "-m", __name__]
+            process = subprocess.Popen(command, stdin=file, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
     except OSError:
         return iter(())
+    stack.enter_context(process)
+    stack.callback(process.kill)
 
     def members() -> Iterator[Member | None]:
+        assert process.stdout is not None
         reader = pickle.Unpickler(process.stdout)
-        with suppress(EOFError, pickle.UnpicklingError):
+        with suppress(Exception):
             while True:
                 yield reader.load()
 

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from cellfeed_server.cache.memory import Memory
 
-_LARGEST = 4 << 20
+_LARGEST = 3 << 20
 _SMALLEST = 8 << 10
 _COPIES = 4  # Being gathered, being encoded, queued, and inside gRPC.
 

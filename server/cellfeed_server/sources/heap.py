@@ -9,7 +9,7 @@ import os
 import numpy as np
 import pyarrow as pa
 
-from cellfeed_proto.native import Array, at, copy, kernel
+from cellfeed_proto.native import Array, at, copy, kernel, start_of
 from cellfeed_server.posix import read_fully
 
 POINTER = np.dtype([("size", "<u4"), ("heap", "<i8"), ("number", "<u4")])
@@ -56,25 +56,25 @@ def _gather(descriptor: int, file_size: int, order: Array, pointers: Array, offs
         wanted = pointers[i]["number"]
         if pointers[i]["heap"] != loaded:
             loaded = pointers[i]["heap"]
-            if not read_fully(descriptor, np.int64(header.ctypes.data), 16, loaded) or header[0] != _SIGNATURE:
+            if not read_fully(descriptor, start_of(header), 16, loaded) or header[0] != _SIGNATURE:
                 return False
             if not 16 <= header[1] <= file_size:
                 return False
             heap = np.empty(header[1], np.uint8)
-            if not read_fully(descriptor, np.int64(heap.ctypes.data), len(heap), loaded):
+            if not read_fully(descriptor, start_of(heap), len(heap), loaded):
                 return False
             place = 16
             while place + 16 <= len(heap):
-                number = at(np.int64(heap.ctypes.data) + place, np.uint16)[0]
-                length = at(np.int64(heap.ctypes.data) + place, np.int64)[1]
+                number = at(start_of(heap) + place, np.uint16)[0]
+                length = at(start_of(heap) + place, np.int64)[1]
                 if number == 0 or not 0 <= length <= len(heap) - place - 16:
                     break
                 places[number], owners[number] = place, loaded
                 place += 16 + (length + 7) // 8 * 8
         if loaded <= 0 or wanted >= len(places) or owners[wanted] != loaded:
             return False
-        start = np.int64(heap.ctypes.data) + places[wanted]
+        start = start_of(heap) + places[wanted]
         if at(start, np.int64)[1] != size:
             return False
-        copy(np.int64(data.ctypes.data) + offsets[i], start + 16, size)
+        copy(start_of(data) + offsets[i], start + 16, size)
     return len(heap) >= 0

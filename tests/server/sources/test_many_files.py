@@ -1,7 +1,10 @@
+from contextlib import closing
+
 import anndata
 import pytest
 
 import cellfeed
+from cellfeed_server.cache.store import Store
 from cellfeed_server.catalog import openers
 from cellfeed_server.catalog.members import open_member
 from cellfeed_server.sources.spec import SourceSpec
@@ -39,7 +42,9 @@ def test_a_helper_takes_its_share_and_leaves_errors_to_the_server(files, tmp_pat
     monkeypatch.setattr(openers, "FILES_A_PROCESS", 6)
     monkeypatch.setattr(openers, "CORES", 2)
     monkeypatch.setattr(openers, "open_member", lambda *job: here.append(job[1]) or open_member(*job))
-    *members, error = openers.open_members([SourceSpec(path=str(p)) for p in paths], [p.stem for p in paths], None)
+    with closing(Store(2 << 30)) as store:
+        specs = [SourceSpec(path=str(path)) for path in paths]
+        *members, error = openers.open_members(specs, [path.stem for path in paths], store)
     assert here == ["000", "002", "004", "006", "008", "010", "bad"]
     assert isinstance(error, cellfeed.Error) and "bad.h5ad" in str(error)
     assert len({id(member.views["X"].genes) for member in members}) == 2
