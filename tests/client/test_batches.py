@@ -179,6 +179,14 @@ def test_to_anndata_gives_labels(atlas, layout):
     assert result.obs["note"].astype(object).equals(expected.obs["note"].astype(object))
 
 
+def test_settings_that_would_silently_stall_training_give_warnings(atlas, monkeypatch):
+    with pytest.warns(UserWarning, match="drop_last leaves no batch"):
+        assert not list(RemoteDataset(atlas.address, batch_size=2_000, drop_last=True))
+    monkeypatch.setenv("GRPC_ENABLE_FORK_SUPPORT", "0")
+    with pytest.warns(UserWarning, match="makes forked workers hang"):
+        RemoteDataset(atlas.address, batch_size=8)
+
+
 def test_provenance_gives_the_same_columns_and_codes_on_other_data(atlas, tmp_path):
     trained = RemoteDataset(
         atlas.address, batch_size=64, obs=["kind", "depth"], genes=["g00009", "g00200", "g00002"], layout="scipy",

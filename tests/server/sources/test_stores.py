@@ -48,6 +48,20 @@ def test_a_soma_store_is_a_snapshot_that_survives_consolidation(tmp_path):
     assert "did you mean 'RNA'" in run("inspect", tmp_path / "store", "--measurement", "rna").stderr
 
 
+def test_a_dense_array_merged_with_later_writes_is_an_error_and_never_other_rows(tmp_path):
+    import tiledb
+
+    cells, uri = make_cells(50), str(tmp_path / "array")
+    with Server(datasets={"d": {"sources": [write("tiledb-dense", cells, tmp_path / "array")]}}) as server:
+        time.sleep(0.01)
+        with tiledb.open(uri, "w") as array:
+            array[:] = {"counts": np.ones(cells.shape, np.float32), "other": np.ones(cells.shape, np.int8)}
+        tiledb.consolidate(uri)
+        tiledb.vacuum(uri)
+        with pytest.raises(cellfeed.Error, match="deleted or replaced"):
+            whole(server.address)
+
+
 @pytest.fixture
 def s3():
     import boto3
