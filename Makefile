@@ -5,13 +5,16 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 # Handed to the shell as a variable, so that a path's own characters are never read as shell syntax.
 export DATA
 
-.PHONY: demo test test-install test-deploy lint bench proto
+.PHONY: demo test test-integrations test-install test-deploy lint bench proto
 
 demo: $(VENV)/demo.ok  ## Train on generated data, or on DATA=path
 	$(BIN)/cellfeed demo $${DATA:+"$$DATA"}
 
 test: $(VENV)/dev.ok
-	$(BIN)/pytest -n 2 --dist loadgroup --ignore tests/install --ignore tests/deploy
+	$(BIN)/pytest -n 2 --dist loadgroup --ignore tests/integrations --ignore tests/install --ignore tests/deploy
+
+test-integrations: $(VENV)/dev.ok  ## Lightning, scvi-tools, torchdata and the examples
+	$(BIN)/pytest -n 2 --dist loadgroup tests/integrations
 
 test-install: $(VENV)/dev.ok  ## Wheels, extras and the oldest dependencies, each in a new environment
 	$(BIN)/pytest tests/install
