@@ -28,6 +28,10 @@ class Exhausted(Error):
     """The request is past a limit, or the server has no room for it."""
 
 
+class Unavailable(Error):
+    """A fault that may pass, such as storage that is busy. The client asks again for as long as `retry_for` allows."""
+
+
 def short(value: object, limit: int = 80) -> str:
     """`repr`, cut to a length that suits a message."""
     text = repr(value)

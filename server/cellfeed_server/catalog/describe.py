@@ -46,7 +46,7 @@ def describe(dataset: Dataset) -> pb.DescribeResponse:
         if main is not None and (view := member.views.get(main)) is not None:
             entry.n_genes, entry.gene_overlap = len(view.genes.names), overlaps[member.id]
             entry.fast_path, entry.storage = view.matrix.fast, view.matrix.storage
-        warnings += [f"{member.id}: {note}" for note in member.source.notes]
+        warnings += [f"{member.id}: {note.text}" for note in member.source.notes]
     result.warnings.extend(warnings)
     return result
 

@@ -19,6 +19,7 @@ from cellfeed_server.catalog.sheets import typed
 from cellfeed_server.sources.base import Frame, Layer, Matrix, Source, Values, naming
 from cellfeed_server.sources.discover import opening
 from cellfeed_server.sources.folders import is_s3
+from cellfeed_server.sources.notes import Notes
 from cellfeed_server.sources.spec import SourceSpec
 
 _GENES = "Gene Expression"
@@ -133,7 +134,7 @@ def open_member(spec: SourceSpec, source_id: str, runs: int, disk: Disk | None, 
             layers["X"] = layers[spec.layer]
         for name, array in list(source.obsm.items()):
             if array.shape[0] != n or array.dtype.kind not in "biuf":
-                source.notes.append(f"obsm {name!r} is left out: it is not {n:,} rows of numbers")
+                source.notes.add(f"obsm {name!r} is left out: it is not {n:,} rows of numbers")
                 del source.obsm[name]
         genes: dict[Frame, Genes] = {}
         for name, (matrix, var) in list(layers.items()):
@@ -147,7 +148,7 @@ def open_member(spec: SourceSpec, source_id: str, runs: int, disk: Disk | None, 
             except Error as error:
                 if name != "raw" or "X" not in layers:
                     raise
-                source.notes.append(f"its raw is left out: {error}")
+                source.notes.add(f"its raw is left out: {error}")
                 del layers[name]
 
         def survey() -> dict[str, Any]:
@@ -166,7 +167,7 @@ def open_member(spec: SourceSpec, source_id: str, runs: int, disk: Disk | None, 
     return Member(source_id, spec, source, views, found["names"])
 
 
-def _genes(var: Frame, spec: SourceSpec, notes: list[str], known: dict[str, Genes]) -> Genes:
+def _genes(var: Frame, spec: SourceSpec, notes: Notes, known: dict[str, Genes]) -> Genes:
     key = None if spec.gene_key in (None, "_index") else spec.gene_key
     if key is not None and key not in var.columns:
         raise DataError(f"its var has no column {key!r} for gene_key; {nearest(key, ['_index', *var.columns])}")
@@ -185,8 +186,8 @@ def _genes(var: Frame, spec: SourceSpec, notes: list[str], known: dict[str, Gene
             kept = np.flatnonzero(~pc.is_in(types, pa.array(others, types.type)).to_numpy(zero_copy_only=False))
             names = names.take(kept)
             note = f"its features of type {some(others)} are left out; the option feature_types brings them in"
-            if spec.feature_types is None and note not in notes:
-                notes.append(note)
+            if spec.feature_types is None:
+                notes.add(note)
     if names.null_count:
         raise DataError(f"{names.null_count:,} of its genes have no {key or 'name'}; choose a full column as gene_key")
     for genes in list(known.values())[-_RECENT:]:

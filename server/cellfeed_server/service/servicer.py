@@ -12,7 +12,7 @@ from google.protobuf.message import DecodeError
 
 from cellfeed_proto import frames
 from cellfeed_proto.channel import SERVICE
-from cellfeed_proto.errors import DataError, Denied, Error, Exhausted, NotFound, nearest, short, some
+from cellfeed_proto.errors import DataError, Denied, Error, Exhausted, NotFound, Unavailable, nearest, short, some
 from cellfeed_proto.v1 import feed_pb2 as pb
 from cellfeed_server.cache.store import Store
 from cellfeed_server.catalog import tables
@@ -30,6 +30,7 @@ Result = TypeVar("Result")
 _LIMITS = ("storage", "server CPU", "network", "trainer")
 _CODES: list[tuple[type[Exception], Any]] = [
     (Retry, grpc.StatusCode.UNAVAILABLE),
+    (Unavailable, grpc.StatusCode.UNAVAILABLE),
     (NotFound, grpc.StatusCode.NOT_FOUND),
     (Denied, grpc.StatusCode.PERMISSION_DENIED),
     (Exhausted, grpc.StatusCode.RESOURCE_EXHAUSTED),

@@ -9,6 +9,7 @@ from cellfeed_proto.native import Array
 from cellfeed_server.sources.base import Frame, Layer, Matrix, MemoryFrame, Stored, Values, read_by_slices
 from cellfeed_server.sources.csc import CscMatrix
 from cellfeed_server.sources.matrices import CsrMatrix, DenseMatrix, Densified
+from cellfeed_server.sources.notes import Notes, Subject
 from cellfeed_server.sources.tree import Node, Opener
 
 
@@ -16,7 +17,7 @@ def is_anndata(root: Node) -> bool:
     return root.attr("encoding-type") == "anndata" or {"obs", "var"} <= set(root.names())
 
 
-def read_anndata(opener: Opener, notes: list[str]) -> tuple[Frame, dict[str, Layer], dict[str, Stored]]:
+def read_anndata(opener: Opener, notes: Notes) -> tuple[Frame, dict[str, Layer], dict[str, Stored]]:
     """The obs, layers and obsm of a tree."""
     with opener() as root:
         if root.get("mod") is not None:
@@ -31,7 +32,7 @@ def read_anndata(opener: Opener, notes: list[str]) -> tuple[Frame, dict[str, Lay
         group = root.get("layers")
         for name in group.names() if group is not None else []:
             if name in layers:
-                notes.append(f"its layer {name!r} is served as 'layers/{name}', since {name!r} names another matrix")
+                notes.add(f"its layer {name!r} is served as 'layers/{name}', since {name!r} names another matrix")
             layers[f"layers/{name}" if name in layers else name] = Layer(_matrix(root[f"layers/{name}"]), var)
         return obs, layers, _obsm(opener, root.get("obsm"), notes)
 
@@ -48,7 +49,7 @@ def _matrix(node: Node) -> Matrix:
     return (CsrMatrix if encoding == "csr_matrix" else CscMatrix)(name, shape, indptr, indices, data)
 
 
-def _obsm(opener: Opener, group: Node | None, notes: list[str]) -> dict[str, Stored]:
+def _obsm(opener: Opener, group: Node | None, notes: Notes) -> dict[str, Stored]:
     if group is None:
         return {}
     if not group.is_group:
@@ -64,7 +65,7 @@ def _obsm(opener: Opener, group: Node | None, notes: list[str]) -> dict[str, Sto
             else:
                 arrays[name] = Densified(_matrix(node))
         except DataError as error:
-            notes.append(f"obsm {name!r} is left out: {error}")
+            notes.add(f"obsm {name!r} is left out: {error}")
     return arrays
 
 
@@ -76,7 +77,7 @@ def _one(value: object) -> object:
 class TreeFrame(Frame):
     """A data frame: a group of columns or, before anndata 0.7, one compound array."""
 
-    def __init__(self, opener: Opener, node: Node, notes: list[str]) -> None:
+    def __init__(self, opener: Opener, node: Node, notes: Notes) -> None:
         self._open, self._path, self._notes = opener, node.path, notes
         self._compound = not node.is_group
         if self._compound:
@@ -135,8 +136,8 @@ class TreeFrame(Frame):
         numbers = codes.to_numpy()
         missing = (numbers < 0) | (numbers >= len(dictionary))
         note = f"its column {name!r} has category codes out of range; those cells count as missing"
-        if (numbers[missing] != -1).any() and note not in self._notes:
-            self._notes.append(note)
+        if (numbers[missing] != -1).any():
+            self._notes.add(note, Subject("column" if self._path == "/obs" else "var", name))
         return Values(pa.DictionaryArray.from_arrays(pa.array(numbers, mask=missing), dictionary, safe=False))
 
 

@@ -12,6 +12,7 @@ import pyarrow as pa
 
 from cellfeed_proto.errors import DataError, Error, one_line
 from cellfeed_proto.native import Array
+from cellfeed_server.sources.notes import Notes
 from cellfeed_server.sources.tape import Tape
 
 
@@ -149,7 +150,7 @@ class Source:
     version: str  # Differs after any change to the stored data.
     check: Callable[[], None]  # Raises DataError if the source is no longer the one that was opened.
     meter: Meter
-    notes: list[str] = field(default_factory=list)  # Warnings; reading may add to them.
+    notes: Notes = field(default_factory=Notes)
     session: Callable[[], AbstractContextManager[Any]] = nullcontext  # Makes a series of small reads cheaper.
 
 

@@ -8,6 +8,7 @@ from cellfeed_server.sources.annotated import PathFrame, is_anndata, read_anndat
 from cellfeed_server.sources.base import Frame, Layer, Source, Stored
 from cellfeed_server.sources.hdf5 import HdfFile
 from cellfeed_server.sources.matrices import CsrMatrix
+from cellfeed_server.sources.notes import Notes
 from cellfeed_server.sources.spec import SourceOptions
 from cellfeed_server.sources.tree import Node
 
@@ -15,7 +16,7 @@ _TENX_PARTS = {"barcodes", "data", "indices", "indptr", "shape"}
 
 
 def open_hdf5(file: HdfFile, options: SourceOptions) -> Source:
-    notes: list[str] = []
+    notes = Notes()
     layers: dict[str, Layer] = {}
     obsm: dict[str, Stored] = {}
     with file.open() as root:
@@ -71,7 +72,7 @@ def _arrays(node: Node, depth: int = 0) -> Iterator[Node]:
             yield child
 
 
-def _table(file: HdfFile, root: Node, notes: list[str]) -> tuple[Frame, dict[str, Stored]]:
+def _table(file: HdfFile, root: Node, notes: Notes) -> tuple[Frame, dict[str, Stored]]:
     if root.get("row_attrs") is not None and root.get("col_attrs") is not None:
         raise DataError("it is a loom file, which cellfeed does not read; save it as H5AD")
     arrays = {node.path.lstrip("/"): node for node in _arrays(root)}
@@ -81,7 +82,7 @@ def _table(file: HdfFile, root: Node, notes: list[str]) -> tuple[Frame, dict[str
         raise DataError(f"it is HDF5 but not AnnData, 10x, or a table of datasets of one length (lengths: {found})")
     length = lengths[0][0]
     if odd := [name for name, node in arrays.items() if node.shape[0] != length or node.dtype.names]:
-        notes.append(f"left out, being compound or not {length:,} long: {some(odd)}")
+        notes.add(f"left out, being compound or not {length:,} long: {some(odd)}")
     kept = {name: node for name, node in arrays.items() if name not in odd}
     columns = {name: name for name, node in kept.items() if len(node.shape) == 1}
     return PathFrame(file.open, length, None, columns), {

@@ -11,6 +11,7 @@ from cellfeed_proto.native import Array
 from cellfeed_server.sources.base import Frame, Layer, Matrix, MemoryFrame, Meter, Source, Values
 from cellfeed_server.sources.folders import Folder
 from cellfeed_server.sources.matrices import DenseMatrix
+from cellfeed_server.sources.notes import Notes
 from cellfeed_server.sources.spec import SourceOptions
 from cellfeed_server.sources.tiled import Entries, Ids, Snapshot, TiledDense, TiledMatrix, context_config, pin, watch
 from cellfeed_server.sources.tree import to_arrow
@@ -30,7 +31,7 @@ def _snapshot(uri: str, options: SourceOptions, timestamp: int) -> Snapshot[Any]
 
 
 def open_array(uri: str, options: SourceOptions) -> Source:
-    snapshot, meter, notes = _snapshot(uri, options, pin(options)), Meter(), []
+    snapshot, meter, notes = _snapshot(uri, options, pin(options)), Meter(), Notes()
     schema, filled = _two_dimensional(snapshot), snapshot.handle.nonempty_domain()
     axes = []
     for axis, dimension in enumerate(schema.domain):
@@ -41,7 +42,7 @@ def open_array(uri: str, options: SourceOptions) -> Source:
                 raise DataError("the array is empty; write to it first, or give a later timestamp")
             written = (low if schema.sparse else int(filled[axis][0]), int(filled[axis][1]))
             if written != (low, high):
-                notes.append(
+                notes.add(
                     f"dimension {dimension.name!r} is served from {written[0]:,} to {written[1]:,}, as written"
                 )
             low, high = written

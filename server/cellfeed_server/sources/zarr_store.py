@@ -17,6 +17,7 @@ from cellfeed_proto.native import Array
 from cellfeed_server.sources.annotated import is_anndata, read_anndata
 from cellfeed_server.sources.base import Meter, Source, Stored, changed, read_by_slices
 from cellfeed_server.sources.folders import Folder
+from cellfeed_server.sources.notes import Notes
 from cellfeed_server.sources.tree import Node, to_arrow
 
 _RELIST_UP_TO = 5_000
@@ -27,7 +28,7 @@ def open_zarr(folder: Folder) -> Source:
     root = _ZarrNode(store, zarr.open_group(store, mode="r", use_consolidated=False))
     if not is_anndata(root):
         raise DataError("it is a Zarr store but not AnnData; give the path of the group that holds obs and var")
-    notes: list[str] = []
+    notes = Notes()
     obs, layers, obsm = read_anndata(lambda: nullcontext(root), notes)
     return Source("zarr", obs, layers, obsm, digest(repr(sorted(store.files.items()))), store.check, store.meter, notes)
 
