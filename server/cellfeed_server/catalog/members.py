@@ -19,10 +19,11 @@ from cellfeed_server.catalog.sheets import typed
 from cellfeed_server.sources.base import Frame, Layer, Matrix, Source, Values, naming
 from cellfeed_server.sources.discover import opening
 from cellfeed_server.sources.folders import is_s3
-from cellfeed_server.sources.notes import Notes
+from cellfeed_server.sources.notes import Notes, Subject
 from cellfeed_server.sources.spec import SourceSpec
 
 _GENES = "Gene Expression"
+_GENOME = "genome"
 _SAMPLE_RUN = 4
 _RECENT = 4
 
@@ -64,6 +65,24 @@ class Member:
     @property
     def place(self) -> str:
         return _place(self.spec)
+
+    @property
+    def unused_options(self) -> frozenset[str]:
+        """The options that its spec sets and that mean nothing for a source of its kind."""
+        spec, kind, tables = self.spec, self.source.format, [view.var for view in self.views.values()]
+        typed_features, tiled = any(map(_type_column, tables)), kind in ("soma", "tiledb", "cellarr")
+        applies = {
+            "gene_key": bool(tables),
+            "feature_types": typed_features,
+            # Before features had types, 10x files kept a matrix for each genome.
+            "genome": any(_GENOME in var.columns for var in tables) or (kind == "10x" and not typed_features),
+            "measurement": kind == "soma",
+            "attribute": kind in ("tiledb", "cellarr"),
+            **dict.fromkeys(("timestamp", "tiledb_config"), tiled),
+            **dict.fromkeys(("s3_endpoint", "s3_region", "s3_anonymous"), is_s3(spec.path)),
+        }
+        unused = [name for name, applied in applies.items() if getattr(spec, name) and not applied]
+        return frozenset(unused + [f"numeric {name!r}" for name in spec.numeric if name not in self.source.obs.columns])
 
     def cache_file(self, *content: str) -> str:
         return _cache_file(self.spec, self.source, *content)
@@ -150,6 +169,10 @@ def open_member(spec: SourceSpec, source_id: str, runs: int, disk: Disk | None, 
                     raise
                 source.notes.add(f"its raw is left out: {error}")
                 del layers[name]
+        if spec.genome is not None and any(_GENOME in var.columns for var in genes):
+            for name in (name for name, layer in layers.items() if _GENOME not in layer.var.columns):
+                text = f"the option genome does not apply to its {name}, whose var has no column {_GENOME!r}"
+                source.notes.add(text, Subject("layer", name))
 
         def survey() -> dict[str, Any]:
             return _survey(source, layers, runs)
@@ -172,22 +195,9 @@ def _genes(var: Frame, spec: SourceSpec, notes: Notes, known: dict[str, Genes]) 
     if key is not None and key not in var.columns:
         raise DataError(f"its var has no column {key!r} for gene_key; {nearest(key, ['_index', *var.columns])}")
     names, kept = as_text(var.read(key, 0, var.length).array), None
-    column = next((name for name in ("feature_types", "feature_type") if name in var.columns), None)
-    if isinstance(spec.feature_types, list) and column is None and spec.feature_types != [_GENES]:
-        raise DataError("its var has no feature types to choose from; leave out the option feature_types")
-    if column is not None and spec.feature_types != "all":
-        types = as_text(var.read(column, 0, var.length).array)
-        present = [str(kind) for kind in types.unique().to_pylist()]
-        for kind in spec.feature_types or ():
-            if kind not in present:
-                raise DataError(f"it has no features of type {kind!r}; {nearest(kind, present)}")
-        wanted = spec.feature_types or ([_GENES] if _GENES in present else present)
-        if others := [kind for kind in present if kind not in wanted and kind != "None"]:
-            kept = np.flatnonzero(~pc.is_in(types, pa.array(others, types.type)).to_numpy(zero_copy_only=False))
-            names = names.take(kept)
-            note = f"its features of type {some(others)} are left out; the option feature_types brings them in"
-            if spec.feature_types is None:
-                notes.add(note)
+    if (left_out := _of_other_types(var, spec, notes) | _of_other_genomes(var, spec)).any():
+        kept = np.flatnonzero(~left_out)
+        names = names.take(kept)
     if names.null_count:
         raise DataError(f"{names.null_count:,} of its genes have no {key or 'name'}; choose a full column as gene_key")
     for genes in list(known.values())[-_RECENT:]:
@@ -196,6 +206,45 @@ def _genes(var: Frame, spec: SourceSpec, notes: Notes, known: dict[str, Genes]) 
             return genes
     mark = digest(text_digest(names), "" if kept is None else kept, str(var.length))
     return known.setdefault(mark, Genes(names, kept, mark))
+
+
+def _type_column(var: Frame) -> str | None:
+    return next((name for name in ("feature_types", "feature_type") if name in var.columns), None)
+
+
+def _of_other_types(var: Frame, spec: SourceSpec, notes: Notes) -> Array:
+    """True for each feature that the option `feature_types`, or its default, leaves out."""
+    column = _type_column(var)
+    if isinstance(spec.feature_types, list) and column is None and spec.feature_types != [_GENES]:
+        raise DataError("its var has no feature types to choose from; leave out the option feature_types")
+    if column is None or spec.feature_types == "all":
+        return np.zeros(var.length, np.bool_)
+    types = as_text(var.read(column, 0, var.length).array)
+    present = [str(kind) for kind in types.unique().to_pylist()]
+    for kind in spec.feature_types or ():
+        if kind not in present:
+            raise DataError(f"it has no features of type {kind!r}; {nearest(kind, present)}")
+    wanted = spec.feature_types or ([_GENES] if _GENES in present else present)
+    others = [kind for kind in present if kind not in wanted and kind != "None"]
+    if others and spec.feature_types is None:
+        notes.add(f"its features of type {some(others)} are left out; the option feature_types brings them in")
+    return _among(types, others)
+
+
+def _of_other_genomes(var: Frame, spec: SourceSpec) -> Array:
+    """True for each feature that the option `genome` leaves out. Those of no genome, such as antibodies, stay."""
+    if spec.genome is None or _GENOME not in var.columns:
+        return np.zeros(var.length, np.bool_)
+    genomes = as_text(var.read(_GENOME, 0, var.length).array)
+    present = [name for name in genomes.unique().to_pylist() if name]
+    if spec.genome not in present:
+        choices = f"choose from {some(present, 12)}" if present else "it names none, so leave out the option genome"
+        raise DataError(f"it has no genome {spec.genome!r}; {choices}")
+    return _among(genomes, [name for name in present if name != spec.genome])
+
+
+def _among(values: pa.Array, chosen: list[str]) -> Array:
+    return pc.is_in(values, pa.array(chosen, values.type)).to_numpy(zero_copy_only=False)
 
 
 def _survey(source: Source, layers: dict[str, Layer], runs: int) -> dict[str, Any]:
