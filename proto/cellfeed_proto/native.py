@@ -14,6 +14,8 @@ from numba.core import cgutils
 from numba.cpython.unsafe.numbers import trailing_zeros
 from numba.extending import intrinsic
 
+from cellfeed_proto import kernel_cache
+
 __all__ = [
     "Array",
     "Pointer",
@@ -34,10 +36,9 @@ Pointer: TypeAlias = Any
 
 def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
     """Compiles `function` at first use, and keeps the machine code on disk if any cache folder is writable."""
-    try:
-        return numba.njit(function, nogil=True, cache=True, error_model="numpy")
-    except RuntimeError:
-        return numba.njit(function, nogil=True, error_model="numpy")
+    dispatcher = numba.njit(function, nogil=True, error_model="numpy")
+    kernel_cache.attach(dispatcher)
+    return dispatcher
 
 
 def address(array: Array) -> int:
