@@ -10,9 +10,9 @@ services:
     volumes:
       - ${CELLFEED_DATA:?set it to the folder to serve}:/data:ro
       - cache:/cache
+      - scratch:/tmp  # CSC matrices are transposed here. On tmpfs they would count against mem_limit.
     mem_limit: ${CELLFEED_MEMORY:-16g}  # The server's budget defaults to half of this.
     read_only: true
-    tmpfs: [/tmp]
     restart: unless-stopped
   prometheus:
     image: prom/prometheus:v3.5.0
@@ -34,4 +34,5 @@ services:
     restart: unless-stopped
 volumes:
   cache:
+  scratch:
   prometheus:

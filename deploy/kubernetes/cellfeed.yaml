@@ -95,7 +95,7 @@ spec:
             - {name: tls, mountPath: /etc/cellfeed/tls, readOnly: true}
       volumes:
         - {name: data, persistentVolumeClaim: {claimName: cells, readOnly: true}}
-        - {name: scratch, emptyDir: {}}
+        - {name: scratch, emptyDir: {}}  # For transposed CSC matrices: on the node's disk, so not counted as memory.
         - {name: config, configMap: {name: cellfeed}}
         - {name: tokens, secret: {secretName: cellfeed-tokens}}
         - {name: tls, secret: {secretName: cellfeed-tls}}

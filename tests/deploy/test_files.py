@@ -43,6 +43,8 @@ def test_compose_accepts_its_file():
         if mount["type"] == "bind"
     ]
     assert len(mounts) == 5 and all(map(os.path.exists, mounts))
+    server = config["services"]["cellfeed"]
+    assert "tmpfs" not in server and {mount["target"]: mount["type"] for mount in server["volumes"]}["/tmp"] == "volume"
 
 
 def test_systemd_accepts_the_unit(tmp_path):
