@@ -92,6 +92,11 @@ def test_a_wheel_from_the_bare_client_to_the_oldest_dependencies(lab, tmp_path):
     options = ["-q", "-n2", "--dist=loadgroup", "-pno:cacheprovider", f"--basetemp={tmp_path}/runs"]
     assert " passed" in check(env.python, "-m", "pytest", *options, "tests/client", "tests/proto", cwd=ROOT)
 
+    # The kernel cache rests on numba's private hooks. Its tests need none of the server's libraries.
+    env.install(*(f"{name}=={floors[name]}.*" for name in ("numba", "numpy", "scipy")), pinned=False)
+    options += ["--noconftest", "tests/proto/test_kernel_cache.py"]
+    assert " passed" in check(env.python, "-m", "pytest", *options, cwd=ROOT)
+
 
 def test_an_install_from_a_git_url_runs_the_demo(tmp_path):
     env = Environment.new(tmp_path / "env")
