@@ -11,7 +11,7 @@ from cellfeed_server.catalog.genes import places
 from cellfeed_server.catalog.members import Member, as_text
 from cellfeed_server.catalog.sheets import plain_header, read_sheet, stray_text, typed
 from cellfeed_server.sources.base import Values, naming
-from cellfeed_server.sources.folders import PinnedFile
+from cellfeed_server.sources.files import PinnedFile
 
 _NAME_HEADERS = (
     *("feed_name", "", "unnamed:_0", "__index_level_0__", "_index", "obs_names", "obs_name", "obs_id", "cell_name"),
@@ -25,7 +25,7 @@ class ObsFile:
         """`taken` is the column names that the dataset has already."""
         self.name, ids = path.rpartition("/")[2], pa.array([member.id for member in members], pa.large_string())
         with naming(path):
-            self.version = PinnedFile(path).version
+            self.version = PinnedFile(path).stamp()
             with open(path, "rb") as file:
                 parquet = file.read(4) == b"PAR1"
             table = (pq.read_table(path) if parquet else read_sheet(path)).unify_dictionaries()

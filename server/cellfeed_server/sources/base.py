@@ -1,19 +1,23 @@
 """What every source offers. All of it may be called from several threads at once."""
 
+import errno
 import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import pyarrow as pa
 
-from cellfeed_proto.errors import DataError, Error, one_line
+from cellfeed_proto.errors import DataError, Error, Unavailable, one_line
 from cellfeed_proto.native import Array
 from cellfeed_server.sources.notes import Notes
 from cellfeed_server.sources.tape import Tape
+
+# What a network file system or a mounted bucket gives while its server is busy or out of reach.
+_PASSING_ERRORS = {errno.EAGAIN, errno.ECONNABORTED, errno.ECONNRESET, errno.ESTALE, errno.ETIMEDOUT}
 
 
 class Meter:
@@ -139,6 +143,16 @@ class Layer(NamedTuple):
     var: Frame
 
 
+class LocalFiles(Protocol):
+    """A source's files, where they can be rewritten with no change of size or modification time."""
+
+    def stamp(self) -> str:
+        """Differs once a file is seen to have been touched in any way. Cheap enough for every read."""
+
+    def sample_bytes(self) -> str:
+        """A digest of the files' sizes and modification times, and of some of their bytes as they are now."""
+
+
 @dataclass(eq=False)
 class Source:
     """One file or store."""
@@ -147,11 +161,12 @@ class Source:
     obs: Frame
     layers: dict[str, Layer]
     obsm: dict[str, Stored]
-    version: str  # Differs after any change to the stored data.
+    version: str  # Differs after any change to the stored data, but for one that `LocalFiles` is needed to see.
     check: Callable[[], None]  # Raises DataError if the source is no longer the one that was opened.
     meter: Meter
     notes: Notes = field(default_factory=Notes)
     session: Callable[[], AbstractContextManager[Any]] = nullcontext  # Makes a series of small reads cheaper.
+    files: LocalFiles | None = None  # Set by a local folder whose files may be rewritten.
 
 
 def changed(how: str) -> DataError:
@@ -169,6 +184,8 @@ def naming(source: str) -> Iterator[None]:
     except MemoryError:
         raise DataError(f"{source}: reading it needs more memory than there is; it may be damaged") from None
     except Exception as error:
+        if isinstance(error, OSError) and error.errno in _PASSING_ERRORS:
+            raise Unavailable(f"{source}: its storage is unavailable: {os.strerror(error.errno)}") from None
         known = isinstance(error, Error)
         text = str(error) if known else f"cannot be read ({one_line(error)}); check that it is whole and readable"
         for name, secret in os.environ.items():

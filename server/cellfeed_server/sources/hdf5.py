@@ -16,7 +16,7 @@ from cellfeed_proto.errors import DataError, one_line
 from cellfeed_proto.native import Array
 from cellfeed_server.sources import direct, heap
 from cellfeed_server.sources.base import Meter, Stored, read_by_slices
-from cellfeed_server.sources.folders import PinnedFile
+from cellfeed_server.sources.files import PinnedFile
 from cellfeed_server.sources.tape import BYTES_READ, Tape
 from cellfeed_server.sources.tree import Node, text, to_arrow
 
@@ -41,10 +41,10 @@ class HdfFile(PinnedFile):
         self._root: HdfNode | None = None
 
     def __getstate__(self) -> tuple[str, Any, Meter]:
-        return self.path, self.version, self.meter
+        return self.path, self.status, self.meter
 
     def __setstate__(self, state: tuple[str, Any, Meter]) -> None:
-        self.path, self.version, self.meter = state
+        self.path, self.status, self.meter = state
         self._lock, self._root = threading.RLock(), None
 
     @contextmanager

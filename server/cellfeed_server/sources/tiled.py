@@ -12,8 +12,9 @@ from cellfeed_proto.errors import DataError, Error
 from cellfeed_proto.keyed import digest
 from cellfeed_proto.native import Array
 from cellfeed_server.sources.base import Block, Matrix, Meter, Stored, changed, offsets_of, read_by_slices, runs
-from cellfeed_server.sources.folders import is_s3, open_folder, s3_settings
+from cellfeed_server.sources.folders import is_s3, open_folder
 from cellfeed_server.sources.matrices import from_entries, numeric
+from cellfeed_server.sources.s3 import passing_faults, s3_settings
 from cellfeed_server.sources.spec import SourceOptions
 
 Handle = TypeVar("Handle")
@@ -64,8 +65,12 @@ class Snapshot(Generic[Handle]):
         names = self._folder.children(under) or self._folder.children()
         return {name for name in names if (match := _STAMPED.match(name)) and int(match[1]) <= self._timestamp}
 
+    def writes(self) -> list[tuple[int, int]]:
+        """The first and last time of each fragment, in order. The two differ for one that was consolidated."""
+        return sorted(map(_times, self._fragments))
+
     def stored_bytes(self) -> int:
-        return sum(size for size, _ in self._folder.listing().values())
+        return sum(file.size for file in self._folder.listing().values())
 
     def check(self) -> None:
         now = self._names("__fragments")
@@ -78,9 +83,10 @@ class Snapshot(Generic[Handle]):
             raise changed("was deleted or replaced")
 
     def read(self, action: Callable[[Handle], Result]) -> Result:
-        with _READS:
+        with _READS, passing_faults():
             try:
-                return action(self.handle)
+                with passing_faults():
+                    return action(self.handle)
             except Error:
                 raise
             except Exception:
@@ -126,6 +132,13 @@ class Ids:
         """The first and last id of rows that are at least one."""
         low, high = self.at(np.array([start, stop - 1])).tolist()
         return low, high
+
+    def between(self, low: int, high: int) -> tuple[int, int]:
+        """The start and stop of the rows whose ids are from `low` to `high`, both included."""
+        if self._listed is not None:
+            return int(self._listed.searchsorted(low)), int(self._listed.searchsorted(high, "right"))
+        start, stop = (min(max(int(edge) - self.first, 0), self.length) for edge in (low, int(high) + 1))
+        return start, stop
 
     def rows(self, ids: Array) -> Array:
         """The rows with these ids; -1 for an id that no row has."""

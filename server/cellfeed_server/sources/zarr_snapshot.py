@@ -1,16 +1,22 @@
 """A Zarr store's files as they were at opening."""
 
 import asyncio
+import threading
 from collections.abc import AsyncIterator, Iterable
+from functools import partial
 from typing import Any
 
 from zarr.abc.store import OffsetByteRequest, RangeByteRequest, Store
 
 from cellfeed_proto.errors import DataError
-from cellfeed_server.sources.base import Meter, changed
-from cellfeed_server.sources.folders import Folder
+from cellfeed_proto.keyed import digest
+from cellfeed_server.sources.base import LocalFiles, Meter, changed
+from cellfeed_server.sources.files import FileStatus, sample_bytes
+from cellfeed_server.sources.folders import Folder, LocalFolder
 
 _RELIST_UP_TO = 5_000
+_SAMPLED_FILES = 128
+_SHARE = 16  # So that each sampled file gives 64 KiB at most.
 
 
 class ZarrSnapshot(Store):
@@ -22,28 +28,67 @@ class ZarrSnapshot(Store):
     def __init__(self, folder: Folder) -> None:
         super().__init__(read_only=True)
         self._folder, self.files, self.meter = folder, folder.listing(), Meter()
+        self.version = digest(repr(sorted((key, (file.size, file.version)) for key, file in self.files.items())))
+        self._latest, self._stamp, self._touched = self.files, _stamp(self.files), False
+        self._listing = threading.Lock()
 
     def __eq__(self, other: object) -> bool:
         return self is other
 
+    @property
+    def local_files(self) -> LocalFiles | None:
+        return self if isinstance(self._folder, LocalFolder) else None
+
+    def stamp(self) -> str:
+        with self._listing:
+            if self._touched:
+                self._touched = False
+                try:
+                    self._relist()
+                except BaseException:
+                    self._touched = True
+                    raise
+            return self._stamp
+
+    def sample_bytes(self) -> str:
+        keys = sorted(self.files)
+        chosen = keys[:: -(-len(keys) // _SAMPLED_FILES)]
+        samples = [sample_bytes(partial(self._unmetered, key), self.files[key].size, _SHARE) for key in chosen]
+        return digest(*(f"{key} {self.files[key].written}" for key in keys), *samples)
+
     def check(self) -> None:
         if len(self.files) > _RELIST_UP_TO:
             self._read(".zgroup" if ".zgroup" in self.files else "zarr.json", 0, 1)
-            return
+        elif self.local_files is None:
+            self._relist()
+        else:
+            with self._listing:
+                self._relist()
+
+    def _relist(self) -> None:
         try:
             now = self._folder.listing()
         except FileNotFoundError:
             raise changed("was deleted or moved") from None
-        if any(now.get(key) != known for key, known in self.files.items()):
+        if any(key not in now or now[key].written != known.written for key, known in self.files.items()):
             raise changed("was changed or replaced")
+        if now != self._latest:
+            self._latest = {key: now[key] for key in self.files}
+            self._stamp = _stamp(self._latest)
 
-    def _read(self, key: str, start: int, stop: int) -> bytes:
+    def _unmetered(self, key: str, start: int, stop: int) -> bytes:
         try:
-            data, version = self._folder.read(key, start, stop)
+            data, status = self._folder.read(key, start, stop)
         except FileNotFoundError:
             raise changed("was deleted, in whole or in part,") from None
-        if version != self.files[key][1]:
+        if status.written != self.files[key].written:
             raise changed("was changed or replaced")
+        if status.stamp != self._latest[key].stamp:
+            self._touched = True
+        return data
+
+    def _read(self, key: str, start: int, stop: int) -> bytes:
+        data = self._unmetered(key, start, stop)
         if key.startswith(("X/", "raw/X/", "raw.X/", "layers/", "obsm/")):
             self.meter.add(len(data))
         return data
@@ -51,7 +96,7 @@ class ZarrSnapshot(Store):
     async def get(self, key: str, prototype: Any, byte_range: Any = None) -> Any:
         if key not in self.files:
             return None
-        start, stop = 0, self.files[key][0]
+        start, stop = 0, self.files[key].size
         if isinstance(byte_range, RangeByteRequest):
             start, stop = byte_range.start, min(stop, byte_range.end)
         elif isinstance(byte_range, OffsetByteRequest):
@@ -86,3 +131,7 @@ class ZarrSnapshot(Store):
         raise DataError("source data is only ever read")
 
     set = delete = set_partial_values = _refuse
+
+
+def _stamp(files: dict[str, FileStatus]) -> str:
+    return digest(repr(sorted((key, file.stamp) for key, file in files.items())))

@@ -9,7 +9,6 @@ import pyarrow as pa
 import zarr
 
 from cellfeed_proto.errors import DataError
-from cellfeed_proto.keyed import digest
 from cellfeed_proto.native import Array
 from cellfeed_server.sources.annotated import is_anndata, read_anndata
 from cellfeed_server.sources.base import Source, Stored, read_by_slices
@@ -26,7 +25,7 @@ def open_zarr(folder: Folder) -> Source:
         raise DataError("it is a Zarr store but not AnnData; give the path of the group that holds obs and var")
     notes = Notes()
     obs, layers, obsm = read_anndata(lambda: nullcontext(root), notes)
-    return Source("zarr", obs, layers, obsm, digest(repr(sorted(store.files.items()))), store.check, store.meter, notes)
+    return Source("zarr", obs, layers, obsm, store.version, store.check, store.meter, notes, files=store.local_files)
 
 
 class _ZarrNode(Node):
