@@ -10,6 +10,7 @@ import logging
 import os
 import time
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -29,6 +30,7 @@ log = logging.getLogger("cellfeed")
 _PAUSE_SECONDS = 30.0
 _IN_USE_SECONDS = 60.0
 _LONGEST_READ = 1 << 30
+_RECORD = "place-record"
 
 
 def file_name(place: str, version: str, content: str) -> str:
@@ -36,11 +38,17 @@ def file_name(place: str, version: str, content: str) -> str:
     return f"{digest(place)}-{digest(version)}-{digest(content)}"
 
 
+def record_name(place: str) -> str:
+    """The one file of a place that belongs to no version. It stays for as long as any other of that place."""
+    return f"{digest(place)}-{_RECORD}"
+
+
 class Disk:
     def __init__(self, folder: str, limit: int) -> None:
         self.folder, self.limit = os.path.join(os.path.abspath(folder), f"v{disk_rows.FORMAT}"), limit
         self.used = 0
         self.faults = 0
+        self._versions: set[str] = set()
         self._paused_until = self._swept_at = self._touched_at = -float("inf")
         self._files: weakref.WeakKeyDictionary[Track, Files] = weakref.WeakKeyDictionary()
         with self._tolerant():
@@ -96,16 +104,33 @@ class Disk:
         with self._ledger():
             files = sorted(self._listing(), key=lambda file: file[1].st_mtime)
             self.used = sum(status.st_size for _, status in files)
-            for name, status in files:
-                if remove(name, status, self.used):
+            self._versions = {name.rpartition("-")[0] for name, _ in files}
+            left = Counter(name.partition("-")[0] for name, _ in files)
+            for name, status in sorted(files, key=lambda file: file[0].endswith(_RECORD)):
+                place = name.partition("-")[0]
+                if (left[place] == 1 or not name.endswith(_RECORD)) and remove(name, status, self.used):
                     os.unlink(os.path.join(self.folder, name))
                     self.used -= status.st_size
+                    left[place] -= 1
+
+    def recount(self) -> None:
+        with suppress(OSError):
+            self._versions = {name.rpartition("-")[0] for name, _ in self._listing()}
+
+    def holds(self, place: str, version: str) -> bool:
+        """Whether there were files of this version when the folder was last listed."""
+        return f"{digest(place)}-{digest(version)}" in self._versions
 
     def drop_stale(self, current: list[tuple[str, str]]) -> None:
         """Removes the files of earlier versions of these (place, version) pairs."""
         places, versions = {digest(p) for p, _ in current}, {(digest(p), digest(v)) for p, v in current}
+
+        def stale(name: str, *_: object) -> bool:
+            place, version, _content = name.split("-")
+            return place in places and (place, version) not in versions and not name.endswith(_RECORD)
+
         with self._tolerant():
-            self._sweep(lambda name, *_: name.split("-")[0] in places and tuple(name.split("-")[:2]) not in versions)
+            self._sweep(stale)
 
     def room(self, wanted: int) -> int:
         """Bytes that may be written, after removing files that no stream is using if `wanted` calls for it."""
@@ -192,23 +217,24 @@ class Disk:
             if descriptor >= 0:
                 os.close(descriptor)
 
-    def remember(self, name: str, compute: Callable[[], Any]) -> Any:
-        """A small JSON value that is computed once for each version of a source."""
-        path = os.path.join(self.folder, name)
+    def recall(self, name: str) -> Any:
+        """A small JSON value, or None if it is absent or damaged."""
         with suppress(OSError, ValueError):
-            with open(path, encoding="ascii") as file:
+            with open(os.path.join(self.folder, name), encoding="ascii") as file:
                 checksum, text = file.read(1 << 20).split(" ", 1)
             if checksum == digest(name, text):
                 return json.loads(text)
-        value = compute()
+        return None
+
+    def keep(self, name: str, value: Any) -> None:
+        """Stores a small JSON value, if there is room, in place of any other of that name."""
         text = json.dumps(value)
         stored = f"{digest(name, text)} {text}".encode()
         with suppress(OSError):
-            os.unlink(path)
+            os.unlink(os.path.join(self.folder, name))
         with self._tolerant(), self._extended(name, 0, len(stored)) as (descriptor, place):
             if descriptor >= 0 and place == 0:
                 _write(descriptor, stored, 0)
-        return value
 
 
 def _write(descriptor: int, data: bytes | memoryview, offset: int) -> None:

@@ -80,7 +80,7 @@ class Dataset:
         self.column_names = [*(column for column in stored if column not in BUILT_IN), *self.annotations]
 
         self.fingerprint = f"{FINGERPRINT_FORMAT}-{digest(*self._identity())}"
-        versions = [member.spec.model_dump_json() + member.id + member.source.version for member in self.members]
+        versions = [member.spec.model_dump_json() + member.id + member.version for member in self.members]
         self.version = digest(repr(config), *versions, *(table.version for table in self.annotations.values()))
         self.memo = Memo(max(64 << 20, 16 * self.n_cells))
         self.tally = Tally()
@@ -88,7 +88,7 @@ class Dataset:
         self._lock = threading.Lock()
         self._checked_until = 0.0
         if store.disk is not None:
-            store.disk.drop_stale([(member.place, member.source.version) for member in self.members])
+            store.disk.drop_stale([(member.place, member.cache_version) for member in self.members])
 
     def _open(self, config: DatasetConfig, advance: Callable[[int, int], None]) -> list[Member]:
         def skip(error: Error) -> None:
@@ -150,7 +150,7 @@ class Dataset:
         if started >= self._checked_until:
             for member in self.members:
                 with naming(member.id):
-                    member.source.check()
+                    member.check()
             took = time.monotonic() - started
             self._checked_until = started + 20 * took if took > 0.05 else 0.0
 

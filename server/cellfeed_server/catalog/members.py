@@ -4,20 +4,23 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from cellfeed_proto.errors import DataError, Error, nearest, some
+from cellfeed_proto.errors import DataError, Error, Unavailable, nearest, some
 from cellfeed_proto.keyed import digest
 from cellfeed_proto.native import Array
 from cellfeed_server.cache import packing
 from cellfeed_server.cache.disk import Disk, file_name
+from cellfeed_server.catalog.rewrites import Sighting, Watch, cached_version
 from cellfeed_server.catalog.sheets import typed
-from cellfeed_server.sources.base import Frame, Layer, Matrix, Source, Values, naming
+from cellfeed_server.sources.base import Frame, Layer, LocalFiles, Matrix, Source, Values, naming
 from cellfeed_server.sources.discover import opening
+from cellfeed_server.sources.files import PinnedFile
 from cellfeed_server.sources.folders import is_s3
 from cellfeed_server.sources.notes import Notes, Subject
 from cellfeed_server.sources.spec import SourceSpec
@@ -25,6 +28,7 @@ from cellfeed_server.sources.spec import SourceSpec
 _GENES = "Gene Expression"
 _GENOME = "genome"
 _SAMPLE_RUN = 4
+FEWEST_RUNS, MOST_RUNS = 2, 8
 _RECENT = 4
 
 
@@ -57,6 +61,9 @@ class Member:
     source: Source
     views: dict[str, View]
     names_digest: str
+    cache_version: str  # What its rows are filed under in the disk cache.
+    version: str  # Differs after a change to the stored data, and not when files are only touched.
+    watch: Watch | None = None
 
     @property
     def n_cells(self) -> int:
@@ -85,17 +92,30 @@ class Member:
         return frozenset(unused + [f"numeric {name!r}" for name in spec.numeric if name not in self.source.obs.columns])
 
     def cache_file(self, *content: str) -> str:
-        return _cache_file(self.spec, self.source, *content)
+        return _cache_file(self.spec, self.n_cells, self.cache_version, *content)
+
+    def check(self) -> None:
+        """Raises if the source is no longer the one that was opened."""
+        self.source.check()
+        self._check_for_rewrite()
+
+    def _check_for_rewrite(self) -> None:
+        if self.watch is not None:
+            self.watch.check()
 
     @contextmanager
     def reading(self) -> Iterator[None]:
         """Around every read while serving: failures name the source, and a change in it is given as their cause."""
         with naming(self.id):
+            self._check_for_rewrite()
             try:
                 yield
-            except Exception:
-                self.source.check()
+            except Unavailable:
                 raise
+            except Exception:
+                self.check()
+                raise
+            self._check_for_rewrite()
 
     def column(self, name: str | None, start: int, stop: int) -> Values:
         """Part of an obs column, or of the cells' names."""
@@ -135,59 +155,104 @@ def _place(spec: SourceSpec) -> str:
     return repr((path, spec.s3_endpoint, spec.measurement, spec.timestamp))
 
 
-def _cache_file(spec: SourceSpec, source: Source, *content: str) -> str:
-    return file_name(
-        _place(spec),
-        source.version,
-        repr((source.obs.length, spec.layer, spec.genome, spec.attribute, spec.numeric, content)),
-    )
+def _cache_file(spec: SourceSpec, n_cells: int, version: str, *content: str) -> str:
+    options = (spec.layer, spec.genome, spec.attribute, spec.numeric)
+    return file_name(_place(spec), version, repr((n_cells, *options, content)))
 
 
 def open_member(spec: SourceSpec, source_id: str, runs: int, disk: Disk | None, known: dict[str, Genes]) -> Member:
     """`runs` is the number of places sampled; `known` gathers the gene lists seen so far."""
-    with naming(spec.path), opening(spec) as source:
-        layers, n = dict(source.layers), source.obs.length
-        if spec.layer is not None:
-            if spec.layer not in layers:
-                raise DataError(f"it has no layer {spec.layer!r}; {nearest(spec.layer, layers)}")
-            layers["X"] = layers[spec.layer]
-        for name, array in list(source.obsm.items()):
-            if array.shape[0] != n or array.dtype.kind not in "biuf":
-                source.notes.add(f"obsm {name!r} is left out: it is not {n:,} rows of numbers")
-                del source.obsm[name]
-        genes: dict[Frame, Genes] = {}
-        for name, (matrix, var) in list(layers.items()):
-            if matrix.shape != (n, var.length):
-                raise DataError(
-                    f"its {name} is {matrix.shape[0]:,} by {matrix.shape[1]:,} but it lists {n:,} cells and "
-                    f"{var.length:,} genes; it is inconsistent, so write it again"
-                )
-            try:
-                genes[var] = genes.get(var) or _genes(var, spec, source.notes, known)
-            except Error as error:
-                if name != "raw" or "X" not in layers:
-                    raise
-                source.notes.add(f"its raw is left out: {error}")
-                del layers[name]
-        if spec.genome is not None and any(_GENOME in var.columns for var in genes):
-            for name in (name for name, layer in layers.items() if _GENOME not in layer.var.columns):
-                text = f"the option genome does not apply to its {name}, whose var has no column {_GENOME!r}"
-                source.notes.add(text, Subject("layer", name))
-
-        def survey() -> dict[str, Any]:
-            return _survey(source, layers, runs)
-
-        found = (
-            survey()
-            if disk is None
-            else disk.remember(_cache_file(spec, source, "samples", str(runs), *layers), survey)
-        )
-        views = {
-            name: View(matrix, var, genes[var], Sample(*found["layers"][name]))
-            for name, (matrix, var) in layers.items()
-        }
+    with naming(spec.path):
+        file = PinnedFile(spec.path) if not is_s3(spec.path) and os.path.isfile(spec.path) else None
+        with opening(spec) as source:
+            layers, genes = _apply_options(source, spec, known)
+            files = file or source.files
+            seen, found = _sighting_and_survey(spec, source, files, layers, runs, disk)
     source.meter.total = 0
-    return Member(source_id, spec, source, views, found["names"])
+    views = {
+        name: View(matrix, var, genes[var], Sample(*found["layers"][name])) for name, (matrix, var) in layers.items()
+    }
+    rows_digest = _rows_digest(views, found["names"])
+    version = source.version if files is None else digest(seen.bytes_digest, rows_digest)
+    watch = None if files is None else Watch(files, seen, rows_digest, partial(_resample, spec, runs))
+    return Member(source_id, spec, source, views, found["names"], seen.version, version, watch)
+
+
+def _rows_digest(views: dict[str, View], names_digest: str) -> str:
+    return digest(names_digest, *(name + view.genes.digest + view.sample.digest for name, view in views.items()))
+
+
+def _resample(spec: SourceSpec, runs: int) -> str:
+    fresh = open_member(spec, spec.path, runs, None, {})
+    return _rows_digest(fresh.views, fresh.names_digest)
+
+
+def _sighting_and_survey(
+    spec: SourceSpec, source: Source, files: LocalFiles | None, layers: dict[str, Layer], runs: int, disk: Disk | None
+) -> tuple[Sighting, dict[str, Any]]:
+    """Both come from the disk cache, and nothing is read, if the source is untouched since it was last opened."""
+    survey = cache(partial(_survey, source, layers))
+
+    def survey_file(version: str, runs: int) -> str:
+        return _cache_file(spec, source.obs.length, version, "samples", str(runs), *layers)
+
+    def same_rows(version: str) -> bool | None:
+        assert disk is not None
+        # The source may have been in a dataset of another size, and so have been sampled in other places.
+        for count in (runs, *range(FEWEST_RUNS, MOST_RUNS + 1)):
+            if (earlier := disk.recall(survey_file(version, count))) is not None:
+                return _digests(earlier) == _digests(survey(count))
+        return None
+
+    if files is None:
+        seen = Sighting("", "", source.version)
+    elif disk is None:
+        seen = Sighting(files.stamp(), files.sample_bytes(), source.version)
+    else:
+        seen = cached_version(disk, _place(spec), source.version, files, same_rows)
+    if disk is None:
+        return seen, survey(runs)
+    if (found := disk.recall(survey_file(seen.version, runs))) is None:
+        disk.keep(survey_file(seen.version, runs), found := survey(runs))
+    return seen, found
+
+
+def _digests(survey: dict[str, Any]) -> list[str]:
+    return [survey["names"], *(Sample(*sample).digest for sample in survey["layers"].values())]
+
+
+def _apply_options(
+    source: Source, spec: SourceSpec, known: dict[str, Genes]
+) -> tuple[dict[str, Layer], dict[Frame, Genes]]:
+    """The layers that are served, and the genes of each one's var."""
+    layers, n = dict(source.layers), source.obs.length
+    if spec.layer is not None:
+        if spec.layer not in layers:
+            raise DataError(f"it has no layer {spec.layer!r}; {nearest(spec.layer, layers)}")
+        layers["X"] = layers[spec.layer]
+    for name, array in list(source.obsm.items()):
+        if array.shape[0] != n or array.dtype.kind not in "biuf":
+            source.notes.add(f"obsm {name!r} is left out: it is not {n:,} rows of numbers")
+            del source.obsm[name]
+    genes: dict[Frame, Genes] = {}
+    for name, (matrix, var) in list(layers.items()):
+        if matrix.shape != (n, var.length):
+            raise DataError(
+                f"its {name} is {matrix.shape[0]:,} by {matrix.shape[1]:,} but it lists {n:,} cells and "
+                f"{var.length:,} genes; it is inconsistent, so write it again"
+            )
+        try:
+            genes[var] = genes.get(var) or _genes(var, spec, source.notes, known)
+        except Error as error:
+            if name != "raw" or "X" not in layers or isinstance(error, Unavailable):
+                raise
+            source.notes.add(f"its raw is left out: {error}")
+            del layers[name]
+    if spec.genome is not None and any(_GENOME in var.columns for var in genes):
+        for name in (name for name, layer in layers.items() if _GENOME not in layer.var.columns):
+            text = f"the option genome does not apply to its {name}, whose var has no column {_GENOME!r}"
+            source.notes.add(text, Subject("layer", name))
+    return layers, genes
 
 
 def _genes(var: Frame, spec: SourceSpec, notes: Notes, known: dict[str, Genes]) -> Genes:

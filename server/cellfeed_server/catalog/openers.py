@@ -13,7 +13,7 @@ from contextlib import ExitStack, suppress
 
 from cellfeed_proto.errors import Error
 from cellfeed_server.cache.store import CORES, Store
-from cellfeed_server.catalog.members import Genes, Member, open_member
+from cellfeed_server.catalog.members import FEWEST_RUNS, MOST_RUNS, Genes, Member, open_member
 from cellfeed_server.sources.hdf5 import is_hdf5
 from cellfeed_server.sources.spec import SourceSpec
 
@@ -25,10 +25,12 @@ _BUDGET_A_HELPER = 1 << 30  # Helpers are outside the budget, so a small one is 
 def open_members(specs: list[SourceSpec], ids: list[str], store: Store) -> Generator[Member | Error, None, None]:
     """In order. Close the iterator to end the helpers."""
     # Fewer samples from each of many sources keep start-up short.
-    runs = min(max(32 // max(len(specs), 1), 2), 8)
+    runs = min(max(32 // max(len(specs), 1), FEWEST_RUNS), MOST_RUNS)
     jobs, disk, affordable = list(zip(specs, ids, strict=True)), store.disk, 1 + store.memory.limit // _BUDGET_A_HELPER
     count = min(CORES, store.threads, affordable, _MOST_PROCESSES, len(specs) // FILES_A_PROCESS)
     count = count if count > 1 and all(os.path.isfile(spec.path) for spec in specs) else 1
+    if disk is not None:
+        disk.recount()
     known: dict[str, Genes] = {}
     with ExitStack() as stack:
         helpers = [iter(()), *(_helper(stack, (jobs[first::count], runs, disk)) for first in range(1, count))]
