@@ -8,14 +8,22 @@ import numpy as np
 import pyarrow as pa
 
 from cellfeed_proto.errors import DataError, nearest, need, some
+from cellfeed_proto.keyed import digest
 from cellfeed_proto.native import Array
 from cellfeed_server.sources.base import Frame, Layer, Matrix, Meter, Source, Stored, Values, spread
 from cellfeed_server.sources.matrices import DenseMatrix, Densified
+from cellfeed_server.sources.notes import Notes, Subject
+from cellfeed_server.sources.s3 import passing_faults
+from cellfeed_server.sources.soma_gaps import SomaGaps
 from cellfeed_server.sources.spec import SourceOptions
 from cellfeed_server.sources.tiled import Entries, Ids, Snapshot, TiledDense, TiledMatrix, context_config, pin, watch
+from cellfeed_server.sources.unwritten import Rows, note_unwritten
 
 soma = need("tiledbsoma", "soma", "reading a SOMA store")
 _JOINID = "soma_joinid"
+_RECORDED_INDEX = "soma_dataframe_original_index_name"
+_NAMES_SAMPLED = 1000
+_DISTINCT_SHARE = 0.9  # Names may repeat, as gene symbols do, but labels repeat far more.
 
 
 @cache
@@ -24,6 +32,7 @@ def _context(config: tuple[tuple[str, str], ...]) -> Any:
     return soma.SOMATileDBContext(tiledb_config=dict(config))
 
 
+@passing_faults()
 def open_soma(uri: str, options: SourceOptions) -> Source:
     return _Opening(uri, options).source()
 
@@ -34,6 +43,8 @@ class _Opening:
         context = _context(tuple(sorted(context_config(uri, options).items())))
         self._how = {"context": context, "tiledb_timestamp": self._timestamp}
         self._snapshots: list[Snapshot[Any]] = []
+        self._arrays: dict[Matrix | Stored, tuple[Snapshot[Any], Ids]] = {}  # With the ids of each one's columns.
+        self._tables: list[_SomaFrame] = []
 
     def source(self) -> Source:
         with soma.open(self._uri, "r", **self._how) as experiment:
@@ -45,7 +56,7 @@ class _Opening:
                 raise DataError(f"it has several measurements ({some(names)}); choose one with the option measurement")
             if name not in experiment.ms:
                 raise DataError(f"it has no measurement {name!r}; {nearest(name, experiment.ms)}")
-            obs, measurement = _SomaFrame(self._snapshot(experiment.obs), "obs_id"), experiment.ms[name]
+            obs, measurement = self._table(experiment.obs, "obs_id"), experiment.ms[name]
             layers = self._layers(measurement, obs)
             if "X" not in layers and ("data" in layers or len(layers) == 1):
                 layers["X"] = layers.get("data") or next(iter(layers.values()))
@@ -53,7 +64,35 @@ class _Opening:
                 layers.setdefault("raw", raw.get("data") or next(iter(raw.values())))
             arrays = measurement.get("obsm", {})
             obsm = {key: self._obsm(arrays[key], obs.ids) for key in arrays}
-        return Source("soma", obs, layers, obsm, *watch(self._snapshots), self._meter)
+        version, check = watch(self._snapshots)
+        if own_names := [table.index for table in self._tables if table.own_index]:
+            version = digest(version, *own_names)  # A disk cache may hold the names that other columns gave.
+        return Source("soma", obs, layers, obsm, version, check, self._meter, self._notes(obs, layers, obsm))
+
+    def _notes(self, obs: "_SomaFrame", layers: dict[str, Layer], obsm: dict[str, Stored]) -> Notes:
+        notes, uri = Notes(), obs.snapshot.handle.uri
+
+        def last_id_at(time: int) -> int:
+            with soma.DataFrame.open(uri, "r", context=self._how["context"], tiledb_timestamp=time) as table:
+                return int(table.non_empty_domain()[0][1])
+
+        finder = SomaGaps(obs.snapshot, obs.ids, last_id_at)
+
+        @cache
+        def unwritten(array: Matrix | Stored) -> list[Rows]:
+            return finder.of(*self._arrays[array])
+
+        parts: dict[Subject, Matrix | Stored] = {Subject("layer", name): layer.matrix for name, layer in layers.items()}
+        for subject, array in (parts | {Subject("obsm", name): array for name, array in obsm.items()}).items():
+            note_unwritten(notes, subject, unwritten(array), self._arrays[array][0].handle.is_sparse)
+        for table in self._tables:
+            if table.own_index:
+                notes.add(f"the names in its {table.snapshot.handle.uri.rpartition('/')[2]} are from {table.index!r}")
+        return notes
+
+    def _table(self, frame: Any, usual_index: str) -> "_SomaFrame":
+        self._tables.append(_SomaFrame(self._snapshot(frame), usual_index))
+        return self._tables[-1]
 
     def _snapshot(self, array: Any) -> Snapshot[Any]:
         kind, uri, how = type(array), array.uri, self._how
@@ -61,21 +100,27 @@ class _Opening:
         return self._snapshots[-1]
 
     def _layers(self, measurement: Any, obs: "_SomaFrame") -> dict[str, Layer]:
-        var = _SomaFrame(self._snapshot(measurement.var), "var_id")
+        var = self._table(measurement.var, "var_id")
         layers = {}
         for name in measurement.get("X", ()):
-            array = self._array(measurement["X"][name], obs.ids, var.ids)
+            snapshot = self._snapshot(measurement["X"][name])
+            array = self._array(snapshot, obs.ids, var.ids)
             layers[name] = Layer(array if isinstance(array, Matrix) else DenseMatrix(name, array), var)
+            self._arrays[layers[name].matrix] = snapshot, var.ids
         return layers
 
     def _obsm(self, array: Any, cells: Ids) -> Stored:
         # Old stores report a shape of 2^31 or more.
         width = array.shape[1] if array.shape[1] < 2**31 - 2 else array.non_empty_domain()[1][1] + 1
-        result = self._array(array, cells, Ids(0, width))
-        return Densified(result) if isinstance(result, Matrix) else result
+        snapshot, columns = self._snapshot(array), Ids(0, width)
+        found = self._array(snapshot, cells, columns)
+        stored = Densified(found) if isinstance(found, Matrix) else found
+        self._arrays[stored] = snapshot, columns
+        return stored
 
-    def _array(self, array: Any, cells: Ids, genes: Ids) -> Matrix | Stored:
-        snapshot, dtype = self._snapshot(array), array.schema.field("soma_data").type.to_pandas_dtype()
+    def _array(self, snapshot: Snapshot[Any], cells: Ids, genes: Ids) -> Matrix | Stored:
+        array = snapshot.handle
+        dtype = array.schema.field("soma_data").type.to_pandas_dtype()
         tile = int(json.loads(array.schema_config_options().dims)["soma_dim_0"]["tile"])
         if not array.is_sparse:
 
@@ -101,20 +146,36 @@ class _Opening:
 
 class _SomaFrame(Frame):
     def __init__(self, snapshot: Snapshot[Any], usual_index: str) -> None:
-        self._snapshot, self._schema = snapshot, snapshot.handle.schema
+        self.snapshot, self._schema = snapshot, snapshot.handle.schema
         self.ids = Ids.of(
             snapshot.read(lambda handle: handle.read(column_names=[_JOINID]).concat())[_JOINID].to_numpy()
         )
         self.length, self.columns = self.ids.length, list(self._schema.names)
+        metadata = snapshot.handle.metadata
         try:
-            original = json.loads(snapshot.handle.metadata.get("soma_dataframe_original_index_name", "null"))
+            recorded = json.loads(metadata.get(_RECORDED_INDEX, "null"))
         except ValueError:
-            original = None
-        candidates = (usual_index, original, "feature_id" if usual_index == "var_id" else None, _JOINID)
-        self._index = next(name for name in candidates if name in self.columns)
+            recorded = None
+        usual = self._first_of(usual_index, recorded, "feature_id" if usual_index == "var_id" else None)
+        ingested = _RECORDED_INDEX in metadata
+        self.index = self._first_of(recorded, usual) or (self._id_column() if ingested else None) or _JOINID
+        self.own_index = self.index != (usual or _JOINID)
+
+    def _first_of(self, *names: str | None) -> str | None:
+        return next((name for name in names if name in self.columns), None)
+
+    def _id_column(self) -> str | None:
+        """`from_anndata` does not record `obs_id_name` or `var_id_name`. It puts an index before the other columns."""
+        count = min(self.length, _NAMES_SAMPLED)
+        for name in self.columns:
+            if self._schema.field(name).type in (pa.string(), pa.large_string()):
+                values = self.read(name, 0, count).array
+                if not values.null_count and len(values.unique()) >= _DISTINCT_SHARE * count:
+                    return name
+        return None
 
     def read(self, column: str | None, start: int, stop: int) -> Values:
-        name = self._index if column is None else column
+        name = self.index if column is None else column
         if start == stop:
             return Values(pa.array([], self._schema.field(name).type))
         low, high = self.ids.span(start, stop)
@@ -125,7 +186,7 @@ class _SomaFrame(Frame):
                 return handle.read((slice(low, high),), column_names=wanted).concat()
             return handle.read(column_names=wanted, value_filter=f"{_JOINID} >= {low} and {_JOINID} <= {high}").concat()
 
-        table = self._snapshot.read(read)
+        table = self.snapshot.read(read)
         ids, values = table[_JOINID].to_numpy(), table[name].unify_dictionaries().combine_chunks()
         if len(ids) != stop - start:
             raise DataError("a table has lost rows since it was opened; restart the server on a whole copy")

@@ -11,10 +11,12 @@ from cellfeed_proto.native import Array
 from cellfeed_server.sources.base import Frame, Layer, Matrix, MemoryFrame, Meter, Source, Values
 from cellfeed_server.sources.folders import Folder
 from cellfeed_server.sources.matrices import DenseMatrix
-from cellfeed_server.sources.notes import Notes
+from cellfeed_server.sources.notes import Notes, Subject
+from cellfeed_server.sources.s3 import passing_faults
 from cellfeed_server.sources.spec import SourceOptions
 from cellfeed_server.sources.tiled import Entries, Ids, Snapshot, TiledDense, TiledMatrix, context_config, pin, watch
 from cellfeed_server.sources.tree import to_arrow
+from cellfeed_server.sources.unwritten import Rows, gaps, long_gaps, note_unwritten
 
 tiledb = need("tiledb", "tiledb", "reading a TileDB array")
 _UNBOUNDED = 2**31 - 2**20
@@ -25,11 +27,16 @@ def _context(config: tuple[tuple[str, str], ...]) -> Any:
     return tiledb.Ctx(dict(config))
 
 
+def _context_for(uri: str, options: SourceOptions) -> Any:
+    return _context(tuple(sorted(context_config(uri, options).items())))
+
+
 def _snapshot(uri: str, options: SourceOptions, timestamp: int) -> Snapshot[Any]:
-    context = _context(tuple(sorted(context_config(uri, options).items())))
+    context = _context_for(uri, options)
     return Snapshot(uri, options, timestamp, lambda: tiledb.open(uri, "r", ctx=context, timestamp=timestamp))
 
 
+@passing_faults()
 def open_array(uri: str, options: SourceOptions) -> Source:
     snapshot, meter, notes = _snapshot(uri, options, pin(options)), Meter(), Notes()
     schema, filled = _two_dimensional(snapshot), snapshot.handle.nonempty_domain()
@@ -42,15 +49,15 @@ def open_array(uri: str, options: SourceOptions) -> Source:
                 raise DataError("the array is empty; write to it first, or give a later timestamp")
             written = (low if schema.sparse else int(filled[axis][0]), int(filled[axis][1]))
             if written != (low, high):
-                notes.add(
-                    f"dimension {dimension.name!r} is served from {written[0]:,} to {written[1]:,}, as written"
-                )
+                notes.add(f"dimension {dimension.name!r} is served from {written[0]:,} to {written[1]:,}, as written")
             low, high = written
         axes.append(Ids(low, high - low + 1))
     layer = Layer(_matrix(snapshot, *axes, options=options, meter=meter), MemoryFrame(axes[1].length))
+    note_unwritten(notes, Subject("layer", "X"), _unwritten(snapshot, *axes, options=options), schema.sparse)
     return Source("tiledb", MemoryFrame(axes[0].length), {"X": layer}, {}, *watch([snapshot]), meter, notes)
 
 
+@passing_faults()
 def open_cellarr(uri: str, folder: Folder, options: SourceOptions) -> Source:
     timestamp, meter, uri = pin(options), Meter(), uri.rstrip("/")
     paths = [path for name in folder.children() for path in (name, *(f"{name}/{x}" for x in folder.children(name)))]
@@ -65,14 +72,30 @@ def open_cellarr(uri: str, folder: Folder, options: SourceOptions) -> Source:
 
     obs = _TileFrame(table("cell_metadata", "cellarr_sample"), None)
     var = _TileFrame(table("gene_annotation", "cellarr_gene_index"), "cellarr_gene_index")
+    assays = {path.rpartition("/")[2]: array for path, array in snapshots.items() if array.handle.schema.ndim == 2}
     layers = {
-        path.rpartition("/")[2]: Layer(_matrix(snapshot, obs.ids, var.ids, options=options, meter=meter), var)
-        for path, snapshot in snapshots.items()
-        if snapshot.handle.schema.ndim == 2
+        name: Layer(_matrix(assay, obs.ids, var.ids, options=options, meter=meter), var)
+        for name, assay in assays.items()
     }
     if "X" not in layers and ("counts" in layers or len(layers) == 1):
-        layers["X"] = layers.get("counts") or next(iter(layers.values()))
-    return Source("cellarr", obs, layers, {}, *watch(snapshots.values()), meter)
+        main = "counts" if "counts" in layers else next(iter(layers))
+        layers["X"], assays["X"] = layers[main], assays[main]
+    notes = Notes()
+    for name, assay in assays.items():
+        runs = _unwritten(assay, obs.ids, var.ids, options=options)
+        note_unwritten(notes, Subject("layer", name), runs, assay.handle.schema.sparse)
+    return Source("cellarr", obs, layers, {}, *watch(snapshots.values()), meter, notes)
+
+
+def _unwritten(snapshot: Snapshot[Any], cells: Ids, genes: Ids, *, options: SourceOptions) -> list[Rows]:
+    """Told from the bounds that each fragment records, so no entry is read."""
+    handle = snapshot.handle
+    fragments = tiledb.FragmentInfoList(handle.uri, ctx=_context_for(handle.uri, options))
+    bounds = [part.nonempty_domain for part in fragments if part.timestamp_range[0] <= handle.timestamp_range[1]]
+    boxes = [(cells.between(*rows), genes.between(*columns)) for rows, columns in bounds]
+    if handle.schema.sparse:
+        return long_gaps([rows for rows, _ in boxes], cells.length)
+    return gaps(boxes, (cells.length, genes.length))
 
 
 def _two_dimensional(snapshot: Snapshot[Any]) -> Any:
