@@ -17,7 +17,7 @@ from cellfeed_proto.native import Array
 from cellfeed_server.cache import packing
 from cellfeed_server.cache.disk import Disk, file_name
 from cellfeed_server.catalog.rewrites import Sighting, Watch, cached_version
-from cellfeed_server.catalog.sheets import typed
+from cellfeed_server.catalog.sheets import as_numbers
 from cellfeed_server.sources.base import Frame, Layer, LocalFiles, Matrix, Source, Values, naming
 from cellfeed_server.sources.discover import opening
 from cellfeed_server.sources.files import PinnedFile
@@ -45,6 +45,8 @@ class Sample(NamedTuple):
     row_bytes: float
     row_entries: float
     counts: bool | None  # None if every sampled value is zero.
+    least: float = 0.0
+    most: float = 0.0
 
 
 class View(NamedTuple):
@@ -123,10 +125,9 @@ class Member:
             values = self.source.obs.read(name, start, stop)
             if name is None or name not in self.spec.numeric:
                 return values
-            numbers = typed(name, as_text(values.array))
-            if pa.types.is_large_string(numbers.type) and numbers.null_count < len(numbers):
+            if (numbers := as_numbers(as_text(values.array))) is None:
                 raise DataError(f"its column {name!r} does not hold only numbers; take it out of the option numeric")
-            return Values(numbers if numbers.null_count < len(numbers) else numbers.cast(pa.int64()))
+            return Values(numbers)
 
 
 def as_text(values: pa.Array) -> pa.Array:
@@ -170,7 +171,8 @@ def open_member(spec: SourceSpec, source_id: str, runs: int, disk: Disk | None, 
             seen, found = _sighting_and_survey(spec, source, files, layers, runs, disk)
     source.meter.total = 0
     views = {
-        name: View(matrix, var, genes[var], Sample(*found["layers"][name])) for name, (matrix, var) in layers.items()
+        name: View(matrix, var, genes[var], Sample(*found["layers"][name], *found["ranges"][name]))
+        for name, (matrix, var) in layers.items()
     }
     rows_digest = _rows_digest(views, found["names"])
     version = source.version if files is None else digest(seen.bytes_digest, rows_digest)
@@ -212,7 +214,7 @@ def _sighting_and_survey(
         seen = cached_version(disk, _place(spec), source.version, files, same_rows)
     if disk is None:
         return seen, survey(runs)
-    if (found := disk.recall(survey_file(seen.version, runs))) is None:
+    if "ranges" not in (found := disk.recall(survey_file(seen.version, runs)) or {}):
         disk.keep(survey_file(seen.version, runs), found := survey(runs))
     return seen, found
 
@@ -323,7 +325,12 @@ def _survey(source: Source, layers: dict[str, Layer], runs: int) -> dict[str, An
         names += [text_digest(source.obs.read(name, n // 2, min(n // 2 + 64, n)).array) for name in source.obs.columns]
         names += [digest(array.take(rows)) for array in source.obsm.values()]
     samples = {matrix: _sample(matrix, rows) for matrix in {layer.matrix for layer in layers.values()}}
-    return {"names": digest(*names), "layers": {name: samples[layer.matrix] for name, layer in layers.items()}}
+    # The first release reads this record too, and takes four values for each layer.
+    return {
+        "names": digest(*names),
+        "layers": {name: samples[layer.matrix][:4] for name, layer in layers.items()},
+        "ranges": {name: samples[layer.matrix][4:] for name, layer in layers.items()},
+    }
 
 
 def _sample(matrix: Matrix, rows: Array) -> Sample:
@@ -341,4 +348,7 @@ def _sample(matrix: Matrix, rows: Array) -> Sample:
         row_bytes = records.offsets[-1] / len(rows)
     else:
         row_bytes = entries * records.offsets[-1] / len(block.data)
-    return Sample(digest(indptr, columns, values.astype(np.float64)), float(row_bytes), float(entries), counts)
+    mark, finite = digest(indptr, columns, values.astype(np.float64)), values[np.isfinite(values)]
+    return Sample(
+        mark, float(row_bytes), float(entries), counts, float(finite.min(initial=0)), float(finite.max(initial=0))
+    )

@@ -1,9 +1,11 @@
-"""Tables as people and spreadsheets save them."""
+"""Tables as people and spreadsheets save them. Every field is read as text, and `typed` finds the numbers."""
 
 import csv
 import io
 import re
+from itertools import islice
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv as pacsv
@@ -11,42 +13,47 @@ import pyarrow.csv as pacsv
 from cellfeed_proto.errors import DataError, one_line, short
 from cellfeed_proto.text import read_text
 
+_DELIMITERS = ",;\t|"
+_BLANK_LINES = r"([ \t,;\"]*\n)*"
+_HEAD_CHARS = 1_000_000
 _MISSING = pa.array(
     ["", "NA", "N/A", "n/a", "#N/A", "#DIV/0!", "#VALUE!", "NaN", "nan", "<NA>", "NULL"], pa.large_string()
 )
-_WHOLE = r"^[-+]?(0|[1-9]\d{0,17})$"
+_WHOLE = r"^[-+]?(0|[1-9]\d{0,17})$"  # Leading zeros mark an identifier.
 _DECIMAL = r"^[-+]?(((0|[1-9]\d{0,17})(\.\d*)?|\.\d+)([eE][-+]?\d+)?|[iI]nf)$"
-_SEPARATED = r"^[-+]?(\d{1,3}([,.' \x{a0}\x{202f}]\d{3})*|\d+)([.,]\d+)?([eE][-+]?\d+)?$"
+_GROUP_MARKS = ",' \u00a0\u202f"
+_NUMERAL = r"^[-+.\d][-+.,\deE]*$"
 
 
 def plain_header(name: str) -> str:
     return re.sub(r"[\s-]+", "_", name.strip().lower())
 
 
-def read_sheet(path: str) -> pa.Table:
-    """A CSV file as trimmed text columns, without its blank rows and nameless blank columns."""
-    text = re.sub(r"\A([ \t,;\"]*\n)*(\"?sep=.\"?\n)?([ \t,;\"]*\n)*", "", read_text(path), count=1)
-    first = text[: text.find("\n")] if "\n" in text else text
-    if not first.strip():
+def read_sheet(path: str) -> tuple[pa.Table, str]:
+    """A CSV file as trimmed text columns, without its blank rows and nameless blank columns; and its delimiter."""
+    text = re.sub(rf"\A{_BLANK_LINES}(\"?sep=.\"?\n)?{_BLANK_LINES}", "", read_text(path), count=1)
+    head = text[:_HEAD_CHARS]
+    header = head.partition("\n")[0]
+    if not header.strip():
         raise DataError("it is empty; it needs a header and rows")
-    delimiter = max(",;\t|", key=re.sub(r'"[^"]*"', "", first).count)
-    names = [name.strip() for name in next(csv.reader(io.StringIO(text[:1_000_000]), delimiter=delimiter))]
+    delimiter = _delimiter(head)
+    names = _names(head, delimiter)
     places = [str(place) for place in range(len(names))]
     try:
         table = pacsv.read_csv(
             pa.BufferReader((text + "\n").encode()),
-            pacsv.ReadOptions(column_names=places, use_threads=False),
+            pacsv.ReadOptions(column_names=places, skip_rows_after_names=1, use_threads=False),
             pacsv.ParseOptions(
                 delimiter=delimiter,
                 newlines_in_values=True,
                 invalid_row_handler=lambda row: "error" if row.text.strip(' \t,;"') else "skip",
             ),
             pacsv.ConvertOptions(column_types=dict.fromkeys(places, pa.large_string())),
-        )[1:]
+        )
     except pa.ArrowInvalid as error:
         raise DataError(
-            f"its rows do not match its header {short(first)} ({one_line(error)}); "
-            "put the header on the first line, and give every row as many fields"
+            f"its rows do not match its header {short(header)} ({one_line(error)}); "
+            "put the header on the first line, and give every row as many fields (in R, use write.csv)"
         ) from None
     columns, filled = {}, pa.repeat(False, len(table))
     for name, column in zip(names, table.columns, strict=True):
@@ -55,53 +62,93 @@ def read_sheet(path: str) -> pa.Table:
         if name or pc.any(present).as_py():
             if name in columns:
                 remedy = "give each column its own name" if name else "put a header of one row on the first line"
-                raise DataError(f"its header {short(first)} names {name!r} twice; {remedy}")
+                raise DataError(f"its header {short(header)} names {name!r} twice; {remedy}")
             columns[name], filled = column, pc.or_(filled, present)
-    return pa.table(columns, metadata={"delimiter": delimiter}).filter(filled)
+    return pa.table(columns).filter(filled), delimiter
 
 
-def _all_match(values: pa.Array, pattern: str) -> bool:
-    return bool(pc.all(pc.match_substring_regex(values, pattern)).as_py())
+def _delimiter(head: str) -> str:
+    """The commonest in the header. R quotes its names, and may put spaces between them or write only one."""
+    header, row, *_ = (re.sub(r'"[^"]*"', "", line) for line in [*head.split("\n", 2)[:2], ""])
+    if header.strip():
+        return max(_DELIMITERS, key=header.count)
+    return max(_DELIMITERS + " ", key=(header + row[:1]).count)
 
 
-def typed(name: str, values: pa.Array, dots_may_group: bool = False) -> pa.Array:
-    """Text as the numbers or booleans it spells. Leading zeros mark an identifier, which stays text."""
-    values = pc.if_else(pc.is_in(values, _MISSING), pa.scalar(None, values.type), values)
-    distinct = values.unique().drop_null()
-    if not len(distinct):
-        return values
-    if _all_match(distinct, "(?i)^(true|false)$"):
-        return pc.equal(pc.utf8_lower(values), "true")
+def _names(head: str, delimiter: str) -> list[str]:
+    """The header's names, after a blank one if it leaves out the row names' column as R's write.table does."""
+    names, *rows = islice(csv.reader(io.StringIO(head), delimiter=delimiter), 2)
+    one_short = bool(rows) and len(rows[0]) == len(names) + 1 and bool(rows[0][-1].strip())
+    # Without R's quotes, one name may be a title, and one more comma may be part of a value.
+    doubtful = (len(names) == 1 or delimiter == ",") and not head.partition("\n")[2].startswith('"')
+    return [""] * (one_short and not doubtful) + [name.strip() for name in names]
+
+
+def as_numbers(texts: pa.Array) -> pa.Array | None:
+    """The booleans or numbers that text spells, with a point for decimals; None if it spells neither."""
+    texts = _with_missing(texts)
+    distinct = texts.unique().drop_null()
     if _all_match(distinct, _WHOLE):
-        return pc.utf8_ltrim(values, "+").cast(pa.int64())
-    if (
-        dots_may_group
-        and _all_match(distinct, r"^[-+]?(\d{1,3}|[1-9]\d{0,2}(\.\d{3})+)$")
-        and (dotted := distinct.filter(pc.match_substring(distinct, ".")).to_pylist())
-    ):
-        raise _ambiguous(name, dotted[0])
-    if _all_match(distinct, _DECIMAL):
-        return values.cast(pa.float64())
-    if _all_match(distinct, _SEPARATED) and not _all_match(distinct, r"^[-+\d.eE]+$"):
-        pointed = pc.replace_substring(distinct, ",", ".")
-        could_be_thousands = _all_match(distinct, r"^[-+]?([1-9]\d{0,2}(,\d{3})+|\d{1,3})$")
-        if _all_match(distinct, r"^[^.]*$") and _all_match(pointed, _DECIMAL) and not could_be_thousands:
-            return pc.replace_substring(values, ",", ".").cast(pa.float64())
-        odd = distinct.filter(pc.invert(pc.match_substring_regex(distinct, _DECIMAL)))[0].as_py()
-        raise _ambiguous(name, odd)
-    return values
+        return pc.utf8_ltrim(texts, "+").cast(pa.int64())
+    if _all_match(distinct, "(?i)^(true|false)$"):
+        return pc.equal(pc.utf8_lower(texts), "true")
+    return texts.cast(pa.float64()) if _all_match(distinct, _DECIMAL) else None
 
 
-def stray_text(values: pa.Array) -> str | None:
-    """A value that keeps a column of mostly numbers from being read as numbers."""
-    if not pa.types.is_large_string(values.type):
-        return None
-    values = values.drop_null()
-    others = values.filter(pc.invert(pc.match_substring_regex(values, r"^[-+.\d][-+.\deE]*$")))
-    return others[0].as_py() if 0 < 2 * len(others) < len(values) else None
+def typed(name: str, texts: pa.Array, delimiter: str) -> tuple[pa.Array, str | None]:
+    """A column as numbers if that keeps its labels apart, else as text, with the reason if it looks like numbers."""
+    texts = _with_missing(texts)
+    distinct = texts.unique().drop_null()
+    if not len(distinct):
+        return texts, None
+    _refuse_grouped_digits(name, distinct, delimiter)
+    decimal_commas = delimiter != "," and not _any_match(distinct, r"\.")
+
+    def read(values: pa.Array) -> pa.Array | None:
+        return as_numbers(pc.replace_substring(values, ",", ".") if decimal_commas else values)
+
+    if (numbers := read(distinct)) is None:
+        return texts, _stray_text(texts)
+    if merged := _merged(distinct, numbers):
+        return texts, f"it holds labels, since {merged[0]!r} and {merged[1]!r} would be one number"
+    return read(texts), None
 
 
-def _ambiguous(name: str, value: str) -> DataError:
-    return DataError(
-        f"column {name!r} has the ambiguous number {value!r}; save it like 1234.5, with commas between fields"
-    )
+def _with_missing(texts: pa.Array) -> pa.Array:
+    return pc.if_else(pc.is_in(texts, _MISSING), pa.scalar(None, texts.type), texts)
+
+
+def _all_match(texts: pa.Array, pattern: str) -> bool:
+    return bool(pc.all(pc.match_substring_regex(texts, pattern), min_count=0).as_py())
+
+
+def _any_match(texts: pa.Array, pattern: str) -> bool:
+    return bool(pc.any(pc.match_substring_regex(texts, pattern)).as_py())
+
+
+def _refuse_grouped_digits(name: str, distinct: pa.Array, delimiter: str) -> None:
+    """1,234 is a thousand to some and a fraction to others. So is 1.234, where semicolons suggest decimal commas."""
+    for mark in _GROUP_MARKS + "." * (delimiter == ";"):
+        marked, point = distinct.filter(pc.match_substring(distinct, mark)), ".,".replace(mark, "")
+        if len(marked) and _all_match(distinct, rf"^[-+]?(0|[1-9]\d{{0,2}}([{mark}]\d{{3}})*)([{point}]\d+)?$"):
+            raise DataError(
+                f"column {name!r} has the ambiguous number {marked[0].as_py()!r}; "
+                "save it like 1234.5, with commas between fields"
+            )
+
+
+def _merged(distinct: pa.Array, numbers: pa.Array) -> list[str]:
+    """Two texts that spell one number, such as 3.1 and 3.10, if there are any. -0.0 and 0.0 are two numbers."""
+    if pa.types.is_boolean(numbers.type):
+        return []
+    bits = numbers.to_numpy().view(np.int64)
+    order = np.argsort(bits, kind="stable")
+    same = np.flatnonzero(bits[order][1:] == bits[order][:-1])
+    return distinct.take(order[same[0] : same[0] + 2]).to_pylist() if len(same) else []
+
+
+def _stray_text(texts: pa.Array) -> str | None:
+    texts = texts.drop_null()
+    others = texts.filter(pc.invert(pc.match_substring_regex(texts, _NUMERAL)))
+    mostly_numbers = 0 < 2 * len(others) < len(texts)
+    return f"it is mostly numbers, but {others[0].as_py()!r} makes it labels" if mostly_numbers else None
