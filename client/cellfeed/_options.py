@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from cellfeed import _checks as check
-from cellfeed_proto import limits
+from cellfeed_proto import labels, limits
 from cellfeed_proto.errors import Error, nearest, short, some
 
 
@@ -45,7 +45,7 @@ class Weighted:
         if hasattr(weights, "items"):
             if len(by) != 1:
                 raise Error("a mapping of weights needs the one column whose labels it lists; pass by=")
-            weights = {check.label_text(k): check.number(f"weights[{short(k)}]", v, 0) for k, v in weights.items()}  # type: ignore[union-attr]
+            weights = {labels.spelling(k): check.number(f"weights[{short(k)}]", v, 0) for k, v in weights.items()}  # type: ignore[union-attr]
             if not any(weights.values()):
                 raise Error("weights gives no class a share; make at least one positive")
         elif weights is not None and (by or not isinstance(weights, str)):
@@ -117,7 +117,7 @@ class Split:
             else:
                 groups = sorted(part, key=str) if isinstance(part, set | frozenset) else check.items(name, part)
                 is_rest = isinstance(part, str) and part == "rest"
-                parts[name] = "rest" if is_rest else [*dict.fromkeys(map(check.label_text, groups))]
+                parts[name] = "rest" if is_rest else [*dict.fromkeys(map(labels.spelling, groups))]
         shares = [part for part in parts.values() if isinstance(part, float)]
         if shares and (len(shares) < len(parts) or not all(shares) or not math.isclose(sum(shares), 1, abs_tol=1e-6)):
             raise Error(

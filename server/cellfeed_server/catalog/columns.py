@@ -1,7 +1,7 @@
 """An obs column over a whole dataset, joined by value from pieces of any type."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -10,13 +10,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from cellfeed_proto import frames
-from cellfeed_proto.errors import DataError, one_line
+from cellfeed_proto.errors import DataError, nearest, one_line
 from cellfeed_proto.keyed import digest
+from cellfeed_proto.labels import as_written
 from cellfeed_proto.native import Array
 from cellfeed_server.catalog.members import as_text, text_digest
 from cellfeed_server.sources.base import Values
 
 Piece = Values | int  # A count stands for that many missing values.
+_SEARCHED_LABELS = 5_000  # For the nearest to a misspelled one.
 
 
 @dataclass(eq=False)
@@ -26,6 +28,8 @@ class Column:
     values: Array
     labels: pa.Array | None = None
     mask: Array | None = None
+    mixed_precision: bool = False  # Some sources hold it as float32 and others as float64.
+    mixed_kinds: bool = False  # Some sources hold numbers and others labels.
 
     @property
     def nbytes(self) -> int:
@@ -51,7 +55,8 @@ class Column:
         labels, codes = np.unique(self.values[~missing], return_inverse=True)
         values = np.full(len(missing), -1, code_type(len(labels)))
         values[~missing] = codes
-        return Column(values, pa.array(labels))
+        column = Column(values, pa.array(labels))
+        return _without_doubles(column) if self.mixed_precision else column
 
     def take(self, rows: Array) -> pa.Array:
         """Codes or numbers, as they go into a frame."""
@@ -95,13 +100,32 @@ def join(name: str, pieces: Iterable[Piece]) -> Column:
         blanked = [part if isinstance(part, int) or not _all_missing(part) else len(part) for part in parts]
         parts = parts if all(isinstance(part, int) for part in blanked) else blanked
         telling = [part for part in parts if not isinstance(part, int)]
+        kinds = {array.type if is_number(array.type) else array.dictionary.type for array in telling}
+        mixed_precision = {pa.float32(), pa.float64()} <= kinds and all(map(is_number, kinds))
         if telling and all(is_number(array.type) for array in telling):
-            return _numbers(parts, common_type(array.type for array in telling), nullable)
-        return _labelled(parts)
+            return replace(_numbers(parts, common_type(kinds), nullable), mixed_precision=mixed_precision)
+        column = _without_doubles(_labelled(parts)) if mixed_precision else _labelled(parts)
+        return replace(column, mixed_kinds=any(is_number(array.type) for array in telling))
     except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
         raise DataError(
             f"column {name!r} cannot be served exactly ({one_line(error)}); store it as one plain type"
         ) from None
+
+
+def nearest_label(text: str, labels: pa.Array) -> str:
+    """A remedy for a label that no cell has."""
+    texts = as_text(labels)
+    other_case = texts.filter(pc.equal(pc.utf8_lower(texts), text.lower()))
+    return nearest(text, (other_case if len(other_case) else texts)[:_SEARCHED_LABELS].to_pylist())
+
+
+def _without_doubles(column: Column) -> Column:
+    """Makes one label of a float64 and its rounding to float32."""
+    assert column.labels is not None
+    stored = column.labels.to_numpy()
+    written = as_written(stored)
+    labels, codes = np.unique(np.where(np.isin(written, stored), written, stored), return_inverse=True)
+    return Column(np.append(codes, -1).astype(code_type(len(labels)))[column.values], pa.array(labels))
 
 
 def _all_missing(array: pa.Array) -> bool:

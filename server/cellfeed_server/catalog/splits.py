@@ -1,4 +1,4 @@
-"""Which part of a split each cell is in. A cell's part depends on its own key alone, never on what else is served."""
+"""Which part of a split each cell is in. A cell's part depends on its group, or its name and source's id, alone."""
 
 import math
 
@@ -9,10 +9,11 @@ from cellfeed_proto import limits
 from cellfeed_proto.errors import Error, nearest, short, some
 from cellfeed_proto.frames import record_addresses
 from cellfeed_proto.keyed import hash_bytes, key, uniform
+from cellfeed_proto.labels import find
 from cellfeed_proto.native import Array, kernel
 from cellfeed_proto.v1 import feed_pb2 as pb
+from cellfeed_server.catalog.columns import nearest_label
 from cellfeed_server.catalog.dataset import SLAB, Dataset, Work
-from cellfeed_server.catalog.genes import places
 from cellfeed_server.catalog.members import as_text
 
 NO_VALUE, UNLISTED = -1, -2
@@ -42,8 +43,10 @@ def assign(dataset: Dataset, split: pb.Split, layer: str | None, work: Work) -> 
             return _by_cell(dataset, edges, split.seed, work)
         column = dataset.column(split.by, layer, work).as_labels()
         assert column.labels is not None
-        labels = as_text(column.labels)
-        of_label = _by_name(labels, parts, split.by) if by_name else _by_share(labels, edges, key("split", split.seed))
+        if by_name:
+            of_label = _by_name(column.labels, parts, split.by)
+        else:
+            of_label = _by_share(as_text(column.labels), edges, key("split", split.seed))
         return np.append(of_label, NO_VALUE).astype(np.int16)[column.values]
 
     identity = pb.Split(parts=parts, by=split.by if split.HasField("by") else None, seed=split.seed)
@@ -81,12 +84,10 @@ def _by_name(labels: pa.Array, parts: list[pb.Split.Part], by: str) -> Array:
         raise Error("the split's parts must be all shares, or all lists of groups with at most one 'rest'")
     assigned = np.full(len(labels), UNLISTED)
     for number, part in enumerate(parts):
-        found = places(pa.array(list(part.groups), pa.large_string()), labels)
+        found = np.array(find(part.groups, labels), np.int64)
         if (found < 0).any():
             name = part.groups[int(found.argmin())]
-            raise Error(
-                f"the split lists {short(name)}, which {by!r} lacks; {nearest(name, labels[:5000].to_pylist())}"
-            )
+            raise Error(f"the split lists {short(name)}, which {by!r} lacks; {nearest_label(name, labels)}")
         if len(twice := found[assigned[found] != UNLISTED]):
             raise Error(f"the split lists {some(labels.take(twice).to_pylist())} in two parts; list each group once")
         assigned[found] = number
