@@ -20,6 +20,7 @@ _DATASET_OPTIONS: list[tuple[str, str, dict[str, Any]]] = [
     ("--manifest", "A CSV or JSON list of sources.", {"metavar": "FILE"}),
     ("--skip-bad", "Log and leave out sources that cannot be read.", _FLAG),
     ("--join", "How genes are joined: union or intersection. [default: union]", {}),
+    ("--ids", "Name sources by file name, or by path from the PATH given: name or path. [default: name]", {}),
     ("--obs-file", "A CSV or Parquet table to join on cell name.", {"metavar": "FILE", **_MANY}),
     ("--obs-key", "Its column of cell names.", {}),
     ("--layer", "The stored layer to serve as X.", {}),

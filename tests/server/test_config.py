@@ -4,7 +4,8 @@ import pytest
 
 import cellfeed
 from cellfeed_server.catalog.config import Config, read_config, read_manifest
-from cellfeed_server.sources.discover import expand, source_ids
+from cellfeed_server.catalog.ids import shortest_ids
+from cellfeed_server.sources.discover import expand
 from cellfeed_server.sources.spec import SourceSpec
 from tests.support import Server, make_cells
 
@@ -26,7 +27,7 @@ def test_a_version_1_config_opens(tmp_path, encoding):
     (tmp_path / "c.toml").write_text(VERSION_1, encoding, newline="\r\n")
     config = Config.model_validate(read_config(str(tmp_path / "c.toml")))
     assert (config.server.memory, config.server.cache_dir) == (2 << 30, str(tmp_path / "cache"))
-    specs = config.datasets["lung"].specs()
+    specs = [entry.spec for entry in config.datasets["lung"].entries()]
     assert [(s.path, s.id, s.gene_key) for s in specs] == [
         (str(tmp_path / "a.h5ad"), None, "ensembl"),
         ("/data/b.h5ad", "7", "_index"),
@@ -74,9 +75,9 @@ def test_sources_keep_their_order_and_get_unique_ids(tmp_path):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         make_cells(2).write_h5ad(tmp_path / name)
     specs = [spec for path in ("z", "a/*.h5ad") for spec in expand(SourceSpec(path=str(tmp_path / path)))]
-    assert source_ids(specs) == ["z/x.h5ad", "a/x.h5ad", "y.h5ad"]
+    assert shortest_ids(specs) == ["z/x.h5ad", "a/x.h5ad", "y.h5ad"]
     with pytest.raises(cellfeed.Error, match="listed twice"):
-        source_ids(specs + specs[:1])
+        shortest_ids(specs + specs[:1])
 
 
 def test_a_fingerprint_follows_the_data_and_not_its_place(tmp_path):

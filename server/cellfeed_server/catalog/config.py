@@ -4,7 +4,7 @@ import json
 import os
 import re
 import tomllib
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ByteSize, Field, ValidationError
 
@@ -30,6 +30,13 @@ _PATH_KEYS = {
 }
 
 
+class Entry(NamedTuple):
+    """A path as it was given, which may hold many sources."""
+
+    spec: SourceSpec
+    root: str  # Where `ids = "path"` counts from.
+
+
 class DatasetConfig(SourceOptions):
     """Source options given here are the defaults for every source."""
 
@@ -40,18 +47,24 @@ class DatasetConfig(SourceOptions):
     obs_file: Paths = []
     obs_key: str | None = None
     skip_bad: bool = False
+    ids: Literal["name", "path"] = "name"
 
-    def specs(self) -> list[SourceSpec]:
-        specs = []
+    def entries(self) -> list[Entry]:
+        entries = []
         for path in self.paths:
             is_manifest = path.lower().endswith((".csv", ".tsv", ".json")) and os.path.isfile(path)
-            specs += read_manifest(path) if is_manifest else [validated(SourceSpec, {"path": path}, "PATH")]
-        specs += [*(read_manifest(self.manifest) if self.manifest else []), *self.sources]
+            entries += _listed_in(path) if is_manifest else [Entry(validated(SourceSpec, {"path": path}, "PATH"), path)]
+        entries += _listed_in(self.manifest) if self.manifest else []
+        entries += [Entry(spec, spec.path) for spec in self.sources]
         shared = {name: getattr(self, name) for name in self.model_fields_set & set(SourceOptions.model_fields)}
         return [
-            spec.model_copy(update={k: v for k, v in shared.items() if k not in spec.model_fields_set})
-            for spec in specs
+            Entry(spec.model_copy(update={k: v for k, v in shared.items() if k not in spec.model_fields_set}), root)
+            for spec, root in entries
         ]
+
+
+def _listed_in(manifest: str) -> list[Entry]:
+    return [Entry(spec, os.path.dirname(os.path.abspath(manifest))) for spec in read_manifest(manifest)]
 
 
 class ServerConfig(Strict):
@@ -154,7 +167,7 @@ def _json_entries(path: str) -> list[Any]:
 
 
 def _sheet_entries(path: str) -> list[Any]:
-    table = read_sheet(path)
+    table, _ = read_sheet(path)
     names = [plain_header(name) for name in table.column_names]
     if "path" not in names or len(set(names)) < len(names):
         raise Error(f"its first line, {short(table.column_names)}, must be a header with one column 'path'")
