@@ -2,12 +2,15 @@
 
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
 import sys
 import tempfile
 import time
+import warnings
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -100,6 +103,17 @@ def whole(address, dataset=None, **options):
 
 def labels(cells, batch, column):
     return [None if code < 0 else cells.categories[column][code] for code in batch["obs"][column].tolist()]
+
+
+@contextmanager
+def told(*patterns):
+    """The block gives one cellfeed warning for each pattern, and no other."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        yield
+    messages = [str(warning.message) for warning in caught if warning.category is cellfeed.Warning]
+    assert len(messages) == len(patterns), messages
+    assert all(any(re.search(pattern, message) for message in messages) for pattern in patterns), messages
 
 
 def run(*arguments, **options):

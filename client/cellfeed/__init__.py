@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from cellfeed_proto.errors import Error
+from cellfeed_proto.errors import Warning as Warning  # Not in __all__, where it would hide the built-in.
 
 if TYPE_CHECKING:
     from cellfeed._client import connect

@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from cellfeed_proto.errors import Error, nearest, short
+from cellfeed_proto.errors import Error, Warning, nearest, short
 
 _PACKAGE = os.path.dirname(__file__) + os.sep
 
@@ -70,12 +70,6 @@ def scalar(value: Any) -> Any:
     return value.item() if hasattr(value, "item") else value
 
 
-def label_text(value: Any) -> str:
-    """A label as the server spells it."""
-    value = scalar(value)
-    return str(int(value)) if isinstance(value, float) and value.is_integer() else str(value)
-
-
 def settle(options: object, **values: Any) -> None:
     """Stores checked values on a frozen dataclass."""
     for name, value in values.items():
@@ -87,4 +81,4 @@ def warn(message: str) -> None:
     frame, level = sys._getframe(), 1
     while frame.f_back is not None and frame.f_code.co_filename.startswith(_PACKAGE):
         frame, level = frame.f_back, level + 1
-    warnings.warn(f"cellfeed: {message}", stacklevel=level)
+    warnings.warn(f"cellfeed: {message}", Warning, stacklevel=level)

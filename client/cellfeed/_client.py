@@ -63,11 +63,14 @@ class Client:
 
     def _fetch(self, query: pb.Query, table: Any, title: str) -> pa.Table:
         def ask(endpoint: Endpoint) -> pa.Table:
-            pieces, request = [], pb.FetchRequest(query=query, table=table)
+            pieces, warnings, request = [], [], pb.FetchRequest(query=query, table=table)
             with report.progress(title) as advance:
                 for reply in _calls.replies(self.connection, endpoint, "Fetch", request, pb.FetchResponse):
                     advance(reply.progress.done, reply.progress.total)
                     pieces += [frames.read_table(reply.table)] if reply.table else []
+                    warnings += reply.warnings
+            for warning in warnings:
+                check.warn(warning)
             return pa.concat_tables(pieces)
 
         return _calls.ask_any(self.connection, ask)

@@ -26,7 +26,7 @@ from cellfeed._stream.rows import FrameReader, Rows
 from cellfeed._stream.stats import Stats
 from cellfeed_proto import limits
 from cellfeed_proto.deal import Deal
-from cellfeed_proto.errors import Error, short
+from cellfeed_proto.errors import Error, short, some
 from cellfeed_proto.native import Array
 from cellfeed_proto.v1 import feed_pb2 as pb
 
@@ -129,6 +129,7 @@ class RemoteDataset(IterableDataset[Any]):
         self._cursor, self._stats = Cursor(self._dealer, given_rank), Stats()
         self._made_in_worker = worker_info() is not None
         self._identity = _state.identity(prepared, order, seed)
+        self._label_marks = _state.label_marks(self._columns)
         self._options = {
             **{"batch_size": batch_size, "layer": layer, "obs": tuple(wanted.values()), "layers": tuple(query.layers)},
             **{"obsm": tuple(query.obsm), "where": where, "split": split, "order": order, "seed": seed},
@@ -137,8 +138,9 @@ class RemoteDataset(IterableDataset[Any]):
         }
         # Loads the kernels here, once, and not in every forked worker.
         quietly(lambda: assembler.batch(Rows.merged([reader.empty()], False), 0, Buffers()))
-        for warning in prepared.warnings:
-            check.warn(f"dataset {self._name!r}: {warning}")
+        doubts = [column.doubt for column in self._columns if column.doubt]
+        for warning in (*prepared.warnings, *pipeline.doubts(prepared), *doubts):
+            self._feed.warn(f"dataset {self._name!r}: {warning}")
         if os.environ.get("GRPC_ENABLE_FORK_SUPPORT", "").lower() in ("0", "false"):
             check.warn("GRPC_ENABLE_FORK_SUPPORT=0 makes forked workers hang; unset it, or start workers with spawn")
 
@@ -223,15 +225,23 @@ class RemoteDataset(IterableDataset[Any]):
     def state_dict(self, steps_done: int | None = None) -> dict[str, Any]:
         """The position after the batches yielded, or after `steps_done` of this pass. It is the same on every rank."""
         position = self._cursor.position(None if steps_done is None else check.whole("steps_done", steps_done))
-        return {**self._identity, "order": dict(self._identity["order"]), **position}
+        labels = {"labels": dict(self._label_marks)} if self._label_marks else {}
+        return {**self._identity, "order": dict(self._identity["order"]), **labels, **position}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Makes the next pass go on from a saved position, on any world size and batch size."""
         deal = self._dealer(0, 1)
         try:
-            self._cursor.load(*_state.checked(state, self._identity, deal.length, deal.unit))
+            place = _state.checked(state, self._identity, deal.length, deal.unit)
         except Error as error:
             raise Error(f"dataset {self._name!r}: {error}") from None
+        if recoded := _state.recoded(state, self._label_marks, self._columns):
+            check.warn(
+                f"dataset {self._name!r}: the labels of {some(recoded)} have changed since the state was saved, so "
+                "their codes mean other labels now; pin the old codes with Labels(column, vocab), or with "
+                "RemoteDataset.from_provenance"
+            )
+        self._cursor.load(*place)
 
     def batch_at(self, epoch: int, step: int) -> Any:
         """This rank's batch at a step of a whole epoch. It moves no cursor."""

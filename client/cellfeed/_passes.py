@@ -7,7 +7,7 @@ import time
 import traceback
 from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from cellfeed import _checks as check
@@ -40,6 +40,13 @@ class Feed:
     assembler: Assembler
     layout: Layout
     transform: Callable[[Batch], Any] | None
+    told: set[str] = field(default_factory=set)
+
+    def warn(self, message: str) -> None:
+        """Once for each dataset, however many passes and replicas repeat it."""
+        if message not in self.told:
+            self.told.add(message)
+            check.warn(message)
 
     def batches(
         self, epoch: int, deal: Deal, rank: int, steps: range, trainer: pb.StreamRequest.Trainer | None, stats: Stats
@@ -62,7 +69,7 @@ class Feed:
                 stats.batches += 1
                 stats.cells += batch["index"].shape[0]
                 while receiver.warnings:
-                    check.warn(receiver.warnings.popleft())
+                    self.warn(receiver.warnings.popleft())
                 batch = self.layout.arrive(batch)
                 yield batch if self.transform is None else self.transform(batch)
 

@@ -2,13 +2,16 @@
 
 import dataclasses
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from cellfeed import _checks as check
 from cellfeed._options import Order
+from cellfeed._stream.columns import Column
 from cellfeed_proto import limits
 from cellfeed_proto.errors import Error, short
+from cellfeed_proto.keyed import digest
+from cellfeed_proto.labels import spelling
 from cellfeed_proto.v1 import feed_pb2 as pb
 
 FORMAT = 1
@@ -33,6 +36,31 @@ def identity(prepared: pb.Prepared, order: Order, seed: int) -> dict[str, Any]:
         "sampling": digests["sampling"],
         "seed": seed,
     }
+
+
+def label_marks(columns: Sequence[Column]) -> dict[str, str]:
+    """For each coded column, how many codes it has and a hash of what they mean."""
+    return {column.name: _mark(column.categories) for column in columns if column.categories is not None}
+
+
+def _mark(categories: list[Any]) -> str:
+    return (
+        f"{len(categories)}:{digest(json.dumps([None if label is None else spelling(label) for label in categories]))}"
+    )
+
+
+def recoded(state: Mapping[str, Any], marks: Mapping[str, str], columns: Sequence[Column]) -> list[str]:
+    """The columns whose codes are not those of a state. A vocab that the user has added to keeps its codes."""
+    saved, found = state.get("labels"), []
+    for column in columns if isinstance(saved, Mapping) else ():
+        then = str(state["labels"].get(column.name, marks.get(column.name)))
+        if column.categories is not None and then != marks[column.name]:
+            count = then.partition(":")[0]
+            if not (column.pinned and count.isdecimal() and _mark(column.categories[: int(count)]) == then):
+                found.append(column.name)
+        elif column.categories is None and column.name in state["labels"] and column.field.startswith("obs/"):
+            found.append(column.name)  # It held labels, and holds numbers now.
+    return found
 
 
 def checked(state: Any, mine: dict[str, Any], length: int, unit: int) -> tuple[int, int, int | None]:

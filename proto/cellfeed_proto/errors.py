@@ -12,6 +12,12 @@ class Error(Exception):
     __module__ = "cellfeed"
 
 
+class Warning(UserWarning):
+    """Any warning of cellfeed's: a result may not be what was meant."""
+
+    __module__ = "cellfeed"
+
+
 class NotFound(Error):
     """No dataset has that name."""
 

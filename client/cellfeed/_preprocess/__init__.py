@@ -1,6 +1,6 @@
 """Preprocessing: kernels over whole batches, whose random choices are keyed on seed, epoch and position."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from cellfeed import _checks as check
@@ -12,8 +12,9 @@ from cellfeed._preprocess.tokens import Slots
 from cellfeed._stream.buffers import Buffers
 from cellfeed._stream.scaling import UNSCALED, Scaling
 from cellfeed._stream.sparse import Csr
-from cellfeed_proto.errors import Error, short
+from cellfeed_proto.errors import Error, short, some
 from cellfeed_proto.native import Array
+from cellfeed_proto.v1 import feed_pb2 as pb
 
 Step = Normalize | Log1p | GeneTokens | RankTokens | OneHot
 STAGES = {Normalize: 0, Log1p: 1, GeneTokens: 2, RankTokens: 2, OneHot: 2}
@@ -46,6 +47,19 @@ class Pipeline:
     def bind(self, genes: Sequence[str]) -> None:
         if isinstance(self.encoder, GeneTokens | RankTokens):
             self._slots, self.tokenise = self.encoder._bind(genes)
+
+    def doubts(self, prepared: pb.Prepared) -> Iterator[str]:
+        """What speaks against these steps for this data."""
+        for_counts = [type(step).__name__ for step in self.steps if isinstance(step, Normalize | Log1p | RankTokens)]
+        unfit = {"holds negative values": prepared.negative_sources, "looks log-transformed": prepared.logged_sources}
+        for how, sources in unfit.items():
+            if for_counts and sources:
+                yield (
+                    f"{for_counts[0]} is meant for counts, and the layer {how} in {some(sources, 3)}; "
+                    "choose a layer of counts with layer=, or leave the step out"
+                )
+        if self._slots is not None and self._slots.doubt:
+            yield self._slots.doubt
 
     def matrix(
         self, unpack: Callable[[Scaling], Csr], totals: Array | None, n_rows: int, working: str, dtype: str

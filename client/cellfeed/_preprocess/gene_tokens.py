@@ -54,7 +54,7 @@ class GeneTokens:
 
     def _bind(self, genes: Sequence[str]) -> tuple[Slots, Callable[[Csr, Array, Buffers], dict[str, Array]]]:
         assert isinstance(self.vocab, dict)
-        slots = Slots(genes, [self.vocab.get(gene) for gene in genes], self.unknown)
+        slots = Slots(genes, [self.vocab.get(gene) for gene in genes], len(self.vocab), self.unknown)
         return slots, partial(self._tokenise, slots.ids)
 
     def _tokenise(self, ids: Array, matrix: Csr, keys: Array, buffers: Buffers) -> dict[str, Array]:

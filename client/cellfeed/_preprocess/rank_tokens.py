@@ -65,7 +65,7 @@ class RankTokens:
         assert isinstance(vocab, dict)
         spelled = [g.upper() if self.version == 2 and g not in vocab and g not in aliases else g for g in genes]
         names = [aliases.get(gene, gene) for gene in spelled]
-        slots = Slots(genes, [vocab.get(name) for name in names], self.unknown)
+        slots = Slots(genes, [vocab.get(name) for name in names], len(vocab), self.unknown)
         if lacking := [name for name in names if name in vocab and self.medians.get(name, 0) <= 0]:
             raise Error(
                 f"medians has no positive value for {some(lacking)}; add them, or take those genes out of the vocab"

@@ -12,6 +12,8 @@ from cellfeed_proto.errors import Error, short, some
 from cellfeed_proto.native import Array, kernel, ptr
 
 _BANDS = 8
+# A vocabulary may be a panel, or cover several species. One that matches less than this is a mistake.
+_FEW_OF_THE_SHORTER, _FEW_OF_THE_GENES = 0.2, 0.001
 
 
 def special(name: str, token: str | int, vocab: Mapping[Any, int]) -> int:
@@ -26,11 +28,17 @@ def special(name: str, token: str | int, vocab: Mapping[Any, int]) -> int:
 class Slots:
     """Each gene's token id. Genes with none are dropped, and genes that share one are summed."""
 
-    def __init__(self, genes: Sequence[str], ids: Sequence[int | None], unknown: str) -> None:
+    def __init__(self, genes: Sequence[str], ids: Sequence[int | None], n_tokens: int, unknown: str) -> None:
         lacking = [gene for gene, id_ in zip(genes, ids, strict=True) if id_ is None]
         if lacking and (unknown == "error" or len(lacking) == len(genes)):
             remedy = "check that both name genes the same way" if len(lacking) == len(genes) else "pass unknown='drop'"
             raise Error(f"the vocab lacks {len(lacking):,} of the {len(genes):,} genes: {some(lacking)}; {remedy}")
+        known, self.doubt = len(genes) - len(lacking), ""
+        if known < max(_FEW_OF_THE_SHORTER * min(len(genes), n_tokens), _FEW_OF_THE_GENES * len(genes)):
+            self.doubt = (
+                f"the vocab has only {known:,} of the {len(genes):,} genes and lacks {some(lacking, 3)}, so cells will "
+                "be nearly empty; check that both name genes the same way, or choose the genes with genes="
+            )
         first: dict[int, int] = {}
         self._target = np.array(
             [-1 if id_ is None else first.setdefault(id_, i) for i, id_ in enumerate(ids)], np.int32

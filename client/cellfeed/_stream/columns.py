@@ -8,6 +8,7 @@ from cellfeed import _checks as check
 from cellfeed._options import Labels, Text
 from cellfeed_proto import frames
 from cellfeed_proto.errors import Error, short, some
+from cellfeed_proto.labels import find
 from cellfeed_proto.native import Array
 from cellfeed_proto.v1 import feed_pb2 as pb
 
@@ -38,19 +39,25 @@ class Column(NamedTuple):
     categories: list[Any] | None = None
     ids: Array | None = None  # For each of the server's codes, with the missing one last.
     unknown: list[Any] | None = None  # Labels that selected cells have and the vocabulary lacks.
+    doubt: str | None = None
+
+    @property
+    def pinned(self) -> bool:
+        """Whether the user chose its codes."""
+        return self.field.startswith("labels/")
 
     @classmethod
     def of(cls, name: str, wanted: Wanted, field: pb.Prepared.Field) -> "Column":
         column = cls(name, field.name, isinstance(wanted, Text), field.nullable)
         if not field.labels:
             return column
-        labels = frames.read_table(field.labels).column(0).to_pylist()
+        served = frames.read_table(field.labels).column(0).combine_chunks()
+        labels = served.to_pylist()
         if not isinstance(wanted, Labels):
             return column._replace(categories=labels, ids=np.append(np.arange(len(labels)), -1))
         vocab: dict[Any, int] = dict(wanted.vocab)
-        # A vocabulary read from JSON spells its numbers as text.
-        spelled = {check.label_text(label): id_ for label, id_ in vocab.items()}
-        ids = [vocab.get(label, spelled.get(check.label_text(label))) for label in labels]
+        found = dict(zip(find(vocab, served), vocab.values(), strict=True))
+        ids = [vocab.get(label, found.get(place)) for place, label in enumerate(labels)]
         unknown = [
             label for label, id_, used in zip(labels, ids, field.selected[1:], strict=True) if id_ is None and used
         ]
@@ -63,4 +70,7 @@ class Column(NamedTuple):
         by_id = {id_: label for label, id_ in reversed(vocab.items())}
         top = max(by_id, default=-1)
         categories = [by_id.get(id_) for id_ in range(top + 1)] if top < _DENSE_IDS else None
-        return column._replace(categories=categories, ids=table, unknown=unknown)
+        doubt = None
+        if unknown and all(id_ is None for id_ in ids):
+            doubt = f"the vocab of column {name!r} has none of its labels, such as {some(unknown, 3)}; check both"
+        return column._replace(categories=categories, ids=table, unknown=unknown, doubt=doubt)

@@ -598,18 +598,24 @@ class FetchResponse(google.protobuf.message.Message):
 
     TABLE_FIELD_NUMBER: builtins.int
     PROGRESS_FIELD_NUMBER: builtins.int
+    WARNINGS_FIELD_NUMBER: builtins.int
     table: builtins.bytes
     """An Arrow IPC stream."""
     @property
     def progress(self) -> global___Progress: ...
+    @property
+    def warnings(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """In the last message."""
+
     def __init__(
         self,
         *,
         table: builtins.bytes = ...,
         progress: global___Progress | None = ...,
+        warnings: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["progress", b"progress"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["progress", b"progress", "table", b"table"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["progress", b"progress", "table", b"table", "warnings", b"warnings"]) -> None: ...
 
 global___FetchResponse = FetchResponse
 
@@ -729,6 +735,8 @@ class Prepared(google.protobuf.message.Message):
     PAGING_FIELD_NUMBER: builtins.int
     WARNINGS_FIELD_NUMBER: builtins.int
     READ_FACTOR_FIELD_NUMBER: builtins.int
+    NEGATIVE_SOURCES_FIELD_NUMBER: builtins.int
+    LOGGED_SOURCES_FIELD_NUMBER: builtins.int
     dataset: builtins.str
     dataset_cells: builtins.int
     selected_cells: builtins.int
@@ -758,6 +766,12 @@ class Prepared(google.protobuf.message.Message):
 
     @property
     def warnings(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    @property
+    def negative_sources(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The selected cells' sources whose `layer`, judged on a sample, does not suit steps that are meant for counts."""
+
+    @property
+    def logged_sources(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     def __init__(
         self,
         *,
@@ -774,8 +788,10 @@ class Prepared(google.protobuf.message.Message):
         paging: builtins.str = ...,
         warnings: collections.abc.Iterable[builtins.str] | None = ...,
         read_factor: builtins.float = ...,
+        negative_sources: collections.abc.Iterable[builtins.str] | None = ...,
+        logged_sources: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["dataset", b"dataset", "dataset_cells", b"dataset_cells", "digests", b"digests", "epoch_length", b"epoch_length", "fields", b"fields", "genes", b"genes", "measured", b"measured", "paging", b"paging", "read_factor", b"read_factor", "selected_cells", b"selected_cells", "source_axis", b"source_axis", "sources", b"sources", "warnings", b"warnings"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["dataset", b"dataset", "dataset_cells", b"dataset_cells", "digests", b"digests", "epoch_length", b"epoch_length", "fields", b"fields", "genes", b"genes", "logged_sources", b"logged_sources", "measured", b"measured", "negative_sources", b"negative_sources", "paging", b"paging", "read_factor", b"read_factor", "selected_cells", b"selected_cells", "source_axis", b"source_axis", "sources", b"sources", "warnings", b"warnings"]) -> None: ...
 
 global___Prepared = Prepared
 
@@ -930,6 +946,7 @@ class StreamResponse(google.protobuf.message.Message):
     through: builtins.int
     """Every row due at a lower position has now been sent."""
     warning: builtins.str
+    """It may repeat one that was given before."""
     @property
     def times(self) -> global___Times: ...
     def __init__(

@@ -20,18 +20,19 @@ from cellfeed_server.cache.track import Segment, Tally, Track
 from cellfeed_server.catalog import columns, tracks
 from cellfeed_server.catalog.columns import Column, Piece
 from cellfeed_server.catalog.config import DatasetConfig
-from cellfeed_server.catalog.genes import Axis, repeated
+from cellfeed_server.catalog.genes import Axis
+from cellfeed_server.catalog.ids import path_ids, shortest_ids
 from cellfeed_server.catalog.members import Member, as_text
 from cellfeed_server.catalog.memo import Memo
 from cellfeed_server.catalog.obs_file import ObsFile
 from cellfeed_server.catalog.openers import open_members
 from cellfeed_server.sources.base import naming, offsets_of
-from cellfeed_server.sources.discover import expand, source_ids
+from cellfeed_server.sources.discover import expand
+from cellfeed_server.sources.notes import CELLS, Notes, Subject
 
 log = logging.getLogger("cellfeed")
 FINGERPRINT_FORMAT = 1
 NAME, SOURCE, TOTAL, DETECTED = BUILT_IN = ("feed_name", "feed_source", "feed_total", "feed_detected")
-_LOW_OVERLAP = 0.5
 SLAB = 1 << 20  # Cells of a column handled at a time.
 
 
@@ -56,10 +57,15 @@ class JoinedLayer(NamedTuple):
     holders: list[Member]
 
 
+def _setting(member: Member, option: str) -> str:
+    return repr(getattr(member.spec, option.split()[0]))
+
+
 class Dataset:
     def __init__(self, name: str, config: DatasetConfig, store: Store, advance: Callable[[int, int], None]) -> None:
         self.name, self.store = name, store
-        self.notes: list[str] = []
+        self.notes = Notes()
+        self.notes_found = 0  # Rises when a source gains a note while it is served.
         self.skipped: list[Error] = []
         self.members = self._open(config, advance)
         self.starts = offsets_of(np.array([member.n_cells for member in self.members]))
@@ -70,13 +76,17 @@ class Dataset:
         }
         self.obsm_names = list(dict.fromkeys(key for member in self.members for key in member.source.obsm))
         stored = dict.fromkeys(column for member in self.members for column in member.source.obs.columns)
-        if hidden := [column for column in stored if column in BUILT_IN]:
-            self.notes.append(f"the stored column {some(hidden)} is hidden by cellfeed's own")
+        for hidden in (column for column in stored if column in BUILT_IN):
+            self.notes.add(f"the stored column {hidden!r} is hidden by cellfeed's own", Subject("column", hidden))
+        for member in self.members:
+            member.source.notes.on_new = self._count_note
+        self._note_unused_options(config)
         self.annotations: dict[str, ObsFile] = {}
         for path in config.obs_file:
             table = ObsFile(path, config.obs_key, self.members, {*stored, *BUILT_IN, *self.annotations})
             self.annotations.update(dict.fromkeys(table.columns, table))
-            self.notes += table.notes
+            for note in table.notes:
+                self.notes.add(*note)
         self.column_names = [*(column for column in stored if column not in BUILT_IN), *self.annotations]
 
         self.fingerprint = f"{FINGERPRINT_FORMAT}-{digest(*self._identity())}"
@@ -95,18 +105,25 @@ class Dataset:
             if not config.skip_bad:
                 raise error
             log.warning("source left out", extra={"dataset": self.name, "cause": str(error)})
-            self.notes.append(f"left out: {error}")
+            self.notes.add(f"left out: {error}", CELLS)
             self.skipped.append(error)
 
-        specs = []
-        for given in config.specs():
+        specs, roots = [], []
+        for given, root in config.entries():
             try:
                 specs += expand(given)
             except DataError as error:
                 skip(error)
+            roots += [root] * (len(specs) - len(roots))
+        ids = path_ids(specs, roots) if config.ids == "path" else shortest_ids(specs)
+        self.ids_that_grew = {
+            source
+            for spec, source in zip(specs, ids, strict=True)
+            if config.ids != "path" and not spec.id and "/" in source
+        }
         members: list[Member] = []
         advance(0, len(specs))
-        with closing(open_members(specs, source_ids(specs), self.store)) as opened:
+        with closing(open_members(specs, ids, self.store)) as opened:
             for member in opened:
                 if isinstance(member, Error):
                     skip(member)
@@ -118,6 +135,22 @@ class Dataset:
         if not members:
             raise Error(f"dataset {self.name!r} has no source that can be served; give it a path to one")
         return members
+
+    def _count_note(self) -> None:
+        self.notes_found += 1
+
+    def _note_unused_options(self, config: DatasetConfig) -> None:
+        """An option that several sources share is of use if it applies to one of them."""
+        unused: dict[tuple[str, str], list[Member]] = {}
+        for member in self.members:
+            for option in sorted(member.unused_options):
+                unused.setdefault((option, _setting(member, option)), []).append(member)
+        for (option, setting), members in unused.items():
+            if len(members) == sum(_setting(member, option) == setting for member in self.members):
+                ids = some((member.id for member in members), 3)
+                self.notes.add(f"the option {option} does nothing for {ids}; check it, or leave it out", CELLS)
+        if config.obs_key is not None and not config.obs_file:
+            self.notes.add("the option obs_key does nothing without obs_file; give a table, or leave it out", CELLS)
 
     def _join(self, name: str, intersection: bool) -> JoinedLayer:
         holders = [member for member in self.members if name in member.views]
@@ -154,31 +187,18 @@ class Dataset:
             took = time.monotonic() - started
             self._checked_until = started + 20 * took if took > 0.05 else 0.0
 
+    def members_with(self, rows: Array | None) -> list[Member]:
+        """The sources of some rows, in any order; None stands for all."""
+        held = np.diff(self.starts) > 0 if rows is None else np.zeros(len(self.members), np.bool_)
+        for start in range(0, 0 if rows is None else len(rows), SLAB):
+            held[np.searchsorted(self.starts, rows[start : start + SLAB], "right") - 1] = True  # type: ignore[index]
+        return [self.members[number] for number in np.flatnonzero(held)]
+
     def layer(self, name: str) -> JoinedLayer:
         if name not in self.layers:
             hint = nearest(name, self.layers) if self.layers else "it has no matrix, so pass layer=None"
             raise Error(f"there is no layer {short(name)}; {hint}")
         return self.layers[name]
-
-    def cautions(self, layer: str) -> list[str]:
-        """What a model trained on a layer could silently suffer from."""
-        joined, found = self.layers[layer], []
-        kinds = [(member.id, member.views[layer].sample.counts) for member in joined.holders]
-        counts, others = ([source for source, counted in kinds if counted is kind] for kind in (True, False))
-        if counts and others:
-            found.append(
-                f"layer {layer!r} mixes counts ({some(counts, 3)}) with normalised values ({some(others, 3)}); "
-                "point each source at its counts with the option layer"
-            )
-        if not joined.axis.identical:
-            if low := [source for source, share in self.overlaps(layer).items() if share < _LOW_OVERLAP]:
-                found.append(
-                    f"in layer {layer!r}, {some(low, 3)} have few genes in common with the other sources; "
-                    "if they name genes differently, set gene_key for each"
-                )
-            if twice := sorted({name for genes in joined.axis.lists.values() for name in repeated(genes.names)}):
-                found.append(f"layer {layer!r} has several columns named {some(twice)}; each name's are summed")
-        return found
 
     def overlaps(self, layer: str) -> dict[str, float]:
         """For each source, the share of its genes that the others have, or of theirs if they have fewer."""
@@ -237,7 +257,14 @@ class Dataset:
             return self.memo.get(("column", name, layer), lambda: self._row_sums(name, layer, work))
         if name == SOURCE:
             return self.memo.get(("column", name), self._sources)
-        return self.memo.get(("column", name), lambda: columns.join(name, self.pieces(name, work)))
+        column = self.memo.get(("column", name), lambda: columns.join(name, self.pieces(name, work)))
+        if column.mixed_kinds:
+            self.note_mixed_kinds(name)
+        return column
+
+    def note_mixed_kinds(self, name: str) -> None:
+        text = f"column {name!r} holds numbers in some sources and labels in others; it is served as labels"
+        self.notes.add(text, Subject("column", name))
 
     def pieces(self, name: str, work: Work) -> Iterator[Piece]:
         """A stored column or the cells' names, in order, a slab at a time."""

@@ -4,8 +4,9 @@ import pyarrow as pa
 
 from cellfeed_proto.errors import Error, some
 from cellfeed_proto.v1 import feed_pb2 as pb
+from cellfeed_server.catalog import cautions
 from cellfeed_server.catalog.columns import common_type, is_number
-from cellfeed_server.catalog.dataset import BUILT_IN, Dataset
+from cellfeed_server.catalog.dataset import BUILT_IN, Dataset, Work
 from cellfeed_server.catalog.genes import repeated
 
 _PROBED_SOURCES = 16
@@ -16,7 +17,7 @@ def describe(dataset: Dataset) -> pb.DescribeResponse:
     result = pb.DescribeResponse(
         name=dataset.name, n_cells=dataset.n_cells, n_genes=dataset.n_genes, fingerprint=dataset.fingerprint
     )
-    warnings = list(dataset.notes)
+    warnings = list(cautions.about_same_cells(dataset, dataset.members, Work()))
     for name, layer in dataset.layers.items():
         kinds = {member.views[name].sample.counts for member in layer.holders} - {None}
         result.layers.add(
@@ -26,7 +27,7 @@ def describe(dataset: Dataset) -> pb.DescribeResponse:
             values="mixed" if len(kinds) > 1 else "not counts" if False in kinds else "counts",
             cache_bytes=dataset.matrix_track(name).total_bytes,
         )
-        warnings += dataset.cautions(name)
+        warnings += cautions.about_layer(dataset, name, dataset.members)
         if lacking := [member.id for member in dataset.members if name not in member.views]:
             warnings.append(f"layer {name!r} is missing in {some(lacking)}")
         if name == "X" and layer.axis.identical and (twice := repeated(layer.axis.names)):
@@ -46,8 +47,8 @@ def describe(dataset: Dataset) -> pb.DescribeResponse:
         if main is not None and (view := member.views.get(main)) is not None:
             entry.n_genes, entry.gene_overlap = len(view.genes.names), overlaps[member.id]
             entry.fast_path, entry.storage = view.matrix.fast, view.matrix.storage
-        warnings += [f"{member.id}: {note.text}" for note in member.source.notes]
-    result.warnings.extend(warnings)
+        warnings += dict.fromkeys(f"{member.id}: {note.text}" for note in member.source.notes)
+    result.warnings.extend([*(note.text for note in dataset.notes), *warnings])
     return result
 
 
@@ -67,12 +68,10 @@ def _columns(dataset: Dataset, result: pb.DescribeResponse, warnings: list[str])
         if name in dataset.annotations:
             found = [dataset.annotations[name].read(name, 0, 0).array.type]
         elif lacking := [member.id for member in dataset.members if name not in member.source.obs.columns]:
-            warnings.append(f"column {name!r} is missing in {some(lacking, 3)}; those cells count as missing")
+            warnings += cautions.about_absent_column(name, dataset.members)
         numbers = [kind for kind in found if is_number(kind)]
         if numbers and len(numbers) < len(found):
-            warnings.append(
-                f"column {name!r} holds numbers in some sources and labels in others; it is served as labels"
-            )
+            dataset.note_mixed_kinds(name)
         kind = common_type(numbers).name if numbers and numbers == found else "labels"
         result.columns.add(name=name, type=kind, missing_in=lacking)
     for name, kind in zip(BUILT_IN, ("text", "labels", "float64", "int64"), strict=True):

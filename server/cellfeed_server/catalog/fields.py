@@ -23,7 +23,7 @@ from cellfeed_server.catalog.dataset import DETECTED, NAME, SOURCE, TOTAL, Datas
 from cellfeed_server.catalog.genes import places, repeated
 from cellfeed_server.catalog.members import as_text, text_digest
 
-_PROBED_SOURCES = 16
+_FEW_GENES = 0.2  # Two lists that share less than this probably name genes in different ways.
 
 
 class Field(NamedTuple):
@@ -34,6 +34,12 @@ class Field(NamedTuple):
     fill: Callable[..., pa.Array]
     digest: str = ""
     row_bytes: int = 8
+    nbytes: int = 0
+
+
+class _TextForm(NamedTuple):
+    free: bool  # Some source stores it as strings, not as labels or numbers.
+    nullable: bool
     nbytes: int = 0
 
 
@@ -81,6 +87,11 @@ class Fields:
                 "Check gene_key" if len(unknown) == len(asked) else "Pass unknown_genes='zero' to keep them as zeros"
             )
             raise Error(f"layer {layer!r} lacks {len(unknown):,} of the genes: {some(unknown)}; {hint} {remedy}")
+        if len(asked) - len(unknown) < _FEW_GENES * min(len(asked), len(axis.names)):
+            self.warnings.append(
+                f"layer {layer!r} has only {len(asked) - len(unknown):,} of the {len(asked):,} genes, and the rest are "
+                f"zero; its own are named like {some(axis.names[:3].to_pylist())}, so check gene_key"
+            )
         return wanted
 
     def _present(self, what: str, track: Track) -> Track:
@@ -139,22 +150,27 @@ class Fields:
         dataset = self._dataset
         dataset.require_column(name)
         about = pb.Prepared.Field(name=f"text/{name}", dtype="str")
-        holders = [member for member in dataset.members if name in member.source.obs.columns][:_PROBED_SOURCES]
-        probes = [member.column(name, 0, 0) for member in holders]
-        plain = any(pa.types.is_large_string(v.array.type) or pa.types.is_string(v.array.type) for v in probes)
-        if name == NAME or (plain and name not in (SOURCE, TOTAL, DETECTED)):
+        form = _TextForm(True, False) if name == NAME else dataset.memo.get(("text", name), partial(self._form, name))
+        if form.free and name not in (SOURCE, TOTAL, DETECTED):
             # Free text may be bulky, so it goes by page, and whether any is missing is not known in advance.
-            everywhere = all(name in member.source.obs.columns for member in dataset.members)
-            sure = name == NAME or (
-                everywhere and not any(v.nullable or pa.types.is_dictionary(v.array.type) for v in probes)
-            )
-            about.nullable = not sure
+            about.nullable = form.nullable
             return Field(about, dataset.text_track(name), tracks.texts_of)
         column = dataset.column(name, self._layer, self._work).as_labels()
         column = Column(column.values, as_text(column.labels))
         about.nullable = bool(column.missing().any())
         longest = pc.max(pc.binary_length(column.labels)).as_py() or 0
         return Field(about, None, column.decoded, column.digest, 8 + longest, column.nbytes)
+
+    def _form(self, name: str) -> _TextForm:
+        free = nullable = False
+        for done, member in enumerate(self._dataset.members):
+            self._work.advance(done, len(self._dataset.members))
+            stored = member.column(name, 0, 0) if name in member.source.obs.columns else None
+            plain = stored is not None and stored.array.type in (pa.string(), pa.large_string())
+            free |= plain
+            # Every column of a SOMA table may hold nulls.
+            nullable |= stored is None or not plain or stored.nullable or member.source.format == "soma"
+        return _TextForm(free, nullable)
 
     def measured(self, prepared: pb.Prepared) -> None:
         """Fills in which genes each source has. Sources are in the order of `feed_source`'s labels."""

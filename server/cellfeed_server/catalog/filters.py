@@ -14,9 +14,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from cellfeed_proto import limits
-from cellfeed_proto.errors import Error, Exhausted, nearest, short
+from cellfeed_proto.errors import Error, Exhausted, short, some
+from cellfeed_proto.labels import find
 from cellfeed_proto.native import Array
-from cellfeed_server.catalog.columns import Column
+from cellfeed_server.catalog.columns import Column, nearest_label
 
 Truth = tuple[Array, Array]  # Surely true; surely false.
 Columns = Callable[[str], Column]
@@ -37,7 +38,9 @@ class Filter:
     def __init__(self, text: str) -> None:
         limits.within("the filter's length", len(text), limits.FILTER_CHARS, "pass row numbers as rows=")
         self.text = text
-        self.hints: list[str] = []  # Labels that the filter names and no cell has.
+        self.columns: set[str] = set()
+        self.asks_for_missing: set[str] = set()  # The columns that it compares with None.
+        self.hints: list[str] = []  # After `mask`: about labels that the filter names and no cell has.
         self._terms = 0
         try:
             with warnings.catch_warnings():
@@ -110,14 +113,18 @@ class Filter:
         if ordered and not given:
             raise self._wrong(f"None has no order; write {name} != None")
 
+        asks_for_missing = len(given) < len(values)
+        self.columns.add(name)
+        self.asks_for_missing.update([name] * asks_for_missing)
+
         def test(columns: Columns) -> Truth:
             column = columns(name)
             missing, how = column.missing(), _OPERATORS[kind][0] if ordered else None
             if column.labels is None:
-                hit = self._numbers(name, column.values, how, given)
+                numbers = _at_one_precision(column.values, given) if column.mixed_precision else column.values
+                hit = self._numbers(name, numbers, how, given)
             else:
                 hit = np.append(self._labels(name, column.labels, how, given), False)[column.values]
-            asks_for_missing = len(given) < len(values)
             truth = (hit | missing if asks_for_missing else hit & ~missing), ~hit & ~missing
             return truth[::-1] if negated else truth
 
@@ -125,18 +132,26 @@ class Filter:
 
     def _labels(self, name: str, labels: pa.Array, how: str | None, given: list[Any]) -> Array:
         if not len(labels):
+            self._note_absent(name, given, labels)
             return np.empty(0, np.bool_)
         if not pa.types.is_large_string(labels.type):
-            return self._numbers(name, labels.to_numpy(zero_copy_only=False), how, given)
+            hit = self._numbers(name, labels.to_numpy(zero_copy_only=False), how, given)
+            if how is None:
+                places = np.array(find(given, labels), np.int64)
+                hit[places[places >= 0]] = True
+                self._note_absent(name, [given[i] for i in np.flatnonzero(places < 0)], labels)
+            return hit
         if wrong := [value for value in given if not isinstance(value, str)]:
             raise self._wrong(f"column {name!r} holds text, and {short(wrong[0])} is not; put it in quotes")
         wanted = pa.array(given, labels.type)
-        hit = pc.is_in(labels, wanted) if how is None else pc.call_function(_ARROW[how], [labels, wanted[0]])
-        if how is None and given and not pc.any(hit).as_py():
-            self.hints.append(
-                f"{name!r} has no label {short(given[0])}: {nearest(given[0], labels[:5000].to_pylist())}"
-            )
+        named = pc.is_in(labels, wanted)
+        self._note_absent(name, wanted.filter(pc.invert(pc.is_in(wanted, labels.filter(named)))).to_pylist(), labels)
+        hit = named if how is None else pc.call_function(_ARROW[how], [labels, wanted[0]])
         return hit.to_numpy(zero_copy_only=False)
+
+    def _note_absent(self, name: str, absent: list[Any], labels: pa.Array) -> None:
+        if absent:
+            self.hints.append(f"{name!r} has no label {some(absent)}: {nearest_label(str(absent[0]), labels)}")
 
     def _numbers(self, name: str, values: Array, how: str | None, given: list[Any]) -> Array:
         if wrong := [value for value in given if isinstance(value, str)]:
@@ -152,6 +167,14 @@ class Filter:
         span = np.iinfo(values.dtype)
         whole = [int(value) for value in given if span.min <= value <= span.max and value == int(value)]
         return np.isin(values, np.array(whole, values.dtype))
+
+
+def _at_one_precision(numbers: Array, given: list[Any]) -> Array:
+    """The float64 numbers, with each of `given` in place of its own rounding to float32."""
+    for value in (float(value) for value in given if not isinstance(value, str)):
+        with np.errstate(over="ignore"):
+            numbers = np.where(numbers == np.float32(value), value, numbers)
+    return numbers
 
 
 def _combine(tests: list[Test], every: bool) -> Test:

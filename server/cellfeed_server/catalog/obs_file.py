@@ -9,9 +9,10 @@ from cellfeed_proto.errors import DataError, nearest, some
 from cellfeed_proto.native import Array
 from cellfeed_server.catalog.genes import places
 from cellfeed_server.catalog.members import Member, as_text
-from cellfeed_server.catalog.sheets import plain_header, read_sheet, stray_text, typed
+from cellfeed_server.catalog.sheets import plain_header, read_sheet, typed
 from cellfeed_server.sources.base import Values, naming
 from cellfeed_server.sources.files import PinnedFile
+from cellfeed_server.sources.notes import Notes, Subject
 
 _NAME_HEADERS = (
     *("feed_name", "", "unnamed:_0", "__index_level_0__", "_index", "obs_names", "obs_name", "obs_id", "cell_name"),
@@ -28,7 +29,7 @@ class ObsFile:
             self.version = PinnedFile(path).stamp()
             with open(path, "rb") as file:
                 parquet = file.read(4) == b"PAR1"
-            table = (pq.read_table(path) if parquet else read_sheet(path)).unify_dictionaries()
+            table, delimiter = (pq.read_table(path).unify_dictionaries(), None) if parquet else read_sheet(path)
             data = {name: table[name].combine_chunks() for name in table.column_names}
             names = as_text(data.pop(_name_column(table, key)))
             sources = _take_sources(data, ids)
@@ -36,9 +37,10 @@ class ObsFile:
                 data.pop(nameless, None)
             if clash := [name for name in data if name in taken]:
                 raise DataError(f"the dataset already has the column {some(clash)}; rename or remove it in the table")
-            dots = (table.schema.metadata or {}).get(b"delimiter") == b";"
             self._rows = _match(names, sources, members)
-            self._data = data if parquet else {name: typed(name, values, dots) for name, values in data.items()}
+            self._data, doubts = data, {}
+            for name in data if delimiter else ():
+                data[name], doubts[name] = typed(name, data[name], delimiter or "")
             matched = int((self._rows >= 0).sum())
             if not matched:
                 cells = as_text(members[0].column(None, 0, min(2, members[0].n_cells)).array).to_pylist()
@@ -47,14 +49,18 @@ class ObsFile:
                     f"named like {some(cells)}; name the right column with obs_key"
                 )
         self.columns = list(self._data)
-        self.notes = []
-        for name, values in () if parquet else self._data.items():
-            if (stray := stray_text(values)) is not None:
-                self.notes.append(f"{self.name}: column {name!r} is mostly numbers, but {stray!r} makes it labels")
+        self.notes = Notes()
+        for name, doubt in doubts.items():
+            if doubt is not None:
+                self.notes.add(f"{self.name}: column {name!r}: {doubt}", Subject("column", name))
         if matched < len(names):
-            self.notes.append(f"{self.name}: {len(names) - matched:,} of its {len(names):,} rows match no cell")
+            self.notes.add(f"{self.name}: {len(names) - matched:,} of its {len(names):,} rows match no cell")
         if matched < len(self._rows):
-            self.notes.append(f"{self.name}: {len(self._rows) - matched:,} cells have no row, and count as missing")
+            self.notes.add(f"{self.name}: {len(self._rows) - matched:,} cells have no row, and count as missing")
+
+    def unlisted(self, rows: Array | None) -> int:
+        """How many of the cells (None for all) have no row in the table."""
+        return int(np.count_nonzero((self._rows if rows is None else self._rows[rows]) < 0))
 
     def read(self, column: str, start: int, stop: int) -> Values:
         rows = self._rows[start:stop]

@@ -10,6 +10,7 @@ import pyarrow as pa
 from cellfeed_proto import limits
 from cellfeed_proto.errors import Error, nearest, short, some
 from cellfeed_proto.keyed import digest
+from cellfeed_proto.labels import find
 from cellfeed_proto.native import Array
 from cellfeed_proto.v1 import feed_pb2 as pb
 from cellfeed_server.catalog.dataset import Dataset, Work
@@ -33,6 +34,7 @@ class Planned(NamedTuple):
 class Planner:
     def __init__(self, dataset: Dataset, query: pb.Query, layer: str | None, selection: Selection, work: Work) -> None:
         self._dataset, self._query, self._layer, self._selection, self._work = dataset, query, layer, selection, work
+        self.warnings: list[str] = []
 
     def plan(self) -> Planned:
         order, selection, seed = self._query.order, self._selection, self._query.seed
@@ -99,16 +101,21 @@ class Planner:
         return Planned(plan, len(rows), mark, nbytes=rows.nbytes + weights.nbytes)
 
     def _shares(self, order: pb.Order.Weighted, classes: Groups) -> Array:
-        present = self._names(order.by, classes.members[classes.offsets[:-1]])[0].to_pylist()
-        known = set(present)
-        if absent := sorted(name for name, share in order.shares.items() if name not in known and share):
-            hint = nearest(absent[0], present)
-            raise Error(f"weights has {some(absent)}, which no selected cell has as {order.by[0]!r}; {hint}")
-        if unlisted := [name for name in present if name not in order.shares]:
-            raise Error(
-                f"weights has no entry for {some(unlisted)} of {order.by[0]!r}; give each one, or 0 to leave it out"
-            )
-        return np.array([order.shares[name] for name in present])
+        by, names = order.by[0], sorted(order.shares)
+        column = self._dataset.column(by, self._layer, self._work).as_labels()
+        present = column.decoded(classes.members[classes.offsets[:-1]])
+        shares, spelled = np.full(len(present), np.nan), as_text(present)
+        for name, place in zip(names, find(names, present), strict=True):
+            if place < 0 and order.shares[name]:
+                hint = nearest(name, spelled.to_pylist())
+                raise Error(f"weights has {short(name)}, which no selected cell has as {by!r}; {hint}")
+            if place >= 0 and not np.isnan(shares[place]):
+                raise Error(f"weights spells the label {short(spelled[place].as_py())} in two ways; list it once")
+            if place >= 0:
+                shares[place] = order.shares[name]
+        if unlisted := spelled.filter(np.isnan(shares)).to_pylist():
+            raise Error(f"weights has no entry for {some(unlisted)} of {by!r}; give each one, or 0 to leave it out")
+        return shares
 
     def _grouped(self, order: pb.Order.Grouped) -> Planned:
         limits.within("the size of a set", order.size, limits.BATCH_SIZE)
@@ -144,10 +151,12 @@ class Planner:
             wanted.where = f"(\n{controls.where}\n) and attr({wanted.split.by!r}) != None"
         remedy = "" if controls.cross_split else "let them come from outside the split or rows with cross_split=True, "
         try:
-            candidates = select(self._dataset, wanted, self._layer, self._work).rows()
+            chosen = select(self._dataset, wanted, self._layer, self._work)
         except Error as error:
             within = wanted.HasField("split") or wanted.HasField("rows")
             raise type(error)(f"no controls: {error}" + (f", or {remedy.rstrip(', ')}" if within else "")) from None
+        candidates = chosen.rows()
+        self.warnings += chosen.warnings
         codes, count = self._classes(controls.match, np.concatenate((rows, candidates)), len(rows))
         pools, pool_of = Groups.of(candidates, codes[len(rows) :], count), codes[: len(rows)].astype(rows.dtype)
         matched = pools.sizes[pool_of] > 0

@@ -11,6 +11,7 @@ from cellfeed_proto.keyed import digest
 from cellfeed_proto.report import size_text
 from cellfeed_proto.v1 import feed_pb2 as pb
 from cellfeed_server.cache.hold import WINDOW_SHARE
+from cellfeed_server.catalog import cautions
 from cellfeed_server.catalog.dataset import Dataset, Work
 from cellfeed_server.catalog.fields import Fields, as_stored
 from cellfeed_server.catalog.orders import Planner, span_size
@@ -44,7 +45,8 @@ class Resolved:
         if layer is not None:
             dataset.layer(layer)
         self.selection = select(dataset, query.selection, layer, work)
-        planned = Planner(dataset, query, layer, self.selection, work).plan()
+        planner = Planner(dataset, query, layer, self.selection, work)
+        planned = planner.plan()
         self.plan, self.paired = planned.plan, planned.controls is not None
         served = self.selection.sorted
         if served is not None and planned.controls is not None:
@@ -57,6 +59,8 @@ class Resolved:
         self.schema = frames.schema([field.about for field in self.fields], self.paired)
         self.cut = bool(query.genes)
 
+        self._reach, self.notes_found = cautions.Reach.of(dataset, query, served), dataset.notes_found
+        about_data = cautions.warnings_for(dataset, self._reach, work)
         prepared = pb.Prepared(
             dataset=dataset.name,
             dataset_cells=dataset.n_cells,
@@ -65,8 +69,10 @@ class Resolved:
             genes=fields.genes.to_pylist(),
             fields=[field.about for field in self.fields],
             paging=self.tracks[0].paging if self.tracks else "",
-            warnings=[*fields.warnings, *(dataset.cautions(layer) if layer is not None else [])],
+            warnings=dict.fromkeys([*self.selection.warnings, *planner.warnings, *fields.warnings, *about_data]),
         )
+        if layer is not None:
+            cautions.judge_values(self._reach.members, layer, prepared)
         fields.measured(prepared)
         self.digests = {
             "data": dataset.fingerprint,
@@ -85,8 +91,13 @@ class Resolved:
         cached = sum(track.total_bytes / max(track.n_rows, 1) for track in self.tracks)
         return (16 + cached + sum(field.row_bytes for field in self.fields)) * (1 + self.paired)
 
+    def late_warnings(self) -> list[str]:
+        """Those that may have come up since the query was resolved, as its sources were read."""
+        return cautions.noted(self.dataset, self._reach) if self.dataset.notes_found > self.notes_found else []
+
     def prepared(self, replicas: int) -> pb.Prepared:
         prepared = pb.Prepared.FromString(self._prepared)
+        prepared.warnings.extend([late for late in self.late_warnings() if late not in prepared.warnings])
         prepared.read_factor, needed = self._read_factor(max(replicas, 1))
         if prepared.read_factor >= _WARN_AT_FACTOR:
             chunk = max(round(segment.chunk_rows) for segment in self.tracks[0].segments)

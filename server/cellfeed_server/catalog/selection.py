@@ -19,6 +19,7 @@ class Selection:
     n_cells: int  # Of the dataset.
     listed: Array | None  # In the order asked for; None for every cell.
     ascending: bool = True
+    warnings: tuple[str, ...] = ()
 
     def __len__(self) -> int:
         return self.n_cells if self.listed is None else len(self.listed)
@@ -80,7 +81,8 @@ def _select(dataset: Dataset, wanted: pb.Selection, layer: str | None, work: Wor
         rows = np.flatnonzero(mine).astype(kind) if rows is None else rows[mine]
         if not len(rows):
             raise Error(f"part {short(split.take)} of the split is empty among the selected cells; loosen the filter")
-    return Selection(n, rows, rows is None or bool((rows[1:] > rows[:-1]).all()))
+    warnings = () if test is None else tuple(f"filter {short(test.text, 120)}: {hint}" for hint in test.hints)
+    return Selection(n, rows, rows is None or bool((rows[1:] > rows[:-1]).all()), warnings)
 
 
 def _listed(data: bytes, n_cells: int) -> Array:

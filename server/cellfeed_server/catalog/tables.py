@@ -9,7 +9,7 @@ from cellfeed_proto.errors import Error
 from cellfeed_proto.native import Array, kernel
 from cellfeed_proto.v1 import feed_pb2 as pb
 from cellfeed_server.cache import packing
-from cellfeed_server.catalog import columns, tracks
+from cellfeed_server.catalog import cautions, columns, tracks
 from cellfeed_server.catalog.dataset import NAME, Dataset, Work
 from cellfeed_server.catalog.fields import Fields
 from cellfeed_server.catalog.genes import places
@@ -18,6 +18,22 @@ from cellfeed_server.catalog.replicas import check_part, falls_to
 from cellfeed_server.catalog.selection import select
 
 _PIECE = 1 << 15
+
+
+def warnings(dataset: Dataset, request: pb.FetchRequest, work: Work) -> list[str]:
+    """For a table that has been made."""
+    query, layer = pb.Query(), layer_of(request.query)
+    query.CopyFrom(request.query)
+    if request.table == pb.FetchRequest.OBS:
+        query.ClearField("layer")
+        query.obs.extend([] if query.obs else dataset.column_names)
+    else:
+        query.layer = layer = layer or "X"
+    if request.table == pb.FetchRequest.VAR:
+        return cautions.about_var(dataset, query.layer)
+    selection = select(dataset, query.selection, layer, work)
+    reach = cautions.Reach.of(dataset, query, selection.sorted)
+    return [*selection.warnings, *cautions.warnings_for(dataset, reach, work)]
 
 
 def obs(dataset: Dataset, query: pb.Query, work: Work) -> Iterator[pa.Table]:

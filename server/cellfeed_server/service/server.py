@@ -199,5 +199,5 @@ def _log_dataset(dataset: Dataset) -> None:
     about = {"dataset": dataset.name}
     log.info("dataset opened", extra={**about, "cells": dataset.n_cells, "fingerprint": dataset.fingerprint})
     for note in dataset.notes:
-        if not note.startswith("left out"):
-            log.warning(note, extra=about)
+        if not note.text.startswith("left out"):
+            log.warning(note.text, extra=about)

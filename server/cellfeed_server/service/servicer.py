@@ -185,6 +185,8 @@ class Feed:
         with about(dataset):
             while piece := await call.work(lambda: next(remaining, None), work, pb.FetchResponse):
                 await call.write(pb.FetchResponse(table=piece, progress=pb.Progress(done=work.done, total=work.total)))
+            found = await call.work(lambda: tables.warnings(dataset, request, work), work, pb.FetchResponse)
+        await call.write(pb.FetchResponse(warnings=[f"dataset {dataset.name!r}: {warning}" for warning in found]))
 
     async def _prepare(self, request: pb.PrepareRequest, call: Call) -> None:
         dataset, work = self._dataset(request.query.dataset, call), Work()

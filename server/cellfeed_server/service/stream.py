@@ -74,6 +74,7 @@ class Stream:
 
     async def run(self, write: Callable[[bytes], Awaitable[None]], builders: Executor, share: Share) -> None:
         job, care, building = self.job, Care.TRUST, None
+        notes_found = job.resolved.notes_found
 
         async def send(message: bytes) -> None:
             if self._sending is not None:
@@ -109,6 +110,14 @@ class Stream:
                     continue
                 self._wait_for(SENDING)
                 care = Care.TRUST
+                if notes_found != job.resolved.dataset.notes_found:
+                    notes_found = job.resolved.dataset.notes_found
+                    for warning in job.resolved.late_warnings():
+                        await send(
+                            pb.StreamResponse(
+                                warning=f"dataset {job.resolved.dataset.name!r}: {warning}"
+                            ).SerializeToString()
+                        )
                 # The next frame is built while this one is on its way.
                 await send(message)
                 job.cells += rows

@@ -3,7 +3,7 @@
 `inspect` shows every note. A trainer is warned of those whose subject its query touches.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Literal, NamedTuple
 
 
@@ -28,9 +28,13 @@ class Notes:
 
     def __init__(self) -> None:
         self._found: dict[Note, None] = {}
+        self.on_new: Callable[[], None] | None = None
 
     def add(self, text: str, subject: Subject | None = None) -> None:
-        self._found[Note(text, subject)] = None
+        if (note := Note(text, subject)) not in self._found:
+            self._found[note] = None
+            if self.on_new is not None:
+                self.on_new()
 
     def __iter__(self) -> Iterator[Note]:
         return iter(list(self._found))
