@@ -3,12 +3,13 @@
 h5py supplies the chunk table once. After that a read is `pread` and a decompressor, with the GIL released.
 """
 
+import ctypes
 import math
 import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import pairwise
 from typing import Any
 
@@ -23,6 +24,7 @@ from cellfeed_server.sources import tape
 from cellfeed_server.sources.base import Meter, offsets_of, spread
 
 _SHUFFLE = 2
+_DONT_FILTER_PARTIAL_CHUNKS = 2
 FILTER_NAMES = {1: "gzip", _SHUFFLE: "shuffle", 32000: "lzf", 32001: "blosc", 32015: "zstd"}
 
 
@@ -51,9 +53,27 @@ def understood(dataset: Any, filters: list[int]) -> bool:
     codecs = filters[1:] if filters[:1] == [_SHUFFLE] else filters
     if len(codecs) > 1 or not set(codecs) <= set(_DECODERS):
         return False
+    if dataset.chunks and not hasattr(dataset.id, "chunk_iter"):  # h5py has it only when built on a recent HDF5.
+        return False
+    if filters and not _filters_partial_chunks(dataset):
+        return False
     # HDF5 lists wrong coordinates for chunks when the only unlimited axis is not the first.
     unlimited = [axis for axis, size in enumerate(dataset.maxshape) if size is None]
     return not (len(unlimited) == 1 and unlimited[0] > 0)
+
+
+@cache
+def _hdf5_library() -> ctypes.CDLL:
+    """The HDF5 that h5py is linked to, whose symbols are found through any of h5py's modules."""
+    return ctypes.CDLL(h5py.h5p.__file__)
+
+
+def _filters_partial_chunks(dataset: Any) -> bool:
+    """A writer may store the chunks at the edges unfiltered. Their masks do not show it, and h5py cannot ask."""
+    plist, options = dataset.id.get_create_plist(), ctypes.c_uint()
+    with h5py.h5p.phil:
+        status = _hdf5_library().H5Pget_chunk_opts(ctypes.c_int64(plist.id), ctypes.byref(options))
+    return status >= 0 and not options.value & _DONT_FILTER_PARTIAL_CHUNKS
 
 
 def fits_a_tape(dataset: Any, filters: list[int]) -> bool:
