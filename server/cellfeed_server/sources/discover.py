@@ -13,24 +13,48 @@ from cellfeed_server.sources.base import Source, naming
 from cellfeed_server.sources.folders import Folder, is_s3, open_folder
 from cellfeed_server.sources.hdf5 import HdfFile, is_hdf5
 from cellfeed_server.sources.hdf5_formats import open_hdf5
+from cellfeed_server.sources.notes import Notes
 from cellfeed_server.sources.spec import SourceSpec
+from cellfeed_server.sources.vendors import passed_over
 
 # In a folder, a file named like this is a source even if it is damaged, so that the damage is reported.
 _SUFFIXES = (".h5ad", ".h5", ".hdf5", ".zarr.zip")
+_LISTED = 20
 
 
-def expand(spec: SourceSpec) -> list[SourceSpec]:
-    """The sources that a path stands for: itself, or the sorted contents of a folder or glob."""
+def expand(spec: SourceSpec, notes: Notes | None = None) -> list[SourceSpec]:
+    """The sources that a path stands for: itself, or the sorted contents of a folder or glob.
+
+    What a vendor writes beside its filtered matrix is passed over, and `notes` is told.
+    """
     path = spec.path if is_s3(spec.path) else os.path.expanduser(spec.path.removeprefix("file://"))
     with naming(spec.path):
         if "://" in path and not is_s3(path):
             raise DataError("only local paths and s3:// are read; copy or mount it")
-        found = [inner for match in _matches(path, spec) for inner in _contents(match, spec, set(), match == path)]
+        matches = _matches(path, spec)
+        found = [inner for match in matches for inner in _contents(match, spec, set(), match == path)]
+        if found != [path] and (passed := passed_over(found, set(matches))):
+            found = [inner for inner in found if inner not in passed]
+            if not found:
+                raise DataError(f"no source of cells is there, only {_listed(passed, path)}; check the path")
+            if notes is not None:
+                notes.add(f"{spec.path}: passed over {_listed(passed, path)}; to serve such a matrix, name its file")
         if not found:
             raise DataError("no H5AD, HDF5, Zarr, SOMA or TileDB source is there; check the path")
         if spec.id is not None and len(found) > 1:
             raise DataError(f"it holds {len(found):,} sources, and the id {spec.id!r} can name only one; leave it out")
     return [spec.model_copy(update={"path": inner}) for inner in found]
+
+
+def _listed(reasons: dict[str, str], top: str) -> str:
+    by_reason: dict[str, list[str]] = {}
+    for path, reason in reasons.items():
+        by_reason.setdefault(reason, []).append(path.removeprefix(top.rstrip("/") + "/"))
+    parts = []
+    for reason, paths in by_reason.items():
+        more = f" and {len(paths) - _LISTED:,} more" if len(paths) > _LISTED else ""
+        parts.append(f"{', '.join(paths[:_LISTED])}{more} ({reason})")
+    return "; ".join(parts)
 
 
 def _matches(path: str, spec: SourceSpec) -> list[str]:
