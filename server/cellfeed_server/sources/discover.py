@@ -10,7 +10,9 @@ from contextlib import contextmanager
 
 from cellfeed_proto.errors import DataError, Error, nearest
 from cellfeed_server.sources.base import Source, naming
+from cellfeed_server.sources.files import PinnedFile
 from cellfeed_server.sources.folders import Folder, is_s3, open_folder
+from cellfeed_server.sources.groups import only_anndata, split_at_file
 from cellfeed_server.sources.hdf5 import HdfFile, is_hdf5
 from cellfeed_server.sources.hdf5_formats import open_hdf5
 from cellfeed_server.sources.notes import Notes
@@ -63,7 +65,7 @@ def _matches(path: str, spec: SourceSpec) -> list[str]:
         if not glob.has_magic(pattern):
             return [path]
         return [f"{parent}/{name}" for name in sorted(fnmatch.filter(open_folder(parent, spec).children(), pattern))]
-    if os.path.exists(path):
+    if os.path.exists(path) or split_at_file(path)[1]:
         return [path]
     if glob.has_magic(path):
         return sorted(glob.glob(path, recursive=True))
@@ -121,14 +123,14 @@ def source_ids(specs: list[SourceSpec]) -> list[str]:
 @contextmanager
 def opening(spec: SourceSpec) -> Iterator[Source]:
     """The source at a path. Small reads are cheap inside the block, and the source outlives it."""
-    path = spec.path
+    path, group = (spec.path, "") if is_s3(spec.path) else split_at_file(spec.path)
     if not is_s3(path) and not os.path.isdir(path):
         if not os.path.isfile(path):
             raise DataError("it is not a regular file, or is a broken link; check the path")
         if is_hdf5(path):
             file = HdfFile(path)
             with file.open():
-                yield open_hdf5(file, spec)
+                yield open_hdf5(file, group, spec)
             return
         if not zipfile.is_zipfile(path):
             raise DataError(_unrecognised(path))
@@ -136,9 +138,16 @@ def opening(spec: SourceSpec) -> Iterator[Source]:
     kind, uri = _store_kind(folder), path if is_s3(path) else os.path.abspath(path)
     # Each backend is imported only when a source needs it.
     if kind == "zarr":
-        from cellfeed_server.sources.zarr_store import open_zarr
+        from cellfeed_server.sources.zarr_store import open_zarr, zarr_children
 
-        yield open_zarr(folder)
+        group = only_anndata(path, group, lambda inner: zarr_children(folder, inner))
+        if group and not os.path.isfile(path):
+            # Opened as a store of its own, so that the images beside a table are neither listed nor watched.
+            folder, group = open_folder(f"{path.rstrip('/')}/{group}", spec), ""
+        archive = PinnedFile(path) if os.path.isfile(path) else None
+        source = open_zarr(folder, group)
+        source.files = archive or source.files
+        yield source
     elif os.path.isfile(path):
         raise DataError("it is a zip archive that holds no Zarr store; unpack it")
     elif kind == "soma":

@@ -18,7 +18,7 @@ from cellfeed_server.sources import direct, heap
 from cellfeed_server.sources.base import Meter, Stored, read_by_slices
 from cellfeed_server.sources.files import PinnedFile
 from cellfeed_server.sources.tape import BYTES_READ, Tape
-from cellfeed_server.sources.tree import Node, text, to_arrow
+from cellfeed_server.sources.tree import Gap, Node, gaps_of, text, to_arrow
 
 _MANY_STRINGS = 2_000
 
@@ -146,6 +146,23 @@ class HdfNode(Node):
             if table is None or (table.offsets < 0).any() or (2 in table.filters and not (table.masks & 1).all()):
                 return None
             return heap.read_strings(descriptor, table.read(descriptor, np.array([start]), np.array([stop]), Meter()))
+
+    def gaps(self) -> list[Gap]:
+        if len(self.shape) != 1 or not self.shape[0]:
+            return []
+        length, dataset = self.shape[0], self.item.id
+        if self.item.chunks is None:
+            return [] if dataset.get_storage_size() else [Gap(0, length, 0)]
+        chunk = self.item.chunks[0]
+        count = dataset.get_num_chunks()
+        if count * chunk >= length:
+            return []
+        written: list[int] = []
+        if hasattr(dataset, "chunk_iter"):
+            dataset.chunk_iter(lambda info: written.append(info.chunk_offset[0]))
+        else:
+            written = [dataset.get_chunk_info(number).chunk_offset[0] for number in range(count)]
+        return gaps_of(np.isin(np.arange(0, length, chunk), written), chunk, length)
 
     def stored(self, field: str | None = None) -> Stored:
         if self.is_group or not self.shape:

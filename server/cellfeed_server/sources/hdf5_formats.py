@@ -3,64 +3,60 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from cellfeed_proto.errors import DataError, nearest, some
-from cellfeed_server.sources.annotated import PathFrame, is_anndata, read_anndata
+from cellfeed_proto.errors import DataError, some
+from cellfeed_server.sources.annotated import is_anndata, read_anndata
 from cellfeed_server.sources.base import Frame, Layer, Source, Stored
+from cellfeed_server.sources.groups import only_anndata
 from cellfeed_server.sources.hdf5 import HdfFile
-from cellfeed_server.sources.matrices import CsrMatrix
-from cellfeed_server.sources.notes import Notes
+from cellfeed_server.sources.notes import Notes, Subject
+from cellfeed_server.sources.r_missing import watched
 from cellfeed_server.sources.spec import SourceOptions
+from cellfeed_server.sources.tenx import read_tenx, tenx_groups
 from cellfeed_server.sources.tree import Node
+from cellfeed_server.sources.tree_frames import PathFrame
 
-_TENX_PARTS = {"barcodes", "data", "indices", "indptr", "shape"}
+_MOLECULES = "Cell Ranger's molecule_info, whose rows are molecules and not cells; serve the filtered matrix"
+_SEURAT = "an h5Seurat file, which cellfeed does not read; convert it to H5AD with SeuratDisk's Convert"
+# Formats that could pass for a table, by the names at their root.
+_NOT_TABLES = (
+    ({"row_attrs", "col_attrs"}, "a loom file, which cellfeed does not read; save it as H5AD"),
+    ({"assays", "cell.names"}, _SEURAT),
+    ({"assays", "meta.data"}, _SEURAT),
+    ({"assays", "active.ident"}, _SEURAT),
+    ({"barcode_idx", "feature_idx", "count"}, _MOLECULES),
+    ({"barcode", "gene", "umi", "reads"}, _MOLECULES),
+    ({"feature_slices"}, "Space Ranger's feature_slice, which holds images of genes; serve a filtered matrix"),
+    ({"Fragments", "Metadata"}, "an ArchR Arrow file, which cellfeed does not read; save its matrix as H5AD"),
+    ({"bins", "pixels", "indexes"}, "a cooler file of contacts, not of cells; check the path"),
+)
+# The arrays of a sparse matrix, as SciPy, R, MATLAB and BPCells name them.
+_SPARSE_PARTS = ({"data", "indices", "indptr"}, {"i", "p", "x"}, {"data", "ir", "jc"}, {"idxptr", "shape"})
 
 
-def open_hdf5(file: HdfFile, options: SourceOptions) -> Source:
+def open_hdf5(file: HdfFile, group: str, options: SourceOptions) -> Source:
+    """`group` is the part of the source's path that lies inside the file."""
     notes = Notes()
     layers: dict[str, Layer] = {}
     obsm: dict[str, Stored] = {}
     with file.open() as root:
-        if is_anndata(root):
-            kind, (obs, layers, obsm) = "h5ad", read_anndata(file.open, notes)
-        elif genomes := [name for name in root.names() if _is_tenx(root.get(name))]:
-            kind, (obs, layers["X"]) = "10x", _tenx(file, root, genomes, options)
+        if not group and not is_anndata(root) and tenx_groups(root):
+            kind, (obs, layers["X"]) = "10x", read_tenx(file.open, root, options, notes)
+        elif (path := _anndata_path(file, root, group)) is not None:
+            kind, (obs, layers, obsm) = "h5ad", read_anndata(file.open, path, notes)
         elif root.get("X") is not None and file.path.endswith(".h5ad"):
             raise DataError("it has X but not obs and var; it was not written to its end, so write it again")
         else:
             kind, (obs, obsm) = "hdf5 table", _table(file, root, notes)
-    return Source(kind, obs, layers, obsm, file.version, file.check, file.meter, notes, file.open)
+    return Source(kind, obs, layers, obsm, file.version, file.check, file.meter, notes, file.open, files=file)
 
 
-def _is_tenx(node: Node | None) -> bool:
-    return node is not None and set(node.names()) >= _TENX_PARTS
-
-
-def _tenx(file: HdfFile, root: Node, genomes: list[str], options: SourceOptions) -> tuple[Frame, Layer]:
-    name = genomes[0]
-    if root[name].get("features") is not None:
-        features = root[name]["features"]
-        index, known = f"{name}/features/name", {"id": "gene_ids", "feature_type": "feature_types"}
-        parts = [part for part in features.names() if part not in ("name", "_all_tag_keys")]
-        columns = {known.get(part, part): f"{name}/features/{part}" for part in parts if not features[part].is_group}
-    else:
-        if options.genome is None and len(genomes) > 1:
-            raise DataError(f"it holds several genomes ({some(genomes)}); choose one with the option genome")
-        if options.genome is not None and (name := options.genome) not in genomes:
-            raise DataError(f"it has no genome {name!r}; {nearest(name, genomes)}")
-        index, columns = f"{name}/gene_names", {"gene_ids": f"{name}/genes"}
-    group = root[name]
-    # Genes by cells in CSC is cells by genes in CSR.
-    n_genes, n_cells = group["shape"].values().to_pylist()
-    for path, what, wanted in ((f"{name}/barcodes", "barcodes", n_cells), (index, "gene names", n_genes)):
-        if root[path].shape != (wanted,):
-            raise DataError(
-                f"its matrix is {n_cells:,} cells by {n_genes:,} genes but it has {root[path].shape[0]:,} {what}; "
-                "the file is inconsistent, so export it again"
-            )
-    matrix = CsrMatrix(name, (n_cells, n_genes), *(group[part].stored() for part in ("indptr", "indices", "data")))
-    return PathFrame(file.open, n_cells, f"{name}/barcodes", {}), Layer(
-        matrix, PathFrame(file.open, n_genes, index, columns)
-    )
+def _anndata_path(file: HdfFile, root: Node, group: str) -> str | None:
+    path = only_anndata(file.path, group, lambda path: node.names() if (node := root.get(path)) else [])
+    if (node := root.get(path)) is not None and is_anndata(node):
+        return path
+    if group:
+        raise DataError(f"the file has no AnnData group {group!r}; give the file's own path to see what it holds")
+    return None
 
 
 def _arrays(node: Node, depth: int = 0) -> Iterator[Node]:
@@ -72,10 +68,28 @@ def _arrays(node: Node, depth: int = 0) -> Iterator[Node]:
             yield child
 
 
+def _refuse_other_formats(top: set[str], arrays: dict[str, Node]) -> None:
+    for names, what in _NOT_TABLES:
+        if names <= top:
+            raise DataError(f"it is {what}")
+    groups: dict[str, dict[str, Node]] = {}
+    for path, node in arrays.items():
+        group, _, name = path.rpartition("/")
+        groups.setdefault(group, {})[name] = node
+    for group, nodes in groups.items():
+        if _is_sparse(nodes):
+            raise DataError(f"it holds a sparse matrix (in /{group}) but is not AnnData or 10x; save it as H5AD")
+
+
+def _is_sparse(arrays: dict[str, Node]) -> bool:
+    # A table's columns may have such names too, but they are of one length.
+    found = (parts for parts in _SPARSE_PARTS if parts <= set(arrays))
+    return any("indptr" in parts or len({arrays[name].shape for name in parts}) > 1 for parts in found)
+
+
 def _table(file: HdfFile, root: Node, notes: Notes) -> tuple[Frame, dict[str, Stored]]:
-    if root.get("row_attrs") is not None and root.get("col_attrs") is not None:
-        raise DataError("it is a loom file, which cellfeed does not read; save it as H5AD")
     arrays = {node.path.lstrip("/"): node for node in _arrays(root)}
+    _refuse_other_formats(set(root.names()), arrays)
     lengths = Counter(node.shape[0] for node in arrays.values()).most_common()
     if not lengths or (len(lengths) > 1 and lengths[0][1] == lengths[1][1]):
         found = some(f"{name}: {node.shape[0]}" for name, node in arrays.items()) or "none"
@@ -85,6 +99,5 @@ def _table(file: HdfFile, root: Node, notes: Notes) -> tuple[Frame, dict[str, St
         notes.add(f"left out, being compound or not {length:,} long: {some(odd)}")
     kept = {name: node for name, node in arrays.items() if name not in odd}
     columns = {name: name for name, node in kept.items() if len(node.shape) == 1}
-    return PathFrame(file.open, length, None, columns), {
-        n: node.stored() for n, node in kept.items() if n not in columns
-    }
+    obsm = {name: watched(node, notes, Subject("obsm", name)) for name, node in kept.items() if name not in columns}
+    return PathFrame(file.open, length, None, columns), obsm

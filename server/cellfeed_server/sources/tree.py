@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -12,6 +12,14 @@ from cellfeed_proto.native import Array
 from cellfeed_server.sources.base import Stored
 
 
+class Gap(NamedTuple):
+    """Entries of a 1-D array that are not stored, and so read as its fill value."""
+
+    start: int
+    stop: int
+    chunk: int  # The number of the first chunk among them.
+
+
 class Node:
     """A group or array. It is valid inside the block that opened its tree; what `stored` returns outlives that."""
 
@@ -19,6 +27,7 @@ class Node:
     is_group: bool
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
+    drops_filled_chunks = False  # Whether writers leave out a chunk that is all fill value.
 
     def attr(self, name: str) -> Any:
         """An attribute as plain Python data, or None."""
@@ -37,6 +46,10 @@ class Node:
     def stored(self, field: str | None = None) -> Stored:
         raise NotImplementedError
 
+    def gaps(self) -> list[Gap]:
+        """What a 1-D array lacks, in order. No chunk is read to tell."""
+        raise NotImplementedError
+
     def referent(self, attribute: str) -> "Node | None":
         """The node that an attribute points to."""
         raise NotImplementedError
@@ -49,6 +62,12 @@ class Node:
 
 
 Opener: TypeAlias = Callable[[], AbstractContextManager[Node]]
+
+
+def gaps_of(stored: Array, chunk: int, length: int) -> list[Gap]:
+    """The runs of absent chunks, given whether each chunk of an array is stored."""
+    edges = np.flatnonzero(np.diff(stored[: -(-length // chunk)], prepend=True, append=True)).reshape(-1, 2)
+    return [Gap(first * chunk, min(last * chunk, length), first) for first, last in edges.tolist()]
 
 
 def to_arrow(values: Array) -> pa.Array:

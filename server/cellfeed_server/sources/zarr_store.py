@@ -1,5 +1,6 @@
 """AnnData in Zarr, v2 or v3."""
 
+import asyncio
 import posixpath
 from contextlib import nullcontext
 from typing import Any
@@ -7,28 +8,50 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import zarr
+from zarr.abc.store import RangeByteRequest, SuffixByteRequest
+from zarr.core.buffer import default_buffer_prototype
+from zarr.core.sync import sync
 
-from cellfeed_proto.errors import DataError
+from cellfeed_proto.errors import DataError, some
 from cellfeed_proto.native import Array
 from cellfeed_server.sources.annotated import is_anndata, read_anndata
 from cellfeed_server.sources.base import Source, Stored, read_by_slices
 from cellfeed_server.sources.folders import Folder
 from cellfeed_server.sources.notes import Notes
-from cellfeed_server.sources.tree import Node, to_arrow
+from cellfeed_server.sources.tree import Gap, Node, gaps_of, to_arrow
 from cellfeed_server.sources.zarr_snapshot import ZarrSnapshot
 
+_GROUP_MARKS = {".zgroup", "zarr.json"}
+_INDEX_ENTRY = 16  # Bytes for each chunk in a shard's index: its offset and size, with every bit set if it is absent.
+_CHECKSUM = 4
+_INDEXES_AT_ONCE = 64
 
-def open_zarr(folder: Folder) -> Source:
+
+def zarr_children(folder: Folder, path: str) -> list[str]:
+    """The names inside a group that may be groups or arrays, without listing the whole store."""
+    names = folder.children(f"{path}/" if path else "")
+    if not _GROUP_MARKS & set(names):
+        return []
+    return [name for name in names if name != "zarr.json" and not name.startswith((".", "c."))]
+
+
+def open_zarr(folder: Folder, group: str = "") -> Source:
     store = ZarrSnapshot(folder)
     root = _ZarrNode(store, zarr.open_group(store, mode="r", use_consolidated=False))
-    if not is_anndata(root):
-        raise DataError("it is a Zarr store but not AnnData; give the path of the group that holds obs and var")
+    top = root.get(group) if group else root
+    if top is None:
+        raise DataError(f"the store has no group {group!r}; give the store's own path to see what it holds")
+    if not is_anndata(top):
+        found = some(top.names()) or "nothing"
+        raise DataError(f"it is a Zarr store but not AnnData: no group in it has obs and var (it holds {found})")
     notes = Notes()
-    obs, layers, obsm = read_anndata(lambda: nullcontext(root), notes)
+    obs, layers, obsm = read_anndata(lambda: nullcontext(root), group, notes)
     return Source("zarr", obs, layers, obsm, store.version, store.check, store.meter, notes, files=store.local_files)
 
 
 class _ZarrNode(Node):
+    drops_filled_chunks = True
+
     def __init__(self, store: ZarrSnapshot, item: Any) -> None:
         self._store, self._item, self.path = store, item, "/" + item.path
         self.is_group = isinstance(item, zarr.Group)
@@ -59,6 +82,29 @@ class _ZarrNode(Node):
     def values(self, start: int = 0, stop: int | None = None, field: str | None = None) -> pa.Array:
         part = np.asarray(self._item[start:stop])
         return to_arrow(part if field is None else part[field])
+
+    def gaps(self) -> list[Gap]:
+        if len(self.shape) != 1 or not self.shape[0]:
+            return []
+        item, length = self._item, self.shape[0]
+        chunk, file_length = item.chunks[0], (item.shards or item.chunks)[0]
+        keys = [f"{item.path}/{item.metadata.encode_chunk_key((i,))}" for i in range(-(-length // file_length))]
+        stored = np.array([key in self._store.files for key in keys])
+        if item.shards:
+            shards, stored = np.flatnonzero(stored), np.zeros((len(keys), file_length // chunk), np.bool_)
+            for start in range(0, len(shards), _INDEXES_AT_ONCE):
+                some_shards = shards[start : start + _INDEXES_AT_ONCE]
+                stored[some_shards] = sync(self._chunks_in([keys[i] for i in some_shards], stored.shape[1]))
+        return gaps_of(stored.reshape(-1), chunk, length)
+
+    async def _chunks_in(self, shards: list[str], count: int) -> Array:
+        """For each shard, whether each of its `count` chunks is stored."""
+        codec = self._item.metadata.codecs[0].to_dict()["configuration"]
+        size = count * _INDEX_ENTRY
+        with_checksums = size + _CHECKSUM * (len(codec["index_codecs"]) - 1)
+        where = RangeByteRequest(0, size) if codec["index_location"] == "start" else SuffixByteRequest(with_checksums)
+        indexes = await asyncio.gather(*(self._store.get(key, default_buffer_prototype(), where) for key in shards))
+        return np.array([np.frombuffer(index.to_bytes(), np.int64, 2 * count)[::2] != -1 for index in indexes])
 
     def stored(self, field: str | None = None) -> Stored:
         if not self.shape:

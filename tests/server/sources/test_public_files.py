@@ -84,6 +84,8 @@ def test_a_file_streams_what_its_own_reader_reads(served, name):
         with h5py.File(paths[name]) as file:
             for column, levels in file["obs/__categories"].items():
                 obs[column] = levels.asstr()[:][obs[column]]
+    for column in obs.select_dtypes("int32"):
+        obs[column] = obs[column].astype("Int32").mask(obs[column] == -(2**31))  # R's NA, which anndata does not know.
     assert_columns(address, name, obs)
     numeric = [key for key, value in expected.obsm.items() if key != "df"]
     _, batch = whole(address, name, layer=None, obs=["feed_name"], obsm=numeric)

@@ -1,0 +1,84 @@
+"""R's missing values, which its writers store as ordinary ones."""
+
+from contextlib import AbstractContextManager
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from cellfeed_proto.native import Array
+from cellfeed_server.sources.base import Stored, Values
+from cellfeed_server.sources.encodings import scalar
+from cellfeed_server.sources.notes import Notes, Subject
+from cellfeed_server.sources.tape import Tape
+from cellfeed_server.sources.tree import Node
+
+NA_INTEGER = -(2**31)
+_NA_INTEGER64 = -(2**63)
+_RHDF5 = "rhdf5-NA.OK"  # rhdf5 puts this attribute on every array that it writes.
+
+
+def read_column(node: Node, start: int, stop: int | None, field: str | None = None) -> Values:
+    """`Node.values`, with R's missing values as nulls. `NA_real_` is a NaN already."""
+    values = node.values(start, stop, field)
+    is_text = pa.types.is_large_string(values.type)
+    if is_text:
+        marks: list[Any] = _text_marks(node)
+    else:
+        marks = _integer_marks(node, node.dtype if field is None else node.dtype[field])
+    for mark in marks:
+        missing = pc.equal(values, pa.scalar(mark, values.type))
+        if pc.any(missing).as_py():
+            values = pc.if_else(missing, pa.scalar(None, values.type), values)
+    return Values(values, nullable=is_text and bool(marks))
+
+
+def _text_marks(node: Node) -> list[str]:
+    """The text NA may well be a label, so it is missing only where the file says so."""
+    marks = ["NA" if scalar(node, "as.na") else None, scalar(node, "missing-value-placeholder")]
+    return [mark for mark in marks if isinstance(mark, str)]
+
+
+def _integer_marks(node: Node, dtype: np.dtype[Any]) -> list[int]:
+    if dtype.kind not in "iu":
+        return []
+    limits, names = np.iinfo(dtype), (dtype.metadata or {}).get("enum", {})
+    marks = [scalar(node, "missing-value-placeholder")]
+    if {"FALSE", "TRUE"} <= set(names):
+        marks.append(names.get("NA"))
+    if dtype.kind == "i" and (dtype.itemsize == 4 or scalar(node, "storage.mode") == "logical"):
+        marks.append(limits.min)  # In a narrower type, HDF5 clamps NA_integer_ to the least value.
+    if dtype.kind == "i" and dtype.itemsize == 8 and scalar(node, _RHDF5):
+        marks += [NA_INTEGER, _NA_INTEGER64]
+    return [mark for mark in marks if isinstance(mark, int) and limits.min <= mark <= limits.max]
+
+
+def watched(node: Node, notes: Notes, subject: Subject) -> Stored:
+    """`Node.stored` for a matrix or obsm. Those have no mask, so an NA that is read from one gets a note."""
+    array = node.stored()
+    marks = _integer_marks(node, node.dtype)
+    return _Watched(array, node, marks, notes, subject) if marks else array
+
+
+class _Watched(Stored):
+    def __init__(self, array: Stored, node: Node, marks: list[int], notes: Notes, subject: Subject) -> None:
+        self._array, self._path, self._marks, self._notes, self._subject = array, node.path, marks, notes, subject
+        self.shape, self.dtype, self.chunk = array.shape, array.dtype, array.chunk
+        self.fast, self.storage = array.fast, array.storage
+        # What kernels read is not seen here. Only R's own files give up that speed, since R's sparse type is double.
+        self.taped = array.taped and not scalar(node, _RHDF5)
+
+    def tape(self, longest: int) -> AbstractContextManager[Tape | None]:
+        return self._array.tape(longest)
+
+    def read(self, starts: Array, stops: Array) -> Array:
+        values = self._array.read(starts, stops)
+        for mark in self._marks:
+            if (values == mark).any():
+                self._notes.add(
+                    f"{self._path.lstrip('/')} holds {mark}, which is R's NA, and it is served as that number; "
+                    "replace the missing values, or store them as floats with NaN",
+                    self._subject,
+                )
+        return values

@@ -1,0 +1,30 @@
+"""Sources opened in this process, which is far quicker than a server."""
+
+import numpy as np
+from scipy import sparse
+
+from cellfeed_server.catalog.members import open_member
+from cellfeed_server.sources.spec import SourceSpec
+
+
+def opened(path, **options):
+    return open_member(SourceSpec(path=str(path), **options), "id", 8, None, {})
+
+
+def matrix(member, layer="X"):
+    stored = member.views[layer].matrix
+    block = stored.read(np.arange(stored.shape[0]))
+    return sparse.csr_matrix(block[::-1], stored.shape).toarray()
+
+
+def column(member, name):
+    return member.column(name, 0, member.n_cells).array.to_pylist()
+
+
+def cautions(member):
+    """The notes that reach a trainer, by subject."""
+    found = {}
+    for text, subject in member.source.notes:
+        if subject is not None:
+            found[tuple(subject)] = found.get(tuple(subject), "") + text
+    return found

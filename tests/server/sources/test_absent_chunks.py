@@ -1,0 +1,102 @@
+"""An absent chunk is served only where its fill value can be right."""
+
+import anndata
+import h5py
+import numpy as np
+import pandas as pd
+import pytest
+import zarr
+from scipy import sparse
+
+from cellfeed_proto.errors import DataError
+from tests.server.sources.opened import cautions, column, matrix, opened
+from tests.server.sources.writers import write
+from tests.support import make_cells
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+CHUNK = 16
+STORES = ["hdf5", "zarr2", "zarr3", "inner chunk", "shard"]
+
+
+def save(cells, path, store, array, lost):
+    """Writes `cells` with `array` in chunks, all but those numbered `lost`."""
+    if store == "hdf5":
+        cells.write_h5ad(path)
+        root = h5py.File(path, "a")
+    else:
+        with anndata.settings.override(zarr_write_format=2 if store == "zarr2" else 3):
+            cells.write_zarr(path)
+        root = zarr.open_group(path, use_consolidated=False)
+    values, attributes, dtype = root[array][:], dict(root[array].attrs), root[array].dtype
+    del root[array]
+    if store == "hdf5":
+        target = root.create_dataset(array, values.shape, dtype, chunks=(CHUNK,), maxshape=(None,))
+    else:
+        shards = {"inner chunk": (4 * CHUNK,), "shard": (CHUNK,)}.get(store)
+        chunks = (CHUNK // 2 if store == "shard" else CHUNK,)
+        dtype = str if dtype.kind in "OT" else dtype
+        target = root.create_array(array, shape=values.shape, dtype=dtype, chunks=chunks, shards=shards)
+    target.attrs.update(attributes)
+    for start in range(0, len(values), CHUNK):
+        if start // CHUNK not in lost:
+            target[start : start + CHUNK] = values[start : start + CHUNK]
+    if store == "hdf5":
+        root.close()
+    return path
+
+
+@pytest.mark.parametrize("store", STORES)
+@pytest.mark.parametrize(("array", "lost"), [("X/indices", 2), ("X/indptr", 0), ("obs/_index", 1), ("var/_index", 1)])
+def test_a_chunk_that_cannot_be_fill_is_an_error(tmp_path, store, array, lost):
+    with pytest.raises(DataError, match=rf"{array} is missing its chunk \d+ \(entries {lost * CHUNK} to"):
+        opened(save(make_cells(40), tmp_path / "a", store, array, {lost}))
+
+
+@pytest.mark.parametrize("store", STORES)
+def test_absent_values_are_told(tmp_path, store):
+    path = save(make_cells(40), tmp_path / "a", store, "X/data", {3})
+    if store == "hdf5":
+        with pytest.raises(DataError, match="X/data is missing its chunk 3"):
+            opened(path)
+    else:
+        assert "X/data is missing its chunk" in cautions(opened(path))["layer", "X"]
+
+
+@pytest.mark.parametrize("store", ["hdf5", "zarr2"])
+def test_a_lost_chunk_of_a_layer_or_of_categories_costs_only_that(tmp_path, store):
+    cells = make_cells(40, well=pd.Categorical([f"w{i}" for i in range(40)]))
+    cells.layers["counts"] = cells.X.tocsc()
+    member = opened(save(cells, tmp_path / "a", store, "layers/counts/indices", {1}))
+    assert list(member.views) == ["X"] and "missing its chunk 1" in cautions(member)["layer", "counts"]
+    member = opened(save(cells, tmp_path / "b", store, "obs/well/categories", {1}))
+    with pytest.raises(DataError, match="categories is missing its chunk 1"):
+        column(member, "well")
+
+
+@pytest.mark.parametrize("store", STORES)
+def test_chunks_of_zeros_may_be_left_out(tmp_path, store):
+    values = np.zeros((48, 5), np.float32)
+    values[16:32, 0], values[32:, 1:] = 3, 4
+    cells = make_cells(48, genes=5, group=pd.Categorical(["a"] * 40 + ["b"] * 8))
+    cells.X = sparse.csr_matrix(values)
+    for number, array in enumerate(("X/indices", "X/indptr", "obs/group/codes")):
+        member = opened(save(cells, tmp_path / str(number), store, array, {0}))
+        np.testing.assert_array_equal(matrix(member), values)
+        assert column(member, "group") == list(cells.obs["group"]) and not cautions(member)
+
+
+def test_one_gene_needs_no_indices(tmp_path):
+    cells = make_cells(30, genes=1, density=0.9)
+    write("zarr3-sharded", cells, tmp_path / "a")
+    assert not (tmp_path / "a/X/indices/c").exists()
+    np.testing.assert_array_equal(matrix(opened(tmp_path / "a")), cells.X.toarray())
+
+
+@pytest.mark.parametrize("array", ["data", "indices", "barcodes", "features/name"])
+def test_a_10x_array_that_was_never_written_is_an_error(tmp_path, array):
+    write("10x-v3", make_cells(30), tmp_path / "a")
+    with h5py.File(tmp_path / "a", "a") as file:
+        old = file["matrix"].pop(array)
+        file["matrix"].create_dataset(array, old.shape, old.dtype)
+    with pytest.raises(DataError, match=f"matrix/{array} is missing"):
+        opened(tmp_path / "a")
