@@ -1,11 +1,13 @@
 PYTHON ?= python3
+CONDA ?= micromamba
 VENV := .venv
+NEWEST := $(VENV)-newest
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 # Handed to the shell as a variable, so that a path's own characters are never read as shell syntax.
 export DATA
 
-.PHONY: demo test test-integrations test-install test-deploy lint bench proto
+.PHONY: demo test test-integrations test-newest test-install test-deploy lint bench proto
 
 demo: $(VENV)/demo.ok  ## Train on generated data, or on DATA=path
 	$(BIN)/cellfeed demo $${DATA:+"$$DATA"}
@@ -15,6 +17,9 @@ test: $(VENV)/dev.ok
 
 test-integrations: $(VENV)/dev.ok  ## Lightning, scvi-tools, torchdata and the examples
 	$(BIN)/pytest -n 2 --dist loadgroup tests/integrations
+
+test-newest: $(NEWEST)/ready.ok  ## Sources and the client, on the newest Python, anndata, pandas and zarr
+	$(NEWEST)/bin/pytest -n 2 --dist loadgroup tests/server/sources tests/client tests/proto
 
 test-install: $(VENV)/dev.ok  ## Wheels, extras and the oldest dependencies, each in a new environment
 	$(BIN)/pytest tests/install
@@ -47,3 +52,13 @@ $(VENV)/demo.ok: pyproject.toml constraints.txt | $(BIN)/python
 $(VENV)/dev.ok: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) --editable '.[dev]'
 	touch $@ $(VENV)/demo.ok
+
+# h5py has no wheel for a later Python. conda-forge has torch for the CPU, where PyPI's brings gigabytes of CUDA.
+$(NEWEST)/bin/python:
+	$(CONDA) create --quiet --yes --prefix "$(CURDIR)/$(NEWEST)" --channel conda-forge python=3.14 pip pytorch-cpu
+
+# Nothing is pinned, and the floors stop pip from settling for older releases. tiledbsoma and cellarr need pandas 2.
+$(NEWEST)/ready.ok: pyproject.toml Makefile | $(NEWEST)/bin/python
+	$(NEWEST)/bin/python -m pip install --quiet --upgrade --only-binary :all: --editable '.[torch,server,tiledb,plot]' \
+		'anndata>=0.14' 'pandas>=3' 'zarr>=3.4' hypothesis 'moto[server]' psutil pytest-timeout pytest-xdist scanpy
+	touch $@

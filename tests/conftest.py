@@ -1,3 +1,4 @@
+import itertools
 import os
 from types import SimpleNamespace
 
@@ -5,7 +6,7 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.support import Server, counts, make_cells, write_files
+from tests.support import ABSENT, Server, counts, make_cells, write_files
 
 # Nothing that a test starts may report home, look for cloud metadata, or listen beyond loopback.
 os.environ.update(
@@ -22,6 +23,25 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+WHY_ABSENT = "{} is not installed: it does not work with pandas 3"
+
+
+def pytest_collection_modifyitems(items):
+    for item, (word, library) in itertools.product(items, ABSENT.items()):
+        if word in item.name.lower():
+            item.add_marker(pytest.mark.skip(reason=WHY_ABSENT.format(library)))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """Skips a test that imports an absent library. A fixture that does so fails, lest it take other tests with it."""
+    try:
+        return (yield)
+    except ModuleNotFoundError as error:
+        if error.name in ABSENT.values():
+            pytest.skip(WHY_ABSENT.format(error.name))
+        raise
 
 
 @pytest.fixture(scope="session")

@@ -1,5 +1,6 @@
 """Data, servers and independent readers that tests share."""
 
+import importlib.util
 import json
 import os
 import re
@@ -22,6 +23,14 @@ from cellfeed._local import command_line
 
 ROOT = Path(__file__).parent.parent
 PUBLIC = ROOT.parent / "shared" / "data"
+# Formats whose libraries cannot be installed beside pandas 3, for `make test-newest`.
+LAGGING = {"soma": "tiledbsoma", "cellarr": "cellarr"}
+ABSENT = {word: library for word, library in LAGGING.items() if importlib.util.find_spec(library) is None}
+
+
+def usable(names):
+    """The names of formats, cases or tests, without those that name a format whose library is absent."""
+    return [name for name in names if not any(word in name.lower() for word in ABSENT)]
 
 
 def public(name):

@@ -11,7 +11,7 @@ import pytest
 import cellfeed
 from cellfeed import RemoteDataset, Shuffle
 from tests.server.sources.writers import WRITERS, write
-from tests.support import Server, assert_rows, counts, indices, labels, make_cells, whole
+from tests.support import Server, assert_rows, counts, indices, labels, make_cells, usable, whole
 
 pytestmark = pytest.mark.xdist_group("formats")
 ANNOTATED = [kind for kind in WRITERS if kind.startswith(("h5ad", "zarr", "soma"))]
@@ -29,7 +29,7 @@ def formats(tmp_path_factory):
     cells.raw = make_cells(150, genes=[f"r{i}" for i in range(40)], seed=3)
     cells.raw = anndata.AnnData(cells.raw.X, obs=cells.obs[[]], var=cells.raw.var)
     # The names say nothing of the formats.
-    sources = {kind: write(kind, cells, folder / f"source{number}") for number, kind in enumerate(WRITERS)}
+    sources = {kind: write(kind, cells, folder / f"source{number}") for number, kind in enumerate(usable(WRITERS))}
     datasets = {kind: {"sources": [{**source, "id": "same"}]} for kind, source in sources.items()}
     with Server(datasets=datasets) as roomy, Server(datasets=datasets, memory="1MiB") as tight:
         yield SimpleNamespace(cells=cells, sources=sources, address=roomy.address, tight=tight.address)
@@ -81,6 +81,7 @@ def test_a_state_moves_between_formats(formats):
 
 def test_mixed_formats_with_different_genes_equal_an_outer_concat(tmp_path):
     kinds, names = ["h5ad-csc", "zarr2", "soma", "10x-v3", "cellarr"], np.array([f"G{i}" for i in range(2_500)])
+    kinds = [kind if usable([kind]) else "h5ad" for kind in kinds]
     random = np.random.default_rng(0)
     parts = [make_cells(40, genes=random.permutation(names)[:2_200], seed=seed, density=0.02) for seed in range(5)]
     sources = [
@@ -130,7 +131,7 @@ def test_a_source_that_changes_is_named_and_other_datasets_go_on(tmp_path):
     changes = {"deleted": delete, "replaced": replace, "cut": lambda kind, path: _cut_short(path)}
     cases = {
         f"{kind}.{name}": (kind, change)
-        for kind in ("h5ad", "zarr2", "soma", "tiledb")
+        for kind in usable(["h5ad", "zarr2", "soma", "tiledb"])
         for name, change in changes.items()
     }
     datasets = {name: {"sources": [write(kind, cells, tmp_path / name)]} for name, (kind, _) in cases.items()}

@@ -11,7 +11,7 @@ import pytest
 from scipy import sparse
 
 import cellfeed
-from tests.support import Server, assert_rows, labels, make_cells, run, whole
+from tests.support import Server, assert_rows, labels, make_cells, run, usable, whole
 
 pytestmark = pytest.mark.xdist_group("faults")
 CASES = {}
@@ -86,7 +86,7 @@ def soma_store(path, ids, shape):
 
 
 @case
-def large_joinids_with_gaps(folder):
+def large_soma_joinids_with_gaps(folder):
     ids = [2**24 + 1, 2**24 + 2, 2**40 + 1]
     expected = soma_store(folder / "store", ids, (2**41, 6000))
 
@@ -269,7 +269,7 @@ def numbers_of_several_types_and_a_file_with_no_cells(folder):
 
 @pytest.fixture(scope="module")
 def served(tmp_path_factory):
-    folders = {name: tmp_path_factory.mktemp("case") for name in CASES}
+    folders = {name: tmp_path_factory.mktemp("case") for name in usable(CASES)}
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         checks = {name: CASES[name](folder) for name, folder in folders.items()}

@@ -12,7 +12,7 @@ import pandas as pd
 import pytest
 
 import cellfeed
-from tests.support import PUBLIC, Server, dense, labels, public, run, whole
+from tests.support import PUBLIC, Server, dense, labels, public, run, usable, whole
 
 pytestmark = pytest.mark.xdist_group("public")
 LISTED = json.loads((PUBLIC / "manifest.json").read_text())["files"] if (PUBLIC / "manifest.json").exists() else []
@@ -26,7 +26,7 @@ def named(*formats):
 @pytest.fixture(scope="module")
 def served(tmp_path_factory):
     public("manifest.json")
-    paths = {name: PUBLIC / name for name in named("")}
+    paths = {name: PUBLIC / name for name in usable(named(""))}
     for name in paths:
         if name.endswith((".tar.gz", ".zip")):
             folder = tmp_path_factory.mktemp("unpacked")

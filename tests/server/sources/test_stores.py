@@ -11,7 +11,7 @@ import pytest
 
 import cellfeed
 from tests.server.sources.writers import write
-from tests.support import Server, assert_rows, eventually, free_port, make_cells, run, whole
+from tests.support import Server, assert_rows, eventually, free_port, make_cells, run, usable, whole
 
 SECRET = "a-secret-that-must-not-be-shown"
 
@@ -84,7 +84,7 @@ def s3():
 
 def test_stores_are_read_from_s3_and_credentials_stay_on_the_server(tmp_path, s3):
     client, endpoint, env = s3
-    cells, kinds = make_cells(120, genes=2_100, density=0.02), ("soma", "tiledb", "zarr3-sharded")
+    cells, kinds = make_cells(120, genes=2_100, density=0.02), usable(["soma", "tiledb", "zarr3-sharded"])
     sources = {kind: {**write(kind, cells, tmp_path / kind), "path": f"s3://cells/lab/{kind}"} for kind in kinds}
     for path in tmp_path.rglob("*"):
         if path.is_file():
@@ -96,7 +96,7 @@ def test_stores_are_read_from_s3_and_credentials_stay_on_the_server(tmp_path, s3
             rows = assert_rows(cellfeed.RemoteDataset(server.address, kind, batch_size=50, layout="scipy"), cells.X)
             assert sorted(np.concatenate(rows)) == list(range(120))
         described = cellfeed.connect(server.address).describe("glob")
-        assert [source["id"] for source in described["sources"]] == ["soma", "zarr3-sharded"]
+        assert [source["id"] for source in described["sources"]] == usable(["soma", "zarr3-sharded"])
         client.put_object(Bucket="cells", Key="lab/zarr3-sharded/X/data/c/0", Body=b"changed")
         with pytest.raises(cellfeed.Error, match="zarr3-sharded: it was changed") as caught:
             whole(server.address, "glob")

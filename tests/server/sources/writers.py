@@ -1,5 +1,6 @@
 """One AnnData, written by each format's own library. Each writer returns the source's options."""
 
+import contextlib
 import warnings
 
 import anndata
@@ -33,13 +34,24 @@ def h5ad_with_filter(index_type, **filters):
     return write
 
 
+@contextlib.contextmanager
+def zarr_format(version):
+    """Has anndata write this version of Zarr. From 0.14 it follows zarr's default, and has no setting of its own."""
+    import zarr as library
+
+    own = {"zarr_write_format": version} if hasattr(anndata.settings, "zarr_write_format") else {}
+    with library.config.set({"default_zarr_format": version}), anndata.settings.override(**own):
+        yield
+
+
 def zarr(version, form=lambda x: x, shard=False):
     def write(cells, path):
         import zarr as library
 
-        with anndata.settings.override(zarr_write_format=version), warnings.catch_warnings():
+        with zarr_format(version), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             _with(cells, form(cells.X)).write_zarr(path)
+        assert library.open_group(path, mode="r").metadata.zarr_format == version
         for name in ("data", "indices") if shard else ():
             group = library.open_group(path, use_consolidated=False)["X"]
             group.create_array(name, data=group[name][:], chunks=(500,), shards=(4000,), overwrite=True)
