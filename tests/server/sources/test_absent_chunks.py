@@ -1,6 +1,5 @@
 """An absent chunk is served only where its fill value can be right."""
 
-import anndata
 import h5py
 import numpy as np
 import pandas as pd
@@ -10,7 +9,7 @@ from scipy import sparse
 
 from cellfeed_proto.errors import DataError
 from tests.server.sources.opened import cautions, column, matrix, opened
-from tests.server.sources.writers import write
+from tests.server.sources.writers import write, zarr_format
 from tests.support import make_cells
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -24,7 +23,7 @@ def save(cells, path, store, array, lost):
         cells.write_h5ad(path)
         root = h5py.File(path, "a")
     else:
-        with anndata.settings.override(zarr_write_format=2 if store == "zarr2" else 3):
+        with zarr_format(2 if store == "zarr2" else 3):
             cells.write_zarr(path)
         root = zarr.open_group(path, use_consolidated=False)
     values, attributes, dtype = root[array][:], dict(root[array].attrs), root[array].dtype

@@ -227,8 +227,11 @@ def codes_out_of_range(folder):
 
 @case
 def odd_column_names_and_extra_keys(folder):
-    save(folder, make_cells(2, **{"CD4/CD8 ratio": ["hi", "lo"]}))
+    save(folder, make_cells(2, ratio=["hi", "lo"]))
     with edit(folder) as file:
+        # As anndata wrote such a name before it refused to: the slash makes a group.
+        file["obs"].move("ratio", "CD4/CD8 ratio")
+        file["obs"].attrs["column-order"] = ["kind", "donor", "depth", "score", "CD4/CD8 ratio"]
         file["extra/thing"] = [1, 2, 3]
 
     def check(get, describe):
