@@ -45,6 +45,9 @@ class Cursor:
             raise Error(state["rank"])
         return tuple(state["rank"])
 
+    def follow(self, trainer: Any) -> None:
+        self._ledger.follow(trainer)
+
     def _upcoming(self, state: dict[str, Any], iterator: int = -1) -> tuple[int, int]:
         (epoch, position), finish = state["next"], state["finish"] or iterator == self._resumed
         return (epoch + 1, 0) if position == self._length and (self._repeat or not finish) else (epoch, position)

@@ -16,7 +16,7 @@ from contextlib import contextmanager
 from multiprocessing import context, reduction
 from typing import Any
 
-from cellfeed._ranks import find_rank, job_name
+from cellfeed._ranks import data_parallel_rank, find_rank, job_name, running_trainer
 from cellfeed_proto.errors import Error
 
 _LIVE: "weakref.WeakSet[Ledger]" = weakref.WeakSet()
@@ -30,6 +30,8 @@ def worker_info() -> Any:
 
 
 class Ledger:
+    _trainers_rank: tuple[int, int] | None = None  # A pickled copy may go to another rank, so it is left behind.
+
     def __init__(self, state: dict[str, Any], rank: tuple[int, int] | None) -> None:
         self._given_rank = rank
         self.launch = 0  # How many processes the owner had started before this one.
@@ -74,13 +76,23 @@ class Ledger:
             with self._locked():
                 state = self._read()
                 if self._owner == os.getpid():
-                    try:
-                        rank, world = self._given_rank or find_rank()
-                        state["rank"] = [rank, world, job_name(world)]
-                    except Error as error:
-                        state["rank"] = str(error)
+                    state["rank"] = self._rank()
                 yield state
                 self._write(state)
+
+    def follow(self, trainer: Any) -> None:
+        """Takes a Lightning trainer's data-parallel rank from now on, unless a rank was given."""
+        if trainer is not None:
+            self._trainers_rank = data_parallel_rank(trainer)
+
+    def _rank(self) -> list[Any] | str:
+        """The rank, world size and job, or why they are unknown."""
+        self.follow(running_trainer())
+        try:
+            rank, world = self._given_rank or self._trainers_rank or find_rank()
+        except Error as error:
+            return str(error)
+        return [rank, world, job_name(rank, world)]
 
     def count_launch(self) -> None:
         if worker_info() is None:

@@ -3,9 +3,14 @@
 import os
 import socket
 import sys
+import traceback
 from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
 
 from cellfeed_proto.errors import Error
+
+_LIGHTNING_TRAINERS = ("lightning.pytorch.trainer.trainer", "pytorch_lightning.trainer.trainer")
 
 
 def find_rank(env: Mapping[str, str] = os.environ) -> tuple[int, int]:
@@ -27,11 +32,40 @@ def find_rank(env: Mapping[str, str] = os.environ) -> tuple[int, int]:
     return 0, 1
 
 
-def job_name(world_size: int) -> str:
-    """The same on every rank of a job."""
+def running_trainer() -> Any:
+    """The Lightning trainer whose loop called this, or None. Lightning tells a loader nothing, so this has to look."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_code.co_name == "_run" and frame.f_globals.get("__name__") in _LIGHTNING_TRAINERS:
+            return frame.f_locals["self"]
+    return None
+
+
+def data_parallel_rank(trainer: Any) -> tuple[int, int] | None:
+    """A Lightning trainer's rank and world size for data, or None where they are those of the process."""
+    try:
+        sampler = trainer.distributed_sampler_kwargs
+    except AssertionError:  # The strategy has yet to make its device mesh.
+        return None
+    rank = (int(sampler["rank"]), int(sampler["num_replicas"])) if sampler else None
+    with suppress(Error):
+        if rank == find_rank():
+            return None
+    return rank
+
+
+def job_name(rank: int, world_size: int) -> str:
+    """The same on every rank of a job.
+
+    Shards of one model have the same rank. Each shard names its own job, since the server takes a second process of
+    one rank for a restart, and would then find the other ranks on the wrong epoch.
+    """
     env = os.environ.get
     if world_size == 1:
         return f"{socket.gethostname()}:{os.getpid()}"[:200]
-    if env("SLURM_JOB_ID"):
-        return f"slurm {env('SLURM_JOB_ID')}"[:200]
-    return f"{env('MASTER_ADDR')}:{env('MASTER_PORT')}"[:200] if env("MASTER_ADDR") else ""
+    name = f"{env('MASTER_ADDR')}:{env('MASTER_PORT')}" if env("MASTER_ADDR") else ""
+    name = f"slurm {env('SLURM_JOB_ID')}" if env("SLURM_JOB_ID") else name
+    with suppress(Error):
+        process, processes = find_rank()
+        if processes > world_size:
+            return f"{name[:180]} shard {(process - rank * (processes // world_size)) % processes}".lstrip()
+    return name[:200]

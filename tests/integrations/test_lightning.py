@@ -1,9 +1,11 @@
 import json
+from itertools import islice
 from pathlib import Path
 
 import pytest
 
-from tests.support import torchrun
+import cellfeed
+from tests.support import indices, torchrun
 
 pytestmark = pytest.mark.xdist_group("lightning")
 JOB = Path(__file__).with_name("lightning_job.py")
@@ -54,3 +56,31 @@ def test_the_data_module_resumes_on_another_number_of_processes(atlas, folder, r
         assert cells(read(folder, f"on{ranks}", label, ranks)) == cells(read(folder, "unbroken", "module", 2)[done:]), (
             label
         )
+
+
+def test_shards_of_one_model_get_the_same_cells_and_its_copies_share_them_out(atlas, tmp_path):
+    torchrun(4, JOB.with_name("model_parallel_job.py"), atlas.address, tmp_path)
+    seen = [json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(4)]
+    assert seen[0] == seen[1] and seen[2] == seen[3]
+    for one in seen:
+        assert sorted(one.pop("given train 0")) == list(range(101))
+    stages = {"module train 2", "module val 2", "module test 0", "module predict 0", "bare train 0", "bare val 0"}
+    assert stages < set(seen[0])
+    for stage in seen[0]:
+        assert sorted(seen[0][stage] + seen[2][stage]) == list(range(101)), stage
+
+
+@pytest.mark.parametrize("repeat", [False, True])
+def test_printing_a_data_module_moves_nothing(atlas, repeat):
+    def module():
+        return cellfeed.RemoteDataModule(atlas.address, batch_size=50, repeat=repeat, val={}, test={})
+
+    unprinted, printed = module(), module()
+    batches = iter(unprinted.train_dataloader())
+    next(batches)
+    for state in (printed.state_dict(), unprinted.state_dict()):
+        printed.load_state_dict(state)
+        assert "val: RemoteDataset 'atlas'" in str(printed) and "1,003 cells" in repr(printed)
+        assert printed.state_dict() == state
+    assert indices(islice(printed.train_dataloader(), 3)) == indices(islice(batches, 3))
+    assert printed.streams["val"].state_dict() == unprinted.streams["val"].state_dict()

@@ -42,7 +42,16 @@ class RemoteDataModule(LightningDataModule):
     def _stream(self, name: str) -> RemoteDataset:
         if name not in self.streams:
             raise Error(f"the data module has no {name} stream; pass {name}={{}} or its options")
+        self.streams[name]._cursor.follow(self.trainer)
         return self.streams[name]
+
+    def __repr__(self) -> str:
+        streams = (f"{name}: {stream!r}" for name, stream in self.streams.items())
+        return "\n".join([type(self).__name__, *streams]).replace("\n", "\n  ")
+
+    def __str__(self) -> str:
+        """Lightning's own would read every loader through."""
+        return repr(self)
 
     def train_dataloader(self) -> Any:
         trainer: Any = self.trainer
@@ -66,7 +75,7 @@ class RemoteDataModule(LightningDataModule):
         return _Loader(stream, length, stream.sampler if trainer is None else _TrainersEpoch(stream, trainer))
 
     def val_dataloader(self) -> Any:
-        return self.streams.get("val", [])
+        return self._stream("val") if "val" in self.streams else []
 
     def test_dataloader(self) -> Any:
         return self._stream("test")
