@@ -1,5 +1,6 @@
 import anndata
 import numpy as np
+import pandas as pd
 import pytest
 
 import cellfeed
@@ -60,3 +61,89 @@ def test_scanvi_trains_with_covariates_and_unlabelled_cells(atlas, tmp_path, mon
     assert len(predicted) == 1003 and set(predicted) <= set(expected) - {"unknown"}
     with pytest.raises(cellfeed.Error, match="no 'note'"):
         ScviDataModule(atlas.address, batch_key="note")
+
+
+KEYS = {
+    "batch_key": "donor",
+    "categorical_covariate_keys": ["treatment"],
+    "continuous_covariate_keys": ["score", "depth"],
+}
+
+
+def scanvi_in_memory(cells, **keys):
+    """Its categories are in the reverse of the server's order."""
+    import scvi
+
+    cells = cells.copy()
+    for name in ("donor", "kind", "treatment"):
+        values = cells.obs[name].astype(str)
+        cells.obs[name] = pd.Categorical(values, sorted(set(values), reverse=True))
+    scvi.model.SCANVI.setup_anndata(cells, **{"labels_key": "kind", "unlabeled_category": "NK", **keys})
+    return scvi.model.SCANVI(cells, n_hidden=8)
+
+
+def tensors(data):
+    (batch,) = data.inference_dataloader(batch_size=2000)
+    return batch
+
+
+def test_a_registry_alone_gives_the_tensors_that_the_model_gets_in_memory(atlas):
+    from cellfeed.integrations.scvi import ScviDataModule
+
+    model = scanvi_in_memory(atlas.cells[:, ::-2], layer="spliced", **KEYS)
+    (expected,) = model._make_data_loader(model.adata, batch_size=2000)
+    data = ScviDataModule(atlas.address, registry=model.registry)
+    state = data.state_dict()
+    assert "1,003 cells" in str(data) and data.state_dict() == state
+    for module in (data, ScviDataModule(atlas.address, registry=data.registry, **KEYS)):
+        served = tensors(module)
+        for name in ("X", "batch", "labels", "extra_categorical_covs", "extra_continuous_covs"):
+            np.testing.assert_array_equal(served[name], expected[name], name)
+        assert list(module.labels_) == list(atlas.cells.obs["kind"])
+    for name, value in {
+        "batch_key": "treatment",
+        "labels_key": "donor",
+        "unlabeled_category": "T",
+        "categorical_covariate_keys": ["donor"],
+        "continuous_covariate_keys": ["depth", "score"],
+    }.items():
+        with pytest.raises(cellfeed.Error, match=f"leave {name} out"):
+            ScviDataModule(atlas.address, registry=model.registry, **{name: value})
+    with pytest.warns(UserWarning, match="trained on 'spliced'"):
+        ScviDataModule(atlas.address, registry=model.registry, layer="X")
+
+
+def test_values_that_the_registrys_model_does_not_know_are_told(atlas):
+    from cellfeed.integrations.scvi import ScviDataModule
+
+    cells, obs = atlas.cells, atlas.cells.obs
+    registry = scanvi_in_memory(cells[obs["donor"] != "D3"], batch_key="donor").registry
+    for options in ({}, {"where": "donor != 'D3'", "val": {"where": "depth > 5"}}):
+        with pytest.raises(cellfeed.Error, match=r"does not know: .?D3"):
+            ScviDataModule(atlas.address, registry=registry, **options)
+
+    registry = scanvi_in_memory(cells[obs["note"].notna()], batch_key="note").registry
+    with pytest.raises(cellfeed.Error, match="no 'note'"):
+        ScviDataModule(atlas.address, registry=registry)
+    with pytest.raises(cellfeed.Error, match="no 'note'"):
+        ScviDataModule(atlas.address, registry=registry, where="note != None").inference_dataloader(where=None)
+    with pytest.raises(cellfeed.Error, match="no 'note'"):
+        ScviDataModule(atlas.address, batch_key="note", where="note != None", val={"where": "depth > 5"})
+
+    registry = scanvi_in_memory(cells[obs["kind"] != "B"]).registry
+    with pytest.warns(UserWarning, match=r"does not know: .?B.*count as 'NK'"):
+        data = ScviDataModule(atlas.address, registry=registry)
+    assert tensors(data)["labels"][:, 0].tolist() == (obs["kind"] != "T").astype(int).tolist()
+    with pytest.raises(cellfeed.Error, match="does not know"):
+        ScviDataModule(atlas.address, registry=registry, labels_key="kind")
+
+
+def test_data_with_no_labels_is_unlabelled(atlas):
+    from cellfeed.integrations.scvi import ScviDataModule
+
+    cells = atlas.cells.copy()
+    cells.obs["annotation"] = cells.obs["kind"]
+    model = scanvi_in_memory(cells, labels_key="annotation", unlabeled_category="unknown")
+    with pytest.warns(UserWarning, match="no 'annotation'"):
+        data = ScviDataModule(atlas.address, registry=model.registry)
+    assert set(data.labels_) == {"unknown"} and set(tensors(data)["labels"][:, 0].tolist()) == {3}

@@ -7,9 +7,11 @@ from typing import Any
 import numpy as np
 
 from cellfeed import _checks as check
-from cellfeed._connection import Address
+from cellfeed._client import Client
+from cellfeed._connection import Address, connection_of
 from cellfeed._dataset import RemoteDataset
 from cellfeed._options import Labels, Sequential
+from cellfeed.integrations._scvi_setup import Keys, TrainedSetup
 from cellfeed.integrations.lightning import Options, RemoteDataModule
 from cellfeed_proto.errors import Error, need, some
 from cellfeed_proto.native import Array
@@ -18,13 +20,14 @@ scvi = need("scvi", "scvi", "ScviDataModule")
 import torch  # noqa: E402  (after the check that names the extra)
 
 __all__ = ["ScviDataModule"]
+_SELECTION = ("where", "rows", "split")
 
 
 class ScviDataModule(RemoteDataModule):
     """Build a model with `SCVI(registry=module.registry)`, and pass `datamodule=module` to `train` and `save`.
 
     Inference takes `dataloader=module.inference_dataloader()`. Cells with no label count as `unlabeled_category`.
-    Given a trained model's `registry`, the module serves other data with that model's genes and codes.
+    Given a trained model's `registry`, the module serves other data with that model's keys, layer, genes and codes.
     """
 
     def __init__(
@@ -36,41 +39,100 @@ class ScviDataModule(RemoteDataModule):
     ) -> None:  # fmt: skip
         if fixed := [name for name in ("obs", "layout", "dtype", "transform", "device") if name in shared]:
             raise Error(f"ScviDataModule sets {some(fixed)} itself; leave that out")
-        self._batch_key, self._labels_key, self._unlabeled = batch_key, labels_key, unlabeled_category
-        self._categorical = check.texts("categorical_covariate_keys", categorical_covariate_keys)
-        self._continuous = check.texts("continuous_covariate_keys", continuous_covariate_keys)
+        keys = Keys(
+            batch_key,
+            labels_key,
+            unlabeled_category,
+            check.texts("categorical_covariate_keys", categorical_covariate_keys),
+            check.texts("continuous_covariate_keys", continuous_covariate_keys),
+        )
         self._address, self._dataset, self._shared = address, dataset, {**shared, "batch_size": batch_size}
-        if registry is not None:
-            self._shared["genes"] = list(registry["field_registries"]["X"]["state_registry"]["column_names"])
-        self._mappings = self._find_mappings() if registry is None else _mappings_of(registry)
-        coded = [name for name in dict.fromkeys((batch_key, labels_key, *self._categorical)) if name is not None]
-        if unknown := [name for name in coded if name not in self._mappings]:
-            raise Error(f"the registry has no column {some(unknown)}; pass the keys that the model was trained with")
-        missing = dict.fromkeys(coded, -1)
-        if labels_key is not None and unlabeled_category in self._mappings[labels_key]:
-            missing[labels_key] = self._mappings[labels_key].index(unlabeled_category)
-        self._unlabeled_code = missing.get(labels_key or "", -1)
-        self._shared["obs"] = [
-            *(Labels(name, self._mappings[name], missing[name]) for name in coded),
-            *self._continuous,
-        ]
+        trained = None if registry is None else TrainedSetup(registry)
+        if trained is not None:
+            keys = trained.complete(keys)
+            self._shared.update(trained.matrix_options(shared))
+        self._batch_key, self._labels_key, self._unlabeled, self._categorical, self._continuous = keys
+        self._mappings = self._find_mappings() if trained is None else trained.mappings
+        self.batch_labels, self.label_keys = (self._mappings.get(key or "", [0]) for key in keys[:2])
+        has_unlabeled = self._labels_key is not None and self._unlabeled in self.label_keys
+        self._unlabeled_code = self.label_keys.index(self._unlabeled) if has_unlabeled else -1
+        # Data that a model is to label need not have labels, unless the caller says that it does.
+        self._labels_optional = labels_key is None
+        self._columns = self._coded_columns()
+        if trained is not None:
+            self._check_missing(self._shared)
+        self._shared["obs"] = [*self._columns.values(), *self._continuous]
         super().__init__(address, dataset, train=train, val=val, **self._shared)
 
         everything = self.inference_dataloader()
+        for name, own in {"train": train, "val": val}.items():
+            if own is not None:
+                self._check_stream(self.streams[name], own)
+                if self.streams[name].genes != everything.genes:
+                    raise Error(f"{name}= has genes of its own, but a model has one list; pass genes= beside it")
         if text := [name for name in self._continuous if name in everything.categories]:
             raise Error(f"{some(text)} holds labels, not numbers; pass it in categorical_covariate_keys")
         self.n_obs, self.n_vars = everything.n_cells, len(everything.genes)
         self.n_train, self.n_val = (self.streams[x].n_cells if x in self.streams else 0 for x in ("train", "val"))
-        self.batch_labels, self.label_keys = (self._mappings.get(key or "", [0]) for key in (batch_key, labels_key))
         self.n_batch, self.n_labels, self.n_samples = len(self.batch_labels), len(self.label_keys), 1
         self.n_labels -= self._unlabeled_code >= 0  # `load` sizes scANVI's classifier by this.
         self.n_continuous_cov = len(self._continuous)
         self.n_cats_per_cov = [len(self._mappings[name]) for name in self._categorical] or None
-        self.registry = self._registry(everything.genes, shared.get("layer", "X"))
+        self.registry = self._registry(everything.genes, self._shared.get("layer", "X"))
 
-    def _codes(self, column: Any) -> tuple[list[Any], Array]:
-        """A column's labels, and its codes over the shared selection."""
-        options = {name: self._shared[name] for name in ("where", "rows", "split", "layer") if name in self._shared}
+    @property
+    def _conditions(self) -> list[str]:
+        """The coded columns that the model is conditioned on. Every cell needs a known value in each."""
+        return [name for name in (self._batch_key, *self._categorical) if name is not None]
+
+    @property
+    def _no_label(self) -> int:
+        """The code of a cell with no label. A model with no unlabelled category has only real ones to offer."""
+        return 0 if self._unlabeled is None else self._unlabeled_code
+
+    def _coded_columns(self) -> dict[str, Labels]:
+        columns = {name: Labels(name, self._mappings[name], unknown=-1) for name in self._conditions}
+        if (name := self._labels_key) is None or (name in columns and self._unlabeled is None):
+            return columns
+        if self._labels_optional:
+            served = Client(connection_of(self._address)).describe(self._dataset)["columns"]
+            if name not in (column["name"] for column in served):
+                check.warn(f"the data has no {name!r}, so every cell counts as {self._label_of(self._no_label)!r}")
+                return columns
+        vocab = {label: code for code, label in enumerate(self.label_keys)}
+        if self._unlabeled is not None:
+            vocab[self._unlabeled] = self._unlabeled_code
+        return {**columns, name: Labels(name, vocab, missing=self._no_label, unknown=self._no_label)}
+
+    def _label_of(self, codes: Any) -> Any:
+        return np.array([*self.label_keys, self._unlabeled], object)[codes]
+
+    def _check_stream(self, stream: RemoteDataset, own: Options) -> None:
+        """`own` is what the stream overrides, with which it may select cells that the shared options do not."""
+        self._check_new_labels(stream)
+        if any(name in own and self._shared.get(name) is not None for name in _SELECTION):
+            self._check_missing({**self._shared, **own})
+        if own.get("layer", layer := self._shared.get("layer", "X")) != layer:
+            check.warn(f"a stream has layer={own['layer']!r}, but the registry and other streams have {layer!r}")
+
+    def _check_missing(self, selection: Options) -> None:
+        for name in self._columns:
+            if (name in self._conditions or self._unlabeled is None) and (self._codes(name, selection)[1] < 0).any():
+                if name in self._conditions:
+                    raise _missing(name)
+                check.warn(f"some cells have no {name!r}; they count as {self._label_of(self._no_label)!r}")
+
+    def _check_new_labels(self, stream: RemoteDataset) -> None:
+        for column in stream._columns:
+            if column.unknown:
+                news = f"{column.name!r} has values that the model does not know: {some(column.unknown)}"
+                if column.name in self._conditions or not self._labels_optional:
+                    raise Error(f"{news}; leave those cells out with where=, or train a model that has them")
+                check.warn(f"{news}; they count as {self._label_of(self._no_label)!r}")
+
+    def _codes(self, column: Any, selection: Options) -> tuple[list[Any], Array]:
+        """A column's labels, and its codes over the cells that these options select."""
+        options = {name: selection[name] for name in (*_SELECTION, "layer") if name in selection}
         if "feed_total" not in str(options.get("where")) and "feed_detected" not in str(options.get("where")):
             options["layer"] = None
         whole: Options = {"batch_size": 1 << 20, "rank": 0, "world_size": 1, "layout": "scipy", "order": Sequential()}
@@ -89,12 +151,11 @@ class ScviDataModule(RemoteDataModule):
         """The labels that occur. scANVI counts the unlabelled category only if a cell has it, and wants it last."""
         mappings = {}
         for name in filter(None, dict.fromkeys((self._batch_key, self._labels_key, *self._categorical))):
-            labels, codes = self._codes(name)
+            labels, codes = self._codes(name, self._shared)
             found = [labels[code] if code >= 0 else None for code in np.flatnonzero(np.bincount(codes + 1)) - 1]
             unlabeled = self._unlabeled if name == self._labels_key else None
             if None in found and unlabeled is None:
-                remedy = "pass unlabeled_category, or " if name == self._labels_key else ""
-                raise Error(f'some cells have no {name!r}; {remedy}leave them out with where="attr({name!r}) != None"')
+                raise _missing(name, "pass unlabeled_category, or " if name == self._labels_key else "")
             known = [label for label in found if label not in (None, unlabeled)]
             mappings[name] = known + [unlabeled] * (len(known) < len(found))
         return mappings
@@ -104,8 +165,9 @@ class ScviDataModule(RemoteDataModule):
         """Each cell's label, which scANVI reads when it is built."""
         if self._labels_key is None:
             return np.zeros(self.n_obs, np.int64)
-        codes = self._codes(Labels(self._labels_key, self.label_keys, self._unlabeled_code))[1]
-        return np.array(self.label_keys, object)[codes]
+        if self._labels_key not in self._columns:
+            return self._label_of(np.full(self.n_obs, self._no_label))
+        return self._label_of(self._codes(self._columns[self._labels_key], self._shared)[1])
 
     def _registry(self, genes: list[str], layer: str) -> dict[str, Any]:
         def field(where: str | None, key: str | None, state: dict[str, Any], **summary: int) -> dict[str, Any]:
@@ -164,7 +226,8 @@ class ScviDataModule(RemoteDataModule):
         def stacked(names: Sequence[str | None], kind: Any) -> Any:
             return torch.stack([obs[name].to(kind) for name in names], 1) if names and None not in names else None
 
-        codes = [stacked([key], torch.int64) for key in (self._batch_key, self._labels_key)]
+        labels_key = self._labels_key if self._labels_key in self._columns else None
+        codes = [stacked([key], torch.int64) for key in (self._batch_key, labels_key)]
         continuous = stacked(self._continuous, torch.float32)
         masks = batch.get("obs_missing", {}).values()
         if continuous is not None and (continuous.isnan().any() or any(mask.any() for mask in masks)):
@@ -172,7 +235,9 @@ class ScviDataModule(RemoteDataModule):
         return {
             "X": batch["X"].to_dense(),
             "batch": torch.zeros_like(index) if codes[0] is None else codes[0],
-            "labels": torch.zeros_like(index) if codes[1] is None else codes[1],
+            "labels": torch.full_like(index, self._no_label if self._labels_key else 0)
+            if codes[1] is None
+            else codes[1],
             "extra_categorical_covs": stacked(self._categorical, torch.int64),
             "extra_continuous_covs": continuous,
             "ind_x": index,
@@ -190,15 +255,12 @@ class ScviDataModule(RemoteDataModule):
     def inference_dataloader(self, **options: Any) -> RemoteDataset:
         """Finished batches of all the cells, in stored order, on this rank alone."""
         whole = {"order": Sequential(), "drop_last": False, "repeat": False, "rank": 0, "world_size": 1}
-        return RemoteDataset(
+        stream = RemoteDataset(
             self._address, self._dataset, **{**self._shared, **whole, **options}, transform=self._tensors
         )
+        self._check_stream(stream, options)
+        return stream
 
 
-def _mappings_of(registry: Mapping[str, Any]) -> dict[str, list[Any]]:
-    states = {name: entry["state_registry"] for name, entry in registry["field_registries"].items()}
-    mappings = {states[name]["original_key"]: states[name]["categorical_mapping"] for name in ("batch", "labels")}
-    return {
-        name: list(labels)
-        for name, labels in {**mappings, **states["extra_categorical_covs"].get("mappings", {})}.items()
-    }
+def _missing(name: str, other_remedy: str = "") -> Error:
+    return Error(f'some cells have no {name!r}; {other_remedy}leave them out with where="attr({name!r}) != None"')
