@@ -10,13 +10,13 @@ import numpy as np
 
 import cellfeed
 from cellfeed._cli.common import cells, ordered, parts_of, remote
+from cellfeed._cli.gene_list import read_gene_list
 from cellfeed._client import Client
 from cellfeed._connection import Connection
 from cellfeed._options import Order, Shuffle, Split
 from cellfeed_proto import report
 from cellfeed_proto.errors import Error, need, some
 from cellfeed_proto.native import Array
-from cellfeed_proto.text import read_text
 
 _MOST_LABELS = 1_000
 _READ_CELLS = 1 << 16
@@ -34,7 +34,7 @@ _READ_CELLS = 1 << 16
 @click.option("--seed", default=0)
 @click.option("--split", metavar="PARTS", help="train=0.9,val=0.1, or the parts as JSON. The first one is streamed.")
 @click.option("--split-by", metavar="COLUMN")
-@click.option("--genes", metavar="FILE", help="Gene names, one on each line, whose coverage to check.")
+@click.option("--genes", metavar="FILE", help="Gene names, in a column or a row, whose coverage to check.")
 @click.option("--cells", "most", type=click.IntRange(1), default=1_000_000, show_default=True, help="The most to draw.")
 @click.option("--plot", metavar="FILE", help="Draw the report as a PNG, SVG or PDF.")
 def audit(connection: Connection, as_json: bool, plot: str | None, **options: Any) -> None:
@@ -58,6 +58,8 @@ def _audit(
     parts = parts_of(split) if split else {}
     splits = {name: Split(name, parts, split_by) for name in parts}
     matrix = layer if layer != "X" or any(entry["name"] == "X" for entry in about["layers"]) else None
+    if genes is not None and matrix is None:
+        raise Error("--genes needs a matrix, and the dataset has no X; name one with --layer")
     kinds = {column["name"]: column["type"] for column in about["columns"]}
     if numbers := [name for name in columns if kinds.get(name, "labels") != "labels"]:
         raise Error(f"--label {some(numbers)} holds no labels; name a text or categorical column")
@@ -145,13 +147,7 @@ def _overlap(pair: tuple[str, str], tables: Mapping[str, Any], labels: Mapping[s
 
 
 def _coverage(open_stream: Any, layer: str, path: str | None) -> dict[str, float]:
-    genes = None
-    if path is not None:
-        try:
-            lines = (re.split("[,;\t]", line)[0].strip().strip('"').strip() for line in read_text(path).split("\n"))
-            genes = list(dict.fromkeys(filter(None, lines)))
-        except Error as error:
-            raise Error(f"{path}: {error}") from None
+    genes = None if path is None else read_gene_list(path)
     stream = open_stream(
         layer=layer, genes=genes, unknown_genes="zero", obs=["feed_source"], order=cellfeed.Sequential()
     )
