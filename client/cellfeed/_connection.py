@@ -11,6 +11,7 @@ from typing import Any, Literal, NamedTuple
 import grpc
 
 from cellfeed import _checks as check
+from cellfeed._authorities import default_authorities
 from cellfeed_proto import limits
 from cellfeed_proto.channel import client_options
 from cellfeed_proto.errors import Error, short
@@ -109,11 +110,12 @@ def open_channel(connection: Connection, endpoint: Endpoint) -> Any:
         return grpc.insecure_channel(endpoint.target, options)
     tls = connection.tls if isinstance(connection.tls, dict) else {}
     try:
-        pem = [Path(tls[name]).read_bytes() if name in tls else None for name in ("ca", "key", "cert")]
+        ca, key, cert = (Path(tls[name]).read_bytes() if name in tls else None for name in ("ca", "key", "cert"))
     except OSError as error:
         raise Error(f"tls: cannot read {error.filename} ({error.strerror}); give the path of a PEM file") from None
     options.append(("grpc.ssl_target_name_override", tls.get("server_name", endpoint.host)))
-    return grpc.secure_channel(endpoint.target, grpc.ssl_channel_credentials(*pem), options)
+    credentials = grpc.ssl_channel_credentials(default_authorities() if ca is None else ca, key, cert)
+    return grpc.secure_channel(endpoint.target, credentials, options)
 
 
 def metadata(connection: Connection) -> list[tuple[str, str]]:

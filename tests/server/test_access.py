@@ -1,11 +1,15 @@
+import os
+import pkgutil
 from itertools import islice
 
 import grpc
 import pytest
+from cryptography import x509
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 import cellfeed
 from cellfeed import Connection, RemoteDataset
+from cellfeed._authorities import default_authorities
 from cellfeed_proto.v1 import feed_pb2 as pb
 from tests.network import certificates
 from tests.support import Server, assert_rows, run, whole
@@ -73,3 +77,37 @@ def test_tls_and_mutual_tls(atlas, tmp_path):
         "serve", atlas.folder, "--listen=127.0.0.1:0", "--tls-cert", ca, "--tls-key", own["key"]
     ).stderr.splitlines()
     assert "client.key" in line
+
+
+@pytest.mark.filterwarnings("ignore:Parsed a serial number")
+def test_tls_with_no_authority_named_trusts_the_systems_and_grpcs(atlas, tmp_path, monkeypatch):
+    certificates(tmp_path)
+    ca, own = tmp_path / "ca.pem", {"cert": tmp_path / "client.pem", "key": tmp_path / "client.key"}
+    hashed, other = tmp_path / "hashed", tmp_path / "other"
+    for folder in (hashed, other):
+        folder.mkdir()
+    (hashed / "0123abcd.0").symlink_to(ca)
+    certificates(other)
+
+    def datasets(tls):
+        return len(cellfeed.connect(Connection(server.address, tls=tls, retry_for=5)).datasets())
+
+    with Server(atlas.folder, tls_cert=tmp_path / "server.pem", tls_key=tmp_path / "server.key") as server:
+        for name, value in (
+            ("SSL_CERT_FILE", ca),
+            ("SSL_CERT_DIR", f"{other}:{hashed}"),
+            ("GRPC_DEFAULT_SSL_ROOTS_FILE_PATH", ca),
+        ):
+            with monkeypatch.context() as patch:
+                patch.setenv(name, str(value))
+                assert datasets(True) == datasets(own) == datasets({"server_name": "localhost"}) == 1
+                with pytest.raises(cellfeed.Error, match="TLS"):
+                    datasets(other / "ca.pem")
+        assert run("ls", server.address, "--tls", env={**os.environ, "SSL_CERT_FILE": str(ca)}).returncode == 0
+        monkeypatch.setenv("SSL_CERT_FILE", str(other / "ca.pem"))
+        monkeypatch.setenv("SSL_CERT_DIR", str(tmp_path))  # Its ca.pem has no hashed name.
+        with pytest.raises(cellfeed.Error, match="TLS"):
+            datasets(True)
+    monkeypatch.delenv("GRPC_DEFAULT_SSL_ROOTS_FILE_PATH", raising=False)
+    bundled = x509.load_pem_x509_certificates(pkgutil.get_data("grpc._cython", "_credentials/roots.pem"))
+    assert set(bundled) < set(x509.load_pem_x509_certificates(default_authorities()))
