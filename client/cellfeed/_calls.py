@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from pathlib import Path
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
 import grpc
@@ -23,7 +23,14 @@ log = logging.getLogger("cellfeed")
 Result = TypeVar("Result")
 _PASSING = {"UNAVAILABLE", "CANCELLED", "DEADLINE_EXCEEDED", "UNKNOWN", "INTERNAL"}
 _GRPC_THREADS = ("grpc", "event_engine", "lifeguard")
-_TLS_FAULTS = ("CERTIFICATE_VERIFY_FAILED", "WRONG_VERSION_NUMBER", "verification check failed", "Peer name")
+_TLS_FAULTS = (
+    "CERTIFICATE_VERIFY_FAILED", "certificate signature failure", "WRONG_VERSION_NUMBER", "verification check failed",
+    "Peer name",
+)  # fmt: skip
+_MEMORY_REMEDY = "raise this process's memory limit (ulimit -v), or lower batch_size or Connection(prefetch=...)"
+# A cancelled call ends at once, and a channel closes soon after, unless gRPC's polling thread has died.
+_CANCEL_SECONDS, _CLOSE_SECONDS = 1.0, 5.0
+_TURN_SECONDS = 0.05
 
 
 class Lost(Exception):
@@ -42,7 +49,9 @@ class Call:
     """One RPC, whose replies come as bytes. One thread receives; any may cancel or close.
 
     A reader keeps one reply ahead, since gRPC puts a reply together only when asked for it.
-    gRPC answers keep-alive pings by itself even when the server is stuck, so a watcher also counts silence.
+    gRPC answers keep-alive pings by itself even when the server is stuck, so `receive` also counts silence.
+    A MemoryError can kill gRPC's polling thread, and then reading and closing block for good. So only the call's own
+    two threads do either, and nobody waits for them without a limit.
     """
 
     last_closed = -1.0
@@ -57,22 +66,21 @@ class Call:
         if not streaming:
             # These have no heartbeat, and describing thousands of files takes a while.
             self._patience = max(self._patience, connection.retry_for)
-        self._waiting_since: float | None = None
-        self._silent, self._closed, self._closing = False, threading.Event(), threading.RLock()
+        self._closed = threading.Event()
         self.report: Callable[[], Message | None] = lambda: None
         self._read: SimpleQueue[bytes | tuple[str, str] | None] = SimpleQueue()
         self._wanted: SimpleQueue[bool] = SimpleQueue()
+        self._channel: Any = None
+        self._replies: Any = None
+        self._reader = threading.Thread(target=self._read_ahead, name="cellfeed-call", daemon=True)
+        self._keeper = threading.Thread(target=self._keep, name="cellfeed-call", daemon=True)
         with _OPENING:
-            self._channel = open_channel(connection, endpoint)
-            self._replies = self._channel.unary_stream(f"/{SERVICE}/{method}")(payload, metadata=self._metadata)
-            self._threads = [
-                threading.Thread(target=target, name="cellfeed-call", daemon=True)
-                for target in (self._read_ahead, self._watch)
-            ]
-            _OPEN.add(self)
+            self._keeper.start()
             try:
-                for thread in self._threads:
-                    thread.start()
+                _OPEN.add(self)
+                self._channel = open_channel(connection, endpoint)
+                self._replies = self._channel.unary_stream(f"/{SERVICE}/{method}")(payload, metadata=self._metadata)
+                self._reader.start()
             except BaseException:
                 self.close()
                 raise
@@ -91,27 +99,40 @@ class Call:
             end = error.code().name, error.details() or ""
             # The error is the call itself. Its traceback is a cycle that would keep gRPC running past a fork.
             error.__traceback__ = None
+        except MemoryError:
+            end = "RESOURCE_EXHAUSTED", f"the client ran out of memory for a reply; {_MEMORY_REMEDY}"
         finally:
             self._read.put(end)
 
-    def _watch(self) -> None:
-        while not self._closed.wait(HEARTBEAT_SECONDS):
-            since = self._waiting_since
-            if since is not None and time.monotonic() - since > self._patience:
-                self._silent = True
-                self.cancel()
-            elif (report := self.report()) is not None:
-                with suppress(grpc.RpcError, ValueError):
-                    send = self._channel.unary_unary(f"/{SERVICE}/Report")
-                    send(report.SerializeToString(), metadata=self._metadata, timeout=HEARTBEAT_SECONDS / 4)
+    def _keep(self) -> None:
+        """Sends reports while the call is open, and then closes the channel."""
+        try:
+            while not self._closed.wait(HEARTBEAT_SECONDS):
+                with suppress(grpc.RpcError, ValueError, MemoryError):
+                    if (report := self.report()) is not None:
+                        send = self._channel.unary_unary(f"/{SERVICE}/Report")
+                        send(report.SerializeToString(), metadata=self._metadata, timeout=HEARTBEAT_SECONDS / 4)
+        finally:
+            if self._reader.is_alive():
+                self._reader.join()
+            if self._channel is not None:
+                self._channel.close()
+            self._channel = self._replies = None
+            Call.last_closed = time.monotonic()
+            _OPEN.discard(self)
 
     def receive(self) -> bytes | None:
         """The next reply, or None after the last."""
-        self._waiting_since = since = time.monotonic()
+        since = time.monotonic()
         try:
-            reply = None if self._closed.is_set() else self._read.get()
-        finally:
-            self._waiting_since = None
+            reply = None if self._closed.is_set() else self._read.get(timeout=self._patience)
+        except Empty:
+            self.close()
+            if self._reader.is_alive():
+                raise Error(
+                    f"gRPC's thread in this process died, most likely out of memory; {_MEMORY_REMEDY}"
+                ) from None
+            raise Lost(f"it said nothing for {self._patience:.0f} s", since) from None
         if isinstance(reply, bytes):
             self._wanted.put(True)
             return reply
@@ -121,8 +142,6 @@ class Call:
         if reply is None:
             return None
         code, details = reply
-        if self._silent:
-            raise Lost(f"it said nothing for {self._patience:.0f} s", since)
         if any(fault in details for fault in _TLS_FAULTS):
             raise Error(
                 f"{self.endpoint.target}: TLS failed ({details[-200:]}); check tls= against the server's certificate"
@@ -134,27 +153,30 @@ class Call:
         raise Error(f"{self.endpoint.target}: {details or code}")
 
     def cancel(self) -> None:
+        self._read.put(("CANCELLED", ""))
         if (replies := self._replies) is not None:
             replies.cancel()
 
     def close(self) -> None:
-        if self._channel is None:
+        if self not in _OPEN:
             return
         self._closed.set()
         self.cancel()
         self._wanted.put(False)
-        if threading.current_thread() in self._threads:
-            # The garbage collector may end a pass here, inside gRPC's locks.
-            threading.Thread(target=self.close, name="cellfeed-close", daemon=True).start()
-            return
-        for thread in filter(threading.Thread.is_alive, self._threads):
-            thread.join()
-        with self._closing:
-            if self._channel is not None:
-                self._channel.close()
-            self._channel = self._replies = None
-            _OPEN.discard(self)
-            Call.last_closed = time.monotonic()
+        if threading.current_thread() in (self._reader, self._keeper):
+            return  # The garbage collector may end a pass here, inside gRPC's locks.
+        if _ends_within(self._reader, _CANCEL_SECONDS):
+            _ends_within(self._keeper, _CLOSE_SECONDS)
+        _OPEN.discard(self)
+
+
+def _ends_within(thread: threading.Thread, seconds: float) -> bool:
+    """Waits in short turns, so that time in which no thread could run counts as only one of them."""
+    for _ in range(round(seconds / _TURN_SECONDS)):
+        if not thread.is_alive():
+            return True
+        thread.join(_TURN_SECONDS)
+    return not thread.is_alive()
 
 
 @atexit.register

@@ -12,6 +12,7 @@ from typing import Any
 from numba.core.compiler_lock import global_compiler_lock
 
 _MOST_BYTES = 256 << 20
+_CHECK_SECONDS = 1.0
 _LIVE: "weakref.WeakSet[Prefetch]" = weakref.WeakSet()
 
 
@@ -44,7 +45,7 @@ class Prefetch:
 
     def __next__(self) -> tuple[Any, int]:
         """The caller knows how many items there are. Those made before a failure come before it."""
-        entry = self._ready.get()
+        entry = self._wait()
         if isinstance(entry, BaseException):
             try:
                 raise entry
@@ -52,6 +53,13 @@ class Prefetch:
                 del entry
         self._taken.put(entry[1])
         return entry
+
+    def _wait(self) -> tuple[Any, int] | BaseException:
+        """With no memory left, the thread can die without a word."""
+        while self._thread.is_alive() or not self._ready.empty():
+            with suppress(Empty):
+                return self._ready.get(timeout=_CHECK_SECONDS)
+        return MemoryError("cellfeed's prefetch thread died; raise this process's memory limit (ulimit -v)")
 
     def close(self) -> None:
         if os.getpid() != self._owner or self._closed:
