@@ -68,7 +68,8 @@ class Layout:
 
             if in_worker:
                 raise Error(
-                    "device= is for num_workers=0; with workers, pass pin_memory=True and move batches yourself"
+                    "device= is for num_workers=0; with workers, leave it out and move batches yourself. "
+                    "To pin them, pass layout='dense' too: before torch 2.5, pin_memory=True fails on sparse tensors"
                 )
             self._pin_on = torch.cuda.current_device() if self.device.index is None else self.device.index
 
