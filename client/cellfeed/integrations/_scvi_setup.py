@@ -39,7 +39,9 @@ class TrainedSetup:
             check.texts("the registry's covariates", continuous.get("columns")),
         )
         covariates = categorical.get("mappings") or categorical.get("mapping") or {}
-        lists = [(name, covariates[name]) for name in self.keys.categorical_covariate_keys]
+        lists: list[tuple[str | None, Any]] = [
+            (name, covariates[name]) for name in self.keys.categorical_covariate_keys
+        ]
         lists += [(self.keys.batch_key, batch.get("categorical_mapping"))]
         lists += [(self.keys.labels_key, labels.get("categorical_mapping"))]
         self.mappings: dict[str, list[Any]] = {}  # Each column's labels, in the order of their codes.
