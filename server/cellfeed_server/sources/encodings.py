@@ -21,7 +21,7 @@ _DEEPEST = 8
 class FrameLayout(NamedTuple):
     """Where a data frame's parts lie in its group."""
 
-    index: str | None
+    row_names: str | None
     columns: dict[str, str]
 
 

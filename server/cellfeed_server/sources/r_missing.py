@@ -3,6 +3,7 @@
 from contextlib import AbstractContextManager
 from typing import Any
 
+import h5py
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -43,7 +44,7 @@ def _text_marks(node: Node) -> list[str]:
 def _integer_marks(node: Node, dtype: np.dtype[Any]) -> list[int]:
     if dtype.kind not in "iu":
         return []
-    limits, names = np.iinfo(dtype), (dtype.metadata or {}).get("enum", {})
+    limits, names = np.iinfo(dtype), h5py.check_enum_dtype(dtype) or {}
     marks = [scalar(node, "missing-value-placeholder")]
     if {"FALSE", "TRUE"} <= set(names):
         marks.append(names.get("NA"))

@@ -17,6 +17,7 @@ from cellfeed_server.sources.tree import Node, Opener
 
 OBS, VAR = Subject("column"), Subject("var")  # Stand for whichever column of the table a note is about.
 _NULLABLE = ("nullable-integer", "nullable-boolean", "nullable-string-array")
+_CHOOSING_GENES = ("feature_types", "feature_type", "genome")  # Columns of var that decide which genes are served.
 _SLAB = 1 << 20
 
 
@@ -78,6 +79,8 @@ class TreeFrame(Frame):
         else:
             subject = self._subject._replace(name=column) if self._subject in (OBS, VAR) else self._subject
             self._notes.add(f"its column {column!r} {text}", subject)
+            if self._subject == VAR and column in _CHOOSING_GENES:
+                self._notes.add(f"the column {column!r} that chooses its genes {text}", MATRIX)
 
 
 def _count_names(index: Node) -> int:

@@ -82,3 +82,12 @@ def test_an_na_in_a_matrix_or_obsm_is_told(tmp_path):
     member = edited(tmp_path, "obsm/e", np.int32([[1, NA]] * 3))
     member.source.obsm["e"].slice(0, 3)
     assert "R's NA" in cautions(member)["obsm", "e"]
+
+
+def test_feature_types_that_count_from_one_are_told_to_every_reader_of_the_matrix(tmp_path):
+    cells = make_cells(3, genes=2)
+    cells.var["feature_types"] = pd.Categorical(["Antibody Capture", "Gene Expression"])
+    cells.write_h5ad(tmp_path / "a.h5ad")
+    with h5py.File(tmp_path / "a.h5ad", "a") as file:
+        file["var/feature_types/codes"][:] += 1
+    assert "count from 1" in cautions(opened(tmp_path / "a.h5ad"))["matrix", ""]
