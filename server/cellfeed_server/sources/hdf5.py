@@ -73,6 +73,7 @@ class HdfNode(Node):
         self.file, self.item, self.path = file, item, path
         self.is_group = isinstance(item, h5py.Group)
         self._children: dict[str, HdfNode | None] = {}
+        self._attributes: dict[str, Any] = {}
         if isinstance(item, h5py.Dataset):
             self.shape, self.dtype = item.shape or (), item.dtype
             plist = item.id.get_create_plist()
@@ -82,8 +83,13 @@ class HdfNode(Node):
             self.shape, self.dtype = (), np.dtype("V1")
 
     def attr(self, name: str) -> Any:
-        if name not in self.item.attrs:
-            return None
+        if name not in self._attributes:
+            self._attributes[name] = (
+                self._read_attribute(name) if h5py.h5a.exists(self.item.id, name.encode()) else None
+            )
+        return self._attributes[name]
+
+    def _read_attribute(self, name: str) -> Any:
         value = self.item.attrs[name]
         if isinstance(value, h5py.Empty):
             return None
