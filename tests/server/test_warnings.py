@@ -62,6 +62,9 @@ def address(tmp_path_factory):
     add("codes", make_cells(3, note=pd.Categorical(list("abb"))), make_cells(3, seed=1, note=list("xyz")))
     with h5py.File(root / "codes/0", "a") as file:
         file["obs/note/codes"][:] = [-5, 1, 0]
+    add("lost", anndata.AnnData(a.X, layers={"odd": a.X}))
+    with h5py.File(root / "lost/0", "a") as file:
+        file["layers/odd"].attrs["encoding-version"] = "9.0.0"
     add("doses", make_cells(30, dose=np.float32(DOSES * 10), ok=[True, False] * 15))
     add("precisions", make_cells(30, dose=np.float32(DOSES * 10)), make_cells(30, seed=1, dose=DOSES * 10))
     texts = [[f"AC{j}" for j in range(4)]] * 16 + [pd.Categorical(["AC", None] * 2)]
@@ -162,6 +165,11 @@ def test_a_query_is_told_once_of_what_it_touches(address, dataset, options, patt
 def test_options_that_do_nothing_are_told(address):
     with told("option measurement does nothing", "numeric 'dept' does nothing", "obs_key does nothing"):
         whole(address, "idle")
+
+
+def test_asking_for_a_layer_that_was_left_out_gives_the_cause(address):
+    with told(), pytest.raises(cellfeed.Error, match=r"no layer 'odd'.*newer than"):
+        whole(address, "lost"), whole(address, "lost", layer="odd")
 
 
 def test_tables_are_told_too(address):

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from cellfeed_proto.errors import DataError, Error, nearest, short, some
+from cellfeed_proto.errors import DataError, Error, Unavailable, nearest, short, some
 from cellfeed_proto.keyed import digest
 from cellfeed_proto.native import Array
 from cellfeed_server.cache import packing
@@ -108,11 +108,11 @@ class Dataset:
             self.notes.add(f"left out: {error}", CELLS)
             self.skipped.append(error)
 
-        specs, roots = [], []
+        specs, roots = [], list[str]()
         for given, root in config.entries():
             try:
-                specs += expand(given)
-            except DataError as error:
+                specs += expand(given, self.notes)
+            except (DataError, Unavailable) as error:
                 skip(error)
             roots += [root] * (len(specs) - len(roots))
         ids = path_ids(specs, roots) if config.ids == "path" else shortest_ids(specs)
@@ -197,8 +197,17 @@ class Dataset:
     def layer(self, name: str) -> JoinedLayer:
         if name not in self.layers:
             hint = nearest(name, self.layers) if self.layers else "it has no matrix, so pass layer=None"
-            raise Error(f"there is no layer {short(name)}; {hint}")
+            raise Error(f"there is no layer {short(name)}; {self.why_left_out(Subject('layer', name)) or hint}")
         return self.layers[name]
+
+    def why_left_out(self, subject: Subject) -> str:
+        """What a source has noted about a layer or array that it does not serve, or ""."""
+        for member in self.members:
+            served = member.views if subject.kind == "layer" else member.source.obsm
+            for note in member.source.notes if subject.name not in served else ():
+                if note.subject in (subject, Subject(subject.kind)):
+                    return f"{member.id}: {note.text}"
+        return ""
 
     def overlaps(self, layer: str) -> dict[str, float]:
         """For each source, the share of its genes that the others have, or of theirs if they have fewer."""
@@ -217,7 +226,8 @@ class Dataset:
         """An obsm array's type, and the shape of one cell's entry."""
         arrays = {member.id: member.source.obsm[name] for member in self.members if name in member.source.obsm}
         if not arrays:
-            raise Error(f"there is no obsm {short(name)}; {nearest(name, self.obsm_names)}")
+            hint = self.why_left_out(Subject("obsm", name)) or nearest(name, self.obsm_names)
+            raise Error(f"there is no obsm {short(name)}; {hint}")
         shapes = {array.shape[1:]: source for source, array in arrays.items()}
         if len(shapes) > 1:
             found = some(f"{shape} in {source}" for shape, source in shapes.items())

@@ -2,7 +2,7 @@
 
 import pyarrow as pa
 
-from cellfeed_proto.errors import Error, some
+from cellfeed_proto.errors import Error, Unavailable, some
 from cellfeed_proto.v1 import feed_pb2 as pb
 from cellfeed_server.catalog import cautions
 from cellfeed_server.catalog.columns import common_type, is_number
@@ -61,6 +61,8 @@ def _columns(dataset: Dataset, result: pb.DescribeResponse, warnings: list[str])
                 for name in wanted:
                     try:
                         kinds[name].append(member.column(name, 0, min(member.n_cells, _PROBED_CELLS)).array.type)
+                    except Unavailable:
+                        raise
                     except Error as error:
                         warnings.append(str(error))
     for name, found in kinds.items():

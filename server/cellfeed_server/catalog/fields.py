@@ -22,6 +22,7 @@ from cellfeed_server.catalog.columns import Column
 from cellfeed_server.catalog.dataset import DETECTED, NAME, SOURCE, TOTAL, Dataset, Work
 from cellfeed_server.catalog.genes import places, repeated
 from cellfeed_server.catalog.members import as_text, text_digest
+from cellfeed_server.sources.notes import Subject
 
 _FEW_GENES = 0.2  # Two lists that share less than this probably name genes in different ways.
 
@@ -94,18 +95,25 @@ class Fields:
             )
         return wanted
 
-    def _present(self, what: str, track: Track) -> Track:
+    def _present(self, what: Subject, track: Track) -> Track:
         lacking = [number for number, segment in enumerate(track.segments) if segment.read is None and segment.n_rows]
         if lacking and self._served is not None:
             touched = set(np.unique(np.searchsorted(track.segment_starts, self._served, "right") - 1).tolist())
             lacking = [number for number in lacking if number in touched]
         if lacking:
             ids = some(self._dataset.members[number].id for number in lacking)
-            raise Error(f"{what} is missing in {ids}; filter on feed_source, or give those sources the option layer")
+            cause = f" ({why})" if (why := self._dataset.why_left_out(what)) else ""
+            raise Error(
+                f"{what.kind} {what.name!r} is missing in {ids}{cause}; "
+                "filter on feed_source, or give those sources the option layer"
+            )
         return track
 
     def _matrix(self, field: str, name: str) -> Field:
-        layer, track = self._dataset.layer(name), self._present(f"layer {name!r}", self._dataset.matrix_track(name))
+        layer, track = (
+            self._dataset.layer(name),
+            self._present(Subject("layer", name), self._dataset.matrix_track(name)),
+        )
         about = pb.Prepared.Field(name=field, dtype=layer.dtype.name, packed=carrier(layer.dtype).name)
         cut, width = layer.axis.cut(self.genes), len(self.genes)
         if cut is None:
@@ -119,7 +127,7 @@ class Fields:
     def _array(self, name: str) -> Field:
         dtype, shape = self._dataset.array_type(name)
         about = pb.Prepared.Field(name=f"obsm/{name}", dtype=dtype.name, shape=shape)
-        track = self._present(f"obsm {name!r}", self._dataset.array_track(name))
+        track = self._present(Subject("obsm", name), self._dataset.array_track(name))
         return Field(about, track, as_stored)
 
     def _column(self, name: str) -> Field:

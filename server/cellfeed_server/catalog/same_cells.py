@@ -121,7 +121,7 @@ def _confirmed(dataset: Dataset, namesakes: dict[Pair, list[Pair]], work: Work) 
 
 
 def _read(dataset: Dataset, rows: list[int], work: Work) -> dict[int, _Cell]:
-    layer, cells = dataset.layers["X"], []
+    layer, cells = dataset.layers["X"], list[_Cell]()
     for records in dataset.store.scan(dataset.matrix_track("X"), np.array(rows, np.int64), work.stop):
         indptr, columns, values = packing.unpack(records, len(layer.axis.stored), layer.dtype)
         cells += map(_Cell, np.split(columns, indptr[1:-1]), np.split(values, indptr[1:-1]))
@@ -137,6 +137,6 @@ def _alike(namesakes: list[tuple[_Cell, _Cell]], common: Array) -> bool:
         compared += bool(len(one.columns) or len(other.columns))
         telling = _TELLING_GENES <= len(one.columns) <= n_common // 2
         if len(one.columns) and np.array_equal(one.columns, other.columns):
-            agrees = telling or np.array_equal(one.values, other.values)
+            agrees = bool(telling) or np.array_equal(one.values, other.values)
             agreeing, evidence = agreeing + agrees, evidence + agrees * len(one.columns)
     return 2 * agreeing > compared and evidence >= _TELLING_VALUES

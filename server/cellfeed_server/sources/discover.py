@@ -4,11 +4,10 @@ import fnmatch
 import glob
 import os
 import zipfile
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from cellfeed_proto.errors import DataError, Error, nearest
+from cellfeed_proto.errors import DataError, nearest
 from cellfeed_server.sources.base import Source, naming
 from cellfeed_server.sources.files import PinnedFile
 from cellfeed_server.sources.folders import Folder, is_s3, open_folder
@@ -100,24 +99,6 @@ def _store_kind(folder: Folder) -> str | None:
     if "gene_annotation" in names or "cell_metadata" in names or "__group" in folder.children("assays"):
         return "cellarr"
     return None
-
-
-def source_ids(specs: list[SourceSpec]) -> list[str]:
-    """Each source's given id, or else its name with as much of its folder as makes it unique."""
-    parts = [(spec.path if is_s3(spec.path) else os.path.abspath(spec.path)).strip("/").split("/") for spec in specs]
-    depths = [1] * len(specs)
-    while True:
-        ids = [spec.id or "/".join(path[-depth:]) for spec, path, depth in zip(specs, parts, depths, strict=True)]
-        counts = Counter(ids)
-        clashing = [i for i, name in enumerate(ids) if counts[name] > 1]
-        if not clashing:
-            return ids
-        growing = [i for i in clashing if not specs[i].id and depths[i] < len(parts[i])]
-        if not growing:
-            first = specs[clashing[0]]
-            raise Error(f"{first.path}: it or its id {ids[clashing[0]]!r} is listed twice; give each entry its own id")
-        for i in growing:
-            depths[i] += 1
 
 
 @contextmanager
