@@ -26,6 +26,8 @@ def save(cells, path, store, array, lost):
         with zarr_format(2 if store == "zarr2" else 3):
             cells.write_zarr(path)
         root = zarr.open_group(path, use_consolidated=False)
+    if root[array].attrs.get("encoding-type") == "nullable-string-array":  # Names, from pandas 3.
+        array += "/values"
     values, attributes, dtype = root[array][:], dict(root[array].attrs), root[array].dtype
     del root[array]
     if store == "hdf5":
@@ -47,7 +49,7 @@ def save(cells, path, store, array, lost):
 @pytest.mark.parametrize("store", STORES)
 @pytest.mark.parametrize(("array", "lost"), [("X/indices", 2), ("X/indptr", 0), ("obs/_index", 1), ("var/_index", 1)])
 def test_a_chunk_that_cannot_be_fill_is_an_error(tmp_path, store, array, lost):
-    with pytest.raises(DataError, match=rf"{array} is missing its chunk \d+ \(entries {lost * CHUNK} to"):
+    with pytest.raises(DataError, match=rf"{array}(/values)? is missing its chunk \d+ \(entries {lost * CHUNK} to"):
         opened(save(make_cells(40), tmp_path / "a", store, array, {lost}))
 
 
