@@ -85,7 +85,7 @@ def test_mixed_formats_with_different_genes_equal_an_outer_concat(tmp_path):
     random = np.random.default_rng(0)
     parts = [make_cells(40, genes=random.permutation(names)[:2_200], seed=seed, density=0.02) for seed in range(5)]
     sources = [
-        {**write(kind, part, tmp_path / kind), "id": f"s{4 - i}"}
+        {**write(kind, part, tmp_path / str(i)), "id": f"s{4 - i}"}
         for i, (kind, part) in enumerate(zip(kinds, parts, strict=True))
     ]
     with Server(datasets={join: {"sources": sources, "join": join} for join in ("union", "intersection")}) as server:
