@@ -100,9 +100,9 @@ def test_mixed_formats_with_different_genes_equal_an_outer_concat(tmp_path):
             measured = cells.measured[batch["obs"]["feed_source"][::40]]
             np.testing.assert_array_equal(measured, [np.isin(cells.genes, part.var_names) for part in parts])
         lacking = np.arange(200) // 40 == 3
-        assert labels(cells, batch, "kind") == list(
-            expected.obs_names.map(lambda n: None if n[1] == "3" else parts[int(n[1])].obs["kind"][n])
-        )
+        assert labels(cells, batch, "kind") == [
+            None if n[1] == "3" else parts[int(n[1])].obs["kind"][n] for n in expected.obs_names
+        ]
         np.testing.assert_array_equal(batch["obs_missing"]["depth"], lacking)
         assert (
             "column 'kind' is missing in 's1'; those cells count as missing"
