@@ -83,18 +83,20 @@ def test_forked_ranks_do_not_share_their_epochs(atlas):
 
 DDP = """
 import json, sys, torch, torch.distributed as dist, cellfeed
-cells = cellfeed.RemoteDataset(sys.argv[1], batch_size=100, rows=range(1001), layout="dense")
-dist.init_process_group("gloo")
-model = torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(torch.nn.Linear(300, 2), torch.nn.BatchNorm1d(2)))
-epochs = []
-for loader in (cells, torch.utils.data.DataLoader(cells, batch_size=None, num_workers=2)):
-    epochs.append([])
-    for batch in loader:
-        model(batch["X"]).square().mean().backward()
-        epochs[-1].append(batch["index"].tolist())
-json.dump(epochs, open(f"{sys.argv[2]}/{dist.get_rank()}.json", "w"))
-dist.barrier()
-dist.destroy_process_group()
+if __name__ == "__main__":  # From Python 3.14, workers import this file.
+    cells = cellfeed.RemoteDataset(sys.argv[1], batch_size=100, rows=range(1001), layout="dense")
+    dist.init_process_group("gloo")
+    layers = torch.nn.Sequential(torch.nn.Linear(300, 2), torch.nn.BatchNorm1d(2))
+    model = torch.nn.parallel.DistributedDataParallel(layers)
+    epochs = []
+    for loader in (cells, torch.utils.data.DataLoader(cells, batch_size=None, num_workers=2)):
+        epochs.append([])
+        for batch in loader:
+            model(batch["X"]).square().mean().backward()
+            epochs[-1].append(batch["index"].tolist())
+    json.dump(epochs, open(f"{sys.argv[2]}/{dist.get_rank()}.json", "w"))
+    dist.barrier()
+    dist.destroy_process_group()
 """
 
 
