@@ -11,7 +11,7 @@ from cellfeed_proto import report
 from cellfeed_proto.errors import Error, need
 
 if TYPE_CHECKING:
-    from cellfeed_server.catalog.config import Config
+    from cellfeed_server.config.settings import Config
 
 _MANY, _FLAG = {"multiple": True}, {"is_flag": True, "default": None}
 _DATASET_OPTIONS: list[tuple[str, str, dict[str, Any]]] = [
@@ -66,7 +66,7 @@ def _configure(paths: tuple[str, ...], flags: dict[str, Any]) -> "Config":
     """The config file, if any, with the flags laid over it."""
     for module in ("h5py", "hdf5plugin", "imagecodecs", "pydantic", "uvloop", "grpc_health", "prometheus_client"):
         need(module, "server", "serving data")
-    from cellfeed_server.catalog.config import Config, DatasetConfig, ServerConfig, read_config, validated
+    from cellfeed_server.config.settings import Config, DatasetConfig, ServerConfig, read_config, validated
 
     given: dict[str, Any] = {
         name: list(value) if isinstance(value, tuple) else value
@@ -123,10 +123,10 @@ def serve(paths: tuple[str, ...], log_level: str, parent: int | None, **flags: A
 def inspect(paths: tuple[str, ...], as_json: bool, **flags: Any) -> None:
     """Say what would be served and what is wrong, with no server."""
     config = _configure(paths, flags)
-    from cellfeed_server.cache.store import Store
-    from cellfeed_server.catalog.dataset import Dataset
-    from cellfeed_server.catalog.describe import describe
+    from cellfeed_server.dataset.dataset import Dataset
+    from cellfeed_server.query.describe import describe
     from cellfeed_server.service import logs
+    from cellfeed_server.store.store import Store
 
     logs.configure("error")
     store, found, faults = Store(1 << 28, threads=1), [], []

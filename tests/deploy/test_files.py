@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from cellfeed_server.catalog.config import Config
+from cellfeed_server.config.settings import Config
 from tests.network import certificates
 from tests.support import ROOT, Server, eventually, free_port
 

@@ -13,7 +13,7 @@ import pytest
 import cellfeed
 from cellfeed._cli import cellfeed as command
 from cellfeed_proto import limits
-from cellfeed_server.catalog.config import Config
+from cellfeed_server.config.settings import Config
 from cellfeed_server.service.metrics import COUNTERS, GAUGES
 from tests.support import ROOT, Server
 

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cellfeed_proto.deal import Deal
-from cellfeed_server.service.cursor import Cursor
+from cellfeed_server.service.positions import Cursor
 
 
 def stated_sizes(n, batch, world, drop_last):

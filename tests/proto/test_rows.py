@@ -10,8 +10,8 @@ from cellfeed._stream.sparse import unpack
 from cellfeed_proto.errors import Error
 from cellfeed_proto.native import address
 from cellfeed_proto.rows import carrier
-from cellfeed_server.cache import packing
 from cellfeed_server.sources.base import Block
+from cellfeed_server.store import packing
 from cellfeed_server.synthetic import plate
 
 VALUES = {

@@ -3,10 +3,10 @@ import json
 import pytest
 
 import cellfeed
-from cellfeed_server.catalog.config import Config, read_config, read_manifest
-from cellfeed_server.catalog.ids import shortest_ids
+from cellfeed_server.config.options import SourceSpec
+from cellfeed_server.config.settings import Config, read_config, read_manifest
+from cellfeed_server.dataset.ids import shortest_ids
 from cellfeed_server.sources.discover import expand
-from cellfeed_server.sources.spec import SourceSpec
 from tests.support import Server, make_cells
 
 VERSION_1 = """

@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import cellfeed
-from cellfeed_server.catalog.columns import join
-from cellfeed_server.catalog.filters import Filter
+from cellfeed_server.dataset.columns import join
+from cellfeed_server.query.filters import Filter
 from cellfeed_server.sources.base import Values
 from tests.support import Server, flat, labels, run, whole, write_files
 

@@ -4,7 +4,7 @@ import pandas as pd
 import pytest
 
 import cellfeed
-from cellfeed_server.catalog.sheets import read_sheet, typed
+from cellfeed_server.config.sheets import read_sheet, typed
 
 
 def read(tmp_path, text):

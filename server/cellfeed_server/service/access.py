@@ -12,8 +12,8 @@ import grpc
 
 from cellfeed_proto.errors import Error, one_line
 from cellfeed_proto.text import read_text
-from cellfeed_server.catalog.config import ServerConfig
-from cellfeed_server.sources.base import naming
+from cellfeed_server.config.settings import ServerConfig
+from cellfeed_server.naming import naming
 
 TOKENS_VARIABLE = "CELLFEED_TOKENS"
 Scope = frozenset[str] | None  # Dataset names; None for all.

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from cellfeed_server.cache.memory import Memory
+from cellfeed_server.store.memory import Memory
 
 _LARGEST = 3 << 20
 _SMALLEST = 8 << 10

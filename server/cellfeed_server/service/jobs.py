@@ -11,12 +11,12 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from cellfeed_proto.v1 import feed_pb2 as pb
-from cellfeed_server.cache.hold import Care, NoRoom
-from cellfeed_server.cache.track import Tally
-from cellfeed_server.catalog.orders import span_size
-from cellfeed_server.catalog.query import Resolved
+from cellfeed_server.query.orders import span_size
+from cellfeed_server.query.resolved import Resolved
 from cellfeed_server.service.span import Span
 from cellfeed_server.service.threads import in_thread, quiet
+from cellfeed_server.store.hold import Care, NoRoom
+from cellfeed_server.store.track import Tally
 
 PATIENCE_SECONDS = 2.0
 

@@ -19,14 +19,14 @@ from cellfeed_proto import limits
 from cellfeed_proto.channel import SERVER_OPTIONS, SERVICE
 from cellfeed_proto.errors import Error
 from cellfeed_proto.report import progress
-from cellfeed_server.cache.disk import Disk
-from cellfeed_server.cache.store import Store
-from cellfeed_server.catalog.config import Config, DatasetConfig
-from cellfeed_server.catalog.dataset import Dataset
+from cellfeed_server.config.settings import Config, DatasetConfig
+from cellfeed_server.dataset.dataset import Dataset
 from cellfeed_server.service import access, host
 from cellfeed_server.service.metrics import serve_metrics
 from cellfeed_server.service.servicer import Feed, Gate
 from cellfeed_server.service.threads import in_thread
+from cellfeed_server.store.disk import Disk
+from cellfeed_server.store.store import Store
 
 log = logging.getLogger("cellfeed")
 

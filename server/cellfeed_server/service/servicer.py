@@ -14,16 +14,16 @@ from cellfeed_proto import frames
 from cellfeed_proto.channel import SERVICE
 from cellfeed_proto.errors import DataError, Denied, Error, Exhausted, NotFound, Unavailable, nearest, short, some
 from cellfeed_proto.v1 import feed_pb2 as pb
-from cellfeed_server.cache.store import Store
-from cellfeed_server.catalog import tables
-from cellfeed_server.catalog.dataset import Dataset, Work
-from cellfeed_server.catalog.describe import describe
-from cellfeed_server.catalog.query import about, resolve
+from cellfeed_server.dataset.dataset import Dataset, Work
+from cellfeed_server.query import tables
+from cellfeed_server.query.describe import describe
+from cellfeed_server.query.resolved import about, resolve
 from cellfeed_server.service.access import Tokens, bearer
 from cellfeed_server.service.metrics import Reading
 from cellfeed_server.service.stream import Retry
 from cellfeed_server.service.streams import Streams, checked
 from cellfeed_server.service.threads import beating, in_thread
+from cellfeed_server.store.store import Store
 
 log = logging.getLogger("cellfeed")
 Result = TypeVar("Result")

@@ -9,11 +9,11 @@ import pyarrow as pa
 from cellfeed_proto import frames
 from cellfeed_proto.native import Array, address
 from cellfeed_proto.v1 import feed_pb2 as pb
-from cellfeed_server.cache.held import Held
-from cellfeed_server.cache.hold import Care, NoRoom
-from cellfeed_server.cache.track import Tally, Track
-from cellfeed_server.catalog.query import Resolved
-from cellfeed_server.catalog.replicas import falls_to
+from cellfeed_server.query.replicas import falls_to
+from cellfeed_server.query.resolved import Resolved
+from cellfeed_server.store.held import Held
+from cellfeed_server.store.hold import Care, NoRoom
+from cellfeed_server.store.track import Tally, Track
 
 _LARGE = 64 << 10  # Rows of this many bytes are copied straight into the message.
 

@@ -7,13 +7,13 @@ from concurrent.futures import Executor
 from typing import Any
 
 from cellfeed_proto.v1 import feed_pb2 as pb
-from cellfeed_server.cache.held import Damaged
-from cellfeed_server.cache.hold import Care
-from cellfeed_server.service.cursor import Cursor
 from cellfeed_server.service.frame_room import Share
 from cellfeed_server.service.jobs import PATIENCE_SECONDS, Job, Slot
 from cellfeed_server.service.metrics import Traffic
+from cellfeed_server.service.positions import Cursor
 from cellfeed_server.service.threads import beating, quiet
+from cellfeed_server.store.held import Damaged
+from cellfeed_server.store.hold import Care
 
 STORAGE, CPU, SENDING = range(3)
 _FRAME_ROWS = 1 << 14

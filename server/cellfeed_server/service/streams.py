@@ -10,15 +10,15 @@ from cellfeed_proto import limits
 from cellfeed_proto.errors import DataError, Error, Exhausted
 from cellfeed_proto.report import size_text
 from cellfeed_proto.v1 import feed_pb2 as pb
-from cellfeed_server.cache.store import CORES, Store, started_pool
-from cellfeed_server.catalog.query import Resolved
-from cellfeed_server.catalog.replicas import check_part
-from cellfeed_server.service.cursor import Cursor
+from cellfeed_server.query.replicas import check_part
+from cellfeed_server.query.resolved import Resolved
+from cellfeed_server.service.epoch_check import RollCall
 from cellfeed_server.service.frame_room import FrameRoom, Share, least_room
 from cellfeed_server.service.jobs import Job
 from cellfeed_server.service.metrics import Traffic
-from cellfeed_server.service.roll_call import RollCall
+from cellfeed_server.service.positions import Cursor
 from cellfeed_server.service.stream import Stream
+from cellfeed_server.store.store import CORES, Store, started_pool
 
 log = logging.getLogger("cellfeed")
 _ADMISSION_SECONDS = 20

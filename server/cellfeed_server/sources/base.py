@@ -1,23 +1,18 @@
 """What every source offers. All of it may be called from several threads at once."""
 
-import errno
-import os
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import pyarrow as pa
 
-from cellfeed_proto.errors import DataError, Error, Unavailable, one_line
+from cellfeed_proto.errors import DataError
 from cellfeed_proto.native import Array
 from cellfeed_server.sources.notes import Notes
 from cellfeed_server.sources.tape import Tape
-
-# What a network file system or a mounted bucket gives while its server is busy or out of reach.
-_PASSING_ERRORS = {errno.EAGAIN, errno.ECONNABORTED, errno.ECONNRESET, errno.ESTALE, errno.ETIMEDOUT}
 
 
 class Meter:
@@ -174,24 +169,6 @@ def changed(how: str) -> DataError:
         f"it {how} while being served; restore it, or send the server SIGHUP to serve what is there now "
         "(write new files elsewhere, then rename them)"
     )
-
-
-@contextmanager
-def naming(source: str) -> Iterator[None]:
-    """Makes any failure an Error that names the source and holds no credential."""
-    try:
-        yield
-    except MemoryError:
-        raise DataError(f"{source}: reading it needs more memory than there is; it may be damaged") from None
-    except Exception as error:
-        if isinstance(error, OSError) and error.errno in _PASSING_ERRORS:
-            raise Unavailable(f"{source}: its storage is unavailable: {os.strerror(error.errno)}") from None
-        known = isinstance(error, Error)
-        text = str(error) if known else f"cannot be read ({one_line(error)}); check that it is whole and readable"
-        for name, secret in os.environ.items():
-            if name.startswith(("AWS_", "TILEDB_")) and ("KEY" in name or "TOKEN" in name) and len(secret) > 7:
-                text = text.replace(secret, "***")
-        raise (type(error) if known else DataError)(f"{source}: {text}") from None
 
 
 def runs(rows: Array) -> tuple[Array, Array]:

@@ -8,14 +8,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from cellfeed_proto.errors import DataError, nearest
-from cellfeed_server.sources.base import Source, naming
+from cellfeed_server.config.options import SourceSpec
+from cellfeed_server.naming import naming
+from cellfeed_server.sources.base import Source
 from cellfeed_server.sources.files import PinnedFile
 from cellfeed_server.sources.folders import Folder, is_s3, open_folder
 from cellfeed_server.sources.groups import only_anndata, split_at_file
 from cellfeed_server.sources.hdf5 import HdfFile, is_hdf5
 from cellfeed_server.sources.hdf5_formats import open_hdf5
 from cellfeed_server.sources.notes import Notes
-from cellfeed_server.sources.spec import SourceSpec
 from cellfeed_server.sources.vendors import passed_over
 
 # In a folder, a file named like this is a source even if it is damaged, so that the damage is reported.

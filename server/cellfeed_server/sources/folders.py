@@ -6,8 +6,8 @@ import zipfile
 import zlib
 
 from cellfeed_proto.errors import DataError
+from cellfeed_server.config.options import SourceOptions
 from cellfeed_server.sources.files import FileStatus, PinnedFile
-from cellfeed_server.sources.spec import SourceOptions
 
 _ZIP_HEADER = struct.Struct("<4s22xHH")  # Before each member: a signature, then the lengths of two fields that follow.
 _ZIP_ENCRYPTED = 0x1

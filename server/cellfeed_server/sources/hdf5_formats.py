@@ -4,13 +4,13 @@ from collections import Counter
 from collections.abc import Iterator
 
 from cellfeed_proto.errors import DataError, some
+from cellfeed_server.config.options import SourceOptions
 from cellfeed_server.sources.annotated import is_anndata, read_anndata
 from cellfeed_server.sources.base import Frame, Layer, Source, Stored
 from cellfeed_server.sources.groups import only_anndata
 from cellfeed_server.sources.hdf5 import HdfFile
 from cellfeed_server.sources.notes import Notes, Subject
 from cellfeed_server.sources.r_missing import watched
-from cellfeed_server.sources.spec import SourceOptions
 from cellfeed_server.sources.tenx import read_tenx, tenx_groups
 from cellfeed_server.sources.tree import Node
 from cellfeed_server.sources.tree_frames import PathFrame

@@ -10,12 +10,12 @@ import pyarrow as pa
 from cellfeed_proto.errors import DataError, nearest, need, some
 from cellfeed_proto.keyed import digest
 from cellfeed_proto.native import Array
+from cellfeed_server.config.options import SourceOptions
 from cellfeed_server.sources.base import Frame, Layer, Matrix, Meter, Source, Stored, Values, spread
 from cellfeed_server.sources.matrices import DenseMatrix, Densified
 from cellfeed_server.sources.notes import Notes, Subject
 from cellfeed_server.sources.s3 import passing_faults
 from cellfeed_server.sources.soma_gaps import SomaGaps
-from cellfeed_server.sources.spec import SourceOptions
 from cellfeed_server.sources.tiled import Entries, Ids, Snapshot, TiledDense, TiledMatrix, context_config, pin, watch
 from cellfeed_server.sources.unwritten import Rows, note_unwritten
 

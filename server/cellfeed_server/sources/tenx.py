@@ -1,12 +1,12 @@
 """10x Genomics' HDF5 matrices: v3, with its features, and v2, with a group for each genome."""
 
 from cellfeed_proto.errors import DataError, nearest, some
+from cellfeed_server.config.options import SourceOptions
 from cellfeed_server.sources.absent_chunks import check_distinct, check_sparse
 from cellfeed_server.sources.base import Frame, Layer
 from cellfeed_server.sources.matrices import CsrMatrix
 from cellfeed_server.sources.notes import Notes, Subject
 from cellfeed_server.sources.r_missing import watched
-from cellfeed_server.sources.spec import SourceOptions
 from cellfeed_server.sources.tree import Node, Opener
 from cellfeed_server.sources.tree_frames import PathFrame
 

@@ -7,11 +7,11 @@ from hypothesis import strategies as st
 from scipy import sparse
 
 from cellfeed_proto.errors import DataError
-from cellfeed_server.cache import packing
 from cellfeed_server.sources import csc
 from cellfeed_server.sources.base import TapedBlock
 from cellfeed_server.sources.hdf5 import HdfFile
 from cellfeed_server.sources.tree import to_arrow
+from cellfeed_server.store import packing
 
 CODECS = {
     "none": {},

@@ -4,10 +4,10 @@ import anndata
 import pytest
 
 import cellfeed
-from cellfeed_server.cache.store import Store
-from cellfeed_server.catalog import openers
-from cellfeed_server.catalog.members import open_member
-from cellfeed_server.sources.spec import SourceSpec
+from cellfeed_server.config.options import SourceSpec
+from cellfeed_server.dataset import openers
+from cellfeed_server.dataset.members import open_member
+from cellfeed_server.store.store import Store
 from tests.support import Server, assert_rows, labels, make_cells, whole
 
 

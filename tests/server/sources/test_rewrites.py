@@ -11,10 +11,10 @@ import pytest
 import cellfeed
 from cellfeed_proto.errors import DataError
 from cellfeed_proto.keyed import digest
-from cellfeed_server.cache.disk import Disk, record_name
-from cellfeed_server.catalog.members import open_member
+from cellfeed_server.config.options import SourceSpec
+from cellfeed_server.dataset.members import open_member
 from cellfeed_server.sources.folders import ZipFolder
-from cellfeed_server.sources.spec import SourceSpec
+from cellfeed_server.store.disk import Disk, record_name
 from tests.support import Server, assert_rows, make_cells, whole
 
 KINDS = ("a.h5ad", "b.zarr", "c.zarr.zip")

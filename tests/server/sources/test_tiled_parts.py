@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from cellfeed_server.catalog.members import open_member
-from cellfeed_server.sources.spec import SourceSpec
+from cellfeed_server.config.options import SourceSpec
+from cellfeed_server.dataset.members import open_member
 from tests.server.sources.writers import write
 from tests.support import make_cells
 

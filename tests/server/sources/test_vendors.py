@@ -4,9 +4,9 @@ import h5py
 import pytest
 
 from cellfeed_proto.errors import DataError
+from cellfeed_server.config.options import SourceSpec
 from cellfeed_server.sources.discover import expand
 from cellfeed_server.sources.notes import Notes
-from cellfeed_server.sources.spec import SourceSpec
 
 RAW, FILTERED, MOLECULES = "raw_feature_bc_matrix.h5", "filtered_feature_bc_matrix.h5", "molecule_info.h5"
 BINS = [f"binned_outputs/square_{size:03}um/" for size in (8, 2, 16)]

@@ -1,0 +1,1 @@
+"""What users write: settings, manifests and saved tables."""

@@ -1,0 +1,187 @@
+"""The server's settings: cellfeed.toml, manifests and flags, all checked by the same models."""
+
+import json
+import os
+import re
+import tomllib
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, ByteSize, Field, ValidationError
+
+from cellfeed_proto.errors import Error, nearest, short
+from cellfeed_proto.text import read_text
+from cellfeed_server.config.options import SourceOptions, SourceSpec, Strict, listed
+from cellfeed_server.config.sheets import plain_header, read_sheet
+from cellfeed_server.naming import naming
+
+FORMAT = 1
+Model = TypeVar("Model", bound=BaseModel)
+Paths = Annotated[list[str], BeforeValidator(listed)]
+_PATH_KEYS = {
+    "path",
+    "paths",
+    "manifest",
+    "obs_file",
+    "cache_dir",
+    "token_file",
+    "tls_cert",
+    "tls_key",
+    "tls_client_ca",
+}
+
+
+class Entry(NamedTuple):
+    """A path as it was given, which may hold many sources."""
+
+    spec: SourceSpec
+    root: str  # Where `ids = "path"` counts from.
+
+
+class DatasetConfig(SourceOptions):
+    """Source options given here are the defaults for every source."""
+
+    paths: Paths = []
+    manifest: str | None = None
+    sources: list[SourceSpec] = []
+    join: Literal["union", "intersection"] = "union"
+    obs_file: Paths = []
+    obs_key: str | None = None
+    skip_bad: bool = False
+    ids: Literal["name", "path"] = "name"
+
+    def entries(self) -> list[Entry]:
+        entries = []
+        for path in self.paths:
+            is_manifest = path.lower().endswith((".csv", ".tsv", ".json")) and os.path.isfile(path)
+            entries += _listed_in(path) if is_manifest else [Entry(validated(SourceSpec, {"path": path}, "PATH"), path)]
+        entries += _listed_in(self.manifest) if self.manifest else []
+        entries += [Entry(spec, spec.path) for spec in self.sources]
+        shared = {name: getattr(self, name) for name in self.model_fields_set & set(SourceOptions.model_fields)}
+        return [
+            Entry(spec.model_copy(update={k: v for k, v in shared.items() if k not in spec.model_fields_set}), root)
+            for spec, root in entries
+        ]
+
+
+def _listed_in(manifest: str) -> list[Entry]:
+    return [Entry(spec, os.path.dirname(os.path.abspath(manifest))) for spec in read_manifest(manifest)]
+
+
+class ServerConfig(Strict):
+    listen: str = "127.0.0.1:50051"
+    memory: ByteSize | None = Field(default=None, ge=1 << 20)
+    cache_dir: str | None = None
+    cache_size: ByteSize | None = None
+    threads: int | None = Field(default=None, ge=1, le=256)
+    metrics: str | None = None
+    health: str | None = None
+    token_file: str | None = None
+    tls_cert: str | None = None
+    tls_key: str | None = None
+    tls_client_ca: str | None = None
+    no_auth: bool = False
+    drain: float = Field(default=5.0, ge=0, le=86_400)
+
+
+class Config(Strict):
+    version: int = FORMAT
+    server: ServerConfig = ServerConfig()
+    datasets: dict[str, DatasetConfig] = {}
+
+
+def validated(model: type[Model], data: Any, where: str) -> Model:
+    try:
+        return model.model_validate(data)
+    except ValidationError as error:
+        problems = error.errors()
+        problem = next((item for item in problems if item["type"] == "extra_forbidden"), problems[0])
+    location = [str(part) for part in problem["loc"]]
+    name = ".".join(location)
+    if problem["type"] == "extra_forbidden":
+        owner: Any = model
+        for part in location[:-1]:
+            owner = {"server": ServerConfig, "datasets": DatasetConfig, "sources": SourceSpec}.get(part, owner)
+        if owner is Config and location[-1] in ServerConfig.model_fields:
+            raise Error(f"{where}: the key {name!r} belongs under [server]")
+        raise Error(f"{where}: unknown key {name!r}; {nearest(location[-1], owner.model_fields)}")
+    if problem["type"] == "missing":
+        raise Error(f"{where}: {name!r} is missing; every source needs one")
+    hint = "; give a size of 1MiB or more, such as 8GiB" if location[-1:] in (["memory"], ["cache_size"]) else ""
+    shown = (
+        ""
+        if "tiledb_config" in location or isinstance(problem["input"], dict | list)
+        else f" = {short(problem['input'])}"
+    )
+    raise Error(f"{where}: {name or 'the entry'}{shown} is wrong: {problem['msg'].lower()}{hint}")
+
+
+def _anchored(data: Any, folder: str, is_path: bool = False) -> Any:
+    """Takes the paths in a file as relative to that file."""
+    if isinstance(data, dict):
+        return {key: _anchored(value, folder, key in _PATH_KEYS) for key, value in data.items()}
+    if isinstance(data, list):
+        return [_anchored(value, folder, is_path) for value in data]
+    if is_path and isinstance(data, str) and data and "://" not in data:
+        return os.path.join(folder, os.path.expanduser(data))
+    return data
+
+
+def read_config(path: str) -> dict[str, Any]:
+    """A config file's checked contents, still as plain data so that flags can be laid over them."""
+    with naming(path):
+        try:
+            data = tomllib.loads(read_text(path))
+        except tomllib.TOMLDecodeError as error:
+            raise Error(f"it is not valid TOML: {error}") from None
+        if str(data.get("version", FORMAT)) != str(FORMAT):
+            raise Error(f"it has version {short(data['version'])}, and this cellfeed reads {FORMAT}; upgrade cellfeed")
+    data = _anchored(data, os.path.dirname(os.path.abspath(path)))
+    validated(Config, data, path)
+    return data
+
+
+def read_manifest(path: str) -> list[SourceSpec]:
+    with naming(path):
+        entries = _json_entries(path) if path.lower().endswith(".json") else _sheet_entries(path)
+        if not entries:
+            raise Error("it lists no sources; add a row for each")
+    specs = []
+    for number, entry in enumerate(entries, 1):
+        entry = {"path": entry} if isinstance(entry, str) else entry
+        if isinstance(entry, dict) and isinstance(entry.get("options"), dict):
+            entry = {**entry.pop("options"), **entry}
+        anchored = _anchored(entry, os.path.dirname(os.path.abspath(path)))
+        specs.append(validated(SourceSpec, anchored, f"{path}, entry {number}"))
+    return specs
+
+
+def _json_entries(path: str) -> list[Any]:
+    try:
+        data = json.loads(read_text(path))
+    except ValueError as error:
+        raise Error(f"it is not valid JSON: {error}") from None
+    entries = data["sources"] if isinstance(data, dict) and set(data) == {"sources"} else data
+    if not isinstance(entries, list):
+        raise Error('it is not a list; write [{"path": ..., "id": ...}, ...]')
+    return entries
+
+
+def _sheet_entries(path: str) -> list[Any]:
+    table, _ = read_sheet(path)
+    names = [plain_header(name) for name in table.column_names]
+    if "path" not in names or len(set(names)) < len(names):
+        raise Error(f"its first line, {short(table.column_names)}, must be a header with one column 'path'")
+    entries: list[dict[str, Any]] = []
+    for row in table.rename_columns(names).to_pylist():
+        entry = {name: value for name, value in row.items() if value}
+        for name in entry.keys() & {"feature_types", "numeric"}:
+            entry[name] = re.split(r"\s*[|,;]\s*", entry[name])
+        for name in entry.keys() & {"options", "tiledb_config"}:
+            try:
+                entry[name] = json.loads(entry[name])
+            except ValueError:
+                raise Error(
+                    f'entry {len(entries) + 1}: {name} is not a JSON object; write {{"key": "value"}}'
+                ) from None
+        entries.append(entry)
+    return entries

@@ -1,0 +1,56 @@
+"""Sources' ids. Splits by cell, fingerprints and `feed_source` rest on them."""
+
+import glob
+import operator
+import os
+from collections import Counter
+from itertools import takewhile
+
+from cellfeed_proto.errors import Error
+from cellfeed_server.config.options import SourceSpec
+
+
+def _parts(path: str) -> list[str]:
+    local = path.removeprefix("file://")
+    return (path if "://" in local else os.path.abspath(os.path.expanduser(local))).strip("/").split("/")
+
+
+def shortest_ids(specs: list[SourceSpec]) -> list[str]:
+    """Each source's given id, or else its name with as much of its folder as makes it unique."""
+    parts, depths = [_parts(spec.path) for spec in specs], [1] * len(specs)
+    while True:
+        ids = [spec.id or "/".join(path[-depth:]) for spec, path, depth in zip(specs, parts, depths, strict=True)]
+        clashing = _clashing(ids)
+        if not clashing:
+            return ids
+        growing = [i for i in clashing if not specs[i].id and depths[i] < len(parts[i])]
+        if not growing:
+            first = specs[clashing[0]]
+            raise Error(f"{first.path}: it or its id {ids[clashing[0]]!r} is listed twice; give each entry its own id")
+        for i in growing:
+            depths[i] += 1
+
+
+def path_ids(specs: list[SourceSpec], given: list[str]) -> list[str]:
+    """Each source's given id, or else its path from the PATH or the manifest's folder that it was found under."""
+    ids = [spec.id or _path_from(root, spec.path) for spec, root in zip(specs, given, strict=True)]
+    if clashing := _clashing(ids):
+        raise Error(
+            f"{specs[clashing[0]].path}: with ids = 'path', it and another source both have the id "
+            f"{ids[clashing[0]]!r}; give a PATH that holds both, or give each its own id"
+        )
+    return ids
+
+
+def _path_from(root: str, path: str) -> str:
+    """A glob starts at its first pattern. A source that is the PATH itself has its name."""
+    parts, base = _parts(path), _parts(root)
+    if parts[: len(base)] != base:
+        base = list(takewhile(lambda part: not glob.has_magic(part), base))
+    shared = len(list(takewhile(bool, map(operator.eq, base, parts[:-1]))))
+    return "/".join(parts[shared:])
+
+
+def _clashing(ids: list[str]) -> list[int]:
+    counts = Counter(ids)
+    return [place for place, name in enumerate(ids) if counts[name] > 1]

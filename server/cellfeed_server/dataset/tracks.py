@@ -1,0 +1,96 @@
+"""A dataset's matrices, arrays and texts, as tracks for the cache."""
+
+import math
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from cellfeed_proto.native import Array
+from cellfeed_proto.rows import carrier
+from cellfeed_server.dataset.genes import Axis
+from cellfeed_server.dataset.members import Member, as_text
+from cellfeed_server.store import packing
+from cellfeed_server.store.packing import Records
+from cellfeed_server.store.track import Segment
+
+_TEXT_ROWS = 4096
+_TEXT_BYTES = 256 << 10
+
+
+def text_size(members: list[Member], name: str | None) -> float:
+    """A text's mean size, from the middles of a few sources."""
+    holders = [member for member in members if member.n_cells and (name is None or name in member.source.obs.columns)]
+    sizes = [0.0]
+    for member in holders[:: max(1, len(holders) // 8)]:
+        middle = member.n_cells // 2
+        texts = as_text(member.column(name, middle, min(middle + 32, member.n_cells)).array)
+        sizes.append(pc.mean(pc.binary_length(texts)).as_py() or 0)
+    return max(sizes) + 1
+
+
+def matrix_segment(member: Member, layer: str, axis: Axis, dtype: np.dtype[Any]) -> Segment:
+    if layer not in member.views:
+        return Segment(member.n_cells, None)
+    matrix, _, genes, sample = member.views[layer]
+    taped = matrix.taped and matrix.dtype == carrier(dtype)  # Widening to the dataset's type takes a whole block.
+
+    def read(rows: Array) -> Records:
+        with member.reading(), matrix.reading(rows) if taped else nullcontext(matrix.read(rows)) as block:
+            mapping = axis.mapping(genes, matrix.shape[1])
+            return packing.pack(block, matrix.shape[1], mapping, len(axis.stored), dtype)
+
+    def prepare() -> None:
+        with member.reading():
+            matrix.prepare()
+
+    file = member.cache_file("matrix", layer, genes.digest, axis.digest, str(dtype))
+    sizes = sample.row_bytes, sample.row_entries, matrix.chunk_rows
+    return Segment(member.n_cells, read, file, *sizes, matrix.aligned, prepare, taped)
+
+
+def array_segment(member: Member, name: str, dtype: np.dtype[Any]) -> Segment:
+    """A record is one cell's entry, in C order."""
+    if name not in member.source.obsm:
+        return Segment(member.n_cells, None)
+    array = member.source.obsm[name]
+    entries = math.prod(array.shape[1:])
+
+    def read(rows: Array) -> Records:
+        with member.reading():
+            data = array.take(rows).astype(dtype, copy=False) if entries else np.empty(0, dtype)
+        return Records(np.arange(len(rows) + 1) * entries * dtype.itemsize, data.reshape(-1).view(np.uint8))
+
+    file = member.cache_file("obsm", name, str(dtype))
+    return Segment(
+        member.n_cells, read, file, entries * dtype.itemsize, entries, max(1, min(array.chunk, member.n_cells))
+    )
+
+
+def text_segment(member: Member, name: str | None, row_bytes: float) -> Segment:
+    """A record is empty for a missing value, and else one byte and the text. None stands for the cells' names."""
+    chunk = int(min(_TEXT_ROWS, _TEXT_BYTES / row_bytes + 1))
+    get: Callable[[int, int], pa.Array] = (
+        (lambda start, stop: as_text(member.column(name, start, stop).array))
+        if name is None or name in member.source.obs.columns
+        else (lambda start, stop: pa.nulls(stop - start, pa.large_string()))
+    )
+
+    def read(rows: Array) -> Records:
+        parts = np.split(rows, np.flatnonzero(np.diff(rows // chunk)) + 1)
+        texts = pa.concat_arrays([get(int(part[0]), int(part[-1]) + 1).take(part - part[0]) for part in parts])
+        mark, nothing = pa.scalar("+", pa.large_string()), pa.scalar("", pa.large_string())
+        _, offsets, data = pc.binary_join_element_wise(mark, texts, nothing).fill_null("").buffers()
+        return Records(np.frombuffer(offsets, np.int64, len(rows) + 1), np.frombuffer(data or b"", np.uint8))
+
+    return Segment(member.n_cells, read, member.cache_file("text", repr(name)), row_bytes, row_bytes, chunk)
+
+
+def texts_of(records: Records) -> pa.Array:
+    n, buffers = len(records.offsets) - 1, [None, pa.py_buffer(records.offsets), pa.py_buffer(records.data)]
+    present = pa.array(np.diff(records.offsets) > 0)
+    texts = pc.utf8_replace_slice(pa.Array.from_buffers(pa.large_string(), n, buffers), 0, 1, "")
+    return pc.if_else(present, texts, pa.scalar(None, pa.large_string()))

@@ -1,0 +1,1 @@
+"""Queries, resolved against a dataset: filters, splits, groups, fields and warnings."""

@@ -1,0 +1,162 @@
+"""What a model could silently suffer from. Every warning that a trainer gets about its data is chosen here.
+
+A query is warned only of what it touches: the sources of its cells, and the layers, columns and arrays that it uses.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from cellfeed_proto.errors import some
+from cellfeed_proto.native import Array
+from cellfeed_proto.v1 import feed_pb2 as pb
+from cellfeed_server.dataset.dataset import SOURCE, Dataset, Work
+from cellfeed_server.dataset.genes import repeated
+from cellfeed_server.dataset.members import Member
+from cellfeed_server.dataset.same_cells import pairs_with_the_same_cells
+from cellfeed_server.query.filters import Filter
+from cellfeed_server.sources.notes import CELLS, MATRIX, Subject
+
+_LOW_OVERLAP = 0.5
+_LARGEST_LOG = 20  # Even log2 of a million stays below it, and few samples of counts do.
+
+
+@dataclass(frozen=True)
+class Reach:
+    """What a query touches."""
+
+    rows: Array | None  # In any order; None for all.
+    members: list[Member]  # The sources of those rows.
+    layers: list[str]
+    obsm: list[str]
+    columns: list[str]  # Those read for the rows.
+    filters: list[Filter]  # Their columns are read in every source.
+    rests_on_ids: bool = False
+
+    @classmethod
+    def of(cls, dataset: Dataset, query: pb.Query, rows: Array | None) -> "Reach":
+        order, split = query.order, query.selection.split
+        filters = [Filter(text) for text in (query.selection.where, order.grouped.controls.where) if text.strip()]
+        columns = [*query.obs, *query.labels, *query.text, *order.weighted.by, *order.grouped.by]
+        columns += [*order.grouped.controls.match, *filter(None, (order.weighted.column, split.by))]
+        layers = [query.layer, *query.layers] if query.HasField("layer") else []
+        rests_on_ids = query.selection.HasField("split") and split.by in ("", SOURCE)
+        return cls(rows, dataset.members_with(rows), layers, list(query.obsm), columns, filters, rests_on_ids)
+
+
+def warnings_for(dataset: Dataset, reach: Reach, work: Work) -> list[str]:
+    found = noted(dataset, reach)
+    for layer in reach.layers:
+        found += about_layer(dataset, layer, reach.members)
+    found += [*_absent_columns(dataset, reach), *about_same_cells(dataset, reach.members, work)]
+    if reach.rests_on_ids and (grown := [member.id for member in reach.members if member.id in dataset.ids_that_grew]):
+        found.append(
+            f"this split rests on the ids {some(grown, 3)}, which grew to tell sources of one name apart, so cells "
+            "change parts as such sources come and go; serve with ids = 'path', or give each source an id"
+        )
+    return list(dict.fromkeys(found))
+
+
+def noted(dataset: Dataset, reach: Reach) -> list[str]:
+    """The notes that the query touches. Sources that have the same note share one warning."""
+    filtered = {Subject("column", name) for one in reach.filters for name in one.columns}
+    asked = {CELLS, *filtered, *(Subject("column", name) for name in reach.columns)}
+    asked |= {Subject("obsm", name) for name in reach.obsm}
+    selected, holders = set(reach.members), dict[str, list[str]]()
+    for member in (member for member in dataset.members if len(member.source.notes)):
+        touched = asked | _matrix_subjects(member, reach.layers) if member in selected else filtered
+        for note in member.source.notes:
+            if note.subject in touched:
+                holders.setdefault(note.text, []).append(member.id)
+    own = [note.text for note in dataset.notes if note.subject in asked]
+    return own + [f"{some(dict.fromkeys(ids), 3)}: {text}" for text, ids in holders.items()]
+
+
+def about_var(dataset: Dataset, layer: str) -> list[str]:
+    notes = ((member.id, note) for member in dataset.layers[layer].holders for note in member.source.notes)
+    return [f"{source!r}: {note.text}" for source, note in notes if note.subject and note.subject.kind == "var"]
+
+
+def _matrix_subjects(member: Member, layers: list[str]) -> set[Subject]:
+    """A served layer stands for every name that its matrix is stored under."""
+    matrices = [member.views[name].matrix for name in layers if name in member.views]
+    stored = {Subject("layer", name) for name, layer in member.source.layers.items() if layer.matrix in matrices}
+    return stored | {MATRIX, Subject("var", member.spec.gene_key or "_index")} if layers else set()
+
+
+def about_layer(dataset: Dataset, layer: str, members: list[Member]) -> Iterator[str]:
+    """What is wrong with joining these sources' matrices."""
+    axis, views = dataset.layers[layer].axis, {m.id: m.views[layer] for m in members if layer in m.views}
+    counts, others = (
+        [source for source, view in views.items() if view.sample.counts is kind] for kind in (True, False)
+    )
+    if counts and others:
+        yield (
+            f"layer {layer!r} mixes counts ({some(counts, 3)}) with normalised values ({some(others, 3)}); "
+            "point each source at its counts with the option layer"
+        )
+    lists = {view.genes.digest: view.genes.names for view in views.values()}
+    positional = {mark for mark, names in lists.items() if _are_positions(names)}
+    if len(numbered := [source for source, view in views.items() if view.genes.digest in positional]) > 1:
+        yield (
+            f"in layer {layer!r}, the genes of {some(numbered, 3)} have only numbers, so they are joined by position; "
+            "unless all list the same genes in the same order, name them with gene_key"
+        )
+    if not axis.identical:
+        overlaps = dataset.overlaps(layer) if len(lists) > 1 else {}
+        if low := [source for source in views if overlaps.get(source, 1) < _LOW_OVERLAP]:
+            yield (
+                f"in layer {layer!r}, {some(low, 3)} have few genes in common with the other sources; "
+                "if they name genes differently, set gene_key for each"
+            )
+        if twice := sorted({name for names in lists.values() for name in repeated(names)}):
+            yield f"layer {layer!r} has several columns named {some(twice)}; each name's are summed"
+
+
+def _are_positions(names: pa.Array) -> bool:
+    """Entrez ids are numbers too, but run far past the number of genes."""
+    if not len(names) or not names[0].as_py().isdecimal():
+        return False
+    whole = pc.all(pc.match_substring_regex(names, r"^\d{1,18}$")).as_py()
+    return whole and pc.max(names.cast(pa.int64())).as_py() <= 2 * len(names)
+
+
+def _absent_columns(dataset: Dataset, reach: Reach) -> Iterator[str]:
+    """A filter that names the sources, or tests for None, has seen to the cells that lack its columns."""
+    unguarded = (one.columns - one.asks_for_missing for one in reach.filters if SOURCE not in one.columns)
+    everywhere = sorted(set().union(*unguarded))
+    for name in dict.fromkeys([*everywhere, *reach.columns]):
+        members, rows = (dataset.members, None) if name in everywhere else (reach.members, reach.rows)
+        if name in dataset.annotations:
+            if unlisted := dataset.annotations[name].unlisted(rows):
+                yield f"{dataset.annotations[name].name}: {unlisted:,} cells have no row, and count as missing"
+        elif name in dataset.column_names:
+            yield from about_absent_column(name, members)
+
+
+def about_absent_column(name: str, members: list[Member]) -> Iterator[str]:
+    if lacking := [member.id for member in members if member.n_cells and name not in member.source.obs.columns]:
+        yield f"column {name!r} is missing in {some(lacking, 3)}; those cells count as missing"
+
+
+def about_same_cells(dataset: Dataset, members: list[Member], work: Work) -> Iterator[str]:
+    if len(members) > 1:
+        ids = {member.id for member in members}
+        if pairs := [pair for pair in pairs_with_the_same_cells(dataset, work) if ids.issuperset(pair)]:
+            more = f", as do {len(pairs) - 1:,} more pairs of sources" * (len(pairs) > 1)
+            yield (
+                f"{pairs[0][0]!r} and {pairs[0][1]!r} hold the same cells{more}, so those come twice and can fall on "
+                "both sides of a split; serve only one of them"
+            )
+
+
+def judge_values(members: list[Member], layer: str, prepared: pb.Prepared) -> None:
+    """Tells the client which sources do not suit steps that are meant for counts."""
+    for member in (member for member in members if layer in member.views):
+        sample = member.views[layer].sample
+        if sample.least < 0:
+            prepared.negative_sources.append(member.id)
+        elif sample.counts is False and 0 < sample.most < _LARGEST_LOG:
+            prepared.logged_sources.append(member.id)

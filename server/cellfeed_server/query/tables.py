@@ -1,0 +1,132 @@
+"""Whole-dataset work on request: obs, var, gene statistics, and warming the cache."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import pyarrow as pa
+
+from cellfeed_proto.errors import Error
+from cellfeed_proto.native import Array, kernel
+from cellfeed_proto.v1 import feed_pb2 as pb
+from cellfeed_server.dataset import columns, tracks
+from cellfeed_server.dataset.dataset import NAME, Dataset, Work
+from cellfeed_server.dataset.genes import places
+from cellfeed_server.query import cautions
+from cellfeed_server.query.fields import Fields
+from cellfeed_server.query.replicas import check_part, falls_to
+from cellfeed_server.query.resolved import layer_of
+from cellfeed_server.query.selection import select
+from cellfeed_server.store import packing
+
+_PIECE = 1 << 15
+
+
+def warnings(dataset: Dataset, request: pb.FetchRequest, work: Work) -> list[str]:
+    """For a table that has been made."""
+    query, layer = pb.Query(), layer_of(request.query)
+    query.CopyFrom(request.query)
+    if request.table == pb.FetchRequest.OBS:
+        query.ClearField("layer")
+        query.obs.extend([] if query.obs else dataset.column_names)
+    else:
+        query.layer = layer = layer or "X"
+    if request.table == pb.FetchRequest.VAR:
+        return cautions.about_var(dataset, query.layer)
+    selection = select(dataset, query.selection, layer, work)
+    reach = cautions.Reach.of(dataset, query, selection.sorted)
+    return [*selection.warnings, *cautions.warnings_for(dataset, reach, work)]
+
+
+def obs(dataset: Dataset, query: pb.Query, work: Work) -> Iterator[pa.Table]:
+    """The selected cells in ascending order, with their row numbers as `feed_index`."""
+    layer = layer_of(query)
+    rows = select(dataset, query.selection, layer, work).rows()
+    names = list(dict.fromkeys(query.obs)) or [NAME, *dataset.column_names]
+    held = {name: dataset.column(name, layer, work) for name in names if name != NAME}
+    pieces: Iterator[tuple[int, pa.Array | None]] = ((_PIECE, None) for _ in range(0, len(rows), _PIECE))
+    if NAME in names:
+        texts = map(tracks.texts_of, dataset.store.scan(dataset.text_track(NAME), rows, work.stop))
+        pieces = ((len(text), text) for text in texts)
+    done = 0
+    for size, text in pieces:
+        part = rows[done : done + size]
+        data = {name: text if name == NAME else held[name].decoded(part) for name in names}
+        work.advance(done := done + len(part), len(rows))
+        yield pa.table({"feed_index": part.astype(np.int64), **data})
+
+
+def var(dataset: Dataset, query: pb.Query, work: Work) -> Iterator[pa.Table]:
+    """A row for each gene, named in `feed_gene`. Its values come from the first source that has the gene."""
+    layer = dataset.layer(layer_of(query) or "X")
+    views = {member.views[layer.name].genes.digest: member for member in reversed(layer.holders)}
+    members = [member for member in layer.holders if member in views.values()]
+    data = {"feed_gene": layer.axis.names}
+    for name in dict.fromkeys(name for member in members for name in member.views[layer.name].var.columns):
+        pieces, rows, first = [], np.full(len(layer.axis.names), -1), 0
+        for member in members:
+            _, frame, genes, _ = member.views[layer.name]
+            if name in frame.columns:
+                work.advance(0, 0)
+                with member.reading():
+                    pieces.append(frame.read(name, 0, frame.length))
+                found = np.arange(len(rows)) if layer.axis.identical else places(layer.axis.names, genes.names)
+                stored = found if genes.kept is None else genes.kept[found]
+                rows = np.where((rows < 0) & (found >= 0), first + stored, rows)
+                first += frame.length
+        data[name] = columns.join(name, [*pieces, *([1] if (rows < 0).any() else [])]).decoded(rows)
+    yield pa.table(data)
+
+
+def gene_stats(dataset: Dataset, query: pb.Query, work: Work) -> Iterator[pa.Table]:
+    """The variance divides by n - 1, as scanpy's does. A gene that a source lacks is zero there."""
+    layer = dataset.layer(layer_of(query) or "X")
+    selection = select(dataset, query.selection, layer.name, work)
+    fields = Fields(dataset, query, layer.name, selection.sorted, work)
+    n, width, cut, done = len(selection), len(fields.genes), layer.axis.cut(fields.genes), 0
+    moments = np.zeros((width, 4))
+    for records in dataset.store.scan(dataset.matrix_track(layer.name), selection.sorted, work.stop):
+        records = records if cut is None else packing.recut(records, cut, width, layer.dtype)
+        _accumulate(*packing.unpack(records, width, layer.dtype)[1:], moments)
+        work.advance(done := done + len(records.offsets) - 1, n)
+    detected, shift, first, second = moments.T
+    with np.errstate(invalid="ignore", divide="ignore"):
+        nonzero_mean = shift + first / np.maximum(detected, 1)
+        scatter = second - first**2 / np.maximum(detected, 1) + nonzero_mean**2 * detected * (n - detected) / n
+        variance = scatter / np.float64(n - 1)
+    mean = nonzero_mean * detected / n
+    yield pa.table({"gene": fields.genes, "mean": mean, "variance": variance, "detected": detected.astype(np.int64)})
+
+
+@kernel
+def _accumulate(genes: Array, values: Array, moments: Array) -> None:
+    """Sums are taken about each gene's first value, so that a large mean does not swamp a small variance."""
+    for i in range(len(genes)):
+        gene = genes[i]
+        if moments[gene, 0] == 0:
+            moments[gene, 1] = values[i]
+        offset = values[i] - moments[gene, 1]
+        moments[gene, 0] += 1
+        moments[gene, 2] += offset
+        moments[gene, 3] += offset * offset
+
+
+def warm(dataset: Dataset, query: pb.Query, part: pb.StreamRequest.Part, work: Work) -> int:
+    """Reads the selection into the cache, and returns the cells whose every field is then there."""
+    layer, store = layer_of(query), dataset.store
+    selection = select(dataset, query.selection, layer, work)
+    fields = Fields(dataset, query, layer, selection.sorted, work).fields
+    wanted = list(dict.fromkeys(field.track for field in fields if field.track is not None))
+    if not wanted:
+        raise Error("nothing that was asked for is cached; name a layer")
+    check_part(part)
+    dataset.check()
+    rows, done = selection.rows(), 0
+    rows = rows[falls_to(part, wanted, dataset.n_cells, rows)] if part.count > 1 else rows
+    work.advance(0, len(rows))
+    for track in wanted:
+        with store.using(track):
+            for records in store.scan(track, rows, work.stop):
+                work.advance((done := done + len(records.offsets) - 1) // len(wanted), len(rows))
+            store.save(track, np.flatnonzero(np.diff(np.searchsorted(rows, track.page_starts))), work.stop)
+    slabs = [rows[start : start + (1 << 20)] for start in range(0, len(rows), 1 << 20)]
+    return min(sum(store.cached(track, slab) for slab in slabs) for track in wanted)

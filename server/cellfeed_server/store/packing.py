@@ -1,0 +1,254 @@
+"""Turns a source's rows into packed rows, and packed rows into sums or other columns."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cellfeed_proto import rows
+from cellfeed_proto.errors import DataError
+from cellfeed_proto.native import Array, Pointer, address, as_element, at, kernel, ptr, start_of, trailing_zeros
+from cellfeed_proto.rows import HALVES, PLAIN, SMALL, TABLE, Section, count, decode, sections
+from cellfeed_server.sources import tape
+from cellfeed_server.sources.base import Block, TapedBlock
+from cellfeed_server.sources.matrices import as_carrier
+from cellfeed_server.store.encoder import MAX_HEADER, encode, encode_scratch
+
+_SAME = np.empty(0, np.int32)
+_BAD_INDEX, _OVERFLOW = -1, -2
+
+
+class Records(NamedTuple):
+    """Record i is `data[offsets[i]:offsets[i + 1]]`."""
+
+    offsets: Array
+    data: Array
+
+
+def pack(block: Block | TapedBlock, n_columns: int, mapping: Array | None, width: int, dtype: Any) -> Records:
+    """Packs rows with sorted columns, repeats summed and zeros dropped.
+
+    `mapping` gives each of the `n_columns` its place among `width`, or -1 to leave it out.
+    """
+    if isinstance(block, Block):
+        values = as_carrier(block.data, dtype)
+        indices = block.indices if block.indices.dtype == np.int32 else block.indices.astype(np.int64, copy=False)
+        if block.indptr[-1] != len(indices) or len(indices) != len(values) or np.diff(block.indptr).min(initial=0) < 0:
+            raise DataError("its row offsets do not match its values; it is corrupt")
+        block = TapedBlock(block.indptr[:-1], block.indptr[1:], tape.in_memory(indices), tape.in_memory(values))
+    sizes, kind = block.stops - block.starts, block.data.buffer.dtype
+    capacity = int(sizes.sum()) * (4 + kind.itemsize) + MAX_HEADER * len(sizes)
+    out = Records(np.empty(len(sizes) + 1, np.int64), np.empty(capacity, np.uint8))
+    room = _room(int(sizes.max(initial=0)), width, kind)
+    fault = _pack(*block, n_columns, _SAME if mapping is None else mapping, *room, *out)
+    if fault == _BAD_INDEX:
+        raise DataError(f"a gene index lies outside its {n_columns:,} genes; it is corrupt, so write it again")
+    if fault == _OVERFLOW:
+        raise DataError(f"repeated genes sum to more than {kind} holds; store the values in a wider type")
+    if fault:
+        raise DataError(tape.FAULTS[fault])
+    return out
+
+
+class Unpacked(NamedTuple):
+    indptr: Array
+    columns: Array
+    values: Array
+
+
+def _counts(records: Records) -> tuple[Array, Array, Array]:
+    addresses, sizes = address(records.data) + records.offsets[:-1], np.diff(records.offsets)
+    indptr = np.empty(len(sizes) + 1, np.int64)
+    if not rows.count_rows(addresses, sizes, indptr):
+        raise DataError("a cached row is malformed; restart the server")
+    return addresses, sizes, indptr
+
+
+def unpack(records: Records, width: int, dtype: Any) -> Unpacked:
+    addresses, sizes, indptr = _counts(records)
+    columns, values = np.empty(indptr[-1], np.int32), np.empty(indptr[-1], rows.carrier(dtype))
+    if not _decode_rows(addresses, sizes, values, width, indptr, columns, values):
+        raise DataError("a cached row is malformed; restart the server")
+    return Unpacked(indptr, columns, values)
+
+
+def detected(records: Records) -> Array:
+    return np.diff(_counts(records)[2])
+
+
+def totals(records: Records, dtype: Any) -> Array:
+    """Each row's sum, in float64."""
+    addresses, sizes, _ = _counts(records)
+    sums = np.empty(len(sizes))
+    _sum_rows(addresses, sizes, np.empty(0, rows.carrier(dtype)), sums)
+    return sums
+
+
+def recut(records: Records, mapping: Array, width: int, dtype: Any) -> Records:
+    """Packed rows on other columns. `mapping` is as for `pack`."""
+    addresses, sizes, indptr = _counts(records)
+    kind, n, longest = rows.carrier(dtype), len(sizes), int(np.diff(indptr).max(initial=0))
+    capacity = min(int(indptr[-1]), n * width) * (4 + kind.itemsize) + MAX_HEADER * n
+    out = Records(np.empty(n + 1, np.int64), np.empty(capacity, np.uint8))
+    if _recut(addresses, sizes, mapping, *_room(longest, width, kind), *out):
+        raise DataError(f"repeated genes sum to more than {kind} holds; store the values in a wider type")
+    return out
+
+
+def _room(longest: int, width: int, dtype: Any) -> tuple[Array, Array, Array, Array, Array]:
+    """Working memory: one row's columns and values, a dense row with a bit for each entry, and the encoder's."""
+    row = np.empty(longest + 1, np.int32), np.empty(longest + 1, dtype)
+    return *row, np.empty(width, dtype), np.zeros(width // 64 + 1, np.uint64), encode_scratch(longest)
+
+
+@kernel
+def _decode_rows(
+    addresses: Array, sizes: Array, like: Array, width: int, indptr: Array, columns: Array, values: Array
+) -> bool:
+    for row in range(len(addresses)):
+        start = indptr[row]
+        if sizes[row] and not decode(addresses[row], sizes[row], like, width, ptr(columns, start), ptr(values, start)):
+            return False
+    return True
+
+
+@kernel
+def _sum_values(section: Section, n: int, like: Array) -> float:
+    form, where, extras = section
+    octets, half, small, total = at(where, np.uint8), (n + 1) // 2, np.int64(0), 0.0
+    if form == HALVES:
+        halves, patches = np.int32(0), at(where + half, np.uint16)
+        for i in range(half):
+            halves = np.int32(halves + np.uint8((octets[i] & 15) + (octets[i] >> 4)))
+        for i in range(extras):
+            place = np.int64(patches[2 * i])
+            replaced = np.int64(octets[place % half]) >> 4 * (place // half) & 15
+            small += np.int64(patches[2 * i + 1]) - replaced
+        small += halves
+    elif form == SMALL:
+        for i in range(n):
+            small += np.int64(octets[i])
+        for i in range(extras):
+            total += at(where + n + 4 * extras, like)[i]
+    elif form == TABLE:
+        for i in range(n):
+            total += at(where + n, like)[octets[i]]
+    elif form == PLAIN:
+        for i in range(n):
+            total += at(where, like)[i]
+    return total + small
+
+
+@kernel
+def _sum_rows(addresses: Array, sizes: Array, like: Array, sums: Array) -> None:
+    """Without unpacking. The rows must be as the encoder wrote them."""
+    for row in range(len(addresses)):
+        sums[row] = 0
+        if sizes[row]:
+            n, _, values = sections(addresses[row], sizes[row], like.itemsize, rows.MAX_WIDTH)
+            sums[row] = _sum_values(values, n, like)
+
+
+@kernel
+def _is_tidy(columns: Pointer, values: Pointer, n: int) -> bool:
+    untidy = n > 0 and (columns[0] < 0 or values[0] == 0)
+    for i in range(1, n):
+        untidy |= (columns[i] <= columns[i - 1]) | (values[i] == as_element(0, values))
+    return not untidy
+
+
+@kernel
+def _remap(columns: Pointer, values: Pointer, n: int, mapping: Pointer, out: Pointer) -> int:
+    """Maps `columns` in place and copies the values that are kept to `out`, which may be `values`."""
+    kept = 0
+    for i in range(n):
+        column = mapping[columns[i]]
+        columns[kept], out[kept] = column, values[i]
+        kept += column >= 0
+    return kept
+
+
+@kernel
+def _tidy(columns: Pointer, values: Pointer, n: int, dense: Pointer, seen: Pointer, out: Pointer) -> int:
+    """Sorts, sums repeats and drops zeros, by way of a dense row. `seen` is all zero before and after."""
+    low, high, overflow = 1 << 40, -1, False
+    for i in range(n):
+        column = columns[i]
+        word, bit = column >> 6, np.uint64(1) << np.uint64(column & 63)
+        low, high = min(low, word), max(high, word)
+        if seen[word] & bit:
+            total = dense[column] + values[i]
+            dense[column] = total
+            overflow |= dense[column] != total and total == total
+        else:
+            seen[word] |= bit
+            dense[column] = values[i]
+    kept = 0
+    for word in range(low, high + 1):
+        bits, seen[word] = seen[word], 0
+        while bits:
+            place = word * 64 + np.int64(trailing_zeros(bits))
+            bits &= bits - np.uint64(1)
+            columns[kept], out[kept] = place, dense[place]
+            kept += dense[place] != 0
+    return _OVERFLOW if overflow else kept
+
+
+@kernel
+def _pack(
+    starts: Array, stops: Array, indices: tape.Tape, data: tape.Tape, n_columns: int, mapping: Array,
+    row_columns: Array, row_values: Array, dense: Array, seen: Array, scratch: Array, offsets: Array, out: Array,
+) -> int:  # fmt: skip
+    base, columns, own = start_of(out), ptr(row_columns, 0), ptr(row_values, 0)
+    limit, item = indices.buffer.dtype.type(n_columns), data.buffer.itemsize
+    offsets[0] = last = 0
+    for row in range(len(starts)):
+        n = stops[row] - starts[row]
+        if not n:
+            offsets[row + 1] = offsets[row]
+            continue
+        last = max(last, row)  # Of the rows that follow this one in storage.
+        while last + 1 < len(starts) and starts[last + 1] == stops[last]:
+            last += 1
+        first_index = tape.wind(indices, starts[row], stops[row], stops[last])
+        first_value = tape.wind(data, starts[row], stops[row], stops[last])
+        if min(first_index, first_value) < 0:
+            return min(first_index, first_value)
+        stored, values = ptr(indices.buffer, first_index), ptr(data.buffer, first_value)
+        where, work = base + offsets[row], start_of(scratch)
+        if not len(mapping) and stored[n - 1] < limit and _is_tidy(stored, values, n):
+            offsets[row + 1] = encode(stored, values, n, item, where, work) - base
+            continue
+        outside = False
+        for i in range(n):
+            columns[i] = stored[i]
+            outside |= (stored[i] < 0) | (stored[i] >= limit)
+        if outside:
+            return _BAD_INDEX
+        if len(mapping):
+            n, values = _remap(columns, values, n, ptr(mapping, 0), own), own
+        if not _is_tidy(columns, values, n):
+            n, values = _tidy(columns, values, n, ptr(dense, 0), ptr(seen, 0), own), own
+            if n < 0:
+                return n
+        offsets[row + 1] = encode(columns, values, n, item, where, work) - base
+    return 0
+
+
+@kernel
+def _recut(
+    addresses: Array, sizes: Array, mapping: Array,
+    row_columns: Array, row_values: Array, dense: Array, seen: Array, scratch: Array, offsets: Array, out: Array,
+) -> int:  # fmt: skip
+    base, columns, values = start_of(out), ptr(row_columns, 0), ptr(row_values, 0)
+    offsets[0] = 0
+    for row in range(len(sizes)):
+        n = count(addresses[row], sizes[row])
+        if n and not decode(addresses[row], sizes[row], row_values, len(mapping), columns, values):
+            return _BAD_INDEX
+        n = _remap(columns, values, n, ptr(mapping, 0), values)
+        if not _is_tidy(columns, values, n):
+            n = _tidy(columns, values, n, ptr(dense, 0), ptr(seen, 0), values)
+            if n < 0:
+                return n
+        offsets[row + 1] = encode(columns, values, n, dense.itemsize, base + offsets[row], start_of(scratch)) - base
+    return 0
