@@ -11,7 +11,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Table
 from rich.text import Text
 
-from cellfeed_proto.errors import some
+from cellfeed_proto.errors import size_text, some
 
 
 class Advance(Protocol):
@@ -27,14 +27,6 @@ def plain(value: Any) -> Any:
     return (
         {key: plain(item) for key, item in sorted(value.items())} if hasattr(value, "items") else [*map(plain, value)]
     )
-
-
-def size_text(size: float) -> str:
-    for unit in ("B", "KiB", "MiB", "GiB"):
-        if size < 1024:
-            return f"{size:.4g} {unit}"
-        size /= 1024
-    return f"{size:.4g} TiB"
 
 
 def literal(value: object) -> Text:

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cellfeed_proto.deal import Deal
-from cellfeed_server.service.positions import Cursor
+from cellfeed_server.service.positions import DuePositions
 
 
 def stated_sizes(n, batch, world, drop_last):
@@ -46,7 +46,7 @@ def test_dealing_follows_the_stated_rule_and_resumes_to_the_same_batches(n, star
 def test_the_server_walks_exactly_a_workers_batches(n, batch, world, workers, most, skip):
     deal = Deal(n, 0, batch, world)
     steps = range(workers - 1, deal.steps, workers)
-    cursor, walked = Cursor(deal.runs(world - 1, steps)), []
+    cursor, walked = DuePositions(deal.runs(world - 1, steps)), []
     position = cursor.first(skip)
     while position is not None:
         walked += cursor.take(position, (position // 16 + 1) * 16, most).tolist()

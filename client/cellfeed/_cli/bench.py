@@ -10,6 +10,7 @@ from cellfeed._cli.common import cells, ordered, remote
 from cellfeed._connection import Connection
 from cellfeed._options import Order
 from cellfeed_proto import report
+from cellfeed_proto.errors import size_text
 
 _ADVICE = {
     "storage": "The server is reading its sources. Run `cellfeed warm`, with a cache that can hold them.",
@@ -56,7 +57,7 @@ def bench(
         report.show_json(found)
     else:
         report.show(
-            f"{found['cells_per_second']:,.0f} cells/s, {report.size_text(found['bytes_per_second'])}/s on the wire, "
+            f"{found['cells_per_second']:,.0f} cells/s, {size_text(found['bytes_per_second'])}/s on the wire, "
             f"first batch after {first:.2f} s",
             f"limit: {found['limit']}. {found['advice']}",
         )

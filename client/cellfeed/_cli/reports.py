@@ -11,7 +11,7 @@ from cellfeed._cli.common import cells, remote
 from cellfeed._client import Client
 from cellfeed._connection import Connection, Endpoint, endpoints
 from cellfeed_proto import report
-from cellfeed_proto.report import size_text
+from cellfeed_proto.errors import size_text
 from cellfeed_proto.v1 import feed_pb2 as pb
 
 

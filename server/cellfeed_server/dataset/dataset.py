@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -235,15 +236,16 @@ class Dataset:
             raise Error(f"obsm {name!r} has several shapes ({found}); serve those sources as separate datasets")
         return np.result_type(*{array.dtype for array in arrays.values()}), next(iter(shapes))
 
-    def _track(self, key: tuple[str, str], segment: Callable[[Member], Segment]) -> Track:
+    def _track(self, key: tuple[str, str], segment: Callable[[Member], Segment], **options: Any) -> Track:
         with self._lock:
             if key not in self.tracks:
-                self.tracks[key] = Track([segment(member) for member in self.members], self.tally)
+                self.tracks[key] = Track([segment(member) for member in self.members], self.tally, **options)
             return self.tracks[key]
 
     def matrix_track(self, name: str) -> Track:
         layer = self.layer(name)
-        return self._track(("layer", name), lambda member: tracks.matrix_segment(member, name, layer.axis, layer.dtype))
+        segment = partial(tracks.matrix_segment, layer=name, axis=layer.axis, dtype=layer.dtype)
+        return self._track(("layer", name), segment, sum_rows=partial(packing.totals, dtype=layer.dtype))
 
     def array_track(self, name: str) -> Track:
         dtype, _ = self.array_type(name)
@@ -298,12 +300,12 @@ class Dataset:
         return Column(np.repeat(codes, np.diff(self.starts)), pa.array(list(order), pa.large_string()))
 
     def _row_sums(self, name: str, layer: str, work: Work) -> Column:
-        joined, track, done = self.layer(layer), self.matrix_track(layer), 0
+        track, done = self.matrix_track(layer), 0
         present = np.repeat([layer in member.views for member in self.members], np.diff(self.starts))
         rows = None if present.all() else np.flatnonzero(present)
         values: Array = np.full(self.n_cells, np.nan) if name == TOTAL else np.zeros(self.n_cells, np.int64)
-        for records in self.store.scan(track, rows, work.stop):
-            part = packing.totals(records, joined.dtype) if name == TOTAL else packing.detected(records)
+        for records in self.store.scan(track, rows, work.stop, with_totals=name == TOTAL):
+            part = packing.detected(records) if records.totals is None else records.totals
             values[slice(done, done + len(part)) if rows is None else rows[done : done + len(part)]] = part
             work.advance(done := done + len(part), self.n_cells)
         return Column(values, mask=None if rows is None or name == TOTAL else ~present)

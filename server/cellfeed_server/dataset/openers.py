@@ -26,7 +26,7 @@ def open_members(specs: list[SourceSpec], ids: list[str], store: Store) -> Gener
     """In order. Close the iterator to end the helpers."""
     # Fewer samples from each of many sources keep start-up short.
     runs = min(max(32 // max(len(specs), 1), FEWEST_RUNS), MOST_RUNS)
-    jobs, disk, affordable = list(zip(specs, ids, strict=True)), store.disk, 1 + store.memory.limit // _BUDGET_A_HELPER
+    jobs, disk, affordable = list(zip(specs, ids, strict=True)), store.disk, 1 + store.budget.limit // _BUDGET_A_HELPER
     count = min(CORES, store.threads, affordable, _MOST_PROCESSES, len(specs) // FILES_A_PROCESS)
     count = count if count > 1 and all(os.path.isfile(spec.path) for spec in specs) else 1
     if disk is not None:

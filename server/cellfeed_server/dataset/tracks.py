@@ -14,7 +14,7 @@ from cellfeed_proto.rows import carrier
 from cellfeed_server.dataset.genes import Axis
 from cellfeed_server.dataset.members import Member, as_text
 from cellfeed_server.store import packing
-from cellfeed_server.store.packing import Records
+from cellfeed_server.store.records import Records
 from cellfeed_server.store.track import Segment
 
 _TEXT_ROWS = 4096

@@ -6,10 +6,20 @@ order and the seed. Saved states rely on these sequences, which tests pin.
 
 from cellfeed_proto.native import Array
 
+_USUAL_WINDOW, _SMALLEST_WINDOW = 16_384, 1_024
+
 
 class Plan:
     length: int  # Positions in an epoch.
     window: int | None = None  # Aligned stretches of this many positions are cheapest to read together.
+
+    @property
+    def window_rows(self) -> int:
+        """The positions that a stream reads together: whole windows, and enough of them to be worth a read."""
+        rows = self.window or _USUAL_WINDOW
+        while rows < _SMALLEST_WINDOW:
+            rows *= 2
+        return min(rows, self.length)
 
     def rows(self, epoch: int, start: int, stop: int) -> Array:
         """int64 [1, stop - start], or [2, stop - start] with each cell's control in the second row."""

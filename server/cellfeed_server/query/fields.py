@@ -21,7 +21,7 @@ from cellfeed_server.dataset.genes import places, repeated
 from cellfeed_server.dataset.members import as_text, text_digest
 from cellfeed_server.sources.notes import Subject
 from cellfeed_server.store import packing
-from cellfeed_server.store.packing import Records
+from cellfeed_server.store.records import Records
 from cellfeed_server.store.track import Track
 
 _FEW_GENES = 0.2  # Two lists that share less than this probably name genes in different ways.
@@ -45,7 +45,16 @@ class _TextForm(NamedTuple):
 
 
 def as_stored(records: Records) -> pa.Array:
-    return frames.records(*records)
+    return frames.records(records.offsets, records.data)
+
+
+def totals(records: Records) -> pa.Array:
+    assert records.totals is not None
+    return frames.numbers(records.totals)
+
+
+def _detected(records: Records) -> pa.Array:
+    return frames.numbers(packing.detected(records))
 
 
 class Fields:
@@ -122,7 +131,7 @@ class Fields:
             raise Error(f"layer {name!r} has none of the genes of {self._layer!r}; give them one gene_key")
         if summed := repeated(layer.axis.stored.filter(cut >= 0)):
             self.warnings.append(f"layer {name!r} has several columns named {some(summed)}; each name's are summed")
-        return Field(about, track, lambda records: frames.records(*packing.recut(records, cut, width, layer.dtype)))
+        return Field(about, track, lambda records: as_stored(packing.recut(records, cut, width, layer.dtype)))
 
     def _array(self, name: str) -> Field:
         dtype, shape = self._dataset.array_type(name)
@@ -133,12 +142,8 @@ class Fields:
     def _column(self, name: str) -> Field:
         about = pb.Prepared.Field(name=f"obs/{name}")
         if name in (TOTAL, DETECTED) and self._layer is not None:
-            dtype = self._dataset.layer(self._layer).dtype
-            compute: Callable[[Records], Array] = (
-                partial(packing.totals, dtype=dtype) if name == TOTAL else packing.detected
-            )
             about.dtype = "float64" if name == TOTAL else "int64"
-            return Field(about, self._dataset.matrix_track(self._layer), lambda records: pa.array(compute(records)))
+            return Field(about, self._dataset.matrix_track(self._layer), totals if name == TOTAL else _detected)
         return self._held(about, self._dataset.column(name, self._layer, self._work))
 
     def _labels(self, name: str) -> Field:

@@ -1,6 +1,5 @@
 """From the order that a query names to a plan, by way of the columns it samples on."""
 
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -168,10 +167,3 @@ class Planner:
                 "or leave them out with missing='drop'"
             )
         return rows[matched], pools, pool_of[matched]
-
-
-def span_size(plan: Plan) -> int:
-    """The positions that a stream reads together: whole windows, and enough of them to be worth a read."""
-    if plan.window is None:
-        return 16_384
-    return plan.window << max(0, math.ceil(math.log2(1024 / plan.window)))

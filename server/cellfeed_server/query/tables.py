@@ -127,6 +127,6 @@ def warm(dataset: Dataset, query: pb.Query, part: pb.StreamRequest.Part, work: W
         with store.using(track):
             for records in store.scan(track, rows, work.stop):
                 work.advance((done := done + len(records.offsets) - 1) // len(wanted), len(rows))
-            store.save(track, np.flatnonzero(np.diff(np.searchsorted(rows, track.page_starts))), work.stop)
+            store.save(track, track.pages_holding(rows), work.stop)
     slabs = [rows[start : start + (1 << 20)] for start in range(0, len(rows), 1 << 20)]
     return min(sum(store.cached(track, slab) for slab in slabs) for track in wanted)

@@ -1,1 +1,1 @@
-"""The gRPC service. All state here belongs to the event loop; whatever blocks runs in a thread."""
+"""The gRPC service. Each call runs on a thread of its own; the event loop only keeps house."""

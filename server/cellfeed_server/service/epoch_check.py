@@ -1,5 +1,6 @@
 """Notices ranks of one job that start on different epochs, which would repeat some cells and miss others."""
 
+import threading
 import time
 from collections import OrderedDict
 from collections.abc import Hashable
@@ -17,12 +18,17 @@ class _Seen(NamedTuple):
     when: float
 
 
-class RollCall:
+class EpochCheck:
     def __init__(self) -> None:
+        self._lock = threading.Lock()
         self._jobs: OrderedDict[Hashable, dict[int, _Seen]] = OrderedDict()
 
     def arrive(self, job: Hashable, trainer: pb.StreamRequest.Trainer, epoch: int) -> str:
-        """Records the start of a rank's pass, and returns a warning or ""."""
+        """Records the start of a rank's pass, and returns a warning or "". Any thread may call."""
+        with self._lock:
+            return self._record(job, trainer, epoch)
+
+    def _record(self, job: Hashable, trainer: pb.StreamRequest.Trainer, epoch: int) -> str:
         ranks = self._jobs[job] = self._jobs.pop(job, {})
         if len(self._jobs) > _MOST_JOBS:
             self._jobs.popitem(last=False)

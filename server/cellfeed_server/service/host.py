@@ -8,8 +8,11 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
+from cellfeed_server.store.store import CORES
+
 _LIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _ARENA_MAX = -1, -3, -8
+_CORES_A_HEAP = 2  # Threads queue at a single heap, and each further one keeps freed memory of its own.
 
 
 def default_memory() -> int:
@@ -37,7 +40,11 @@ def default_cache_size(folder: str) -> int:
 def tune_allocator() -> None:
     """Keeps freed buffers for reuse. Handing them back costs a page fault for every 4 KiB of every frame."""
     if _LIBC is not None:
-        for setting, value in ((_MMAP_THRESHOLD, 32 << 20), (_TRIM_THRESHOLD, 64 << 20), (_ARENA_MAX, 1)):
+        for setting, value in (
+            (_MMAP_THRESHOLD, 32 << 20),
+            (_TRIM_THRESHOLD, 64 << 20),
+            (_ARENA_MAX, max(CORES // _CORES_A_HEAP, 1)),
+        ):
             _LIBC.mallopt(setting, value)
 
 

@@ -1,7 +1,6 @@
 """The server's counters, for Status and for Prometheus."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
 
 from prometheus_client import CollectorRegistry, ProcessCollector, start_http_server
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -33,13 +32,6 @@ GAUGES = {
     "disk_cache_bytes": "Size of the disk cache",
     "disk_cache_limit_bytes": "Limit of the disk cache",
 }
-
-
-@dataclass
-class Traffic:
-    cells: int = 0
-    bytes: int = 0
-    seconds: list[float] = field(default_factory=lambda: [0.0, 0.0, 0.0])
 
 
 class _Readings(Collector):

@@ -10,7 +10,7 @@ from cellfeed_proto.native import Array
 from cellfeed_proto.v1 import feed_pb2 as pb
 
 
-class Cursor:
+class DuePositions:
     def __init__(self, runs: Sequence[pb.StreamRequest.Run]) -> None:
         limits.within("the number of runs", len(runs), limits.RUNS)
         self._runs = [(run.start, run.size, run.stride if run.count > 1 else run.size, run.count) for run in runs]

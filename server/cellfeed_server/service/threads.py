@@ -1,9 +1,8 @@
-"""Blocking work, awaited from the event loop."""
+"""A thread for each call and each piece of long work, and waiting with heartbeats."""
 
-import asyncio
 import threading
-from collections.abc import Awaitable, Callable
-from concurrent.futures import Future
+from collections.abc import Callable, Generator
+from concurrent.futures import Executor, Future, wait
 from typing import Any, TypeVar
 
 from cellfeed_proto.channel import HEARTBEAT_SECONDS
@@ -11,31 +10,35 @@ from cellfeed_proto.channel import HEARTBEAT_SECONDS
 Result = TypeVar("Result")
 
 
-def in_thread(function: Callable[[], Result]) -> "asyncio.Future[Result]":
-    """Runs long work in a thread of its own, so that it never queues behind another caller's."""
-    future: Future[Result] = Future()
-    future.set_running_or_notify_cancel()
+class ThreadPerTask(Executor):
+    """No task queues behind another. The standard pool would keep its busiest moment's threads for good."""
 
-    def run() -> None:
-        try:
-            future.set_result(function())
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, name="work", daemon=True).start()
-    return quiet(asyncio.wrap_future(future))
+    def submit(self, function: Callable[..., Result], /, *arguments: Any, **keywords: Any) -> "Future[Result]":
+        future: Future[Result] = Future()
+        future.set_running_or_notify_cancel()
+        # Only the list holds the future, so that a failure's traceback makes no cycle with it.
+        threading.Thread(target=_run, args=([future], function, arguments, keywords), name="task", daemon=True).start()
+        return future
 
 
-def quiet(future: "asyncio.Future[Result]") -> "asyncio.Future[Result]":
-    """Keeps a failure out of the log when whoever waited for it has gone."""
-    future.add_done_callback(lambda done: done.cancelled() or done.exception())
-    return future
+def _run(future: "list[Future[Any]]", function: Callable[..., Any], arguments: Any, keywords: Any) -> None:
+    try:
+        result = function(*arguments, **keywords)
+    except BaseException as error:
+        future.pop().set_exception(error)
+    else:
+        future.pop().set_result(result)
 
 
-async def beating(future: "asyncio.Future[Result]", beat: Callable[[], Awaitable[Any]]) -> Result:
-    """Waits for a future, with a heartbeat. Cancelling the wait leaves the future alone."""
-    while not future.done():
-        done, _ = await asyncio.wait([future], timeout=HEARTBEAT_SECONDS)
-        if not done:
-            await beat()
-    return future.result()
+THREADS = ThreadPerTask()
+
+
+def with_heartbeats(work: Callable[[], Result], heartbeat: Callable[[], bytes]) -> Generator[bytes, None, Result]:
+    """Runs `work` in another thread, and yields a heartbeat each second until it is done."""
+    future = THREADS.submit(work)
+    try:
+        while wait([future], HEARTBEAT_SECONDS).not_done:
+            yield heartbeat()
+        return future.result()
+    finally:
+        del future  # It holds any failure, whose traceback holds this frame.

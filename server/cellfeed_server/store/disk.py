@@ -1,13 +1,15 @@
 """The disk cache: a folder that outlives the server and may be shared with others on the host.
 
-Nothing here raises for a fault of the folder's. Reads are checked, so writes need no journal: a writer takes room
-under a lock, then writes records, then their entries, and whatever a crash leaves fails its checksum.
+Nothing here raises for a fault of the folder's. Reads are checked, so writes need no journal: a writer appends
+records, then writes their entries, and whatever a crash leaves fails its checksum. Servers share the size limit through
+a counter file, from which each leases room a large piece at a time.
 """
 
 import fcntl
 import json
 import logging
 import os
+import threading
 import time
 import weakref
 from collections import Counter
@@ -20,15 +22,16 @@ import numpy as np
 from cellfeed_proto.errors import one_line
 from cellfeed_proto.keyed import digest
 from cellfeed_proto.native import Array, address
-from cellfeed_server.sources.base import offsets_of
+from cellfeed_server.sources.base import offsets_of, runs
 from cellfeed_server.store import disk_rows
 from cellfeed_server.store.disk_rows import ENTRY, HEADER, Files
-from cellfeed_server.store.packing import Records
+from cellfeed_server.store.records import Records
 from cellfeed_server.store.track import Track
 
 log = logging.getLogger("cellfeed")
 _PAUSE_SECONDS = 30.0
 _IN_USE_SECONDS = 60.0
+_LEASE_SHARE, _LARGEST_LEASE = 1 / 64, 256 << 20
 _LONGEST_READ = 1 << 30
 _RECORD = "place-record"
 
@@ -46,7 +49,8 @@ def record_name(place: str) -> str:
 class Disk:
     def __init__(self, folder: str, limit: int) -> None:
         self.folder, self.limit = os.path.join(os.path.abspath(folder), f"v{disk_rows.FORMAT}"), limit
-        self.used = 0
+        self._counted = 0  # By all servers, leases included, when the counter was last read.
+        self._leased, self._lease_lock = 0, threading.Lock()
         self.faults = 0
         self._versions: set[str] = set()
         self._paused_until = self._swept_at = self._touched_at = -float("inf")
@@ -57,6 +61,10 @@ class Disk:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Disk, (os.path.dirname(self.folder), self.limit)
+
+    @property
+    def used(self) -> int:
+        return self._counted - self._leased
 
     @property
     def paused(self) -> bool:
@@ -73,8 +81,8 @@ class Disk:
             self._paused_until = time.monotonic() + _PAUSE_SECONDS
 
     @contextmanager
-    def _ledger(self) -> Iterator[None]:
-        """Loads `used` from the count that all servers share, and stores it again, under their lock."""
+    def _counter(self) -> Iterator[None]:
+        """Loads the count that all servers share, and stores it again, under their lock."""
         os.makedirs(self.folder, mode=0o700, exist_ok=True)
         descriptor = os.open(os.path.join(self.folder, "ledger"), os.O_RDWR | os.O_CREAT, 0o666)
         try:
@@ -89,9 +97,11 @@ class Disk:
                     time.sleep(0.0005)
             stored = os.pread(descriptor, 16, 0)
             sound = len(stored) == 16 and stored[:8] == stored[8:]
-            self.used = int.from_bytes(stored[:8], "little") if sound else sum(s.st_size for _, s in self._listing())
+            self._counted = (
+                int.from_bytes(stored[:8], "little") if sound else sum(s.st_size for _, s in self._listing())
+            )
             yield
-            os.pwrite(descriptor, self.used.to_bytes(8, "little") * 2, 0)
+            os.pwrite(descriptor, self._counted.to_bytes(8, "little") * 2, 0)
         finally:
             os.close(descriptor)
 
@@ -101,16 +111,16 @@ class Disk:
 
     def _sweep(self, remove: Callable[[str, os.stat_result, int], bool]) -> None:
         """Recounts, then offers each file for removal, the longest unused first."""
-        with self._ledger():
+        with self._lease_lock, self._counter():
             files = sorted(self._listing(), key=lambda file: file[1].st_mtime)
-            self.used = sum(status.st_size for _, status in files)
+            self._counted, self._leased = sum(status.st_size for _, status in files), 0
             self._versions = {name.rpartition("-")[0] for name, _ in files}
             left = Counter(name.partition("-")[0] for name, _ in files)
             for name, status in sorted(files, key=lambda file: file[0].endswith(_RECORD)):
                 place = name.partition("-")[0]
                 if (left[place] == 1 or not name.endswith(_RECORD)) and remove(name, status, self.used):
                     os.unlink(os.path.join(self.folder, name))
-                    self.used -= status.st_size
+                    self._counted -= status.st_size
                     left[place] -= 1
 
     def recount(self) -> None:
@@ -169,6 +179,17 @@ class Disk:
         entries[entries["size"] > (1 << 20) + 1000 * track.total_bytes // max(track.n_rows, 1)] = 0
         return entries
 
+    def look_up_for_reading(self, track: Track, rows: Array) -> Array:
+        """`look_up`, and the system starts to read the rows."""
+        return self.look_up(track, rows, prefetch=True)
+
+    def look_up_verified(self, track: Track, rows: Array) -> Array:
+        """`look_up`, where a row that fails its checksum is absent."""
+        entries = self.look_up_for_reading(track, rows)
+        found, scratch = np.flatnonzero(entries["offset"]), np.empty(int(entries["size"].max()), np.uint8)
+        entries[found[~self.read_into(track, rows[found], entries[found], np.full(len(found), address(scratch)))]] = 0
+        return entries
+
     def read_into(self, track: Track, rows: Array, entries: Array, targets: Array) -> Array:
         """Reads ascending rows to their addresses. True for each one that is sound."""
         good = np.empty(len(rows), np.bool_)
@@ -187,35 +208,47 @@ class Disk:
             Records(offsets, data) if self.read_into(track, rows, entries, address(data) + offsets[:-1]).all() else None
         )
 
-    def write(self, track: Track, segment: int, first_row: int, records: Records) -> None:
-        """Stores consecutive rows if there is room. `first_row` is numbered as in the dataset."""
-        row, (offsets, data) = first_row - int(track.segment_starts[segment]), records
-        body, entries = data[offsets[0] : offsets[-1]], np.empty(len(offsets) - 1, ENTRY)
-        file_key, start = self.files(track).keys[segment], disk_rows.data_start(track.segments[segment].n_rows)
-        with self._tolerant(), self._extended(track.segments[segment].file, start, len(body)) as (descriptor, place):
-            if descriptor >= 0:
-                disk_rows.describe(file_key, row, offsets, data, place, entries)
-                _write(descriptor, HEADER, 0)
-                _write(descriptor, body.data, place)
-                _write(descriptor, entries.tobytes(), disk_rows.data_start(row))
+    def write(self, track: Track, segment: int, rows: Array, records: Records) -> None:
+        """Stores ascending rows of one segment, numbered as in the dataset, if there is room."""
+        offsets, rows = records.offsets, rows - track.segment_starts[segment]
+        body, entries = records.data[offsets[0] : offsets[-1]], np.empty(len(rows), ENTRY)
+        path, file_key = os.path.join(self.folder, track.segments[segment].file), self.files(track).keys[segment]
+        with self._tolerant():
+            if self._start_file(path, disk_rows.data_start(track.segments[segment].n_rows)) and self._take_room(
+                len(body)
+            ):
+                disk_rows.describe(file_key, rows, offsets, records.data, _append(path, body.data), entries)
+                with _opened(path, 0) as descriptor:
+                    _write(descriptor, HEADER, 0)
+                    done = 0
+                    for first, end in zip(*(edges.tolist() for edges in runs(rows)), strict=True):
+                        _write(descriptor, entries[done : done + end - first].tobytes(), disk_rows.data_start(first))
+                        done += end - first
 
-    @contextmanager
-    def _extended(self, name: str, least: int, size: int) -> Iterator[tuple[int, int]]:
-        """Adds `size` bytes to a file, at `least` or later. Gives a descriptor (-1 if full) and their offset."""
-        path, descriptor, place = os.path.join(self.folder, name), -1, 0
-        try:
-            if not self.paused and self.used + size <= self.limit:
-                with self._ledger():
-                    length = os.path.getsize(path) if os.path.exists(path) else 0
-                    place = max(length, least)
-                    if self.used + place + size - length <= self.limit:
-                        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT, 0o666)
-                        os.ftruncate(descriptor, place + size)
-                        self.used += place + size - length
-            yield descriptor, place
-        finally:
-            if descriptor >= 0:
-                os.close(descriptor)
+    def _start_file(self, path: str, data_start: int) -> bool:
+        """Makes a file long enough for its entries, once. False if there is no room."""
+        if _length(path) >= data_start:
+            return True
+        if not self._take_room(data_start - _length(path)):
+            return False
+        with self._lease_lock, self._counter(), _opened(path, os.O_CREAT) as descriptor:
+            if os.fstat(descriptor).st_size < data_start:
+                os.ftruncate(descriptor, data_start)
+        return True
+
+    def _take_room(self, size: int) -> bool:
+        if self.paused or self.used + size > self.limit:
+            return False
+        with self._lease_lock:
+            if self._leased < size:
+                with self._counter():
+                    lease = max(size - self._leased, min(int(self.limit * _LEASE_SHARE), _LARGEST_LEASE))
+                    lease = max(min(lease, self.limit - self._counted), 0)
+                    self._counted, self._leased = self._counted + lease, self._leased + lease
+            if self._leased < size:
+                return False
+            self._leased -= size
+            return True
 
     def recall(self, name: str) -> Any:
         """A small JSON value, or None if it is absent or damaged."""
@@ -232,9 +265,34 @@ class Disk:
         stored = f"{digest(name, text)} {text}".encode()
         with suppress(OSError):
             os.unlink(os.path.join(self.folder, name))
-        with self._tolerant(), self._extended(name, 0, len(stored)) as (descriptor, place):
-            if descriptor >= 0 and place == 0:
-                _write(descriptor, stored, 0)
+        with self._tolerant():
+            if self._take_room(len(stored)):
+                with _opened(os.path.join(self.folder, name), os.O_CREAT) as descriptor:
+                    _write(descriptor, stored, 0)
+
+
+@contextmanager
+def _opened(path: str, flags: int) -> Iterator[int]:
+    descriptor = os.open(path, os.O_WRONLY | flags, 0o666)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+def _length(path: str) -> int:
+    try:
+        return os.stat(path).st_size
+    except FileNotFoundError:
+        return 0
+
+
+def _append(path: str, data: memoryview) -> int:
+    """Gives the offset at which the data begins. The system keeps appends by several writers apart."""
+    with _opened(path, os.O_APPEND) as descriptor:
+        if os.write(descriptor, data) != len(data):
+            raise OSError("the disk is full")
+        return os.lseek(descriptor, 0, os.SEEK_CUR if len(data) else os.SEEK_END) - len(data)
 
 
 def _write(descriptor: int, data: bytes | memoryview, offset: int) -> None:

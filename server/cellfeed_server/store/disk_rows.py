@@ -46,12 +46,12 @@ def _checksum(file_key: np.uint64, row: int, where: int, size: int) -> np.uint32
 
 
 @kernel
-def describe(file_key: np.uint64, first_row: int, offsets: Array, data: Array, place: int, entries: Array) -> None:
-    """Fills the entries for records that will be written at `place`."""
+def describe(file_key: np.uint64, rows: Array, offsets: Array, data: Array, place: int, entries: Array) -> None:
+    """Fills the entries for records that are written at `place`."""
     for i in range(len(entries)):
         size = offsets[i + 1] - offsets[i]
         entries[i]["offset"], entries[i]["size"] = place + offsets[i] - offsets[0], size
-        entries[i]["checksum"] = _checksum(file_key, first_row + i, start_of(data) + offsets[i], size)
+        entries[i]["checksum"] = _checksum(file_key, rows[i], start_of(data) + offsets[i], size)
 
 
 @kernel

@@ -12,16 +12,10 @@ from cellfeed_server.sources import tape
 from cellfeed_server.sources.base import Block, TapedBlock
 from cellfeed_server.sources.matrices import as_carrier
 from cellfeed_server.store.encoder import MAX_HEADER, encode, encode_scratch
+from cellfeed_server.store.records import Records
 
 _SAME = np.empty(0, np.int32)
 _BAD_INDEX, _OVERFLOW = -1, -2
-
-
-class Records(NamedTuple):
-    """Record i is `data[offsets[i]:offsets[i + 1]]`."""
-
-    offsets: Array
-    data: Array
 
 
 def pack(block: Block | TapedBlock, n_columns: int, mapping: Array | None, width: int, dtype: Any) -> Records:
@@ -39,7 +33,7 @@ def pack(block: Block | TapedBlock, n_columns: int, mapping: Array | None, width
     capacity = int(sizes.sum()) * (4 + kind.itemsize) + MAX_HEADER * len(sizes)
     out = Records(np.empty(len(sizes) + 1, np.int64), np.empty(capacity, np.uint8))
     room = _room(int(sizes.max(initial=0)), width, kind)
-    fault = _pack(*block, n_columns, _SAME if mapping is None else mapping, *room, *out)
+    fault = _pack(*block, n_columns, _SAME if mapping is None else mapping, *room, out.offsets, out.data)
     if fault == _BAD_INDEX:
         raise DataError(f"a gene index lies outside its {n_columns:,} genes; it is corrupt, so write it again")
     if fault == _OVERFLOW:
@@ -89,7 +83,7 @@ def recut(records: Records, mapping: Array, width: int, dtype: Any) -> Records:
     kind, n, longest = rows.carrier(dtype), len(sizes), int(np.diff(indptr).max(initial=0))
     capacity = min(int(indptr[-1]), n * width) * (4 + kind.itemsize) + MAX_HEADER * n
     out = Records(np.empty(n + 1, np.int64), np.empty(capacity, np.uint8))
-    if _recut(addresses, sizes, mapping, *_room(longest, width, kind), *out):
+    if _recut(addresses, sizes, mapping, *_room(longest, width, kind), out.offsets, out.data):
         raise DataError(f"repeated genes sum to more than {kind} holds; store the values in a wider type")
     return out
 

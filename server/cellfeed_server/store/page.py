@@ -1,26 +1,56 @@
 """A page: a run of records, one for each row, in one buffer."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from cellfeed_proto.native import Array, at, copy, kernel, start_of
+from cellfeed_server.store.budget import Grant
+from cellfeed_server.store.records import Records
+
+_NO_TOTALS = np.empty(0)
 
 
 class Page:
-    """The buffer holds `n + 1` int64 offsets, counted from its own start, and then the records. It never changes."""
+    """The buffer holds `n + 1` int64 offsets, counted from its own start, `n` float64 totals if the records have
+    them, and then the records. It never changes.
+    """
 
-    __slots__ = ("address", "buffer", "offsets")
+    __slots__ = ("address", "buffer", "grant", "n_rows")
 
-    def __init__(self, offsets: Array, data: Array) -> None:
-        """Copies the records that `offsets` mark in `data`."""
-        self.buffer = np.empty(8 * len(offsets) + offsets.item(-1) - offsets.item(0), np.uint8)
-        self.address = _lay_out(offsets, data, self.buffer)
-        self.offsets = np.ndarray(len(offsets), np.int64, self.buffer)
+    def __init__(self, records: Records, allocate: Callable[[int], Array]) -> None:
+        offsets, totals = records.offsets, _NO_TOTALS if records.totals is None else records.totals
+        self.buffer = allocate(8 * (len(offsets) + len(totals)) + offsets.item(-1) - offsets.item(0))
+        self.address, self.n_rows = _lay_out(offsets, totals, records.data, self.buffer), len(offsets) - 1
+        self.grant: Grant | None = None
+
+    def records(self) -> Records:
+        offsets = np.ndarray(self.n_rows + 1, np.int64, self.buffer)
+        totals = self.buffer[offsets.nbytes : offsets[0]].view(np.float64)
+        return Records(offsets, self.buffer, totals if len(totals) else None)
 
 
 @kernel
-def _lay_out(offsets: Array, data: Array, buffer: Array) -> int:
-    head, start = 8 * len(offsets), start_of(buffer)
+def _lay_out(offsets: Array, totals: Array, data: Array, buffer: Array) -> int:
+    head, start = 8 * (len(offsets) + len(totals)), start_of(buffer)
     for i in range(len(offsets)):
         at(start, np.int64)[i] = offsets[i] - offsets[0] + head
+    copy(start + 8 * len(offsets), start_of(totals), 8 * len(totals))
     copy(start + head, start_of(data) + offsets[0], len(buffer) - head)
     return start
+
+
+@kernel
+def locate(
+    slots: Array, pages: Array, places: Array, lengths: Array, addresses: Array, sizes: Array, totals: Array
+) -> None:
+    """Slot `slots[i]` is record `places[i]` of the page at address `pages[i]`, which has `lengths[i]` records.
+
+    Fills in its address and size, and its total unless `totals` is empty. A page at 0 is passed over.
+    """
+    for i in range(len(slots)):
+        if pages[i]:
+            slot, offsets, place = slots[i], at(pages[i], np.int64), places[i]
+            addresses[slot], sizes[slot] = pages[i] + offsets[place], offsets[place + 1] - offsets[place]
+            if len(totals):
+                totals[slot] = at(pages[i], np.float64)[lengths[i] + 1 + place]

@@ -10,73 +10,77 @@ from functools import partial
 import numpy as np
 
 from cellfeed_proto.native import Array
+from cellfeed_server.store.arena import Arena
+from cellfeed_server.store.budget import NoRoom
+from cellfeed_server.store.cache import PageCache
 from cellfeed_server.store.disk import Disk
-from cellfeed_server.store.held import Damaged, Held
-from cellfeed_server.store.hold import Care, Hold, NoRoom, Task
-from cellfeed_server.store.memory import Memory
-from cellfeed_server.store.packing import Records
+from cellfeed_server.store.loader import DiskTrust, RowLoader, Task
+from cellfeed_server.store.pinned import Damaged, PinnedRows
+from cellfeed_server.store.records import Records
 from cellfeed_server.store.track import Track
 
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+_MOST_THREADS = 64
 _SCAN_BYTES = 32 << 20
 _PIECE_BYTES = 1 << 20
+_INDEX_BYTES = 64  # For each row that is pinned.
+_POLL_SECONDS = 0.2
 
 
 class Cancelled(Exception):
     """Whoever asked has gone."""
 
 
-def started_pool(threads: int, name: str) -> ThreadPoolExecutor:
-    """A pool whose threads all exist from the start, so that the server's thread count is steady."""
-    pool, barrier = ThreadPoolExecutor(threads, name), threading.Barrier(threads)
-    wait([pool.submit(barrier.wait) for _ in range(threads)])
-    return pool
-
-
 class Store:
     def __init__(self, memory: int, disk: Disk | None = None, threads: int | None = None) -> None:
-        self.memory, self.disk = Memory(memory), disk
-        self.threads = threads or min(CORES + 1, 32)
+        self._cache, self._arena, self.disk = PageCache(memory), Arena(), disk
+        self.budget = self._cache.budget
+        self.threads = threads or min(CORES + 1, _MOST_THREADS)
         # Twice what one caller may use, so that one stuck on slow storage leaves threads for the rest.
-        self._readers = started_pool(2 * self.threads, "read")
+        self._readers = ThreadPoolExecutor(2 * self.threads, "read")
+        # All start now, so that the server's thread count is steady.
+        all_started = threading.Barrier(2 * self.threads)
+        wait([self._readers.submit(all_started.wait) for _ in range(all_started.parties)])
 
     def close(self) -> None:
         self._readers.shutdown(wait=False, cancel_futures=True)
 
-    def count_user(self, tracks: Iterable[Track], change: int) -> None:
-        """A track with no users gives up its pages to any that wants the room."""
-        with self.memory.lock:
-            for track in tracks:
-                track.users += change
-
     @contextmanager
-    def using(self, track: Track) -> Iterator[None]:
-        self.count_user([track], 1)
+    def using(self, *tracks: Track) -> Iterator[None]:
+        """A track with no users gives up its pages to any that wants the room."""
+        self._count_users(tracks, 1)
         try:
             yield
         finally:
-            self.count_user([track], -1)
+            self._count_users(tracks, -1)
 
-    def hold(
-        self, track: Track, rows: Array, stop: threading.Event, care: Care = Care.TRUST, must: bool = False
-    ) -> Held:
-        """Makes rows ready, in any order and with any repeats. The caller releases the result."""
+    def _count_users(self, tracks: Iterable[Track], change: int) -> None:
+        with self.budget.lock:
+            for track in tracks:
+                track.users += change
+
+    def forget(self, tracks: Iterable[Track]) -> None:
+        """Evicts the pages of tracks that are no longer served."""
+        for track in tracks:
+            with self.budget.lock:
+                self._cache.clear(track)
+
+    def pin(
+        self, track: Track, rows: Array, stop: threading.Event, trust: DiskTrust = DiskTrust.FULL, *,
+        force: bool = False, with_totals: bool = False,
+    ) -> PinnedRows:  # fmt: skip
+        """Makes int64 rows ready, in any order and with any repeats. Unless `force`, it may raise NoRoom."""
         while True:
-            attempt = Hold(self.memory, self.disk, track, rows, care)
-            attempt.claim(must)
-            try:
-                self._run(attempt.tasks(), stop)
-                for event in attempt.awaited:
-                    while not event.wait(0.2):
-                        if stop.is_set():
-                            raise Cancelled
-                if attempt.finish():
-                    return attempt.held
-            except BaseException:
-                attempt.abandon()
-                raise
-            attempt.abandon()
-            care = Care(min(care + 1, Care.AVOID))
+            loader = RowLoader(self._cache, self._arena, self.disk, track, rows, trust, with_totals)
+            loader.claim(force)
+            self._run(loader.tasks(), stop)
+            while wait([load.loaded for load in loader.loads], _POLL_SECONDS).not_done:
+                if stop.is_set():
+                    raise Cancelled
+            if (pinned := loader.finish()) is not None:
+                return pinned
+            trust = trust.lowered()
+            del loader  # Its room is needed for the next attempt.
 
     def _run(self, tasks: Iterable[Task], stop: threading.Event) -> None:
         """Only a few tasks are queued at a time, so callers take turns."""
@@ -95,52 +99,59 @@ class Store:
         for future in running:
             future.result()
 
-    def scan(self, track: Track, rows: Array | None, stop: threading.Event) -> Iterator[Records]:
+    def scan(
+        self, track: Track, rows: Array | None, stop: threading.Event, with_totals: bool = False
+    ) -> Iterator[Records]:
         """The records of ascending rows (None for all), in small pieces, by way of the cache."""
         total = track.n_rows if rows is None else len(rows)
-        row_bytes = track.total_bytes // max(track.n_rows, 1) + 64
-        step, piece = max(1, min(_SCAN_BYTES, self.memory.limit // 4) // row_bytes), max(1, _PIECE_BYTES // row_bytes)
-        done, care = 0, Care.TRUST
+        row_bytes = track.total_bytes // max(track.n_rows, 1) + _INDEX_BYTES
+        step, piece = max(1, min(_SCAN_BYTES, self.budget.limit // 4) // row_bytes), max(1, _PIECE_BYTES // row_bytes)
+        done, trust = 0, DiskTrust.FULL
         with self.using(track):
             while done < total:
                 part = np.arange(done, min(done + step, total)) if rows is None else rows[done : done + step]
                 if done + step < total:
                     # Ending on a page's edge keeps a tile from being read for two steps.
                     part = part[: np.searchsorted(part, track.page_starts[track.pages_of(part[-1:])[0]]) or None]
+                pin = partial(
+                    self.pin, track, part.astype(np.int64), stop, force=step <= piece, with_totals=with_totals
+                )
                 try:
-                    held = self.hold(track, part.astype(np.int64), stop, care, must=step <= piece)
+                    for records in _pieces(pin(trust), piece, stop):
+                        yield records
+                        done += len(records.offsets) - 1
+                    trust = DiskTrust.FULL
                 except NoRoom:
                     step //= 2
-                    continue
-                try:
-                    for start in range(0, len(part), piece):
-                        if stop.is_set():
-                            raise Cancelled
-                        slots = np.arange(start, min(start + piece, len(part)))
-                        yield held.gather(slots)
-                        done += len(slots)
-                    care = Care.TRUST
                 except Damaged:
-                    care = Care(care + 1)
-                finally:
-                    held.release()
+                    trust = trust.lowered()
 
-    def save(self, track: Track, pages: Array, stop: threading.Event) -> None:
-        """Writes to disk those of `pages` that are only in RAM, as after the disk was full or emptied."""
+    def save(self, track: Track, numbers: Array, stop: threading.Event) -> None:
+        """Writes to disk those of some pages that are only in RAM, as after the disk was full or emptied."""
+        with self.budget.lock:
+            table = self._cache.table(track)
 
         def save_one(disk: Disk, number: int) -> None:
-            page, (first, last) = track.pages.get(number), track.page_starts[number : number + 2]
-            if page is not None and not disk.look_up(track, np.arange(first, last))["offset"].all():
-                disk.write(track, int(track.page_segment[number]), int(first), Records(page.offsets, page.buffer))
+            page, rows = table.pages[number], np.arange(*track.page_starts[number : number + 2])
+            if page is not None and not disk.look_up(track, rows)["offset"].all():
+                disk.write(track, int(track.page_segment[number]), rows, page.records())
 
         if self.disk is not None:
-            self._run(
-                (partial(save_one, self.disk, page) for page in pages[track.addresses[pages] != 0].tolist()), stop
-            )
+            cached = numbers[table.addresses[numbers] != 0].tolist()
+            self._run((partial(save_one, self.disk, number) for number in cached), stop)
 
     def cached(self, track: Track, rows: Array) -> int:
         """How many of the ascending rows are in either level."""
-        found = track.addresses[track.pages_of(rows)] != 0
+        with self.budget.lock:
+            table = self._cache.table(track)
+        found = table.addresses[track.pages_of(rows)] != 0
         if self.disk is not None:
             found |= self.disk.look_up(track, rows.astype(np.int64))["offset"] != 0
         return int(found.sum())
+
+
+def _pieces(pinned: PinnedRows, size: int, stop: threading.Event) -> Iterator[Records]:
+    for start in range(0, len(pinned.rows), size):
+        if stop.is_set():
+            raise Cancelled
+        yield pinned.gather(np.arange(start, min(start + size, len(pinned.rows))))

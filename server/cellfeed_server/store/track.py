@@ -1,17 +1,15 @@
 """A track: one record for each row of a dataset, cut into pages. Matrices, obsm and text are all tracks."""
 
 import math
-import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from cellfeed_proto.keyed import digest
-from cellfeed_proto.native import Array
+from cellfeed_proto.native import Array, kernel
 from cellfeed_server.sources.base import offsets_of
-from cellfeed_server.store.packing import Records
-from cellfeed_server.store.page import Page
+from cellfeed_server.store.records import Records
 
 _READ_ENTRIES = 400_000  # Enough to dwarf the Python around a read; few enough to stay in the processor's cache.
 _TAPED_READS = 4
@@ -65,10 +63,12 @@ class Tally:
 
 @dataclass(eq=False)
 class Track:
-    """The layout is fixed. What follows it is the RAM cache's, and is guarded by the cache's lock."""
+    """The layout is fixed; the estimates of size improve as rows are read."""
 
     segments: list[Segment]
     tally: Tally = field(default_factory=Tally)
+    sum_rows: Callable[[Records], Array] | None = None  # For packed rows, whose totals are kept with their pages.
+    users: int = 0  # Streams and scans. The store counts them.
 
     def __post_init__(self) -> None:
         self.segment_starts = offsets_of(np.array([segment.n_rows for segment in self.segments]))
@@ -80,20 +80,17 @@ class Track:
         self.page_segment = np.repeat(np.arange(len(firsts)), [len(first) for first in firsts])
         self.n_pages = len(self.page_segment)
         self.paging = digest(self.page_starts)
-        self._row_bytes = np.array([segment.row_bytes + 8 for segment in self.segments])
+        self._overhead = 16 if self.sum_rows else 8  # A row's offset and total.
+        self._row_bytes = np.array([segment.row_bytes + self._overhead for segment in self.segments])
+        self._first_estimate = float(self._row_bytes @ np.diff(self.segment_starts))
         self._seen = [1.0, 1.0]  # Bytes read so far: actual, and as first estimated.
-
-        self.pages: dict[int, Page] = {}
-        self.addresses = np.zeros(self.n_pages, np.int64)  # 0 unless the page is in RAM.
-        self.sizes = np.zeros(self.n_pages, np.int64)  # Bytes charged to the budget, from the moment of a claim.
-        self.pins = np.zeros(self.n_pages, np.int32)
-        self.used = np.zeros(self.n_pages, np.int64)  # The clock at each page's last use.
-        self.clock = 0  # Rows asked for.
-        self.loading: dict[int, threading.Event] = {}
-        self.users = 0
 
     def pages_of(self, rows: Array) -> Array:
         return np.searchsorted(self.page_starts, rows, "right") - 1
+
+    def pages_holding(self, rows: Array) -> Array:
+        """The pages that hold any of the ascending rows."""
+        return np.flatnonzero(np.diff(np.searchsorted(rows, self.page_starts.astype(rows.dtype))))
 
     def row_bytes(self, pages: Array) -> Array:
         """The estimated size of a row in each page."""
@@ -104,24 +101,40 @@ class Track:
 
     @property
     def total_bytes(self) -> int:
-        return int(self._row_bytes @ np.diff(self.segment_starts) * self._seen[0] / self._seen[1])
+        return int(self._first_estimate * self._seen[0] / self._seen[1])
 
     def read(self, segment: int, rows: Array) -> Records:
         """Rows of one segment, numbered as in the dataset, from the source."""
         reader = self.segments[segment].read
         assert reader is not None
         records = reader(rows - self.segment_starts[segment])
-        actual, estimated = float(records.offsets[-1]) + 8 * len(rows), self._row_bytes[segment] * len(rows)
+        actual, estimated = (
+            float(records.offsets[-1]) + self._overhead * len(rows),
+            self._row_bytes[segment] * len(rows),
+        )
         self._seen = [self._seen[0] + actual, self._seen[1] + estimated]
         return records
+
+    def with_totals(self, records: Records) -> Records:
+        if self.sum_rows is None or records.totals is not None:
+            return records
+        return records._replace(totals=self.sum_rows(records))
 
     def chunk_rows_touched(self, rows: Array) -> float:
         """How many rows' worth of source chunks must be read to get `rows`, which are ascending and distinct."""
         total = 0.0
-        cuts = np.searchsorted(rows, self.segment_starts)
+        cuts = np.searchsorted(rows, self.segment_starts.astype(rows.dtype))
         for number in np.flatnonzero(np.diff(cuts)):
-            segment, local = self.segments[number], rows[cuts[number] : cuts[number + 1]] - self.segment_starts[number]
-            first, last = local // segment.chunk_rows, np.ceil((local + 1) / segment.chunk_rows)
-            chunks = (last - np.maximum(first, np.r_[0, last[:-1]])).sum()
+            segment, own = self.segments[number], rows[cuts[number] : cuts[number + 1]]
+            chunks = _count_chunks(own, self.segment_starts[number], float(segment.chunk_rows))
             total += min(chunks * segment.chunk_rows, segment.n_rows)
         return total
+
+
+@kernel
+def _count_chunks(rows: Array, first_row: int, chunk_rows: float) -> int:
+    chunks = counted_to = 0
+    for row in rows:
+        first, last = int((row - first_row) // chunk_rows), math.ceil((row - first_row + 1) / chunk_rows)
+        chunks, counted_to = chunks + last - max(first, counted_to), last
+    return chunks

@@ -1,0 +1,191 @@
+"""Who is streaming, and where their time goes: for status, metrics, draining and housekeeping."""
+
+import threading
+import time
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import NamedTuple
+
+from cellfeed_proto.v1 import feed_pb2 as pb
+from cellfeed_server.dataset.dataset import Dataset
+from cellfeed_server.query.resolved import Resolved
+from cellfeed_server.service.windows import SharedWindows, WindowIterator
+from cellfeed_server.store.budget import Budget
+
+_KEEP_JOB_SECONDS = 10
+_STALLED_SECONDS = 3
+_REPORT_SECONDS = 5
+_HISTORY_TICKS = 6
+
+
+class Wait(IntEnum):
+    STORAGE = 0
+    CPU = 1
+    SENDING = 2
+
+
+class Traffic(NamedTuple):
+    cells: int = 0
+    bytes: int = 0
+    storage: float = 0.0  # Seconds of each `Wait`.
+    cpu: float = 0.0
+    sending: float = 0.0
+
+    def plus(self, *others: "Traffic") -> "Traffic":
+        return Traffic._make(map(sum, zip(self, *others, strict=True)))
+
+
+class StreamMeter:
+    """One open stream. Its own thread counts; any may read, or set `interrupted`."""
+
+    def __init__(self, dataset: Dataset, token: str | None, windows: WindowIterator) -> None:
+        self.dataset, self.token, self.windows = dataset, token, windows
+        self.cells = self.bytes = 0
+        self.interrupted: str | None = None  # Why the stream must end at its next frame.
+        self._state = [0.0, 0.0, 0.0], Wait.STORAGE, time.monotonic()  # Replaced whole, so that readers need no lock.
+
+    def wait_for(self, what: Wait) -> None:
+        now = time.monotonic()
+        self._state = self._seconds(now), what, now
+
+    def _seconds(self, now: float) -> list[float]:
+        seconds, what, since = self._state
+        seconds = seconds.copy()
+        seconds[what] += now - since
+        return seconds
+
+    @property
+    def stalled(self) -> bool:
+        _, what, since = self._state
+        return what is Wait.SENDING and time.monotonic() - since > _STALLED_SECONDS
+
+    def times(self) -> pb.Times:
+        storage, cpu, sending = self._seconds(time.monotonic())
+        return pb.Times(storage=storage, cpu=cpu, sending=sending)
+
+    def traffic(self) -> Traffic:
+        return Traffic(self.cells, self.bytes, *self._seconds(time.monotonic()))
+
+
+@dataclass(eq=False)
+class JobRecord:
+    """The streams that share windows, as status shows them. It outlasts them for a moment, to span epochs."""
+
+    query: Resolved
+    trainer: pb.StreamRequest.Trainer
+    windows: SharedWindows
+    streams: set[StreamMeter] = field(default_factory=set)
+    instances: set[int] = field(default_factory=set)
+    ended: Traffic = field(default_factory=Traffic)  # Of its streams that have ended.
+    position: int = 0  # Of the last of those.
+    idle_since: float = field(default_factory=time.monotonic)
+    history: deque[tuple[float, Traffic]] = field(default_factory=lambda: deque(maxlen=_HISTORY_TICKS))
+    reported: tuple[str, float] = ("", -float("inf"))  # A trainer's own word on what limits it, and when it came.
+
+    def traffic(self) -> Traffic:
+        return self.ended.plus(*(stream.traffic() for stream in self.streams))
+
+    def status(self) -> pb.StatusResponse.Job:
+        (then, before), now, traffic, tally = self.history[0], time.monotonic(), self.traffic(), self.windows.tally
+        waits = {
+            "trainer": traffic.sending - before.sending,
+            "storage": traffic.storage - before.storage,
+            "server CPU": traffic.cpu - before.cpu,
+        }
+        furthest = max((stream.windows.position for stream in self.streams), default=self.position)
+        epoch, position = divmod(furthest, self.query.plan.length)
+        asked = tally.ram + tally.disk + tally.source
+        return pb.StatusResponse.Job(
+            name=self.trainer.job or self.query.identity[:8],
+            dataset=self.query.dataset.name,
+            streams=len(self.streams),
+            world_size=max(self.trainer.world_size, 1),
+            epoch=epoch,
+            position=position,
+            epoch_length=self.query.plan.length,
+            cells_per_second=(traffic.cells - before.cells) / max(now - then, 1e-3),
+            hit_rate=1 - tally.source / asked if asked else 0.0,
+            limit=self.reported[0] if now - self.reported[1] < _REPORT_SECONDS else max(waits, key=waits.__getitem__),
+        )
+
+
+class Activity:
+    """Any thread may call."""
+
+    def __init__(self, budget: Budget) -> None:
+        self._budget, self._lock = budget, threading.Lock()
+        self._jobs: dict[Hashable, JobRecord] = {}
+        self._ended: dict[str, Traffic] = defaultdict(Traffic)  # For each dataset.
+
+    @contextmanager
+    def streaming(
+        self, key: Hashable | None, new_job: Callable[[], JobRecord], new_stream: Callable[[JobRecord], StreamMeter]
+    ) -> Iterator[StreamMeter]:
+        """A stream of the job under `key`. None stands for a job of its own, which ends with it."""
+        own_key = object() if key is None else key
+        with self._lock:
+            if own_key not in self._jobs:
+                self._jobs[own_key] = new_job()
+                self._jobs[own_key].history.append((time.monotonic(), Traffic()))
+            job = self._jobs[own_key]
+            job.streams.add(stream := new_stream(job))
+            self._count_jobs()
+        try:
+            yield stream
+        finally:
+            stream.windows.close()
+            traffic, name = stream.traffic(), job.query.dataset.name
+            with self._lock:
+                job.streams.discard(stream)
+                job.ended, job.position, job.idle_since = (
+                    job.ended.plus(traffic),
+                    stream.windows.position,
+                    time.monotonic(),
+                )
+                self._ended[name] = self._ended[name].plus(traffic)
+                if key is None:
+                    del self._jobs[own_key]
+                self._count_jobs()
+
+    def _count_jobs(self) -> None:
+        self._budget.count_jobs(sum(bool(job.streams) for job in self._jobs.values()))
+
+    def streams(self) -> list[StreamMeter]:
+        with self._lock:
+            return [stream for job in self._jobs.values() for stream in job.streams]
+
+    def statuses(self) -> list[pb.StatusResponse.Job]:
+        with self._lock:
+            return [job.status() for job in self._jobs.values()]
+
+    def report(self, dataset: str, instance: int, limit: str) -> None:
+        with self._lock:
+            for job in self._jobs.values():
+                if instance in job.instances and job.query.dataset.name == dataset:
+                    job.reported = limit, time.monotonic()
+
+    def by_dataset(self) -> tuple[dict[str, Traffic], Counter[str]]:
+        """All traffic so far, and the number of open streams."""
+        with self._lock:
+            traffic, streams = defaultdict(Traffic, self._ended), Counter[str]()
+            for job in self._jobs.values():
+                name = job.query.dataset.name
+                traffic[name] = traffic[name].plus(*(stream.traffic() for stream in job.streams))
+                streams[name] += len(job.streams)
+            return traffic, streams
+
+    def tick(self) -> None:
+        """Once a second: forgets idle jobs, and takes back the windows of stalled streams if memory is short."""
+        now, short = time.monotonic(), self._budget.short
+        with self._lock:
+            for key, job in list(self._jobs.items()):
+                job.history.append((now, job.traffic()))
+                for stream in (stream for stream in job.streams if short and stream.stalled):
+                    stream.windows.release()
+                    job.windows.stop_waiting()
+                if not job.streams and (short or now - job.idle_since > _KEEP_JOB_SECONDS):
+                    job.windows.stop_waiting()
+                    del self._jobs[key]

@@ -1,0 +1,239 @@
+"""One attempt to make a window's rows ready: find their pages, place the missing ones, read them, and pin the rows."""
+
+from collections.abc import Callable, Iterator
+from enum import IntEnum
+from functools import partial
+from itertools import pairwise
+
+import numpy as np
+
+from cellfeed_proto.native import Array, kernel
+from cellfeed_server.store import policy
+from cellfeed_server.store.arena import Arena
+from cellfeed_server.store.budget import NoRoom, Use
+from cellfeed_server.store.cache import PageCache
+from cellfeed_server.store.disk import Disk
+from cellfeed_server.store.disk_rows import ENTRY
+from cellfeed_server.store.page import Page, locate
+from cellfeed_server.store.page_load import PageLoad
+from cellfeed_server.store.pinned import PinnedRows
+from cellfeed_server.store.policy import Place
+from cellfeed_server.store.track import Tally, Track
+
+Task = Callable[[], None]
+
+
+class DiskTrust(IntEnum):
+    """How far the disk cache is relied on. Each failure moves one step down."""
+
+    FULL = 0
+    VERIFY = 1  # Check its rows now, and read again those that fail.
+    READ_ONLY = 2
+    NONE = 3
+
+    def lowered(self) -> "DiskTrust":
+        return DiskTrust(min(self + 1, DiskTrust.NONE))
+
+
+class RowLoader:
+    """Call `claim`, run `tasks` in any threads, wait for `loads`, then call `finish`. Dropping it abandons it.
+
+    Arrays named for pages have an entry for each page that holds one of the rows.
+    """
+
+    def __init__(
+        self, cache: PageCache, arena: Arena, disk: Disk | None, track: Track, rows: Array, trust: DiskTrust,
+        with_totals: bool,
+    ) -> None:  # fmt: skip
+        self._cache, self._budget, self._arena, self._track, self._trust = cache, cache.budget, arena, track, trust
+        self._disk = disk if trust < DiskTrust.NONE else None
+        self._pinned = PinnedRows(track, rows, self._disk, with_totals)
+        self._numbers, self._counts, self._page_of_slot = _group_by_page(rows, track.page_starts)
+        self._in_window = np.zeros(len(self._numbers), np.bool_)
+        self._on_disk = np.zeros(len(self._numbers), np.bool_)
+        self.loads: list[PageLoad] = []
+        with self._budget.lock:
+            self._table = cache.table(track)
+            self._table.touch(self._numbers, len(rows))
+            self._take_cached_pages()
+
+    def _take_cached_pages(self) -> None:
+        self._pages, self._addresses = self._table.pages[self._numbers], self._table.addresses[self._numbers]
+
+    def _slots(self, marked_pages: Array) -> Array:
+        """The slots of the rows in some pages, in ascending order of row."""
+        slots = np.flatnonzero(marked_pages[self._page_of_slot])
+        return slots[np.argsort(self._pinned.rows[slots])]
+
+    def claim(self, force: bool) -> None:
+        """Gives each page its place. Unless `force`, raises NoRoom in place of going over the budget."""
+        if not self._addresses.all():
+            self._on_disk = self._find_on_disk(self._addresses == 0)
+            disk_room = self._disk_room()
+            with self._budget.lock:
+                self._take_cached_pages()  # Others may have loaded or evicted some meanwhile.
+                unclaimed = (self._addresses == 0) & ~self._join_loads()
+                self._place(np.flatnonzero(unclaimed), disk_room, force)
+        else:
+            unclaimed = self._in_window
+        in_ram, read = (int(self._counts[x].sum()) for x in (self._addresses != 0, unclaimed & ~self._on_disk))
+        self._pinned.tally = Tally(in_ram, len(self._pinned.rows) - in_ram - read, read)
+
+    def _find_on_disk(self, marked_pages: Array) -> Array:
+        """Records the entries of the rows in some pages, and marks the pages that have all of theirs."""
+        if self._disk is None or not marked_pages.any():
+            return np.zeros_like(marked_pages)
+        slots, pinned = self._slots(marked_pages), self._pinned
+        look_up = self._disk.look_up_verified if self._trust >= DiskTrust.VERIFY else self._disk.look_up_for_reading
+        entries = look_up(self._track, pinned.rows[slots])
+        if pinned.entries is None:
+            pinned.entries = np.zeros(len(pinned.rows), ENTRY)
+        pinned.entries.put(slots, entries)
+        complete = marked_pages.copy()
+        complete[self._page_of_slot[slots[entries["offset"] == 0]]] = False
+        return complete
+
+    def _disk_room(self) -> int:
+        unread = self._numbers[(self._addresses == 0) & ~self._on_disk]
+        if self._disk is None or self._trust >= DiskTrust.READ_ONLY or not len(unread):
+            return 0
+        return self._disk.room(int(self._track.page_bytes(unread).sum()))
+
+    def _join_loads(self) -> Array:
+        """Marks the pages that others are loading, and takes a share in those loads."""
+        loading = dict(self._table.loading.items())
+        joined = np.isin(self._numbers, np.fromiter(loading, np.int64, len(loading)), assume_unique=True)
+        self.loads += dict.fromkeys(loading[number] for number in self._numbers[joined].tolist())
+        return joined
+
+    def _place(self, missing: Array, disk_room: int, force: bool) -> None:
+        track, budget, numbers = self._track, self._budget, self._numbers[missing]
+        demand = policy.Demand(
+            track.page_bytes(numbers),
+            track.row_bytes(numbers) * self._counts[missing],
+            self._on_disk[missing],
+            track.total_bytes - self._table.cached_bytes,
+        )
+        self._cache.evict_stale(policy.room_wanted(demand, budget.room(disk_room)) - budget.free)
+        room = budget.room(disk_room)
+        places = policy.place(demand, room._replace(window_limit=np.inf) if force else room)
+        if places is None:
+            raise NoRoom
+        self._in_window[missing] = places == Place.WINDOW
+        self._window_room = budget.ask(Use.WINDOWS, int(demand.wanted_bytes[places == Place.WINDOW].sum()), force)
+        to_ram = places == Place.RAM
+        # Pages from the disk cache and from the source are loaded apart, so that neither makes the other be read.
+        for chosen in (to_ram & demand.on_disk, (places != Place.WINDOW) & ~demand.on_disk):
+            for part in self._runs_of_pages(np.flatnonzero(chosen), numbers):
+                estimate = int(demand.page_bytes[part] @ to_ram[part])
+                self.loads.append(PageLoad(track, self._table, numbers[part], to_ram[part], estimate, budget))
+
+    def _runs_of_pages(self, chosen: Array, numbers: Array) -> list[Array]:
+        """Pages are read several at a time. That spares Python, and a chunk between neighbours is decoded once."""
+        segments = self._track.page_segment[numbers[chosen]]
+        pages_a_read = self._track.read_rows[segments] // self._track.page_rows[segments]
+        return _split(chosen, segments, (np.arange(len(chosen)) - np.searchsorted(segments, segments)) // pages_a_read)
+
+    def tasks(self) -> Iterator[Task]:
+        track, write = self._track, self._trust < DiskTrust.READ_ONLY
+        from_source = self._numbers[(self._addresses == 0) & ~self._on_disk]
+        for segment in np.unique(track.page_segment[from_source]).tolist():
+            track.segments[segment].prepare()
+        for load in self.loads:
+            yield partial(load.run, self._arena, self._disk, write)
+        if self._in_window.any():
+            slots = self._slots(self._in_window)
+            numbers = self._numbers[self._page_of_slot[slots]]
+            segments = track.page_segment[numbers]
+            for part in _split(slots, segments, np.searchsorted(numbers, numbers) // track.read_rows[segments]):
+                yield partial(self._read_for_window, part)
+
+    def _read_for_window(self, slots: Array) -> None:
+        track, pinned = self._track, self._pinned
+        rows, places = _distinct(pinned.rows[slots])
+        records = track.read(int(track.page_segment[self._numbers[self._page_of_slot[slots[0]]]]), rows)
+        page = Page(track.with_totals(records) if len(pinned.totals) else records, partial(np.empty, dtype=np.uint8))
+        pinned.kept.append(page)
+        pages, lengths = np.full(len(slots), page.address), np.full(len(slots), len(rows))
+        locate(slots, pages, places, lengths, pinned.addresses, pinned.sizes, pinned.totals)
+
+    def finish(self) -> PinnedRows | None:
+        """None if a page did not arrive, because the disk cache took no more."""
+        pinned, track = self._pinned, self._track
+        loaded = {number: page for load in self.loads for number, page in load.loaded.result().items()}
+        for place in np.flatnonzero(np.isin(self._numbers, list(loaded))).tolist() if loaded else ():
+            page = self._pages[place] = loaded[self._numbers.item(place)]
+            self._addresses[place] = page.address
+        for_disk = (self._addresses == 0) & ~self._in_window
+        late = for_disk & ~self._on_disk
+        if (self._find_on_disk(late) != late).any():
+            return None
+        if self._in_window.any():
+            pinned.own_bytes = sum(page.buffer.nbytes for page in pinned.kept if isinstance(page, Page))
+            self._budget.resize(self._window_room, pinned.own_bytes)
+            pinned.kept.append(self._window_room)
+        pinned.kept.append(self._pages)
+        where = _in_pages(pinned.rows, self._page_of_slot, self._numbers, self._addresses, track.page_starts)
+        locate(*where, pinned.addresses, pinned.sizes, pinned.totals)
+        if pinned.entries is not None and for_disk.any():
+            np.copyto(pinned.sizes, pinned.entries["size"], where=pinned.addresses == 0)
+        else:
+            pinned.entries = None
+        with self._budget.lock:
+            self._budget.make_room()  # Sizes were estimates until now.
+            track.tally.add(pinned.tally)
+        return pinned
+
+
+def _split(values: Array, *keys: Array) -> list[Array]:
+    """`values`, cut wherever any key changes."""
+    changes = np.flatnonzero(np.logical_or.reduce([key[1:] != key[:-1] for key in keys])) + 1
+    return [values[start:stop] for start, stop in pairwise([0, *changes.tolist(), len(values)]) if stop > start]
+
+
+@kernel
+def _group_by_page(rows: Array, page_starts: Array) -> tuple[Array, Array, Array]:
+    """The ascending numbers of the rows' pages, how many of the rows each holds, and each row's place among them."""
+    page_of_slot, tally = np.empty(len(rows), np.int64), np.zeros(len(page_starts), np.int32)
+    n_pages = 0
+    for slot in range(len(rows)):
+        number, size = 0, len(page_starts)
+        while size > 1:  # A search with no branch to mispredict.
+            half = size // 2
+            number += half * (page_starts[number + half] <= rows[slot])
+            size -= half
+        n_pages += tally[number] == 0
+        page_of_slot[slot] = number
+        tally[number] += 1
+    numbers, counts, place = np.empty(n_pages, np.int64), np.empty(n_pages, np.int64), 0
+    for number in range(len(tally)):
+        if tally[number]:
+            numbers[place], counts[place], tally[number] = number, tally[number], place
+            place += 1
+    for slot in range(len(rows)):
+        page_of_slot[slot] = tally[page_of_slot[slot]]
+    return numbers, counts, page_of_slot
+
+
+@kernel
+def _in_pages(
+    rows: Array, page_of_slot: Array, numbers: Array, addresses: Array, page_starts: Array
+) -> tuple[Array, Array, Array, Array]:
+    """The first four arguments of `locate`, for every slot."""
+    slots, pages = np.empty(len(rows), np.int64), np.empty(len(rows), np.int64)
+    places, lengths = np.empty(len(rows), np.int64), np.empty(len(rows), np.int64)
+    for slot in range(len(rows)):
+        number = numbers[page_of_slot[slot]]
+        slots[slot], pages[slot] = slot, addresses[page_of_slot[slot]]
+        places[slot], lengths[slot] = rows[slot] - page_starts[number], page_starts[number + 1] - page_starts[number]
+    return slots, pages, places, lengths
+
+
+@kernel
+def _distinct(ascending: Array) -> tuple[Array, Array]:
+    """The distinct values, and each value's place among them."""
+    distinct, places, n = np.empty(len(ascending), np.int64), np.empty(len(ascending), np.int64), 0
+    for i in range(len(ascending)):
+        n += i == 0 or ascending[i] != ascending[i - 1]
+        distinct[n - 1], places[i] = ascending[i], n - 1
+    return distinct[:n], places
