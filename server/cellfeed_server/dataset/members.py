@@ -83,7 +83,6 @@ class Member:
         typed_features, tiled = any(map(_type_column, tables)), kind in ("soma", "tiledb", "cellarr")
         applies = {
             "gene_key": bool(tables),
-            "feature_types": typed_features or spec.feature_types in ("all", [_GENES]),  # Untyped features are genes.
             # Before features had types, 10x files kept a matrix for each genome.
             "genome": any(_GENOME in var.columns for var in tables) or (kind == "10x" and not typed_features),
             "measurement": kind == "soma",

@@ -40,9 +40,9 @@ def test_options_that_mean_nothing_for_a_source_are_listed(tmp_path):
     cells = make_cells(20)
     write("h5ad", cells, tmp_path / "a.h5ad")
     write("10x-v2", cells, tmp_path / "b.h5")
-    options = {"genome": "GRCh38", "measurement": "RNA", "timestamp": 10**12, "attribute": "a", "feature_types": "all"}
+    options = {"genome": "GRCh38", "measurement": "RNA", "timestamp": 10**12, "attribute": "a"}
     options |= {"tiledb_config": {"a": "b"}, "s3_endpoint": "127.0.0.1", "s3_region": "r", "s3_anonymous": True}
     found = member(tmp_path / "a.h5ad", numeric=["depth", "dept"], **options).unused_options
     assert found == {*options, "numeric 'dept'"}
-    assert not member(tmp_path / "a.h5ad").unused_options
+    assert not member(tmp_path / "a.h5ad", feature_types="all").unused_options
     assert not member(tmp_path / "b.h5", genome="GRCh38").unused_options
