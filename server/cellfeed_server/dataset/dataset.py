@@ -26,7 +26,7 @@ from cellfeed_server.dataset.obs_file import ObsFile
 from cellfeed_server.dataset.openers import open_members
 from cellfeed_server.naming import naming
 from cellfeed_server.sources.base import offsets_of
-from cellfeed_server.sources.discover import expand
+from cellfeed_server.sources.discovery.discover import expand
 from cellfeed_server.sources.notes import CELLS, Notes, Subject
 from cellfeed_server.store import packing
 from cellfeed_server.store.store import Cancelled, Store

@@ -19,10 +19,10 @@ from cellfeed_server.config.sheets import as_numbers
 from cellfeed_server.dataset.rewrites import Sighting, Watch, cached_version
 from cellfeed_server.naming import naming
 from cellfeed_server.sources.base import Frame, Layer, LocalFiles, Matrix, Source, Values
-from cellfeed_server.sources.discover import opening
-from cellfeed_server.sources.files import PinnedFile
-from cellfeed_server.sources.folders import is_s3
+from cellfeed_server.sources.discovery.discover import opening
 from cellfeed_server.sources.notes import Notes, Subject
+from cellfeed_server.sources.storage.files import PinnedFile
+from cellfeed_server.sources.storage.folders import is_s3
 from cellfeed_server.store import packing
 from cellfeed_server.store.disk import Disk, file_name
 

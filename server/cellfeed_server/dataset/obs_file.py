@@ -12,8 +12,8 @@ from cellfeed_server.dataset.genes import places
 from cellfeed_server.dataset.members import Member, as_text
 from cellfeed_server.naming import naming
 from cellfeed_server.sources.base import Values
-from cellfeed_server.sources.files import PinnedFile
 from cellfeed_server.sources.notes import Notes, Subject
+from cellfeed_server.sources.storage.files import PinnedFile
 
 _NAME_HEADERS = (
     *("feed_name", "", "unnamed:_0", "__index_level_0__", "_index", "obs_names", "obs_name", "obs_id", "cell_name"),

@@ -14,7 +14,7 @@ from contextlib import ExitStack, suppress
 from cellfeed_proto.errors import Error
 from cellfeed_server.config.options import SourceSpec
 from cellfeed_server.dataset.members import FEWEST_RUNS, MOST_RUNS, Genes, Member, open_member
-from cellfeed_server.sources.hdf5 import is_hdf5
+from cellfeed_server.sources.hdf5.file import is_hdf5
 from cellfeed_server.store.store import CORES, Store
 
 FILES_A_PROCESS = 200  # Fewer are opened before a helper has started.

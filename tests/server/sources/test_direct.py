@@ -8,9 +8,9 @@ from scipy import sparse
 
 from cellfeed_proto.errors import DataError
 from cellfeed_server.sources import csc
+from cellfeed_server.sources.anndata.tree import to_arrow
 from cellfeed_server.sources.base import TapedBlock
-from cellfeed_server.sources.hdf5 import HdfFile
-from cellfeed_server.sources.tree import to_arrow
+from cellfeed_server.sources.hdf5.file import HdfFile
 from cellfeed_server.store import packing
 
 CODECS = {

@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 import zarr
 
-from cellfeed_server.sources import tree_frames
+from cellfeed_server.sources.anndata import tables
 from tests.server.sources.opened import cautions, column, matrix, opened
 from tests.server.sources.writers import write
 from tests.support import make_cells, public
@@ -62,7 +62,7 @@ def test_an_na_code_is_missing_and_no_fault(tmp_path, codes):
 
 @pytest.mark.parametrize(("codes", "told"), [([1, 1, 2, 3], True), ([1, 3, 2, 0], False), ([1, 1, 2, 2], False)])
 def test_codes_from_one_are_judged_on_the_whole_column(tmp_path, monkeypatch, codes, told):
-    monkeypatch.setattr(tree_frames, "_SLAB", 2)
+    monkeypatch.setattr(tables, "_SLAB", 2)
     member = edited(tmp_path, "obs/label/codes", np.int8(codes), n=4)
     member.column("label", 0, 2)
     assert ("count from 1" in cautions(member).get(("column", "label"), "")) == told

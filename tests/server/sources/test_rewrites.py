@@ -13,7 +13,7 @@ from cellfeed_proto.errors import DataError
 from cellfeed_proto.keyed import digest
 from cellfeed_server.config.options import SourceSpec
 from cellfeed_server.dataset.members import open_member
-from cellfeed_server.sources.folders import ZipFolder
+from cellfeed_server.sources.storage.folders import ZipFolder
 from cellfeed_server.store.disk import Disk, record_name
 from tests.support import Server, assert_rows, make_cells, whole
 

@@ -15,7 +15,7 @@ from cellfeed_proto.errors import DataError, Unavailable
 from cellfeed_server.config.options import SourceOptions, SourceSpec
 from cellfeed_server.dataset.members import open_member
 from cellfeed_server.naming import naming
-from cellfeed_server.sources.s3 import S3Folder
+from cellfeed_server.sources.storage.s3 import S3Folder
 from tests.server.sources.test_stores import s3  # noqa: F401  (a fixture)
 from tests.server.sources.writers import write
 from tests.support import Server, assert_rows, eventually, make_cells, whole

@@ -5,7 +5,7 @@ import pytest
 
 from cellfeed_proto.errors import DataError
 from cellfeed_server.config.options import SourceSpec
-from cellfeed_server.sources.discover import expand
+from cellfeed_server.sources.discovery.discover import expand
 from cellfeed_server.sources.notes import Notes
 
 RAW, FILTERED, MOLECULES = "raw_feature_bc_matrix.h5", "filtered_feature_bc_matrix.h5", "molecule_info.h5"

@@ -10,14 +10,14 @@ from contextlib import contextmanager
 from cellfeed_proto.errors import DataError, nearest
 from cellfeed_server.config.options import SourceSpec
 from cellfeed_server.naming import naming
+from cellfeed_server.sources.anndata.groups import only_anndata, split_at_file
 from cellfeed_server.sources.base import Source
-from cellfeed_server.sources.files import PinnedFile
-from cellfeed_server.sources.folders import Folder, is_s3, open_folder
-from cellfeed_server.sources.groups import only_anndata, split_at_file
-from cellfeed_server.sources.hdf5 import HdfFile, is_hdf5
-from cellfeed_server.sources.hdf5_formats import open_hdf5
+from cellfeed_server.sources.discovery.vendors import passed_over
+from cellfeed_server.sources.hdf5.file import HdfFile, is_hdf5
+from cellfeed_server.sources.hdf5.formats import open_hdf5
 from cellfeed_server.sources.notes import Notes
-from cellfeed_server.sources.vendors import passed_over
+from cellfeed_server.sources.storage.files import PinnedFile
+from cellfeed_server.sources.storage.folders import Folder, is_s3, open_folder
 
 # In a folder, a file named like this is a source even if it is damaged, so that the damage is reported.
 _SUFFIXES = (".h5ad", ".h5", ".hdf5", ".zarr.zip")
@@ -120,7 +120,7 @@ def opening(spec: SourceSpec) -> Iterator[Source]:
     kind, uri = _store_kind(folder), path if is_s3(path) else os.path.abspath(path)
     # Each backend is imported only when a source needs it.
     if kind == "zarr":
-        from cellfeed_server.sources.zarr_store import open_zarr, zarr_children
+        from cellfeed_server.sources.zarr.store import open_zarr, zarr_children
 
         group = only_anndata(path, group, lambda inner: zarr_children(folder, inner))
         if group and not os.path.isfile(path):
@@ -133,11 +133,11 @@ def opening(spec: SourceSpec) -> Iterator[Source]:
     elif os.path.isfile(path):
         raise DataError("it is a zip archive that holds no Zarr store; unpack it")
     elif kind == "soma":
-        from cellfeed_server.sources.soma import open_soma
+        from cellfeed_server.sources.tiledb.soma import open_soma
 
         yield open_soma(uri, spec)
     elif kind is not None:
-        from cellfeed_server.sources.tiledb_arrays import open_array, open_cellarr
+        from cellfeed_server.sources.tiledb.arrays import open_array, open_cellarr
 
         yield open_array(uri, spec) if kind == "tiledb" else open_cellarr(uri, folder, spec)
     else:

@@ -4,15 +4,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from cellfeed_proto.errors import DataError, one_line, short, some
-from cellfeed_server.sources.absent_chunks import check_sparse
+from cellfeed_server.sources.anndata.absent_chunks import check_sparse
+from cellfeed_server.sources.anndata.encodings import encoding_of, members, scalar
+from cellfeed_server.sources.anndata.r_missing import watched
+from cellfeed_server.sources.anndata.tables import OBS, VAR, Stacked, TreeFrame
+from cellfeed_server.sources.anndata.tree import Node, Opener
 from cellfeed_server.sources.base import Frame, Layer, Matrix, Stored
 from cellfeed_server.sources.csc import CscMatrix
-from cellfeed_server.sources.encodings import encoding_of, members, scalar
 from cellfeed_server.sources.matrices import CsrMatrix, DenseMatrix, Densified
 from cellfeed_server.sources.notes import Notes, Subject
-from cellfeed_server.sources.r_missing import watched
-from cellfeed_server.sources.tree import Node, Opener
-from cellfeed_server.sources.tree_frames import OBS, VAR, Stacked, TreeFrame
 
 
 def is_anndata(group: Node) -> bool:

@@ -8,12 +8,12 @@ import pyarrow.compute as pc
 
 from cellfeed_proto.errors import DataError, short
 from cellfeed_proto.native import Array
-from cellfeed_server.sources.absent_chunks import check_distinct
+from cellfeed_server.sources.anndata.absent_chunks import check_distinct
+from cellfeed_server.sources.anndata.encodings import encoding_of, frame_layout
+from cellfeed_server.sources.anndata.r_missing import read_column
+from cellfeed_server.sources.anndata.tree import Node, Opener
 from cellfeed_server.sources.base import Frame, MemoryFrame, Stored, Values, read_by_slices
-from cellfeed_server.sources.encodings import encoding_of, frame_layout
 from cellfeed_server.sources.notes import CELLS, MATRIX, Notes, Subject
-from cellfeed_server.sources.r_missing import read_column
-from cellfeed_server.sources.tree import Node, Opener
 
 OBS, VAR = Subject("column"), Subject("var")  # Stand for whichever column of the table a note is about.
 _NULLABLE = ("nullable-integer", "nullable-boolean", "nullable-string-array")

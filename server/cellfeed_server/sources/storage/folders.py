@@ -7,7 +7,7 @@ import zlib
 
 from cellfeed_proto.errors import DataError
 from cellfeed_server.config.options import SourceOptions
-from cellfeed_server.sources.files import FileStatus, PinnedFile
+from cellfeed_server.sources.storage.files import FileStatus, PinnedFile
 
 _ZIP_HEADER = struct.Struct("<4s22xHH")  # Before each member: a signature, then the lengths of two fields that follow.
 _ZIP_ENCRYPTED = 0x1
@@ -120,7 +120,7 @@ def is_s3(path: str) -> bool:
 
 def open_folder(path: str, options: SourceOptions) -> Folder:
     if is_s3(path):
-        from cellfeed_server.sources.s3 import S3Folder
+        from cellfeed_server.sources.storage.s3 import S3Folder
 
         return S3Folder(path, options)
     return LocalFolder(path) if os.path.isdir(path) else ZipFolder(path)

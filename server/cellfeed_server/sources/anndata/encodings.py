@@ -4,7 +4,7 @@ import re
 from typing import Any, NamedTuple
 
 from cellfeed_proto.errors import DataError, short
-from cellfeed_server.sources.tree import Node
+from cellfeed_server.sources.anndata.tree import Node
 
 # The newest version of each encoding that cellfeed reads.
 _NEWEST = {

@@ -13,9 +13,9 @@ from cellfeed_proto.keyed import digest
 from cellfeed_proto.native import Array
 from cellfeed_server.config.options import SourceOptions
 from cellfeed_server.sources.base import Block, Matrix, Meter, Stored, changed, offsets_of, read_by_slices, runs
-from cellfeed_server.sources.folders import is_s3, open_folder
 from cellfeed_server.sources.matrices import from_entries, numeric
-from cellfeed_server.sources.s3 import passing_faults, s3_settings
+from cellfeed_server.sources.storage.folders import is_s3, open_folder
+from cellfeed_server.sources.storage.s3 import passing_faults, s3_settings
 
 Handle = TypeVar("Handle")
 Result = TypeVar("Result")

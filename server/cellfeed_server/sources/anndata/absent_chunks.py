@@ -9,8 +9,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from cellfeed_proto.errors import DataError
+from cellfeed_server.sources.anndata.tree import Gap, Node
 from cellfeed_server.sources.notes import Notes, Subject
-from cellfeed_server.sources.tree import Gap, Node
 
 _REMEDY = "the data was not written or copied to its end, so write or copy it again"
 

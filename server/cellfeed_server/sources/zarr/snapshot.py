@@ -11,8 +11,8 @@ from zarr.abc.store import OffsetByteRequest, RangeByteRequest, Store
 from cellfeed_proto.errors import DataError
 from cellfeed_proto.keyed import digest
 from cellfeed_server.sources.base import LocalFiles, Meter, changed
-from cellfeed_server.sources.files import FileStatus, sample_bytes
-from cellfeed_server.sources.folders import Folder, LocalFolder
+from cellfeed_server.sources.storage.files import FileStatus, sample_bytes
+from cellfeed_server.sources.storage.folders import Folder, LocalFolder
 
 _RELIST_UP_TO = 5_000
 _SAMPLED_FILES = 128

@@ -14,10 +14,19 @@ from cellfeed_server.config.options import SourceOptions
 from cellfeed_server.sources.base import Frame, Layer, Matrix, Meter, Source, Stored, Values, spread
 from cellfeed_server.sources.matrices import DenseMatrix, Densified
 from cellfeed_server.sources.notes import Notes, Subject
-from cellfeed_server.sources.s3 import passing_faults
-from cellfeed_server.sources.soma_gaps import SomaGaps
-from cellfeed_server.sources.tiled import Entries, Ids, Snapshot, TiledDense, TiledMatrix, context_config, pin, watch
-from cellfeed_server.sources.unwritten import Rows, note_unwritten
+from cellfeed_server.sources.storage.s3 import passing_faults
+from cellfeed_server.sources.tiledb.soma_gaps import SomaGaps
+from cellfeed_server.sources.tiledb.tiled import (
+    Entries,
+    Ids,
+    Snapshot,
+    TiledDense,
+    TiledMatrix,
+    context_config,
+    pin,
+    watch,
+)
+from cellfeed_server.sources.tiledb.unwritten import Rows, note_unwritten
 
 soma = need("tiledbsoma", "soma", "reading a SOMA store")
 _JOINID = "soma_joinid"

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from cellfeed_server.sources.tiled import Ids, Snapshot
-from cellfeed_server.sources.unwritten import FEW_EMPTY_CELLS, Rows, gaps, long_gaps, merged
+from cellfeed_server.sources.tiledb.tiled import Ids, Snapshot
+from cellfeed_server.sources.tiledb.unwritten import FEW_EMPTY_CELLS, Rows, gaps, long_gaps, merged
 
 _MOST_APPENDS = 32  # Each that is looked into costs two openings of obs and a read.
 _PROBES = 8

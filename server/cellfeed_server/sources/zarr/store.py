@@ -14,12 +14,12 @@ from zarr.core.sync import sync
 
 from cellfeed_proto.errors import DataError, some
 from cellfeed_proto.native import Array
-from cellfeed_server.sources.annotated import is_anndata, read_anndata
+from cellfeed_server.sources.anndata.layout import is_anndata, read_anndata
+from cellfeed_server.sources.anndata.tree import Gap, Node, gaps_of, to_arrow
 from cellfeed_server.sources.base import Source, Stored, read_by_slices
-from cellfeed_server.sources.folders import Folder
 from cellfeed_server.sources.notes import Notes
-from cellfeed_server.sources.tree import Gap, Node, gaps_of, to_arrow
-from cellfeed_server.sources.zarr_snapshot import ZarrSnapshot
+from cellfeed_server.sources.storage.folders import Folder
+from cellfeed_server.sources.zarr.snapshot import ZarrSnapshot
 
 _GROUP_MARKS = {".zgroup", "zarr.json"}
 _INDEX_ENTRY = 16  # Bytes for each chunk in a shard's index: its offset and size, with every bit set if it is absent.

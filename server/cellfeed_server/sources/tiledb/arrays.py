@@ -9,14 +9,23 @@ import pyarrow as pa
 from cellfeed_proto.errors import DataError, nearest, need, some
 from cellfeed_proto.native import Array
 from cellfeed_server.config.options import SourceOptions
+from cellfeed_server.sources.anndata.tree import to_arrow
 from cellfeed_server.sources.base import Frame, Layer, Matrix, MemoryFrame, Meter, Source, Values
-from cellfeed_server.sources.folders import Folder
 from cellfeed_server.sources.matrices import DenseMatrix
 from cellfeed_server.sources.notes import Notes, Subject
-from cellfeed_server.sources.s3 import passing_faults
-from cellfeed_server.sources.tiled import Entries, Ids, Snapshot, TiledDense, TiledMatrix, context_config, pin, watch
-from cellfeed_server.sources.tree import to_arrow
-from cellfeed_server.sources.unwritten import Rows, gaps, long_gaps, note_unwritten
+from cellfeed_server.sources.storage.folders import Folder
+from cellfeed_server.sources.storage.s3 import passing_faults
+from cellfeed_server.sources.tiledb.tiled import (
+    Entries,
+    Ids,
+    Snapshot,
+    TiledDense,
+    TiledMatrix,
+    context_config,
+    pin,
+    watch,
+)
+from cellfeed_server.sources.tiledb.unwritten import Rows, gaps, long_gaps, note_unwritten
 
 tiledb = need("tiledb", "tiledb", "reading a TileDB array")
 _UNBOUNDED = 2**31 - 2**20

@@ -5,15 +5,15 @@ from collections.abc import Iterator
 
 from cellfeed_proto.errors import DataError, some
 from cellfeed_server.config.options import SourceOptions
-from cellfeed_server.sources.annotated import is_anndata, read_anndata
+from cellfeed_server.sources.anndata.groups import only_anndata
+from cellfeed_server.sources.anndata.layout import is_anndata, read_anndata
+from cellfeed_server.sources.anndata.r_missing import watched
+from cellfeed_server.sources.anndata.tables import PathFrame
+from cellfeed_server.sources.anndata.tree import Node
 from cellfeed_server.sources.base import Frame, Layer, Source, Stored
-from cellfeed_server.sources.groups import only_anndata
-from cellfeed_server.sources.hdf5 import HdfFile
+from cellfeed_server.sources.hdf5.file import HdfFile
+from cellfeed_server.sources.hdf5.tenx import read_tenx, tenx_groups
 from cellfeed_server.sources.notes import Notes, Subject
-from cellfeed_server.sources.r_missing import watched
-from cellfeed_server.sources.tenx import read_tenx, tenx_groups
-from cellfeed_server.sources.tree import Node
-from cellfeed_server.sources.tree_frames import PathFrame
 
 _MOLECULES = "Cell Ranger's molecule_info, whose rows are molecules and not cells; serve the filtered matrix"
 _SEURAT = "an h5Seurat file, which cellfeed does not read; convert it to H5AD with SeuratDisk's Convert"

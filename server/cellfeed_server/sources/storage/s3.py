@@ -9,8 +9,8 @@ from typing import Any
 
 from cellfeed_proto.errors import DataError, Error, Unavailable
 from cellfeed_server.config.options import SourceOptions
-from cellfeed_server.sources.files import FileStatus
-from cellfeed_server.sources.folders import Folder
+from cellfeed_server.sources.storage.files import FileStatus
+from cellfeed_server.sources.storage.folders import Folder
 
 # Each is a set of variables that gives credentials with no look-up of the instance's role: keys, EKS's web identity,
 # an ECS task's role, and EKS's pod identity.

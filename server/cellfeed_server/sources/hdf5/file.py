@@ -14,11 +14,11 @@ import pyarrow as pa
 
 from cellfeed_proto.errors import DataError, one_line
 from cellfeed_proto.native import Array
-from cellfeed_server.sources import direct, heap
+from cellfeed_server.sources.anndata.tree import Gap, Node, gaps_of, text, to_arrow
 from cellfeed_server.sources.base import Meter, Stored, read_by_slices
-from cellfeed_server.sources.files import PinnedFile
+from cellfeed_server.sources.hdf5 import direct, heap
+from cellfeed_server.sources.storage.files import PinnedFile
 from cellfeed_server.sources.tape import BYTES_READ, Tape
-from cellfeed_server.sources.tree import Gap, Node, gaps_of, text, to_arrow
 
 _MANY_STRINGS = 2_000
 

@@ -2,13 +2,13 @@
 
 from cellfeed_proto.errors import DataError, nearest, some
 from cellfeed_server.config.options import SourceOptions
-from cellfeed_server.sources.absent_chunks import check_distinct, check_sparse
+from cellfeed_server.sources.anndata.absent_chunks import check_distinct, check_sparse
+from cellfeed_server.sources.anndata.r_missing import watched
+from cellfeed_server.sources.anndata.tables import PathFrame
+from cellfeed_server.sources.anndata.tree import Node, Opener
 from cellfeed_server.sources.base import Frame, Layer
 from cellfeed_server.sources.matrices import CsrMatrix
 from cellfeed_server.sources.notes import Notes, Subject
-from cellfeed_server.sources.r_missing import watched
-from cellfeed_server.sources.tree import Node, Opener
-from cellfeed_server.sources.tree_frames import PathFrame
 
 _MATRIX_PARTS = {"data", "indices", "indptr", "shape"}
 _GENE_PARTS = {"features", "gene_names", "genes"}

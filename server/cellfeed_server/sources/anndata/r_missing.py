@@ -9,11 +9,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from cellfeed_proto.native import Array
+from cellfeed_server.sources.anndata.encodings import scalar
+from cellfeed_server.sources.anndata.tree import Node
 from cellfeed_server.sources.base import Stored, Values
-from cellfeed_server.sources.encodings import scalar
 from cellfeed_server.sources.notes import Notes, Subject
 from cellfeed_server.sources.tape import Tape
-from cellfeed_server.sources.tree import Node
 
 NA_INTEGER = -(2**31)
 _NA_INTEGER64 = -(2**63)

@@ -1,0 +1,1 @@
+"""From a path to open sources. Only this folder knows every format."""

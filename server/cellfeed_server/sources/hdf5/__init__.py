@@ -1,0 +1,1 @@
+"""HDF5 files: H5AD, 10x Genomics and plain tables."""

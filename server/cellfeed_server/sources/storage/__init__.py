@@ -1,0 +1,1 @@
+"""Where bytes lie: local files, folders, zip archives and S3."""

@@ -1,0 +1,1 @@
+"""Zarr stores. Imported only when a source is one."""
