@@ -12,6 +12,7 @@ import tempfile
 import time
 import warnings
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +21,7 @@ from scipy import sparse
 
 import cellfeed
 from cellfeed._local import command_line
+from tests import forks
 
 ROOT = Path(__file__).parent.parent
 PUBLIC = ROOT.parent / "shared" / "data"
@@ -126,9 +128,11 @@ def told(*patterns):
 
 
 def run(*arguments, **options):
-    """The `cellfeed` command."""
+    """The `cellfeed` command. Any option of `subprocess.run`, such as `env`, gives it a new interpreter."""
     command = [sys.executable, "-m", "cellfeed", *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=200, **options)
+    if options:
+        return subprocess.run(command, capture_output=True, text=True, timeout=200, **options)
+    return forks.run_forked(forks.SERVER if {"serve", "inspect"} & set(command[3:4]) else forks.CLIENT, command, 200)
 
 
 def torchrun(ranks, script, *arguments, **options):
@@ -167,7 +171,10 @@ def toml(datasets, server=None):
 
 
 class Server:
-    """`cellfeed serve` in a process that a test may signal, kill and start again on the same port."""
+    """`cellfeed serve` in a process that a test may signal, kill and start again on the same port.
+
+    The process is forked from a template. With an `env`, even an empty one, or a `prefix`, it is a new interpreter.
+    """
 
     def __init__(self, *paths, datasets=None, env=None, prefix=(), **options):
         self._folder = tempfile.TemporaryDirectory(prefix="cellfeed-test-")
@@ -177,12 +184,13 @@ class Server:
             options["config"] = self.config
         self.paths, self.options = paths, {"listen": "127.0.0.1:0", "drain": 0, **options}
         self._env, self._prefix = {**os.environ, **(env or {})}, prefix
+        self._popen = partial(forks.Forked, forks.SERVER) if env is None and not prefix else subprocess.Popen
         self.start()
 
     def start(self):
         with self._log.open("a") as log:
             command = [*self._prefix, *command_line(self.paths, {**self.options, "parent": os.getpid()})]
-            self.process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, text=True, env=self._env)
+            self.process = self._popen(command, stdout=subprocess.PIPE, stderr=log, text=True, env=self._env)
         line = self.process.stdout.readline()
         assert line.startswith("listening on "), self.log
         self.address = self.options["listen"] = line.split()[-1]

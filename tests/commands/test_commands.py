@@ -60,7 +60,7 @@ def test_with_no_server_the_client_gives_up_and_names_the_address():
 
 
 def test_health_reflection_and_a_clean_stop(atlas):
-    with Server(atlas.folder) as server, grpc.insecure_channel(server.address) as channel:
+    with Server(atlas.folder, env={}) as server, grpc.insecure_channel(server.address) as channel:
         assert health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest()).status == 1
         assert "cellfeed.v1.Feed" in ProtoReflectionDescriptorDatabase(channel).get_services()
         assert not any("torch" in area.path for area in psutil.Process(server.process.pid).memory_maps())

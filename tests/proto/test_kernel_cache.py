@@ -6,11 +6,13 @@ import shutil
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import pytest
 
 import cellfeed_proto
+from tests import forks
 
 PACKAGE = {
     "__init__.py": "",
@@ -74,7 +76,8 @@ class Project:
     def start(self, program, **env):
         pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
         command = [sys.executable, "-c", program]
-        return subprocess.Popen(command, cwd=self.folder, env={**self.env, **env}, text=True, **pipes)
+        popen = subprocess.Popen if env else partial(forks.Forked, forks.NUMBA)
+        return popen(command, cwd=self.folder, env={**self.env, **env}, text=True, **pipes)
 
     def run(self, call="outer(1)", before="", after="", **env):
         return finish(self.start(PROGRAM.format(call=call, before=before, after=after), **env))
