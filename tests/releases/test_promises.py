@@ -1,11 +1,9 @@
 """Programs keep working, and stored data keeps opening: each release, from git history, beside today's code."""
 
-import io
 import json
 import os
 import subprocess
 import sys
-import tarfile
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -14,15 +12,12 @@ import pandas as pd
 import pytest
 
 from cellfeed import RemoteDataset, Text
+from tests.releases.trees import RELEASES, importing, unpacked
 from tests.server.sources.writers import write
 from tests.support import ROOT, Server, assert_rows, counts, make_cells, whole
 
-RELEASES = [
-    "dde80ec",
-]
-
 pytestmark = [pytest.mark.xdist_group("releases"), pytest.mark.timeout(900)]
-PROGRAM, PACKAGES = Path(__file__).with_name("program.py"), ("client", "server", "proto")
+PROGRAM = Path(__file__).with_name("program.py")
 FORMATS = ("h5ad-gzip", "h5ad-csc", "h5ad-dense", "zarr2", "soma")
 CONFIG = """version = 1
 [server]
@@ -73,10 +68,6 @@ def config(tmp_path_factory):
     return folder / "cellfeed.toml"
 
 
-def importing(tree):
-    return {"PYTHONPATH": os.pathsep.join(str(tree / package) for package in PACKAGES)}
-
-
 def program(tree, *arguments):
     command = [sys.executable, "-P", PROGRAM, *map(str, arguments)]
     result = subprocess.run(command, capture_output=True, text=True, env={**os.environ, **importing(tree)})
@@ -89,14 +80,7 @@ def program(tree, *arguments):
 @pytest.fixture(scope="module", params=RELEASES)
 def release(request, config):
     """A release's code and server, and what its client saw of that server."""
-    # Kept between runs, with the kernels that it has compiled.
-    tree = request.config.cache.mkdir("releases") / request.param
-    if not (tree / "unpacked").exists():
-        archive = subprocess.run(["git", "archive", request.param, *PACKAGES], cwd=ROOT, capture_output=True)
-        assert archive.returncode == 0, f"this test needs the whole git history: {archive.stderr.decode()}"
-        with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
-            files.extractall(tree, filter="data")
-        (tree / "unpacked").touch()
+    tree = unpacked(request.param, request.config.cache.mkdir("releases"))
     with Server(config=config, env=importing(tree)) as server:
         yield SimpleNamespace(tree=tree, address=server.address, saw=program(tree, "run", server.address))
 
