@@ -17,9 +17,12 @@ Figures = dict[str, Any]
 Trial = Callable[[], Figures]
 
 
-def start(module: str, python: str | Path = sys.executable, **settings: Any) -> "subprocess.Popen[str]":
+def start(
+    module: str, python: str | Path = sys.executable, env: dict[str, str] | None = None, **settings: Any
+) -> "subprocess.Popen[str]":
     command = [str(python), "-W", "ignore", "-m", f"benchmarks.trials.{module}", json.dumps(settings, default=str)]
-    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, cwd=ROOT)
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    return subprocess.Popen(command, cwd=ROOT, env={**os.environ, **(env or {})}, **pipes)
 
 
 def finish(process: "subprocess.Popen[str]") -> Figures:

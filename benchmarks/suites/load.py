@@ -14,6 +14,8 @@ from benchmarks.harness import WORK, Figures, alternate, finish, once, ratio, st
 from benchmarks.trials import memory_mb
 from benchmarks.trials.trainers import marks
 
+CROWD = [list(range(first, first + 4)) for first in range(0, 16, 4)]  # The seeds of each process's jobs.
+
 
 def together(address: str, groups: list[list[int]], **settings: Any) -> Figures:
     """A process for each group of seeds, all started at one moment."""
@@ -29,18 +31,21 @@ def together(address: str, groups: list[list[int]], **settings: Any) -> Figures:
     return {"cells_per_second": cells / seconds.max(), "slowest_over_fastest_job": seconds.max() / seconds.min()}
 
 
-def crowd() -> Figures:
-    """16 jobs of 4 ranks on data ten times the memory, from an empty disk cache. Every row is checked."""
-    expected, budget = WORK / "marks.npy", data.packed_bytes() // 10
-    files = sorted(data.plain().iterdir())
+def crowd_server() -> Any:
+    """Its budget is a tenth of the packed data, and the rest is in its disk cache."""
+    return cellfeed.local(data.plain(), memory=data.packed_bytes() // 10, cache_dir=WORK / "crowd-cache")
+
+
+def checked_crowd() -> Figures:
+    """16 jobs of 4 ranks, from an empty disk cache. Every row is checked."""
+    expected, files = WORK / "marks.npy", sorted(data.plain().iterdir())
     once("marks", lambda: np.save(expected, np.concatenate([marks(anndata.read_h5ad(path).X) for path in files])))
     shutil.rmtree(WORK / "crowd-cache", ignore_errors=True)
-    with cellfeed.local(data.plain(), memory=budget, cache_dir=WORK / "crowd-cache") as server:
+    with crowd_server() as server:
         idle = memory_mb(server.pid, "VmRSS")
-        groups = [list(range(first, first + 4)) for first in range(0, 16, 4)]
-        figures = together(server.address, groups, ranks=4, epochs=1, expected=expected)
+        figures = together(server.address, CROWD, ranks=4, epochs=1, expected=expected)
         read = cellfeed.connect(server.address).status()["counters"]["source_bytes"] / (8 * data.entries())
-        memory = {"budget_mb": budget / 1e6, "idle_mb": idle, "server_peak_mb": memory_mb(server.pid)}
+        memory = {"budget_mb": data.packed_bytes() / 10**7, "idle_mb": idle, "server_peak_mb": memory_mb(server.pid)}
         return {**figures, **memory, "times_the_source_was_read": read}
 
 
@@ -51,4 +56,15 @@ def run() -> Figures:
         warm = alternate(
             {"one": one, "eight": partial(together, server.address, [[n] for n in range(8)], ranks=1, epochs=2)}
         )
-    return {"warm": warm, "eight_over_one": ratio(warm, "eight", "one"), **alternate({"64 streams": crowd}, 3)}
+    checked = alternate({"64 streams, checked": checked_crowd}, 1)
+    with crowd_server() as server:
+        crowd = partial(together, server.address, CROWD, ranks=4, epochs=1)
+        one = partial(together, server.address, [[0]], ranks=1, epochs=4)
+        from_disk = alternate({"one": one, "64": crowd}, 3)
+    return {
+        "warm": warm,
+        "eight_over_one": ratio(warm, "eight", "one"),
+        "from_disk": from_disk,
+        "64_over_one": ratio(from_disk, "64", "one"),
+        **checked,
+    }

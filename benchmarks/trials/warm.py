@@ -1,0 +1,53 @@
+"""One server with its data in RAM, and a trainer that runs a case for each name that standard input gives."""
+
+import json
+import sys
+from typing import Any
+
+import numpy as np
+
+import cellfeed
+from benchmarks.trials import timed
+
+TOKENS = 2_048
+
+
+def cases(genes: list[str]) -> dict[str, tuple[int, dict[str, Any]]]:
+    """For each case, how many cells are timed, and its options."""
+    subset = [genes[i] for i in np.sort(np.random.default_rng(0).choice(len(genes), 2_000, replace=False))]
+    vocab, medians = (
+        ["<pad>", *genes],
+        dict(zip(genes, np.random.default_rng(0).uniform(0.5, 5, len(genes)), strict=True)),
+    )
+    return {
+        "batches of 512": (400_000, {}),
+        "uniform shuffle": (400_000, {"order": cellfeed.Shuffle(1)}),
+        "batches of 64": (200_000, {"batch_size": 64}),
+        "batches of 4,096": (400_000, {"batch_size": 4_096}),
+        "dense, all genes": (25_000, {"layout": "dense"}),
+        "2,000 genes, sparse": (400_000, {"genes": subset}),
+        "2,000 genes, dense": (400_000, {"genes": subset, "layout": "dense"}),
+        "normalised": (400_000, {"preprocess": [cellfeed.Normalize(), cellfeed.Log1p()]}),
+        "balanced": (400_000, {"order": cellfeed.Weighted("cell_type")}),
+        "grouped": (400_000, {"order": cellfeed.Grouped(["cell_type", "donor"], 64)}),
+        "gene tokens": (100_000, {"preprocess": [cellfeed.GeneTokens(vocab, max_length=TOKENS)]}),
+        "gene tokens, 51 bins": (50_000, {"preprocess": [cellfeed.GeneTokens(vocab, max_length=TOKENS, bins=51)]}),
+        "rank tokens": (50_000, {"preprocess": [cellfeed.RankTokens(vocab, medians)]}),
+    }
+
+
+def run(path: str) -> None:
+    with cellfeed.local(path) as server:
+        known, streams = cases(cellfeed.connect(server.address).var()["feed_gene"].to_pylist()), {}
+        for name in map(str.strip, sys.stdin):
+            most, options = known[name]
+            if name not in streams:
+                options = {"batch_size": 512, "obs": ["cell_type"], "repeat": True, **options}
+                streams[name] = cellfeed.RemoteDataset(server.address, **options)
+                timed((len(batch["index"]) for batch in streams[name]), most=min(most, streams[name].n_cells))
+            rate = timed((len(batch["index"]) for batch in streams[name]), most=most)["cells_per_second"]
+            print(json.dumps({"cells_per_second": rate}), flush=True)
+
+
+if __name__ == "__main__":
+    run(**json.loads(sys.argv[1]))
