@@ -14,7 +14,7 @@ from cellfeed_proto.errors import DataError, nearest, one_line
 from cellfeed_proto.keyed import digest
 from cellfeed_proto.labels import as_written
 from cellfeed_proto.native import Array
-from cellfeed_server.dataset.members import as_text, text_digest
+from cellfeed_server.dataset.text import as_text, text_digest
 from cellfeed_server.sources.base import Values
 
 Piece = Values | int  # A count stands for that many missing values.

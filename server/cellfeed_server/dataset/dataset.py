@@ -20,10 +20,11 @@ from cellfeed_server.dataset import columns, tracks
 from cellfeed_server.dataset.columns import Column, Piece
 from cellfeed_server.dataset.genes import Axis
 from cellfeed_server.dataset.ids import path_ids, shortest_ids
-from cellfeed_server.dataset.members import Member, as_text
+from cellfeed_server.dataset.members import Member
 from cellfeed_server.dataset.memo import Memo
 from cellfeed_server.dataset.obs_file import ObsFile
 from cellfeed_server.dataset.openers import open_members
+from cellfeed_server.dataset.text import as_text
 from cellfeed_server.naming import naming
 from cellfeed_server.sources.base import offsets_of
 from cellfeed_server.sources.discovery.discover import expand

@@ -9,7 +9,8 @@ import pyarrow.compute as pc
 
 from cellfeed_proto.keyed import digest
 from cellfeed_proto.native import Array
-from cellfeed_server.dataset.members import Genes, text_digest
+from cellfeed_server.dataset.features import Genes
+from cellfeed_server.dataset.text import text_digest
 
 
 def places(names: pa.Array, among: pa.Array) -> Array:

@@ -9,7 +9,8 @@ from cellfeed_proto.errors import DataError, nearest, some
 from cellfeed_proto.native import Array
 from cellfeed_server.config.sheets import plain_header, read_sheet, typed
 from cellfeed_server.dataset.genes import places
-from cellfeed_server.dataset.members import Member, as_text
+from cellfeed_server.dataset.members import Member
+from cellfeed_server.dataset.text import as_text
 from cellfeed_server.naming import naming
 from cellfeed_server.sources.base import Values
 from cellfeed_server.sources.notes import Notes, Subject

@@ -13,7 +13,9 @@ from contextlib import ExitStack, suppress
 
 from cellfeed_proto.errors import Error
 from cellfeed_server.config.options import SourceSpec
-from cellfeed_server.dataset.members import FEWEST_RUNS, MOST_RUNS, Genes, Member, open_member
+from cellfeed_server.dataset.features import Genes
+from cellfeed_server.dataset.members import Member, open_member
+from cellfeed_server.dataset.survey import FEWEST_RUNS, MOST_RUNS
 from cellfeed_server.sources.hdf5.file import is_hdf5
 from cellfeed_server.store.store import CORES, Store
 

@@ -14,7 +14,8 @@ import pyarrow.compute as pc
 
 from cellfeed_proto.native import Array
 from cellfeed_server.dataset.dataset import SLAB, Dataset, Work
-from cellfeed_server.dataset.members import Member, as_text
+from cellfeed_server.dataset.members import Member
+from cellfeed_server.dataset.text import as_text
 from cellfeed_server.store import packing
 
 _MOST_SOURCES = 1_000  # Among more, only exact copies are found.

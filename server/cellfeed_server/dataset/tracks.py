@@ -12,7 +12,8 @@ import pyarrow.compute as pc
 from cellfeed_proto.native import Array
 from cellfeed_proto.rows import carrier
 from cellfeed_server.dataset.genes import Axis
-from cellfeed_server.dataset.members import Member, as_text
+from cellfeed_server.dataset.members import Member
+from cellfeed_server.dataset.text import as_text
 from cellfeed_server.store import packing
 from cellfeed_server.store.records import Records
 from cellfeed_server.store.track import Segment

@@ -18,7 +18,7 @@ from cellfeed_server.dataset import tracks
 from cellfeed_server.dataset.columns import Column
 from cellfeed_server.dataset.dataset import DETECTED, NAME, SOURCE, TOTAL, Dataset, Work
 from cellfeed_server.dataset.genes import places, repeated
-from cellfeed_server.dataset.members import as_text, text_digest
+from cellfeed_server.dataset.text import as_text, text_digest
 from cellfeed_server.sources.notes import Subject
 from cellfeed_server.store import packing
 from cellfeed_server.store.records import Records

@@ -13,7 +13,7 @@ from cellfeed_proto.labels import find
 from cellfeed_proto.native import Array
 from cellfeed_proto.v1 import feed_pb2 as pb
 from cellfeed_server.dataset.dataset import Dataset, Work
-from cellfeed_server.dataset.members import as_text
+from cellfeed_server.dataset.text import as_text
 from cellfeed_server.plan import Plan
 from cellfeed_server.plan.grouped import Grouped
 from cellfeed_server.plan.groups import Groups

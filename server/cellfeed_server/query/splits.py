@@ -14,7 +14,7 @@ from cellfeed_proto.native import Array, kernel
 from cellfeed_proto.v1 import feed_pb2 as pb
 from cellfeed_server.dataset.columns import nearest_label
 from cellfeed_server.dataset.dataset import SLAB, Dataset, Work
-from cellfeed_server.dataset.members import as_text
+from cellfeed_server.dataset.text import as_text
 
 NO_VALUE, UNLISTED = -1, -2
 

@@ -1,0 +1,136 @@
+"""Which layers, arrays and features of a source its options serve."""
+
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from cellfeed_proto.errors import DataError, Error, Unavailable, nearest, some
+from cellfeed_proto.keyed import digest
+from cellfeed_proto.native import Array
+from cellfeed_server.config.options import SourceSpec
+from cellfeed_server.dataset.text import as_text, text_digest
+from cellfeed_server.sources.base import Frame, Layer, Source
+from cellfeed_server.sources.notes import Notes, Subject
+from cellfeed_server.sources.storage.folders import is_s3
+
+_GENES = "Gene Expression"
+_GENOME = "genome"
+_RECENT = 4
+
+
+class Genes(NamedTuple):
+    """The features that a layer serves. Sources with equal ones share one object."""
+
+    names: pa.Array
+    kept: Array | None  # Their stored columns; None for all.
+    digest: str
+
+
+def apply_options(
+    source: Source, spec: SourceSpec, known: dict[str, Genes]
+) -> tuple[dict[str, Layer], dict[Frame, Genes]]:
+    """The layers that are served, and the genes of each one's var."""
+    layers, n = dict(source.layers), source.obs.length
+    if spec.layer is not None:
+        if spec.layer not in layers:
+            raise DataError(f"it has no layer {spec.layer!r}; {nearest(spec.layer, layers)}")
+        layers["X"] = layers[spec.layer]
+    for name, array in list(source.obsm.items()):
+        if array.shape[0] != n or array.dtype.kind not in "biuf":
+            source.notes.add(f"obsm {name!r} is left out: it is not {n:,} rows of numbers")
+            del source.obsm[name]
+    genes: dict[Frame, Genes] = {}
+    for name, (matrix, var) in list(layers.items()):
+        if matrix.shape != (n, var.length):
+            raise DataError(
+                f"its {name} is {matrix.shape[0]:,} by {matrix.shape[1]:,} but it lists {n:,} cells and "
+                f"{var.length:,} genes; it is inconsistent, so write it again"
+            )
+        try:
+            genes[var] = genes.get(var) or _genes(var, spec, source.notes, known)
+        except Error as error:
+            if name != "raw" or "X" not in layers or isinstance(error, Unavailable):
+                raise
+            source.notes.add(f"its raw is left out: {error}")
+            del layers[name]
+    if spec.genome is not None and any(_GENOME in var.columns for var in genes):
+        for name in (name for name, layer in layers.items() if _GENOME not in layer.var.columns):
+            text = f"the option genome does not apply to its {name}, whose var has no column {_GENOME!r}"
+            source.notes.add(text, Subject("layer", name))
+    return layers, genes
+
+
+def _genes(var: Frame, spec: SourceSpec, notes: Notes, known: dict[str, Genes]) -> Genes:
+    key = None if spec.gene_key in (None, "_index") else spec.gene_key
+    if key is not None and key not in var.columns:
+        raise DataError(f"its var has no column {key!r} for gene_key; {nearest(key, ['_index', *var.columns])}")
+    names, kept = as_text(var.read(key, 0, var.length).array), None
+    if (left_out := _of_other_types(var, spec, notes) | _of_other_genomes(var, spec)).any():
+        kept = np.flatnonzero(~left_out)
+        names = names.take(kept)
+    if names.null_count:
+        raise DataError(f"{names.null_count:,} of its genes have no {key or 'name'}; choose a full column as gene_key")
+    for genes in list(known.values())[-_RECENT:]:
+        # Most sources have the genes of those before them, and comparing is far quicker than hashing.
+        if kept is None and genes.kept is None and names.equals(genes.names):
+            return genes
+    mark = digest(text_digest(names), "" if kept is None else kept, str(var.length))
+    return known.setdefault(mark, Genes(names, kept, mark))
+
+
+def _type_column(var: Frame) -> str | None:
+    return next((name for name in ("feature_types", "feature_type") if name in var.columns), None)
+
+
+def _of_other_types(var: Frame, spec: SourceSpec, notes: Notes) -> Array:
+    """True for each feature that the option `feature_types`, or its default, leaves out."""
+    column = _type_column(var)
+    if isinstance(spec.feature_types, list) and column is None and spec.feature_types != [_GENES]:
+        raise DataError("its var has no feature types to choose from; leave out the option feature_types")
+    if column is None or spec.feature_types == "all":
+        return np.zeros(var.length, np.bool_)
+    types = as_text(var.read(column, 0, var.length).array)
+    present = [str(kind) for kind in types.unique().to_pylist()]
+    for kind in spec.feature_types or ():
+        if kind not in present:
+            raise DataError(f"it has no features of type {kind!r}; {nearest(kind, present)}")
+    wanted = spec.feature_types or ([_GENES] if _GENES in present else present)
+    others = [kind for kind in present if kind not in wanted and kind != "None"]
+    if others and spec.feature_types is None:
+        notes.add(f"its features of type {some(others)} are left out; the option feature_types brings them in")
+    return _among(types, others)
+
+
+def _of_other_genomes(var: Frame, spec: SourceSpec) -> Array:
+    """True for each feature that the option `genome` leaves out. Those of no genome, such as antibodies, stay."""
+    if spec.genome is None or _GENOME not in var.columns:
+        return np.zeros(var.length, np.bool_)
+    genomes = as_text(var.read(_GENOME, 0, var.length).array)
+    present = [name for name in genomes.unique().to_pylist() if name]
+    if spec.genome not in present:
+        choices = f"choose from {some(present, 12)}" if present else "it names none, so leave out the option genome"
+        raise DataError(f"it has no genome {spec.genome!r}; {choices}")
+    return _among(genomes, [name for name in present if name != spec.genome])
+
+
+def _among(values: pa.Array, chosen: list[str]) -> Array:
+    return pc.is_in(values, pa.array(chosen, values.type)).to_numpy(zero_copy_only=False)
+
+
+def unused_options(spec: SourceSpec, source: Source, tables: list[Frame]) -> frozenset[str]:
+    """`tables` are the vars of the layers that are served."""
+    kind = source.format
+    typed_features, tiled = any(map(_type_column, tables)), kind in ("soma", "tiledb", "cellarr")
+    applies = {
+        "gene_key": bool(tables),
+        # Before features had types, 10x files kept a matrix for each genome.
+        "genome": any(_GENOME in var.columns for var in tables) or (kind == "10x" and not typed_features),
+        "measurement": kind == "soma",
+        "attribute": kind in ("tiledb", "cellarr"),
+        **dict.fromkeys(("timestamp", "tiledb_config"), tiled),
+        **dict.fromkeys(("s3_endpoint", "s3_region", "s3_anonymous"), is_s3(spec.path)),
+    }
+    unused = [name for name, applied in applies.items() if getattr(spec, name) and not applied]
+    return frozenset(unused + [f"numeric {name!r}" for name in spec.numeric if name not in source.obs.columns])

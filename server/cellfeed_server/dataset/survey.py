@@ -1,0 +1,67 @@
+"""Rows and names sampled from a source, for its fingerprint and for estimates of size."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cellfeed_proto.keyed import digest
+from cellfeed_proto.native import Array
+from cellfeed_server.dataset.text import text_digest
+from cellfeed_server.sources.base import Layer, Matrix, Source
+from cellfeed_server.store import packing
+
+_SAMPLE_RUN = 4
+FEWEST_RUNS, MOST_RUNS = 2, 8
+
+
+class Sample(NamedTuple):
+    digest: str
+    row_bytes: float
+    row_entries: float
+    counts: bool | None  # None if every sampled value is zero.
+    least: float = 0.0
+    most: float = 0.0
+
+
+def take_survey(source: Source, layers: dict[str, Layer], runs: int) -> dict[str, Any]:
+    """Samples for the fingerprint and for size estimates. What is hashed does not depend on how it is stored."""
+    n = source.obs.length
+    starts = np.unique(np.linspace(0, max(n - _SAMPLE_RUN, 0), runs).astype(np.int64)) if n else np.empty(0, np.int64)
+    rows = np.unique(starts[:, None] + np.arange(min(_SAMPLE_RUN, n)))
+    names = [text_digest(source.obs.read(None, start, min(start + _SAMPLE_RUN, n)).array) for start in starts.tolist()]
+    if n and not layers:
+        # Without a matrix, the columns are the data.
+        names += [text_digest(source.obs.read(name, n // 2, min(n // 2 + 64, n)).array) for name in source.obs.columns]
+        names += [digest(array.take(rows)) for array in source.obsm.values()]
+    samples = {matrix: _sample(matrix, rows) for matrix in {layer.matrix for layer in layers.values()}}
+    # The first release reads this record too, and takes four values for each layer.
+    return {
+        "names": digest(*names),
+        "layers": {name: samples[layer.matrix][:4] for name, layer in layers.items()},
+        "ranges": {name: samples[layer.matrix][4:] for name, layer in layers.items()},
+    }
+
+
+def survey_digests(survey: dict[str, Any]) -> list[str]:
+    return [survey["names"], *(Sample(*sample).digest for sample in survey["layers"].values())]
+
+
+def _sample(matrix: Matrix, rows: Array) -> Sample:
+    if not len(rows) or not matrix.shape[1]:
+        return Sample("", 0.0, 0.0, None)
+    block, width = matrix.sample(rows), matrix.shape[1]
+    records = packing.pack(block, width, None, width, matrix.dtype)
+    indptr, columns, values = packing.unpack(records, width, matrix.dtype)
+    entries = len(block.data) / len(rows) if matrix.stored is None else matrix.stored / matrix.shape[0]
+    # A sample of loose entries says nothing of how rows will pack, but their values do.
+    counts = bool(((values > 0) & (values == np.floor(values))).all()) if len(values) else None
+    if len(indptr) - 1 != len(rows) or not len(values):
+        row_bytes = entries * (1.7 if counts else 1.2 + values.itemsize)
+    elif matrix.storage.startswith("dense"):
+        row_bytes = records.offsets[-1] / len(rows)
+    else:
+        row_bytes = entries * records.offsets[-1] / len(block.data)
+    mark, finite = digest(indptr, columns, values.astype(np.float64)), values[np.isfinite(values)]
+    return Sample(
+        mark, float(row_bytes), float(entries), counts, float(finite.min(initial=0)), float(finite.max(initial=0))
+    )
