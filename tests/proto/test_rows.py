@@ -10,7 +10,7 @@ from cellfeed._stream.sparse import unpack
 from cellfeed_proto.errors import Error
 from cellfeed_proto.native import address
 from cellfeed_proto.rows import carrier
-from cellfeed_server.sources.base import Block
+from cellfeed_server.sources.base import CsrRows
 from cellfeed_server.store import packing
 from cellfeed_server.synthetic import plate
 
@@ -27,7 +27,7 @@ VALUES = {
 
 
 def packed(matrix):
-    block = Block(matrix.indptr.astype(np.int64), matrix.indices, matrix.data)
+    block = CsrRows(matrix.indptr.astype(np.int64), matrix.indices, matrix.data)
     return packing.pack(block, matrix.shape[1], None, matrix.shape[1], matrix.dtype)
 
 
@@ -110,4 +110,4 @@ def test_a_damaged_row_is_refused_or_stays_in_bounds(matrix, seed):
 @pytest.mark.parametrize("index", [-1, 10, 2**32 + 3])
 def test_a_gene_index_out_of_range_is_refused(index):
     with pytest.raises(Error, match="gene index"):
-        packing.pack(Block(np.array([0, 2]), np.array([1, index]), np.ones(2, np.float32)), 10, None, 10, "float32")
+        packing.pack(CsrRows(np.array([0, 2]), np.array([1, index]), np.ones(2, np.float32)), 10, None, 10, "float32")

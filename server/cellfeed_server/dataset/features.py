@@ -11,7 +11,7 @@ from cellfeed_proto.keyed import digest
 from cellfeed_proto.native import Array
 from cellfeed_server.config.options import SourceSpec
 from cellfeed_server.dataset.text import as_text, text_digest
-from cellfeed_server.sources.base import Frame, Layer, Source
+from cellfeed_server.sources.base import Layer, Source, SourceTable
 from cellfeed_server.sources.notes import Notes, Subject
 from cellfeed_server.sources.storage.folders import is_s3
 
@@ -30,7 +30,7 @@ class Genes(NamedTuple):
 
 def apply_options(
     source: Source, spec: SourceSpec, known: dict[str, Genes]
-) -> tuple[dict[str, Layer], dict[Frame, Genes]]:
+) -> tuple[dict[str, Layer], dict[SourceTable, Genes]]:
     """The layers that are served, and the genes of each one's var."""
     layers, n = dict(source.layers), source.obs.length
     if spec.layer is not None:
@@ -41,7 +41,7 @@ def apply_options(
         if array.shape[0] != n or array.dtype.kind not in "biuf":
             source.notes.add(f"obsm {name!r} is left out: it is not {n:,} rows of numbers")
             del source.obsm[name]
-    genes: dict[Frame, Genes] = {}
+    genes: dict[SourceTable, Genes] = {}
     for name, (matrix, var) in list(layers.items()):
         if matrix.shape != (n, var.length):
             raise DataError(
@@ -62,7 +62,7 @@ def apply_options(
     return layers, genes
 
 
-def _genes(var: Frame, spec: SourceSpec, notes: Notes, known: dict[str, Genes]) -> Genes:
+def _genes(var: SourceTable, spec: SourceSpec, notes: Notes, known: dict[str, Genes]) -> Genes:
     key = None if spec.gene_key in (None, "_index") else spec.gene_key
     if key is not None and key not in var.columns:
         raise DataError(f"its var has no column {key!r} for gene_key; {nearest(key, ['_index', *var.columns])}")
@@ -80,11 +80,11 @@ def _genes(var: Frame, spec: SourceSpec, notes: Notes, known: dict[str, Genes]) 
     return known.setdefault(mark, Genes(names, kept, mark))
 
 
-def _type_column(var: Frame) -> str | None:
+def _type_column(var: SourceTable) -> str | None:
     return next((name for name in ("feature_types", "feature_type") if name in var.columns), None)
 
 
-def _of_other_types(var: Frame, spec: SourceSpec, notes: Notes) -> Array:
+def _of_other_types(var: SourceTable, spec: SourceSpec, notes: Notes) -> Array:
     """True for each feature that the option `feature_types`, or its default, leaves out."""
     column = _type_column(var)
     if isinstance(spec.feature_types, list) and column is None and spec.feature_types != [_GENES]:
@@ -103,7 +103,7 @@ def _of_other_types(var: Frame, spec: SourceSpec, notes: Notes) -> Array:
     return _among(types, others)
 
 
-def _of_other_genomes(var: Frame, spec: SourceSpec) -> Array:
+def _of_other_genomes(var: SourceTable, spec: SourceSpec) -> Array:
     """True for each feature that the option `genome` leaves out. Those of no genome, such as antibodies, stay."""
     if spec.genome is None or _GENOME not in var.columns:
         return np.zeros(var.length, np.bool_)
@@ -119,7 +119,7 @@ def _among(values: pa.Array, chosen: list[str]) -> Array:
     return pc.is_in(values, pa.array(chosen, values.type)).to_numpy(zero_copy_only=False)
 
 
-def unused_options(spec: SourceSpec, source: Source, tables: list[Frame]) -> frozenset[str]:
+def unused_options(spec: SourceSpec, source: Source, tables: list[SourceTable]) -> frozenset[str]:
     """`tables` are the vars of the layers that are served."""
     kind = source.format
     typed_features, tiled = any(map(_type_column, tables)), kind in ("soma", "tiledb", "cellarr")

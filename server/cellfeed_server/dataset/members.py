@@ -16,7 +16,7 @@ from cellfeed_server.dataset.rewrites import Sighting, Watch, cached_version
 from cellfeed_server.dataset.survey import FEWEST_RUNS, MOST_RUNS, Sample, survey_digests, take_survey
 from cellfeed_server.dataset.text import as_text
 from cellfeed_server.naming import naming
-from cellfeed_server.sources.base import Frame, Layer, LocalFiles, Matrix, Source, Values
+from cellfeed_server.sources.base import Layer, LocalFiles, Matrix, Source, SourceTable, Values
 from cellfeed_server.sources.discovery.discover import opening
 from cellfeed_server.sources.storage.files import PinnedFile
 from cellfeed_server.sources.storage.folders import is_s3
@@ -25,7 +25,7 @@ from cellfeed_server.store.disk import Disk, file_name
 
 class View(NamedTuple):
     matrix: Matrix
-    var: Frame
+    var: SourceTable
     genes: Genes
     sample: Sample
 

@@ -30,7 +30,7 @@ class Meter:
             self.total += int(size)
 
 
-class Block(NamedTuple):
+class CsrRows(NamedTuple):
     """Rows as CSR with int64 offsets from 0. Columns may be unsorted, repeated or out of range; values may be zero."""
 
     indptr: Array
@@ -39,7 +39,7 @@ class Block(NamedTuple):
 
 
 class TapedBlock(NamedTuple):
-    """A `Block` that is still to be read. Row i is entries `starts[i]` to `stops[i]` of both tapes."""
+    """A `CsrRows` that is still to be read. Row i is entries `starts[i]` to `stops[i]` of both tapes."""
 
     starts: Array
     stops: Array
@@ -86,18 +86,18 @@ class Matrix:
     taped: bool = False  # Whether `reading` can be expected to give a `TapedBlock`.
     storage: str = ""
 
-    def reading(self, rows: Array) -> AbstractContextManager[Block | TapedBlock]:
+    def reading(self, rows: Array) -> AbstractContextManager[CsrRows | TapedBlock]:
         """`read`, but free to leave the reading to whoever takes the rows inside the block."""
         return nullcontext(self.read(rows))
 
-    def read(self, rows: Array) -> Block:
+    def read(self, rows: Array) -> CsrRows:
         """The rows, which are ascending, distinct and at least one."""
         raise NotImplementedError
 
     def prepare(self) -> None:
         """Does any slow work that the first read would."""
 
-    def sample(self, rows: Array) -> Block:
+    def sample(self, rows: Array) -> CsrRows:
         """Stands for `rows` in the fingerprint, and is cheap."""
         return self.read(rows)
 
@@ -109,7 +109,7 @@ class Values(NamedTuple):
     nullable: bool = False
 
 
-class Frame:
+class SourceTable:
     """A table of cells or genes."""
 
     length: int
@@ -120,7 +120,7 @@ class Frame:
         raise NotImplementedError
 
 
-class MemoryFrame(Frame):
+class MemoryTable(SourceTable):
     """A small table held whole; or, with no names, a numbered one of any length."""
 
     def __init__(self, length: int, names: pa.Array | None = None, columns: dict[str, pa.Array] | None = None) -> None:
@@ -135,7 +135,7 @@ class MemoryFrame(Frame):
 
 class Layer(NamedTuple):
     matrix: Matrix
-    var: Frame
+    var: SourceTable
 
 
 class LocalFiles(Protocol):
@@ -153,7 +153,7 @@ class Source:
     """One file or store."""
 
     format: str
-    obs: Frame
+    obs: SourceTable
     layers: dict[str, Layer]
     obsm: dict[str, Stored]
     version: str  # Differs after any change to the stored data, but for one that `LocalFiles` is needed to see.
@@ -184,7 +184,7 @@ def offsets_of(sizes: Array) -> Array:
     return offsets
 
 
-def spread(starts: Array, stops: Array) -> Array:
+def expand_ranges(starts: Array, stops: Array) -> Array:
     """Every number in the ranges."""
     offsets = offsets_of(stops - starts)
     return np.arange(offsets[-1]) + np.repeat(starts - offsets[:-1], stops - starts)
@@ -197,6 +197,6 @@ def read_by_slices(get: Callable[[int, int], Array], starts: Array, stops: Array
     for first, last in zip([0, *apart], [*apart, len(starts)], strict=True):
         low = int(starts[first])
         part = get(low, int(stops[last - 1]))
-        parts.append(part if last - first == 1 else part[spread(starts[first:last], stops[first:last]) - low])
+        parts.append(part if last - first == 1 else part[expand_ranges(starts[first:last], stops[first:last]) - low])
     whole = parts[0] if len(parts) == 1 else np.concatenate(parts)
     return np.ascontiguousarray(whole, whole.dtype.newbyteorder("="))

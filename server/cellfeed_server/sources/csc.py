@@ -12,7 +12,7 @@ import numpy as np
 from cellfeed_proto.errors import DataError, Exhausted
 from cellfeed_proto.native import Array, address
 from cellfeed_server.posix import read_pieces
-from cellfeed_server.sources.base import Block, Matrix, Stored, offsets_of, runs
+from cellfeed_server.sources.base import CsrRows, Matrix, Stored, offsets_of, runs
 from cellfeed_server.sources.matrices import check_compressed, check_shape, from_entries, numeric
 
 STEP = 1 << 20  # Entries handled at a time, which bounds the memory used.
@@ -70,21 +70,21 @@ class CscMatrix(Matrix):
             with _Scratch.lock:
                 self._copy = self._copy or self._transpose()
 
-    def read(self, rows: Array) -> Block:
+    def read(self, rows: Array) -> CsrRows:
         self.prepare()
         assert self._copy is not None
         scratch, base, offsets = self._copy
         entries = scratch.read(self._entry, base, *(offsets[edges] for edges in runs(rows)))
-        return Block(offsets_of(offsets[rows + 1] - offsets[rows]), entries["column"].copy(), entries["value"].copy())
+        return CsrRows(offsets_of(offsets[rows + 1] - offsets[rows]), entries["column"].copy(), entries["value"].copy())
 
-    def sample(self, rows: Array) -> Block:
+    def sample(self, rows: Array) -> CsrRows:
         """Stretches of the stored entries stand in for rows, which would take a full scan to find."""
         starts = np.unique(rows * self._count // self.shape[0] // 256) * 256
         if not self._count:
-            return Block(np.zeros(2, np.int64), np.empty(0, np.int32), np.empty(0, self.dtype))
+            return CsrRows(np.zeros(2, np.int64), np.empty(0, np.int32), np.empty(0, self.dtype))
         data = self._data.read(starts, np.minimum(starts + 256, self._count))
         columns = self._indices.read(starts, np.minimum(starts + 256, self._count)).astype(np.int64) % self.shape[1]
-        return Block(np.arange(len(data) + 1), columns, data)
+        return CsrRows(np.arange(len(data) + 1), columns, data)
 
     def _row_numbers(self) -> Iterator[tuple[int, Array]]:
         for start in range(0, self._count, STEP):

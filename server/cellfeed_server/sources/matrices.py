@@ -10,7 +10,7 @@ import numpy as np
 from cellfeed_proto.errors import DataError
 from cellfeed_proto.native import Array, kernel
 from cellfeed_proto.rows import MAX_WIDTH, carrier
-from cellfeed_server.sources.base import Block, Matrix, Stored, TapedBlock, offsets_of, runs, spread
+from cellfeed_server.sources.base import CsrRows, Matrix, Stored, TapedBlock, expand_ranges, offsets_of, runs
 
 _SCAN = 1 << 22
 _DENSE_BYTES = 8 << 20
@@ -78,11 +78,11 @@ class CsrMatrix(Matrix):
         small = (self.stored or 0) < 1 << 32
         return self._indptr.slice(0, self.shape[0] + 1).astype(np.uint32 if small else np.int64)
 
-    def read(self, rows: Array) -> Block:
+    def read(self, rows: Array) -> CsrRows:
         return self._block(rows, self._offsets)
 
     @contextmanager
-    def reading(self, rows: Array) -> Iterator[Block | TapedBlock]:
+    def reading(self, rows: Array) -> Iterator[CsrRows | TapedBlock]:
         if self.taped:
             starts, stops = self._offsets[rows].astype(np.int64), self._offsets[rows + 1].astype(np.int64)
             longest = int((stops - starts).max())
@@ -92,19 +92,19 @@ class CsrMatrix(Matrix):
                     return
         yield self.read(rows)
 
-    def sample(self, rows: Array) -> Block:
+    def sample(self, rows: Array) -> CsrRows:
         # Offsets are kept only for layers that are streamed.
         wanted = np.union1d(rows, rows + 1)
         return self._block(np.searchsorted(wanted, rows), self._indptr.take(wanted))
 
-    def _block(self, rows: Array, offsets: Array) -> Block:
+    def _block(self, rows: Array, offsets: Array) -> CsrRows:
         indptr = offsets_of(offsets[rows + 1].astype(np.int64) - offsets[rows].astype(np.int64))
         starts, stops = (offsets[edges].astype(np.int64) for edges in runs(rows))
         filled = stops > starts
         if not filled.any():
-            return Block(indptr, np.empty(0, np.int32), np.empty(0, self.dtype))
+            return CsrRows(indptr, np.empty(0, np.int32), np.empty(0, self.dtype))
         starts, stops = starts[filled], stops[filled]
-        return Block(indptr, self._indices.read(starts, stops), self._data.read(starts, stops))
+        return CsrRows(indptr, self._indices.read(starts, stops), self._data.read(starts, stops))
 
 
 class DenseMatrix(Matrix):
@@ -114,13 +114,13 @@ class DenseMatrix(Matrix):
         self.chunk_rows = max(1, min(array.chunk, self.shape[0]))
         self.fast, self.storage = array.fast, f"dense, {array.storage}"
 
-    def read(self, rows: Array) -> Block:
+    def read(self, rows: Array) -> CsrRows:
         chunk = self._array.chunk
         step = max(1, _DENSE_BYTES // max(1, chunk * self.shape[1] * self.dtype.itemsize)) * chunk
         cuts = np.flatnonzero(np.diff(rows // step)) + 1 if len(rows) > step else np.empty(0, np.int64)
         parts = [self._sparse(self._array.take(part)) for part in np.split(rows, cuts)]
         counts, indices, data = (np.concatenate(arrays) for arrays in zip(*parts, strict=True))
-        return Block(offsets_of(counts), indices, data)
+        return CsrRows(offsets_of(counts), indices, data)
 
     def _sparse(self, dense: Array) -> tuple[Array, Array, Array]:
         dense = as_carrier(dense, self.dtype)
@@ -138,7 +138,7 @@ class Densified(Stored):
         self.shape, self.dtype, self._matrix = matrix.shape, matrix.dtype, matrix
 
     def read(self, starts: Array, stops: Array) -> Array:
-        rows = spread(starts, stops)
+        rows = expand_ranges(starts, stops)
         block = self._matrix.read(rows)
         if len(block.indices) and not 0 <= block.indices.min() <= block.indices.max() < self.shape[1]:
             raise DataError("a column index lies outside the array; the file is corrupt")
@@ -147,13 +147,13 @@ class Densified(Stored):
         return dense
 
 
-def from_entries(n_rows: int, rows: Array, columns: Array, data: Array) -> Block:
+def from_entries(n_rows: int, rows: Array, columns: Array, data: Array) -> CsrRows:
     """CSR from entries in any order, whose rows are in [0, n_rows). Entries of one row keep their order."""
     indptr, indices, values = np.zeros(n_rows + 1, np.int64), np.empty(len(rows), np.int32), np.empty_like(data)
     bits = f"u{data.itemsize}"
     if not _group_by_row(rows, columns, np.ascontiguousarray(data).view(bits), indptr, indices, values.view(bits)):
         raise DataError("an entry lies outside the matrix; the data is corrupt")
-    return Block(indptr, indices, values)
+    return CsrRows(indptr, indices, values)
 
 
 @kernel

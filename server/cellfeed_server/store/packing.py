@@ -9,7 +9,7 @@ from cellfeed_proto.errors import DataError
 from cellfeed_proto.native import Array, Pointer, address, as_element, at, kernel, ptr, start_of, trailing_zeros
 from cellfeed_proto.rows import HALVES, PLAIN, SMALL, TABLE, Section, count, decode, sections
 from cellfeed_server.sources import tape
-from cellfeed_server.sources.base import Block, TapedBlock
+from cellfeed_server.sources.base import CsrRows, TapedBlock
 from cellfeed_server.sources.matrices import as_carrier
 from cellfeed_server.store.encoder import MAX_HEADER, encode, encode_scratch
 from cellfeed_server.store.records import Records
@@ -18,12 +18,12 @@ _SAME = np.empty(0, np.int32)
 _BAD_INDEX, _OVERFLOW = -1, -2
 
 
-def pack(block: Block | TapedBlock, n_columns: int, mapping: Array | None, width: int, dtype: Any) -> Records:
+def pack(block: CsrRows | TapedBlock, n_columns: int, mapping: Array | None, width: int, dtype: Any) -> Records:
     """Packs rows with sorted columns, repeats summed and zeros dropped.
 
     `mapping` gives each of the `n_columns` its place among `width`, or -1 to leave it out.
     """
-    if isinstance(block, Block):
+    if isinstance(block, CsrRows):
         values = as_carrier(block.data, dtype)
         indices = block.indices if block.indices.dtype == np.int32 else block.indices.astype(np.int64, copy=False)
         if block.indptr[-1] != len(indices) or len(indices) != len(values) or np.diff(block.indptr).min(initial=0) < 0:

@@ -7,7 +7,7 @@ from concurrent.futures import Future
 import numpy as np
 
 from cellfeed_proto.native import Array
-from cellfeed_server.sources.base import spread
+from cellfeed_server.sources.base import expand_ranges
 from cellfeed_server.store.arena import Arena
 from cellfeed_server.store.budget import Budget, Use
 from cellfeed_server.store.cache import PageTable
@@ -50,7 +50,7 @@ class PageLoad:
         if not self._to_ram.any() and (disk is None or disk.paused):
             return {}
         firsts, ends = track.page_starts[self._numbers], track.page_starts[self._numbers + 1]
-        rows = spread(firsts, ends)
+        rows = expand_ranges(firsts, ends)
         records = disk.read(track, rows) if disk is not None else None
         if records is None:
             records = track.read(self.segment, rows)

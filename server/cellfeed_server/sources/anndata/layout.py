@@ -7,9 +7,9 @@ from cellfeed_proto.errors import DataError, one_line, short, some
 from cellfeed_server.sources.anndata.absent_chunks import check_sparse
 from cellfeed_server.sources.anndata.encodings import encoding_of, members, scalar
 from cellfeed_server.sources.anndata.r_missing import watched
-from cellfeed_server.sources.anndata.tables import OBS, VAR, Stacked, TreeFrame
+from cellfeed_server.sources.anndata.tables import OBS, VAR, Stacked, TreeTable
 from cellfeed_server.sources.anndata.tree import Node, Opener
-from cellfeed_server.sources.base import Frame, Layer, Matrix, Stored
+from cellfeed_server.sources.base import Layer, Matrix, SourceTable, Stored
 from cellfeed_server.sources.csc import CscMatrix
 from cellfeed_server.sources.matrices import CsrMatrix, DenseMatrix, Densified
 from cellfeed_server.sources.notes import Notes, Subject
@@ -19,7 +19,7 @@ def is_anndata(group: Node) -> bool:
     return scalar(group, "encoding-type") == "anndata" or {"obs", "var"} <= set(group.names())
 
 
-def read_anndata(opener: Opener, path: str, notes: Notes) -> tuple[Frame, dict[str, Layer], dict[str, Stored]]:
+def read_anndata(opener: Opener, path: str, notes: Notes) -> tuple[SourceTable, dict[str, Layer], dict[str, Stored]]:
     """The obs, layers and obsm of the group at `path` in a tree."""
     with opener() as root:
         top = root[path] if path else root
@@ -29,7 +29,7 @@ def read_anndata(opener: Opener, path: str, notes: Notes) -> tuple[Frame, dict[s
                 "add /mod/NAME to the path to serve one"
             )
         encoding_of(top)
-        obs, var = TreeFrame(opener, top["obs"], notes, OBS), TreeFrame(opener, top["var"], notes, VAR)
+        obs, var = TreeTable(opener, top["obs"], notes, OBS), TreeTable(opener, top["var"], notes, VAR)
         return obs, _layers(opener, top, obs.length, var, notes), _obsm(opener, top, notes)
 
 
@@ -42,8 +42,8 @@ def _optional(what: str, notes: Notes, subject: Subject | None) -> Iterator[None
         notes.add(f"{what} is left out: {error if isinstance(error, DataError) else one_line(error)}", subject)
 
 
-def _layers(opener: Opener, top: Node, n_cells: int, var: Frame, notes: Notes) -> dict[str, Layer]:
-    def layer(name: str, node: Node, genes: Frame) -> Layer:
+def _layers(opener: Opener, top: Node, n_cells: int, var: SourceTable, notes: Notes) -> dict[str, Layer]:
+    def layer(name: str, node: Node, genes: SourceTable) -> Layer:
         matrix = _matrix(node, notes, Subject("layer", name))
         if matrix.shape != (n_cells, genes.length):
             raise DataError(
@@ -59,7 +59,7 @@ def _layers(opener: Opener, top: Node, n_cells: int, var: Frame, notes: Notes) -
         if (node := top.get("raw/X") or top.get("raw.X")) is not None:
             encoding_of(top.get("raw") or node)
             table = top.get("raw/var") or top.get("raw.var")
-            layers["raw"] = layer("raw", node, var if table is None else TreeFrame(opener, table, notes, VAR))
+            layers["raw"] = layer("raw", node, var if table is None else TreeTable(opener, table, notes, VAR))
     with _optional("every other layer", notes, Subject("layer")):
         group = top.get("layers")
         for stored, key in members(group).items() if group is not None else ():
@@ -101,5 +101,5 @@ def _obsm(opener: Opener, top: Node, notes: Notes) -> dict[str, Stored]:
 
 def _array(opener: Opener, node: Node, notes: Notes, subject: Subject) -> Stored:
     if encoding_of(node) == "dataframe":
-        return Stacked(TreeFrame(opener, node, notes, subject))
+        return Stacked(TreeTable(opener, node, notes, subject))
     return Densified(_matrix(node, notes, subject)) if node.is_group else watched(node, notes, subject)

@@ -12,7 +12,7 @@ from cellfeed_server.sources.anndata.absent_chunks import check_distinct
 from cellfeed_server.sources.anndata.encodings import encoding_of, frame_layout
 from cellfeed_server.sources.anndata.r_missing import read_column
 from cellfeed_server.sources.anndata.tree import Node, Opener
-from cellfeed_server.sources.base import Frame, MemoryFrame, Stored, Values, read_by_slices
+from cellfeed_server.sources.base import MemoryTable, SourceTable, Stored, Values, read_by_slices
 from cellfeed_server.sources.notes import CELLS, MATRIX, Notes, Subject
 
 OBS, VAR = Subject("column"), Subject("var")  # Stand for whichever column of the table a note is about.
@@ -21,7 +21,7 @@ _CHOOSING_GENES = ("feature_types", "feature_type", "genome")  # Columns of var 
 _SLAB = 1 << 20
 
 
-class TreeFrame(Frame):
+class TreeTable(SourceTable):
     """A data frame: a group of columns or, before anndata 0.7, one compound array."""
 
     def __init__(self, opener: Opener, node: Node, notes: Notes, subject: Subject) -> None:
@@ -146,7 +146,7 @@ class Stacked(Stored):
 
     chunk = 4096
 
-    def __init__(self, frame: Frame) -> None:
+    def __init__(self, frame: SourceTable) -> None:
         self.shape, self.dtype, self._frame = (frame.length, len(frame.columns)), np.dtype(object), frame
         empty = [frame.read(name, 0, 0) for name in frame.columns]
         numbers = (pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean)
@@ -167,7 +167,7 @@ class Stacked(Stored):
         return values.cast(pa.from_numpy_dtype(self.dtype)).to_numpy(zero_copy_only=False)
 
 
-class PathFrame(MemoryFrame):
+class PathTable(MemoryTable):
     """A table whose columns are 1-D arrays anywhere in a tree."""
 
     def __init__(self, opener: Opener, length: int, index: str | None, columns: dict[str, str]) -> None:

@@ -21,7 +21,7 @@ from cellfeed_proto.errors import DataError, one_line
 from cellfeed_proto.native import Array, address, kernel, ptr
 from cellfeed_server.posix import read_pieces
 from cellfeed_server.sources import tape
-from cellfeed_server.sources.base import Meter, offsets_of, spread
+from cellfeed_server.sources.base import Meter, expand_ranges, offsets_of
 
 _SHUFFLE = 2
 _DONT_FILTER_PARTIAL_CHUNKS = 2
@@ -144,7 +144,7 @@ class ChunkTable:
         height = self.chunks[0]
         first, last = starts // height, (stops - 1) // height + 1
         # A piece is the part of one range that lies in one band of chunks.
-        band = spread(first, last)
+        band = expand_ranges(first, last)
         low = np.maximum(np.repeat(starts, last - first) - band * height, 0)
         high = np.minimum(np.repeat(stops, last - first) - band * height, height)
         places = offsets_of(high - low)
@@ -174,7 +174,7 @@ class ChunkTable:
                 if whole_rows and len(target) == height:
                     self._decode(descriptor, (band[a], *(0 for _ in self.shape[1:])), target, meter)
                     continue
-                rows = slice(low[a], high[a]) if b - a == 1 else spread(low[a:b], high[a:b])
+                rows = slice(low[a], high[a]) if b - a == 1 else expand_ranges(low[a:b], high[a:b])
                 for rest in np.ndindex(self.offsets.shape[1:]):
                     self._decode(descriptor, (band[a], *rest), scratch, meter)
                     box = [slice(i * size, (i + 1) * size) for i, size in zip(rest, self.chunks[1:], strict=True)]

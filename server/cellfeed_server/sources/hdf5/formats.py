@@ -8,9 +8,9 @@ from cellfeed_server.config.options import SourceOptions
 from cellfeed_server.sources.anndata.groups import only_anndata
 from cellfeed_server.sources.anndata.layout import is_anndata, read_anndata
 from cellfeed_server.sources.anndata.r_missing import watched
-from cellfeed_server.sources.anndata.tables import PathFrame
+from cellfeed_server.sources.anndata.tables import PathTable
 from cellfeed_server.sources.anndata.tree import Node
-from cellfeed_server.sources.base import Frame, Layer, Source, Stored
+from cellfeed_server.sources.base import Layer, Source, SourceTable, Stored
 from cellfeed_server.sources.hdf5.file import HdfFile
 from cellfeed_server.sources.hdf5.tenx import read_tenx, tenx_groups
 from cellfeed_server.sources.notes import Notes, Subject
@@ -87,7 +87,7 @@ def _is_sparse(arrays: dict[str, Node]) -> bool:
     return any("indptr" in parts or len({arrays[name].shape for name in parts}) > 1 for parts in found)
 
 
-def _table(file: HdfFile, root: Node, notes: Notes) -> tuple[Frame, dict[str, Stored]]:
+def _table(file: HdfFile, root: Node, notes: Notes) -> tuple[SourceTable, dict[str, Stored]]:
     arrays = {node.path.lstrip("/"): node for node in _arrays(root)}
     _refuse_other_formats(set(root.names()), arrays)
     lengths = Counter(node.shape[0] for node in arrays.values()).most_common()
@@ -100,4 +100,4 @@ def _table(file: HdfFile, root: Node, notes: Notes) -> tuple[Frame, dict[str, St
     kept = {name: node for name, node in arrays.items() if name not in odd}
     columns = {name: name for name, node in kept.items() if len(node.shape) == 1}
     obsm = {name: watched(node, notes, Subject("obsm", name)) for name, node in kept.items() if name not in columns}
-    return PathFrame(file.open, length, None, columns), obsm
+    return PathTable(file.open, length, None, columns), obsm

@@ -4,9 +4,9 @@ from cellfeed_proto.errors import DataError, nearest, some
 from cellfeed_server.config.options import SourceOptions
 from cellfeed_server.sources.anndata.absent_chunks import check_distinct, check_sparse
 from cellfeed_server.sources.anndata.r_missing import watched
-from cellfeed_server.sources.anndata.tables import PathFrame
+from cellfeed_server.sources.anndata.tables import PathTable
 from cellfeed_server.sources.anndata.tree import Node, Opener
-from cellfeed_server.sources.base import Frame, Layer
+from cellfeed_server.sources.base import Layer, SourceTable
 from cellfeed_server.sources.matrices import CsrMatrix
 from cellfeed_server.sources.notes import Notes, Subject
 
@@ -32,7 +32,7 @@ def _is_by_columns(group: Node) -> bool:
     return len(shape) == 2 and shape[0] != shape[1] and group["indptr"].shape == (shape[1] + 1,)
 
 
-def read_tenx(opener: Opener, root: Node, options: SourceOptions, notes: Notes) -> tuple[Frame, Layer]:
+def read_tenx(opener: Opener, root: Node, options: SourceOptions, notes: Notes) -> tuple[SourceTable, Layer]:
     name = _chosen(root, tenx_groups(root), options.genome)
     group = root[name]
     # Genes by cells in CSC is cells by genes in CSR.
@@ -51,8 +51,8 @@ def read_tenx(opener: Opener, root: Node, options: SourceOptions, notes: Notes) 
     arrays = group["indptr"].stored(), group["indices"].stored(), watched(group["data"], notes, _X)
     matrix = CsrMatrix(name, (n_cells, n_genes), *arrays)
     check_sparse(group, n_genes, notes, _X)
-    obs = PathFrame(opener, n_cells, barcodes.path if barcodes else None, {})
-    return obs, Layer(matrix, PathFrame(opener, n_genes, genes.path if genes else None, columns))
+    obs = PathTable(opener, n_cells, barcodes.path if barcodes else None, {})
+    return obs, Layer(matrix, PathTable(opener, n_genes, genes.path if genes else None, columns))
 
 
 def _chosen(root: Node, genomes: list[str], wanted: str | None) -> str:

@@ -10,7 +10,7 @@ from cellfeed_proto.errors import DataError, nearest, need, some
 from cellfeed_proto.native import Array
 from cellfeed_server.config.options import SourceOptions
 from cellfeed_server.sources.anndata.tree import to_arrow
-from cellfeed_server.sources.base import Frame, Layer, Matrix, MemoryFrame, Meter, Source, Values
+from cellfeed_server.sources.base import Layer, Matrix, MemoryTable, Meter, Source, SourceTable, Values
 from cellfeed_server.sources.matrices import DenseMatrix
 from cellfeed_server.sources.notes import Notes, Subject
 from cellfeed_server.sources.storage.folders import Folder
@@ -61,9 +61,9 @@ def open_array(uri: str, options: SourceOptions) -> Source:
                 notes.add(f"dimension {dimension.name!r} is served from {written[0]:,} to {written[1]:,}, as written")
             low, high = written
         axes.append(Ids(low, high - low + 1))
-    layer = Layer(_matrix(snapshot, *axes, options=options, meter=meter), MemoryFrame(axes[1].length))
+    layer = Layer(_matrix(snapshot, *axes, options=options, meter=meter), MemoryTable(axes[1].length))
     note_unwritten(notes, Subject("layer", "X"), _unwritten(snapshot, *axes, options=options), schema.sparse)
-    return Source("tiledb", MemoryFrame(axes[0].length), {"X": layer}, {}, *watch([snapshot]), meter, notes)
+    return Source("tiledb", MemoryTable(axes[0].length), {"X": layer}, {}, *watch([snapshot]), meter, notes)
 
 
 @passing_faults()
@@ -79,8 +79,8 @@ def open_cellarr(uri: str, folder: Folder, options: SourceOptions) -> Source:
             raise DataError(f"it is not a cellarr collection, having no {usual}; give the path of one array in it")
         return snapshots.get(usual) or marked[0]
 
-    obs = _TileFrame(table("cell_metadata", "cellarr_sample"), None)
-    var = _TileFrame(table("gene_annotation", "cellarr_gene_index"), "cellarr_gene_index")
+    obs = _TileTable(table("cell_metadata", "cellarr_sample"), None)
+    var = _TileTable(table("gene_annotation", "cellarr_gene_index"), "cellarr_gene_index")
     assays = {path.rpartition("/")[2]: array for path, array in snapshots.items() if array.handle.schema.ndim == 2}
     layers = {
         name: Layer(_matrix(assay, obs.ids, var.ids, options=options, meter=meter), var)
@@ -152,7 +152,7 @@ def _query(handle: Any, attribute: str, *ranges: list[tuple[int, int]]) -> Any:
     return query.multi_index[tuple([slice(low, high) for low, high in axis] for axis in ranges)]
 
 
-class _TileFrame(Frame):
+class _TileTable(SourceTable):
     """A table written by `tiledb.from_pandas`, whose row i is cell or gene i."""
 
     def __init__(self, snapshot: Snapshot[Any], index: str | None) -> None:
@@ -165,7 +165,7 @@ class _TileFrame(Frame):
     def read(self, column: str | None, start: int, stop: int) -> Values:
         name = self._index if column is None else column
         if name is None:
-            return MemoryFrame(self.length).read(None, start, stop)
+            return MemoryTable(self.length).read(None, start, stop)
         handle = self._snapshot.handle
         found = self._snapshot.read(lambda handle: _query(handle, name, [(start, max(start, stop - 1))]))
         values, attribute = found[name], handle.schema.attr(name)

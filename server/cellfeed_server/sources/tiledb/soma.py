@@ -11,7 +11,7 @@ from cellfeed_proto.errors import DataError, nearest, need, some
 from cellfeed_proto.keyed import digest
 from cellfeed_proto.native import Array
 from cellfeed_server.config.options import SourceOptions
-from cellfeed_server.sources.base import Frame, Layer, Matrix, Meter, Source, Stored, Values, spread
+from cellfeed_server.sources.base import Layer, Matrix, Meter, Source, SourceTable, Stored, Values, expand_ranges
 from cellfeed_server.sources.matrices import DenseMatrix, Densified
 from cellfeed_server.sources.notes import Notes, Subject
 from cellfeed_server.sources.storage.s3 import passing_faults
@@ -53,7 +53,7 @@ class _Opening:
         self._how = {"context": context, "tiledb_timestamp": self._timestamp}
         self._snapshots: list[Snapshot[Any]] = []
         self._arrays: dict[Matrix | Stored, tuple[Snapshot[Any], Ids]] = {}  # With the ids of each one's columns.
-        self._tables: list[_SomaFrame] = []
+        self._tables: list[_SomaTable] = []
 
     def source(self) -> Source:
         with soma.open(self._uri, "r", **self._how) as experiment:
@@ -78,7 +78,7 @@ class _Opening:
             version = digest(version, *own_names)  # A disk cache may hold the names that other columns gave.
         return Source("soma", obs, layers, obsm, version, check, self._meter, self._notes(obs, layers, obsm))
 
-    def _notes(self, obs: "_SomaFrame", layers: dict[str, Layer], obsm: dict[str, Stored]) -> Notes:
+    def _notes(self, obs: "_SomaTable", layers: dict[str, Layer], obsm: dict[str, Stored]) -> Notes:
         notes, uri = Notes(), obs.snapshot.handle.uri
 
         def last_id_at(time: int) -> int:
@@ -99,8 +99,8 @@ class _Opening:
                 notes.add(f"the names in its {table.snapshot.handle.uri.rpartition('/')[2]} are from {table.index!r}")
         return notes
 
-    def _table(self, frame: Any, usual_index: str) -> "_SomaFrame":
-        self._tables.append(_SomaFrame(self._snapshot(frame), usual_index))
+    def _table(self, frame: Any, usual_index: str) -> "_SomaTable":
+        self._tables.append(_SomaTable(self._snapshot(frame), usual_index))
         return self._tables[-1]
 
     def _snapshot(self, array: Any) -> Snapshot[Any]:
@@ -108,7 +108,7 @@ class _Opening:
         self._snapshots.append(Snapshot(uri, self._options, self._timestamp, lambda: kind.open(uri, "r", **how)))
         return self._snapshots[-1]
 
-    def _layers(self, measurement: Any, obs: "_SomaFrame") -> dict[str, Layer]:
+    def _layers(self, measurement: Any, obs: "_SomaTable") -> dict[str, Layer]:
         var = self._table(measurement.var, "var_id")
         layers = {}
         for name in measurement.get("X", ()):
@@ -141,7 +141,7 @@ class _Opening:
         def entries(firsts: Array, lasts: Array) -> Entries:
             def read(handle: Any) -> list[pa.Table]:
                 if len(firsts) > 1 and (lasts - firsts).sum() < 1024:
-                    return list(handle.read((spread(firsts, lasts + 1),)).tables())
+                    return list(handle.read((expand_ranges(firsts, lasts + 1),)).tables())
                 ranges = map(slice, firsts.tolist(), lasts.tolist())
                 return [table for rows in ranges for table in handle.read((rows,)).tables()]
 
@@ -153,7 +153,7 @@ class _Opening:
         return TiledMatrix(cells, genes, dtype, tile, snapshot.stored_bytes(), self._meter, entries)
 
 
-class _SomaFrame(Frame):
+class _SomaTable(SourceTable):
     def __init__(self, snapshot: Snapshot[Any], usual_index: str) -> None:
         self.snapshot, self._schema = snapshot, snapshot.handle.schema
         self.ids = Ids.of(

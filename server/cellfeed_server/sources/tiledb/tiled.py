@@ -12,7 +12,7 @@ from cellfeed_proto.errors import DataError, Error
 from cellfeed_proto.keyed import digest
 from cellfeed_proto.native import Array
 from cellfeed_server.config.options import SourceOptions
-from cellfeed_server.sources.base import Block, Matrix, Meter, Stored, changed, offsets_of, read_by_slices, runs
+from cellfeed_server.sources.base import CsrRows, Matrix, Meter, Stored, changed, offsets_of, read_by_slices, runs
 from cellfeed_server.sources.matrices import from_entries, numeric
 from cellfeed_server.sources.storage.folders import is_s3, open_folder
 from cellfeed_server.sources.storage.s3 import passing_faults, s3_settings
@@ -166,7 +166,7 @@ class TiledMatrix(Matrix):
         self._tile_bytes = size * self._tile // max(1, cells.length)
         self.storage = f"sparse, tiles of {self._tile:,} rows"
 
-    def read(self, rows: Array) -> Block:
+    def read(self, rows: Array) -> CsrRows:
         starts, stops = runs(rows)
         if len(starts) > 64 and rows[-1] - rows[0] < 4 * _MERGED_ROWS:
             # Tiles are read whole in any case, and TileDB is slow to test entries against many ranges.
