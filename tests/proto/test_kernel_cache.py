@@ -121,18 +121,18 @@ def test_a_real_caller_follows_an_edit_to_the_real_package(project):
     )
     program = """
 import numpy as np
-from cellfeed_proto.lanes import running_sum
+from cellfeed_proto.rowcodec.lanes import running_sum
 from tiny.sums import sums
 values = np.ones(16, np.int32)
 sums(values)
 print([int(values[-1]), len(sums.stats.cache_misses), len(running_sum.stats.cache_misses)])
 """
     (project.package / "sums.py").write_text(
-        "from cellfeed_proto.lanes import running_sum\nfrom cellfeed_proto.native import kernel, ptr\n"
+        "from cellfeed_proto.rowcodec.lanes import running_sum\nfrom cellfeed_proto.native import kernel, ptr\n"
         "@kernel\ndef sums(values):\n    running_sum(ptr(values, 0), len(values), 0)\n"
     )
     assert [finish(project.start(program)) for _ in range(2)] == [[16, 1, 1], [16, 0, 0]]
-    edit(project.folder / "cellfeed_proto/lanes.py", "(1, 2, 4, 8)", "(1, 2, 4)")  # Now it sums the last eight.
+    edit(project.folder / "cellfeed_proto/rowcodec/lanes.py", "(1, 2, 4, 8)", "(1, 2, 4)")  # Now it sums the last eight.
     assert finish(project.start(program)) == [8, 1, 1]
 
 

@@ -5,11 +5,11 @@ from hypothesis import strategies as st
 from scipy import sparse
 
 from cellfeed._stream.buffers import Buffers
-from cellfeed._stream.scaling import Scaling
 from cellfeed._stream.sparse import unpack
 from cellfeed_proto.errors import Error
 from cellfeed_proto.native import address
-from cellfeed_proto.rows import carrier
+from cellfeed_proto.rowcodec.forms import carrier
+from cellfeed_proto.rowcodec.scaling import Scaling
 from cellfeed_server.sources.base import CsrRows
 from cellfeed_server.store import packing
 from cellfeed_server.synthetic import plate

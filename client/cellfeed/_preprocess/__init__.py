@@ -10,10 +10,10 @@ from cellfeed._preprocess.rank_tokens import RankTokens
 from cellfeed._preprocess.scale import Log1p, Normalize, factors_for, scale
 from cellfeed._preprocess.tokens import Slots
 from cellfeed._stream.buffers import Buffers
-from cellfeed._stream.scaling import UNSCALED, Scaling
 from cellfeed._stream.sparse import Csr
 from cellfeed_proto.errors import Error, short, some
 from cellfeed_proto.native import Array
+from cellfeed_proto.rowcodec.scaling import UNSCALED, Scaling
 from cellfeed_proto.v1 import feed_pb2 as pb
 
 Step = Normalize | Log1p | GeneTokens | RankTokens | OneHot

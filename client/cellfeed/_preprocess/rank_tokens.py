@@ -14,8 +14,8 @@ from cellfeed._preprocess.tokens import RowSorter, Slots, refuse_negative, speci
 from cellfeed._stream.buffers import Buffers
 from cellfeed._stream.sparse import Csr
 from cellfeed_proto.errors import Error, short, some
-from cellfeed_proto.lanes import FIND_SLACK, find_outside
 from cellfeed_proto.native import Array, Pointer, keep_alive, kernel, ptr
+from cellfeed_proto.rowcodec.lanes import FIND_SLACK, find_outside
 
 
 class _Known(NamedTuple):

@@ -6,12 +6,12 @@ import numpy as np
 
 from cellfeed._stream.buffers import Buffers
 from cellfeed._stream.rows import malformed
-from cellfeed._stream.scaling import LOOKED_UP, UNSCALED, Scaling, fill_table, scale_row, scaled
-from cellfeed._stream.uncached import fence, stream_columns, stream_copy, stream_halves
-from cellfeed_proto import rows
 from cellfeed_proto.errors import Error
-from cellfeed_proto.lanes import prefetch
 from cellfeed_proto.native import Array, at, keep_alive, kernel, ptr, start_of
+from cellfeed_proto.rowcodec import forms as rows
+from cellfeed_proto.rowcodec.lanes import prefetch
+from cellfeed_proto.rowcodec.lines import fence, stream_columns, stream_copy, stream_halves
+from cellfeed_proto.rowcodec.scaling import LOOKED_UP, UNSCALED, Scaling, fill_table, scale_row, scaled
 
 
 class Csr(NamedTuple):

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from cellfeed_proto.native import Array
-from cellfeed_proto.rows import carrier
+from cellfeed_proto.rowcodec.forms import carrier
 from cellfeed_server.dataset.genes import Axis
 from cellfeed_server.dataset.members import Member
 from cellfeed_server.dataset.text import as_text

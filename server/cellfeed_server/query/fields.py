@@ -12,7 +12,7 @@ from cellfeed_proto import frames, limits
 from cellfeed_proto.errors import Error, nearest, some
 from cellfeed_proto.keyed import digest
 from cellfeed_proto.native import Array
-from cellfeed_proto.rows import carrier
+from cellfeed_proto.rowcodec.forms import carrier
 from cellfeed_proto.v1 import feed_pb2 as pb
 from cellfeed_server.dataset import tracks
 from cellfeed_server.dataset.columns import Column

@@ -9,7 +9,7 @@ import numpy as np
 
 from cellfeed_proto.errors import DataError
 from cellfeed_proto.native import Array, kernel
-from cellfeed_proto.rows import MAX_WIDTH, carrier
+from cellfeed_proto.rowcodec.forms import MAX_WIDTH, carrier
 from cellfeed_server.sources.base import CsrRows, Matrix, Stored, TapedBlock, expand_ranges, offsets_of, runs
 
 _SCAN = 1 << 22

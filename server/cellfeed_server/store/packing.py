@@ -4,14 +4,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cellfeed_proto import rows
 from cellfeed_proto.errors import DataError
 from cellfeed_proto.native import Array, Pointer, address, as_element, at, kernel, ptr, start_of, trailing_zeros
-from cellfeed_proto.rows import HALVES, PLAIN, SMALL, TABLE, Section, count, decode, sections
+from cellfeed_proto.rowcodec import forms as rows
+from cellfeed_proto.rowcodec.encoder import MAX_HEADER, encode, encode_scratch
+from cellfeed_proto.rowcodec.forms import HALVES, PLAIN, SMALL, TABLE, Section, count, decode, sections
 from cellfeed_server.sources import tape
 from cellfeed_server.sources.base import CsrRows, TapedBlock
 from cellfeed_server.sources.matrices import as_carrier
-from cellfeed_server.store.encoder import MAX_HEADER, encode, encode_scratch
 from cellfeed_server.store.records import Records
 
 _SAME = np.empty(0, np.int32)

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from cellfeed_proto.lanes import prefetch
 from cellfeed_proto.native import Array, address, copy, kernel
+from cellfeed_proto.rowcodec.lanes import prefetch
 from cellfeed_server.store.disk import Disk
 from cellfeed_server.store.records import Records
 from cellfeed_server.store.track import Tally, Track

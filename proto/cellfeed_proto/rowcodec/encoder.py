@@ -1,12 +1,12 @@
-"""Packs one row, losslessly, in the smallest of the forms that `cellfeed_proto.rows` decodes."""
+"""Packs one row, losslessly, in the smallest of the forms that `cellfeed_proto.rowcodec.forms` decodes."""
 
 from typing import Any
 
 import numpy as np
 
-from cellfeed_proto.lanes import FIND_SLACK, count_outside, find_outside
 from cellfeed_proto.native import Array, Pointer, as_element, at, copy, kernel
-from cellfeed_proto.rows import COLUMNS16, COLUMNS32, GAPS, HALVES, PLAIN, RUN, SMALL, TABLE
+from cellfeed_proto.rowcodec.forms import COLUMNS16, COLUMNS32, GAPS, HALVES, PLAIN, RUN, SMALL, TABLE
+from cellfeed_proto.rowcodec.lanes import FIND_SLACK, count_outside, find_outside
 
 MAX_HEADER = 16
 _TABLE_SLOTS = 1024

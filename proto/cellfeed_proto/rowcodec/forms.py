@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cellfeed_proto.lanes import running_sum
 from cellfeed_proto.native import Array, Pointer, at, kernel
+from cellfeed_proto.rowcodec.lanes import running_sum
 
 RUN, GAPS, COLUMNS16, COLUMNS32 = 0, 1, 2, 3
 SMALL, TABLE, PLAIN, HALVES = 0, 1, 2, 3

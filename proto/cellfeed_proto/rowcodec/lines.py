@@ -13,8 +13,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from cellfeed_proto.lanes import INT, INTS, lane_sums, spread
 from cellfeed_proto.native import at, copy, kernel
+from cellfeed_proto.rowcodec.lanes import INT, INTS, lane_sums, spread
 
 _OCTETS = ir.VectorType(ir.IntType(8), 16)
 _EIGHT = ir.VectorType(INT, 8)
