@@ -23,6 +23,8 @@ __all__ = [
     "as_element",
     "at",
     "copy",
+    "is_float32",
+    "item_size",
     "keep_alive",
     "kernel",
     "ptr",
@@ -49,6 +51,10 @@ def _element(kind: Any) -> Any:
     return kind.instance_type if isinstance(kind, types.NumberClass) else kind.dtype
 
 
+def _pointer(context: Any, builder: Any, kind: Any, value: Any) -> Any:
+    return context.make_array(kind)(context, builder, value).data if isinstance(kind, types.Array) else value
+
+
 @intrinsic
 def at(typing: Any, where: Any, kind: Any) -> Any:
     """A pointer to address `where`. `kind` is a NumPy scalar type, or a pointer or array of the type wanted."""
@@ -65,22 +71,31 @@ def ptr(typing: Any, array: Any, index: Any) -> Any:
     """A pointer to element `index` of a contiguous array, which the caller keeps alive, or of another pointer."""
 
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        base = arguments[0]
-        if isinstance(array, types.Array):
-            base = context.make_array(array)(context, builder, base).data
-        return builder.gep(base, [arguments[1]])
+        return builder.gep(_pointer(context, builder, array, arguments[0]), [arguments[1]])
 
     return types.CPointer(array.dtype)(array, types.int64), build
 
 
 @intrinsic
 def start_of(typing: Any, array: Any) -> Any:
-    """`address`, inside a kernel. The caller keeps the array alive."""
+    """`address`, inside a kernel, of a pointer or of an array that the caller keeps alive."""
 
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.ptrtoint(context.make_array(array)(context, builder, arguments[0]).data, cgutils.intp_t)
+        return builder.ptrtoint(_pointer(context, builder, array, arguments[0]), cgutils.intp_t)
 
     return types.int64(array), build
+
+
+@intrinsic
+def item_size(typing: Any, pointer: Any) -> Any:
+    """The bytes in one element, as a constant."""
+    return types.int64(pointer), lambda *_: cgutils.intp_t(pointer.dtype.bitwidth // 8)
+
+
+@intrinsic
+def is_float32(typing: Any, pointer: Any) -> Any:
+    """Whether the elements are float32, as a constant."""
+    return types.boolean(pointer), lambda *_: cgutils.bool_t(pointer.dtype == types.float32)
 
 
 @intrinsic

@@ -121,19 +121,17 @@ def test_a_real_caller_follows_an_edit_to_the_real_package(project):
     )
     program = """
 import numpy as np
-from cellfeed_proto.rowcodec.lanes import running_sum
-from tiny.sums import sums
-values = np.ones(16, np.int32)
-sums(values)
-print([int(values[-1]), len(sums.stats.cache_misses), len(running_sum.stats.cache_misses)])
+from cellfeed_proto.rowcodec.lanes import count_outside
+from tiny.counts import above_one
+print([above_one(np.ones(64, np.uint8)), len(above_one.stats.cache_misses), len(count_outside.stats.cache_misses)])
 """
-    (project.package / "sums.py").write_text(
-        "from cellfeed_proto.rowcodec.lanes import running_sum\nfrom cellfeed_proto.native import kernel, ptr\n"
-        "@kernel\ndef sums(values):\n    running_sum(ptr(values, 0), len(values), 0)\n"
+    (project.package / "counts.py").write_text(
+        "from cellfeed_proto.rowcodec.lanes import count_outside\nfrom cellfeed_proto.native import kernel, ptr\n"
+        "@kernel\ndef above_one(values):\n    return count_outside(ptr(values, 0), len(values), 0, 1)\n"
     )
-    assert [finish(project.start(program)) for _ in range(2)] == [[16, 1, 1], [16, 0, 0]]
-    edit(project.folder / "cellfeed_proto/rowcodec/lanes.py", "(1, 2, 4, 8)", "(1, 2, 4)")  # Now it sums the last eight.
-    assert finish(project.start(program)) == [8, 1, 1]
+    assert [finish(project.start(program)) for _ in range(2)] == [[0, 1, 1], [0, 0, 0]]
+    edit(project.folder / "cellfeed_proto/rowcodec/lanes.py", '">"', '">="')  # Now the upper bound is outside.
+    assert finish(project.start(program)) == [64, 1, 1]
 
 
 def test_a_process_that_outlives_an_upgrade_leaves_no_old_code_for_the_new_version(project):

@@ -87,9 +87,9 @@ def test_nan_and_infinity_survive():
     np.testing.assert_array_equal(unpacked(packed(matrix), 2400, "float32").data, values)
 
 
-def test_counts_take_at_most_2_2_bytes_a_non_zero():
+def test_counts_take_at_most_1_6_bytes_a_non_zero():
     matrix = plate(0, 200, 60_530, 1_600).X
-    assert packed(matrix).offsets[-1] / matrix.nnz <= 2.2
+    assert packed(matrix).offsets[-1] / matrix.nnz <= 1.6
 
 
 @settings(max_examples=400)

@@ -1,4 +1,4 @@
-"""Packs one row, losslessly, in the smallest of the forms that `cellfeed_proto.rowcodec.forms` decodes."""
+"""Packs one row, losslessly, in the smallest of its forms."""
 
 from typing import Any
 

@@ -15,7 +15,7 @@ INTS = ir.VectorType(INT, 16)
 FIND_SLACK = 64  # Entries past the end of their arguments that the searches may touch.
 
 
-def spread(builder: Any, number: Any, count: int = 16) -> Any:
+def broadcast(builder: Any, number: Any, count: int = 16) -> Any:
     """IR for a vector with `number` in every lane."""
     one = builder.insert_element(ir.VectorType(number.type, count)(None), number, INT(0))
     return builder.shuffle_vector(one, one, ir.VectorType(INT, count)(None))
@@ -29,30 +29,6 @@ def lane_sums(builder: Any, lanes: Any) -> Any:
 
 
 @intrinsic
-def _sum_sixteen(typing: Any, values: Any, carry: Any) -> Any:
-    """Replaces 16 int32 by their running sum plus `carry`, and returns the next carry."""
-
-    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        where = builder.bitcast(arguments[0], INTS.as_pointer())
-        sums = lane_sums(builder, builder.load(where, align=1))
-        builder.store(builder.add(sums, spread(builder, arguments[1])), where, align=1)
-        return builder.add(arguments[1], builder.extract_element(sums, INT(15)))
-
-    return types.int32(values, types.int32), build
-
-
-@kernel
-def running_sum(values: Pointer, n: int, start: int) -> None:
-    """Replaces `n` int32 by their running sum plus `start`."""
-    carry = np.int32(start)
-    for block in range(n // 16):
-        carry = _sum_sixteen(ptr(values, block * 16), carry)
-    for i in range(n - n % 16, n):
-        carry = np.int32(carry + values[i])
-        values[i] = carry
-
-
-@intrinsic
 def _outside(typing: Any, octets: Any, low: Any, high: Any, n: Any) -> Any:
     """A bit for each of the first `n` of 64 bytes that is not from `low` to `high`, and the number of those bits."""
     result = types.Tuple((types.uint64, types.int64))
@@ -60,7 +36,7 @@ def _outside(typing: Any, octets: Any, low: Any, high: Any, n: Any) -> Any:
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         where, *bounds, count = arguments
         lanes, word = ir.VectorType(ir.IntType(8), 64), ir.IntType(64)
-        least, most = (spread(builder, builder.trunc(bound, lanes.element), 64) for bound in bounds)
+        least, most = (broadcast(builder, builder.trunc(bound, lanes.element), 64) for bound in bounds)
         above = builder.sub(builder.load(builder.bitcast(where, lanes.as_pointer()), align=1), least)
         bits = builder.bitcast(builder.icmp_unsigned(">", above, builder.sub(most, least)), word)
         first = builder.lshr(word(-1), builder.sub(word(64), count))

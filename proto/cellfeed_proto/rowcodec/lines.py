@@ -1,7 +1,8 @@
-"""Writes that go around the processor's caches. End a series of them with `fence`.
+"""The decoder's inner loops, which write 64 bytes at a time, and the ends of a run one by one.
 
-A batch is larger than the caches, so an ordinary write first reads the memory that it overwrites, at three times the
-cost. Only whole, aligned lines of 64 bytes can skip that; the ends of each run are written in the ordinary way.
+`nontemporal` is True for stores that go around the processor's caches, and None for ordinary ones. It is None rather
+than False so that the choice is part of a kernel's signature, and made when it compiles. Non-temporal stores must fill
+whole, aligned cache lines, and end with `fence`.
 """
 
 from collections.abc import Callable
@@ -14,7 +15,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from cellfeed_proto.native import at, copy, kernel
-from cellfeed_proto.rowcodec.lanes import INT, INTS, lane_sums, spread
+from cellfeed_proto.rowcodec.lanes import INT, INTS, broadcast, lane_sums
 
 _OCTETS = ir.VectorType(ir.IntType(8), 16)
 _EIGHT = ir.VectorType(INT, 8)
@@ -24,34 +25,39 @@ def _load(builder: Any, where: Any, kind: Any) -> Any:
     return builder.load(builder.inttoptr(where, kind.as_pointer()), align=1)
 
 
-def _store(builder: Any, where: Any, line: Any) -> None:
-    store = builder.store(line, builder.inttoptr(where, line.type.as_pointer()), align=64)
-    store.set_metadata("nontemporal", builder.module.add_metadata([INT(1)]))
+def _store(builder: Any, where: Any, line: Any, nontemporal: Any) -> None:
+    store = builder.store(line, builder.inttoptr(where, line.type.as_pointer()), align=1)
+    if nontemporal != types.none:
+        store.align = 64
+        store.set_metadata("nontemporal", builder.module.add_metadata([INT(1)]))
 
 
-def _build(result: Any, n_arguments: int, body: Callable[..., Any]) -> tuple[Any, Callable[..., Any]]:
-    """An intrinsic of int64 arguments."""
+def _build(result: Any, n_integers: int, body: Callable[..., Any], *others: Any) -> tuple[Any, Callable[..., Any]]:
+    """An intrinsic whose `body` takes int64 arguments. After them come `others`, of which only the types matter."""
 
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        value = body(builder, *arguments)
+        value = body(builder, *arguments[:n_integers])
         return context.get_dummy_value() if result is types.void else value
 
-    return result(*[types.int64] * n_arguments), build
+    return result(*[types.int64] * n_integers, *others), build
 
 
 @intrinsic
 def fence(typing: Any) -> Any:
-    """Makes the writes visible to other threads."""
+    """Makes non-temporal stores visible to other threads."""
     return _build(types.void, 0, lambda builder: builder.fence("seq_cst"))
 
 
 @intrinsic
 def _copy_line(typing: Any, target: Any, source: Any) -> Any:
-    return _build(types.void, 2, lambda builder, to, start: _store(builder, to, _load(builder, start, INTS)))
+    def body(builder: Any, target: Any, source: Any) -> None:
+        _store(builder, target, _load(builder, source, INTS), types.boolean)
+
+    return _build(types.void, 2, body)
 
 
 @kernel
-def stream_copy(target: int, source: int, size: int) -> None:
+def copy_nontemporal(target: int, source: int, size: int) -> None:
     head = min(-target & 63, size)
     tail = size - (size - head) % 64
     for offset in range(head, tail, 64):
@@ -61,32 +67,33 @@ def stream_copy(target: int, source: int, size: int) -> None:
 
 
 @intrinsic
-def _column_lines(typing: Any, target: Any, gaps: Any, steps: Any, lines: Any, before: Any) -> Any:
-    def body(builder: Any, target: Any, gaps: Any, steps: Any, lines: Any, before: Any) -> Any:
-        carry = cgutils.alloca_once_value(builder, spread(builder, builder.trunc(before, INT)))
+def _column_lines(typing: Any, target: Any, gaps: Any, patches: Any, lines: Any, before: Any, nontemporal: Any) -> Any:
+    def body(builder: Any, target: Any, gaps: Any, patches: Any, lines: Any, before: Any) -> Any:
+        carry = cgutils.alloca_once_value(builder, broadcast(builder, builder.trunc(before, INT)))
         with cgutils.for_range(builder, lines) as loop:
             narrow, wide = (builder.mul(loop.index, lines.type(size)) for size in (16, 64))
             octets = builder.zext(_load(builder, builder.add(gaps, narrow), _OCTETS), INTS)
-            sums = lane_sums(builder, builder.add(octets, _load(builder, builder.add(steps, wide), INTS)))
+            whole = builder.add(octets, _load(builder, builder.add(patches, wide), INTS))
+            sums = lane_sums(builder, builder.add(whole, INTS([1] * 16)))
             columns = builder.add(sums, builder.load(carry))
-            _store(builder, builder.add(target, wide), columns)
+            _store(builder, builder.add(target, wide), columns, nontemporal)
             builder.store(builder.shuffle_vector(columns, columns, INTS([15] * 16)), carry)
         return builder.sext(builder.extract_element(builder.load(carry), INT(0)), lines.type)
 
-    return _build(types.int64, 5, body)
+    return _build(types.int64, 5, body, nontemporal)
 
 
 @kernel
-def stream_columns(target: int, gaps: int, steps: int, n: int) -> int:
-    """Writes as int32 the running sum, from -1, of `n` bytes and int32 steps. Gives the last."""
-    head = min(-target >> 2 & 15, n)
+def write_columns(target: int, gaps: int, patches: int, n: int, nontemporal: bool | None) -> int:
+    """Writes `n` int32 columns, and gives the last. The gap before each is a byte of `gaps` plus an int32 patch."""
+    head = 0 if nontemporal is None else min(-target >> 2 & 15, n)
     tail, column = n - (n - head) % 16, -1
     for i in range(head):
-        column += np.int64(at(gaps, np.uint8)[i]) + at(steps, np.int32)[i]
+        column += 1 + np.int64(at(gaps, np.uint8)[i]) + at(patches, np.int32)[i]
         at(target, np.int32)[i] = column
-    column = _column_lines(target + 4 * head, gaps + head, steps + 4 * head, (tail - head) // 16, column)
+    column = _column_lines(target + 4 * head, gaps + head, patches + 4 * head, (tail - head) // 16, column, nontemporal)
     for i in range(tail, n):
-        column += np.int64(at(gaps, np.uint8)[i]) + at(steps, np.int32)[i]
+        column += 1 + np.int64(at(gaps, np.uint8)[i]) + at(patches, np.int32)[i]
         at(target, np.int32)[i] = column
     return column
 
@@ -104,14 +111,15 @@ def _look_up(builder: Any, table: Any, codes: Any) -> Any:
 
 
 @intrinsic
-def _halves_line(typing: Any, target: Any, octets: Any, shift: Any, table: Any, large: Any) -> Any:
+def _halves_line(typing: Any, target: Any, octets: Any, shift: Any, table: Any, large: Any, nontemporal: Any) -> Any:
     def body(builder: Any, target: Any, octets: Any, shift: Any, table: Any, large: Any) -> None:
         whole = builder.zext(_load(builder, octets, _OCTETS), INTS)
-        codes = builder.and_(builder.lshr(whole, spread(builder, builder.trunc(shift, INT))), INTS([15] * 16))
+        codes = builder.and_(builder.lshr(whole, broadcast(builder, builder.trunc(shift, INT))), INTS([15] * 16))
         patch = _load(builder, large, INTS)
 
         def store(small: Any) -> None:
-            _store(builder, target, builder.select(builder.icmp_signed("!=", patch, INTS(None)), patch, small))
+            line = builder.select(builder.icmp_signed("!=", patch, INTS(None)), patch, small)
+            _store(builder, target, line, nontemporal)
 
         with builder.if_else(builder.icmp_signed("==", table, table.type(0))) as (plain, looked_up):
             with plain:
@@ -121,20 +129,22 @@ def _halves_line(typing: Any, target: Any, octets: Any, shift: Any, table: Any, 
                 low, high = (_look_up(builder, table, half) for half in halves)
                 store(builder.shuffle_vector(low, high, INTS(list(range(16)))))
 
-    return _build(types.void, 5, body)
+    return _build(types.void, 5, body, nontemporal)
 
 
 @kernel
-def stream_halves(target: int, octets: int, shift: int, table: int, large: int, n: int) -> None:
+def write_halves(
+    target: int, octets: int, shift: int, table: int, large: int, n: int, nontemporal: bool | None
+) -> None:
     """Writes as float32 the four bits at `shift` in each of `n` bytes, or their entry in `table` if there is one.
 
     A float32 in `large` that is not 0 takes the place of either.
     """
-    head = min(-target >> 2 & 15, n)
+    head = 0 if nontemporal is None else min(-target >> 2 & 15, n)
     tail = n - (n - head) % 16
     for line in range((tail - head) // 16):
         i = head + 16 * line
-        _halves_line(target + 4 * i, octets + i, shift, table, large + 4 * i)
+        _halves_line(target + 4 * i, octets + i, shift, table, large + 4 * i, nontemporal)
     for start, stop in ((0, head), (tail, n)):
         for i in range(start, stop):
             patch, code = at(large, np.float32)[i], np.int64(at(octets, np.uint8)[i]) >> shift & 15

@@ -14,6 +14,14 @@ class Scaling(NamedTuple):
     log: bool
 
 
+class RowScaling(NamedTuple):
+    """One row's part. It holds no array, whose atomic reference count would stall non-temporal stores."""
+
+    applies: bool
+    factor: float
+    log: bool
+
+
 UNSCALED = Scaling(np.empty(0), False)
 
 

@@ -5,10 +5,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cellfeed_proto.errors import DataError
-from cellfeed_proto.native import Array, Pointer, address, as_element, at, kernel, ptr, start_of, trailing_zeros
-from cellfeed_proto.rowcodec import forms as rows
+from cellfeed_proto.native import Array, Pointer, address, as_element, kernel, ptr, start_of, trailing_zeros
+from cellfeed_proto.rowcodec.decoder import decode_row, decode_rows, decode_scratch, divide_scratch
 from cellfeed_proto.rowcodec.encoder import MAX_HEADER, encode, encode_scratch
-from cellfeed_proto.rowcodec.forms import HALVES, PLAIN, SMALL, TABLE, Section, count, decode, sections
+from cellfeed_proto.rowcodec.forms import (
+    carrier,
+    count,
+    count_rows,
+)
+from cellfeed_proto.rowcodec.sums import sum_rows
 from cellfeed_server.sources import tape
 from cellfeed_server.sources.base import CsrRows, TapedBlock
 from cellfeed_server.sources.matrices import as_carrier
@@ -52,15 +57,17 @@ class Unpacked(NamedTuple):
 def _counts(records: Records) -> tuple[Array, Array, Array]:
     addresses, sizes = address(records.data) + records.offsets[:-1], np.diff(records.offsets)
     indptr = np.empty(len(sizes) + 1, np.int64)
-    if not rows.count_rows(addresses, sizes, indptr):
+    if not count_rows(addresses, sizes, indptr):
         raise DataError("a cached row is malformed; restart the server")
     return addresses, sizes, indptr
 
 
 def unpack(records: Records, width: int, dtype: Any) -> Unpacked:
     addresses, sizes, indptr = _counts(records)
-    columns, values = np.empty(indptr[-1], np.int32), np.empty(indptr[-1], rows.carrier(dtype))
-    if not _decode_rows(addresses, sizes, values, width, indptr, columns, values):
+    columns, values = np.empty(indptr[-1], np.int32), np.empty(indptr[-1], carrier(dtype))
+    scratch = decode_scratch(np.diff(indptr).max(initial=0))
+    sound, _ = decode_rows(addresses, sizes, values, width, indptr, columns, values, scratch, None, None)
+    if not sound:
         raise DataError("a cached row is malformed; restart the server")
     return Unpacked(indptr, columns, values)
 
@@ -73,17 +80,17 @@ def totals(records: Records, dtype: Any) -> Array:
     """Each row's sum, in float64."""
     addresses, sizes, _ = _counts(records)
     sums = np.empty(len(sizes))
-    _sum_rows(addresses, sizes, np.empty(0, rows.carrier(dtype)), sums)
+    sum_rows(addresses, sizes, np.empty(0, carrier(dtype)), sums)
     return sums
 
 
 def recut(records: Records, mapping: Array, width: int, dtype: Any) -> Records:
     """Packed rows on other columns. `mapping` is as for `pack`."""
     addresses, sizes, indptr = _counts(records)
-    kind, n, longest = rows.carrier(dtype), len(sizes), int(np.diff(indptr).max(initial=0))
+    kind, n, longest = carrier(dtype), len(sizes), int(np.diff(indptr).max(initial=0))
     capacity = min(int(indptr[-1]), n * width) * (4 + kind.itemsize) + MAX_HEADER * n
     out = Records(np.empty(n + 1, np.int64), np.empty(capacity, np.uint8))
-    if _recut(addresses, sizes, mapping, *_room(longest, width, kind), out.offsets, out.data):
+    if _recut(addresses, sizes, mapping, decode_scratch(longest), *_room(longest, width, kind), out.offsets, out.data):
         raise DataError(f"repeated genes sum to more than {kind} holds; store the values in a wider type")
     return out
 
@@ -92,54 +99,6 @@ def _room(longest: int, width: int, dtype: Any) -> tuple[Array, Array, Array, Ar
     """Working memory: one row's columns and values, a dense row with a bit for each entry, and the encoder's."""
     row = np.empty(longest + 1, np.int32), np.empty(longest + 1, dtype)
     return *row, np.empty(width, dtype), np.zeros(width // 64 + 1, np.uint64), encode_scratch(longest)
-
-
-@kernel
-def _decode_rows(
-    addresses: Array, sizes: Array, like: Array, width: int, indptr: Array, columns: Array, values: Array
-) -> bool:
-    for row in range(len(addresses)):
-        start = indptr[row]
-        if sizes[row] and not decode(addresses[row], sizes[row], like, width, ptr(columns, start), ptr(values, start)):
-            return False
-    return True
-
-
-@kernel
-def _sum_values(section: Section, n: int, like: Array) -> float:
-    form, where, extras = section
-    octets, half, small, total = at(where, np.uint8), (n + 1) // 2, np.int64(0), 0.0
-    if form == HALVES:
-        halves, patches = np.int32(0), at(where + half, np.uint16)
-        for i in range(half):
-            halves = np.int32(halves + np.uint8((octets[i] & 15) + (octets[i] >> 4)))
-        for i in range(extras):
-            place = np.int64(patches[2 * i])
-            replaced = np.int64(octets[place % half]) >> 4 * (place // half) & 15
-            small += np.int64(patches[2 * i + 1]) - replaced
-        small += halves
-    elif form == SMALL:
-        for i in range(n):
-            small += np.int64(octets[i])
-        for i in range(extras):
-            total += at(where + n + 4 * extras, like)[i]
-    elif form == TABLE:
-        for i in range(n):
-            total += at(where + n, like)[octets[i]]
-    elif form == PLAIN:
-        for i in range(n):
-            total += at(where, like)[i]
-    return total + small
-
-
-@kernel
-def _sum_rows(addresses: Array, sizes: Array, like: Array, sums: Array) -> None:
-    """Without unpacking. The rows must be as the encoder wrote them."""
-    for row in range(len(addresses)):
-        sums[row] = 0
-        if sizes[row]:
-            n, _, values = sections(addresses[row], sizes[row], like.itemsize, rows.MAX_WIDTH)
-            sums[row] = _sum_values(values, n, like)
 
 
 @kernel
@@ -230,14 +189,15 @@ def _pack(
 
 @kernel
 def _recut(
-    addresses: Array, sizes: Array, mapping: Array,
+    addresses: Array, sizes: Array, mapping: Array, decoder_memory: Array,
     row_columns: Array, row_values: Array, dense: Array, seen: Array, scratch: Array, offsets: Array, out: Array,
 ) -> int:  # fmt: skip
     base, columns, values = start_of(out), ptr(row_columns, 0), ptr(row_values, 0)
-    offsets[0] = 0
+    offsets[0], work = 0, divide_scratch(decoder_memory)
     for row in range(len(sizes)):
-        n = count(addresses[row], sizes[row])
-        if n and not decode(addresses[row], sizes[row], row_values, len(mapping), columns, values):
+        where, size = addresses[row], sizes[row]
+        n = count(where, size)
+        if n and not decode_row(where, size, values, len(mapping), columns, values, work, None, None)[0]:
             return _BAD_INDEX
         n = _remap(columns, values, n, ptr(mapping, 0), values)
         if not _is_tidy(columns, values, n):
