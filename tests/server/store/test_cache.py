@@ -1,10 +1,12 @@
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
-from itertools import islice
+from itertools import islice, product
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,6 +16,9 @@ from cellfeed import RemoteDataset, Shuffle
 from tests.support import Server, assert_rows, eventually, make_cells, run, whole, write_files
 
 SMALL_WINDOWS = Shuffle(64, 1024)
+# Beyond its budget, a server of 25 streams may grow by this much: for read buffers, plans, threads and gRPC's buffers.
+BUDGET, ALLOWANCE = 64 << 20, 64 << 20
+COPIES = 10  # Of the large files, so that a server that kept what it read would be far past both.
 
 
 def stream(server, dataset=None, **options):
@@ -51,24 +56,50 @@ def test_four_ranks_with_memory_for_only_their_windows_read_once(large):
         assert server.counters()["source_bytes"] == pytest.approx(large.stored, rel=0.05)
 
 
+def crowd(server, dataset, check):
+    """One stream fills the cache, and then 24 more come. `check` is given each stream's batches, a few at a time."""
+    # Each window of a uniform shuffle touches every page, so this stream keeps the whole cache in use.
+    first = iter(stream(server, dataset, order=Shuffle(1), repeat=True))
+    check(islice(first, 20))
+    ranks = [iter(stream(server, dataset, seed=n // 4, rank=n % 4, world_size=4, repeat=True)) for n in range(24)]
+
+    def within_budget():
+        with ThreadPoolExecutor(24) as pool:
+            list(pool.map(lambda batches: check(islice(batches, 2)), [first, *ranks]))
+        now = server.counters()
+        return now["streams"] == 25 and now["ram_cache_bytes"] + now["reserved_bytes"] <= now["memory_limit_bytes"]
+
+    eventually(within_budget)
+
+
+def resident(server, measure):
+    """In bytes, as the system counts them: `VmRSS` now, or `VmHWM` at the peak."""
+    status = Path(f"/proc/{server.process.pid}/status").read_text()
+    return int(re.search(rf"{measure}:\s*(\d+) kB", status)[1]) << 10
+
+
+@pytest.mark.filterwarnings("ignore:.*(same cells|times over)")
 @pytest.mark.parametrize("disk", [False, True])
-def test_late_streams_get_room_from_pages_that_are_in_use(large, tmp_path, disk):
-    options = {"cache_dir": tmp_path} if disk else {}
-    with Server(large.folder, memory=large.packed // 3, **options) as server, ThreadPoolExecutor(24) as pool:
-        # Each window of a uniform shuffle touches every page, so this stream keeps the whole cache in use.
-        first = iter(stream(server, order=Shuffle(1), repeat=True))
-        assert_rows(islice(first, 20), large.X)
-        ranks = [iter(stream(server, seed=n // 4, rank=n % 4, world_size=4, repeat=True)) for n in range(24)]
+def test_late_streams_get_room_from_pages_that_are_in_use(large, atlas, tmp_path, disk):
+    options = {"cache_dir": tmp_path / "cache"} if disk else {}
+    # This also leaves every kernel compiled, so that the compiler's memory is not measured below.
+    with Server(large.folder, memory=large.packed // 3, **options) as server:
+        crowd(server, None, lambda batches: assert_rows(batches, large.X))
 
-        def step(batches):
-            return assert_rows(islice(batches, 2), large.X)
+    def check(batches):
+        assert_rows(({**batch, "index": batch["index"] % large.n} for batch in batches), large.X)
 
-        def within_budget():
-            list(pool.map(step, [first, *ranks]))
-            now = server.counters()
-            return now["streams"] == 25 and now["ram_cache_bytes"] + now["reserved_bytes"] <= now["memory_limit_bytes"]
-
-        eventually(within_budget)
+    (tmp_path / "copies").mkdir()
+    for copy, path in product(range(COPIES), large.folder.iterdir()):
+        (tmp_path / "copies" / f"{copy}-{path.name}").hardlink_to(path)
+    datasets = {"copies": {"paths": [tmp_path / "copies"]}, "small": {"paths": [atlas.folder]}}
+    assert COPIES * large.packed > 2 * (BUDGET + ALLOWANCE)
+    # A new interpreter, since a forked one is charged for its libraries' pages again as it touches them.
+    with Server(datasets=datasets, memory=BUDGET, threads=3, env={}, **options) as server:
+        list(stream(server, "small"))
+        idle = resident(server, "VmRSS")
+        crowd(server, "copies", check)
+        assert BUDGET / 2 < resident(server, "VmHWM") - idle <= BUDGET + ALLOWANCE
 
 
 def test_ranks_that_drift_apart_stay_correct(large):
