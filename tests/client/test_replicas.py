@@ -4,6 +4,7 @@ import socket
 from contextlib import ExitStack
 from itertools import islice
 
+import numpy as np
 import pytest
 
 import cellfeed
@@ -38,7 +39,12 @@ def test_three_replicas_give_one_servers_batches_and_share_the_reading(large, th
         ]
         for one, other in zip(*both, strict=True):
             for key in ("index", "obs"):
-                assert str(one.get("controls", one)[key]) == str(other.get("controls", other)[key])
+                np.testing.assert_equal(one[key], other[key])
+                np.testing.assert_equal(one.get("controls", one)[key], other.get("controls", other)[key])
+            if "layer" not in options:
+                assert_rows([one, other], large.X)
+            if "order" in options:
+                assert_rows([one["controls"], other["controls"]], large.X)
 
 
 def test_a_lost_replica_and_a_rolling_restart_change_no_batch(large, three):
