@@ -45,16 +45,16 @@ def test_normalize_and_log1p_equal_scanpy_whatever_genes_are_kept(real, dtype):
 
     address, cells, _ = real
     expected, genes = cells.copy(), list(cells.var_names[::-7])
-    expected.X = expected.X.astype(dtype)
+    expected.X = expected.X.astype(dtype).toarray()  # For a sparse matrix, scanpy would first compile kernels.
     scanpy.pp.normalize_total(expected, target_sum=1e4)
     tolerance = {"rtol": 1e-6 if dtype == "float32" else 1e-13}
     np.testing.assert_allclose(
-        whole(address, preprocess=[Normalize()], dtype=dtype)[1]["X"].data, expected.X.data, **tolerance
+        whole(address, preprocess=[Normalize()], dtype=dtype)[1]["X"].data, expected.X[expected.X != 0], **tolerance
     )
     scanpy.pp.log1p(expected)
     for kept in (None, genes):
         got = whole(address, preprocess=[Normalize(), Log1p()], genes=kept, dtype=dtype)[1]["X"]
-        np.testing.assert_allclose(got.toarray(), expected[:, kept or slice(None)].X.toarray(), **tolerance)
+        np.testing.assert_allclose(got.toarray(), expected[:, kept or slice(None)].X, **tolerance)
 
 
 @pytest.mark.parametrize("length", [None, 600])
