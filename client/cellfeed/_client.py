@@ -6,10 +6,11 @@ from typing import Any
 
 import pyarrow as pa
 
-from cellfeed import _calls, _query
 from cellfeed import _checks as check
+from cellfeed import _query
 from cellfeed._connection import Address, Connection, Endpoint, connection_of
 from cellfeed._options import Split
+from cellfeed._transport import calls
 from cellfeed_proto import frames, report
 from cellfeed_proto.errors import DataError
 from cellfeed_proto.v1 import feed_pb2 as pb
@@ -37,24 +38,22 @@ class Client:
         """Nothing is open."""
 
     def _ask(self, method: str, request: Any, reply: Any, endpoint: Endpoint) -> dict[str, Any]:
-        answers = list(_calls.replies(self.connection, endpoint, method, request, reply))
+        answers = list(calls.replies(self.connection, endpoint, method, request, reply))
         if not answers:
             raise DataError(f"{endpoint.target} gave no reply; check that it is a cellfeed server")
         return report.plain(answers[-1])
 
     def datasets(self) -> list[dict[str, Any]]:
-        return _calls.ask_any(self.connection, partial(self._ask, "List", pb.ListRequest(), pb.ListResponse))[
-            "datasets"
-        ]
+        return calls.ask_any(self.connection, partial(self._ask, "List", pb.ListRequest(), pb.ListResponse))["datasets"]
 
     def describe(self, dataset: str | None = None) -> dict[str, Any]:
         request = pb.DescribeRequest(dataset=_query.query(dataset, None).dataset)
-        return _calls.ask_any(self.connection, partial(self._ask, "Describe", request, pb.DescribeResponse))
+        return calls.ask_any(self.connection, partial(self._ask, "Describe", request, pb.DescribeResponse))
 
     def status(self) -> dict[str, Any]:
         """The jobs on every replica that answers, and the sums of their counters."""
         ask = partial(self._ask, "Status", pb.StatusRequest(), pb.StatusResponse)
-        answers = _calls.ask_each(self.connection, lambda endpoint, _: ask(endpoint))
+        answers = calls.ask_each(self.connection, lambda endpoint, _: ask(endpoint))
         names = next(iter(answers.values()))["counters"]
         return {
             "jobs": [{"server": server, **job} for server, answer in answers.items() for job in answer["jobs"]],
@@ -65,7 +64,7 @@ class Client:
         def ask(endpoint: Endpoint) -> pa.Table:
             pieces, warnings, request = [], [], pb.FetchRequest(query=query, table=table)
             with report.progress(title) as advance:
-                for reply in _calls.replies(self.connection, endpoint, "Fetch", request, pb.FetchResponse):
+                for reply in calls.replies(self.connection, endpoint, "Fetch", request, pb.FetchResponse):
                     advance(reply.progress.done, reply.progress.total)
                     pieces += [frames.read_table(reply.table)] if reply.table else []
                     warnings += reply.warnings
@@ -73,7 +72,7 @@ class Client:
                 check.warn(warning)
             return pa.concat_tables(pieces)
 
-        return _calls.ask_any(self.connection, ask)
+        return calls.ask_any(self.connection, ask)
 
     def obs(
         self, dataset: str | None = None, columns: Sequence[str] | None = None, *, where: str | None = None,
@@ -103,14 +102,14 @@ def prepare(connection: Connection, query: pb.Query) -> pb.Prepared:
     def ask(endpoint: Endpoint, replicas: int) -> pb.Prepared:
         request, prepared = pb.PrepareRequest(query=query, replicas=replicas), None
         with report.progress("preparing") as advance:
-            for reply in _calls.replies(connection, endpoint, "Prepare", request, pb.PrepareResponse):
+            for reply in calls.replies(connection, endpoint, "Prepare", request, pb.PrepareResponse):
                 advance(reply.progress.done, reply.progress.total)
                 prepared = reply.prepared if reply.HasField("prepared") else prepared
         if prepared is None or not prepared.epoch_length:
             raise DataError(f"{endpoint.target} gave no reply; check that it is a cellfeed server")
         return prepared
 
-    answers = _calls.ask_each(connection, ask)
+    answers = calls.ask_each(connection, ask)
     marks = {server: sorted(prepared.digests.items()) for server, prepared in answers.items()}
     usual = max(marks, key=lambda server: list(marks.values()).count(marks[server]))
     for server, other in answers.items():

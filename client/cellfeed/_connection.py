@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple
 import grpc
 
 from cellfeed import _checks as check
-from cellfeed._authorities import default_authorities
+from cellfeed._transport.authorities import default_authorities
 from cellfeed_proto import limits
 from cellfeed_proto.channel import client_options
 from cellfeed_proto.errors import Error, short

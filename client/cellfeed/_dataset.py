@@ -9,21 +9,22 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from cellfeed import _anndata, _provenance, _query, _state
+from cellfeed import _anndata, _provenance, _query
 from cellfeed import _checks as check
+from cellfeed._batch.assembler import Assembler, Batch
+from cellfeed._batch.buffers import Buffers
+from cellfeed._batch.columns import Column, field_name, wanted_columns
+from cellfeed._batch.layouts import Layout, quietly
+from cellfeed._batch.pipeline import Pipeline, Step
 from cellfeed._client import prepare
 from cellfeed._connection import Address, connection_of
-from cellfeed._cursor import Cursor
-from cellfeed._ledger import worker_info
+from cellfeed._epochs import saved
+from cellfeed._epochs.passes import Feed, PassIterator, check_loader, inside_lightning_training
+from cellfeed._epochs.position import Cursor
+from cellfeed._epochs.shared import worker_info
 from cellfeed._options import Grouped, Labels, Order, Shuffle, Split, Text
-from cellfeed._passes import Feed, PassIterator, check_loader, inside_lightning_training
-from cellfeed._preprocess import Pipeline, Step
-from cellfeed._stream.assembler import Assembler, Batch
-from cellfeed._stream.buffers import Buffers
-from cellfeed._stream.columns import Column, field_name, wanted_columns
-from cellfeed._stream.layouts import Layout, quietly
-from cellfeed._stream.rows import FrameReader, Rows
-from cellfeed._stream.stats import Stats
+from cellfeed._transport.rows import FrameReader, Rows
+from cellfeed._transport.stats import Stats
 from cellfeed_proto import limits
 from cellfeed_proto.deal import Deal
 from cellfeed_proto.errors import Error, short, some
@@ -128,8 +129,8 @@ class RemoteDataset(IterableDataset[Any]):
         self._dealer = partial(_deal, prepared.epoch_length, batch_size, unit, drop_last, self._repeat)
         self._cursor, self._stats = Cursor(self._dealer, given_rank), Stats()
         self._made_in_worker = worker_info() is not None
-        self._identity = _state.identity(prepared, order, seed)
-        self._label_marks = _state.label_marks(self._columns)
+        self._identity = saved.identity(prepared, order, seed)
+        self._label_marks = saved.label_marks(self._columns)
         self._options = {
             **{"batch_size": batch_size, "layer": layer, "obs": tuple(wanted.values()), "layers": tuple(query.layers)},
             **{"obsm": tuple(query.obsm), "where": where, "split": split, "order": order, "seed": seed},
@@ -232,10 +233,10 @@ class RemoteDataset(IterableDataset[Any]):
         """Makes the next pass go on from a saved position, on any world size and batch size."""
         deal = self._dealer(0, 1)
         try:
-            place = _state.checked(state, self._identity, deal.length, deal.unit)
+            place = saved.checked(state, self._identity, deal.length, deal.unit)
         except Error as error:
             raise Error(f"dataset {self._name!r}: {error}") from None
-        if recoded := _state.recoded(state, self._label_marks, self._columns):
+        if recoded := saved.recoded(state, self._label_marks, self._columns):
             check.warn(
                 f"dataset {self._name!r}: the labels of {some(recoded)} have changed since the state was saved, so "
                 "their codes mean other labels now; pin the old codes with Labels(column, vocab), or with "

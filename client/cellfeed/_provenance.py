@@ -5,9 +5,9 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from cellfeed._batch.columns import wanted_columns
+from cellfeed._batch.pipeline import STAGES
 from cellfeed._options import Labels, Sequential, Text
-from cellfeed._preprocess import STAGES
-from cellfeed._stream.columns import wanted_columns
 from cellfeed_proto.errors import Error, short
 
 FORMAT = 1

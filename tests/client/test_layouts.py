@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import cellfeed
-from cellfeed._stream.layouts import Layout
+from cellfeed._batch.layouts import Layout
 
 
 def test_the_advice_on_pinning_in_workers_holds_on_every_torch(monkeypatch):

@@ -6,7 +6,7 @@ import threading
 
 import pytest
 
-from cellfeed._stream.prefetch import Prefetch
+from cellfeed._transport.prefetch import Prefetch
 
 PROGRAM = """
 import os, sys, threading

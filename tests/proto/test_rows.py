@@ -4,8 +4,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import sparse
 
-from cellfeed._stream.buffers import Buffers
-from cellfeed._stream.sparse import unpack
+from cellfeed._batch.buffers import Buffers
+from cellfeed._batch.sparse import unpack
 from cellfeed_proto.errors import Error
 from cellfeed_proto.native import address
 from cellfeed_proto.rowcodec.forms import carrier

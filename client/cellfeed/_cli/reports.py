@@ -6,10 +6,11 @@ from typing import Any
 
 import click
 
-from cellfeed import _calls, _query
+from cellfeed import _query
 from cellfeed._cli.common import cells, remote
 from cellfeed._client import Client
 from cellfeed._connection import Connection, Endpoint, endpoints
+from cellfeed._transport import calls
 from cellfeed_proto import report
 from cellfeed_proto.errors import size_text
 from cellfeed_proto.v1 import feed_pb2 as pb
@@ -82,13 +83,13 @@ def warm(connection: Connection, dataset: str | None, layer: str, where: str | N
     def fill(endpoint: Endpoint, replicas: int) -> dict[str, Any]:
         part = pb.StreamRequest.Part(index=endpoints(connection).index(endpoint), count=replicas)
         with report.progress(f"warming {endpoint.target}") as advance:
-            for reply in _calls.replies(
+            for reply in calls.replies(
                 connection, endpoint, "Warm", pb.WarmRequest(query=query, part=part), pb.WarmResponse
             ):
                 advance(reply.progress.done, reply.progress.total)
         return {"server": endpoint.target, "cells": reply.progress.total, "cached_cells": reply.cached_cells}
 
-    found = list(_calls.ask_each(connection, fill).values())
+    found = list(calls.ask_each(connection, fill).values())
     if as_json:
         report.show_json(found)
     for entry in [] if as_json else found:

@@ -6,7 +6,7 @@ from typing import Literal
 import numpy as np
 
 from cellfeed import _checks as check
-from cellfeed._stream.buffers import Buffers
+from cellfeed._batch.buffers import Buffers
 from cellfeed_proto.keyed import below
 from cellfeed_proto.native import Array, at, kernel
 

@@ -9,10 +9,10 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from cellfeed import _checks as check
+from cellfeed._batch.buffers import Buffers
+from cellfeed._batch.sparse import Csr
+from cellfeed._batch.tokens import RowSorter, Slots, refuse_negative, special
 from cellfeed._options import vocabulary
-from cellfeed._preprocess.tokens import RowSorter, Slots, refuse_negative, special
-from cellfeed._stream.buffers import Buffers
-from cellfeed._stream.sparse import Csr
 from cellfeed_proto.errors import Error, short, some
 from cellfeed_proto.native import Array, Pointer, keep_alive, kernel, ptr
 from cellfeed_proto.rowcodec.lanes import FIND_SLACK, find_outside

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from cellfeed import _checks as check
-from cellfeed._stream.sparse import Csr
+from cellfeed._batch.sparse import Csr
 from cellfeed_proto.errors import Error
 from cellfeed_proto.native import Array, kernel, ptr
 from cellfeed_proto.rowcodec.scaling import LOOKED_UP, Scaling, scale_row

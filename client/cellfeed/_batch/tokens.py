@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from cellfeed import _checks as check
-from cellfeed._stream.buffers import Buffers
-from cellfeed._stream.sparse import Csr
+from cellfeed._batch.buffers import Buffers
+from cellfeed._batch.sparse import Csr
 from cellfeed_proto.errors import Error, short, some
 from cellfeed_proto.native import Array, kernel, ptr
 

@@ -8,7 +8,7 @@ their parent, so the first of them to begin records the pass in the ledger and t
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from cellfeed._ledger import Ledger, worker_info
+from cellfeed._epochs.shared import Ledger, worker_info
 from cellfeed_proto.deal import Deal
 from cellfeed_proto.errors import Error
 from cellfeed_proto.v1 import feed_pb2 as pb

@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cellfeed._stream.buffers import Buffers
-from cellfeed._stream.rows import malformed
+from cellfeed._batch.buffers import Buffers
+from cellfeed._transport.rows import malformed
 from cellfeed_proto.errors import Error
 from cellfeed_proto.native import Array, kernel, ptr
 from cellfeed_proto.rowcodec.decoder import decode_rows, decode_scratch

@@ -11,16 +11,16 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from cellfeed import _checks as check
+from cellfeed._batch.assembler import Assembler, Batch
+from cellfeed._batch.buffers import Buffers
+from cellfeed._batch.layouts import Layout
 from cellfeed._connection import Connection
-from cellfeed._cursor import Cursor
-from cellfeed._ledger import worker_info
-from cellfeed._stream.assembler import Assembler, Batch
-from cellfeed._stream.buffers import Buffers
-from cellfeed._stream.layouts import Layout
-from cellfeed._stream.prefetch import Prefetch
-from cellfeed._stream.receiver import Receiver
-from cellfeed._stream.rows import FrameReader
-from cellfeed._stream.stats import Stats
+from cellfeed._epochs.position import Cursor
+from cellfeed._epochs.shared import worker_info
+from cellfeed._transport.prefetch import Prefetch
+from cellfeed._transport.receiver import Receiver
+from cellfeed._transport.rows import FrameReader
+from cellfeed._transport.stats import Stats
 from cellfeed_proto.deal import Deal
 from cellfeed_proto.errors import Error
 from cellfeed_proto.v1 import feed_pb2 as pb

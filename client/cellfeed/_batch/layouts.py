@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cellfeed import _checks as check
-from cellfeed._stream.buffers import Buffers
-from cellfeed._stream.sparse import Csr
+from cellfeed._batch.buffers import Buffers
+from cellfeed._batch.sparse import Csr
 from cellfeed_proto.errors import Error, need, one_line, short
 from cellfeed_proto.native import Array
 

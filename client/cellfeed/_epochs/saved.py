@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from cellfeed import _checks as check
+from cellfeed._batch.columns import Column
 from cellfeed._options import Order
-from cellfeed._stream.columns import Column
 from cellfeed_proto import limits
 from cellfeed_proto.errors import Error, short
 from cellfeed_proto.keyed import digest

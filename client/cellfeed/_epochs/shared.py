@@ -16,7 +16,7 @@ from contextlib import contextmanager
 from multiprocessing import context, reduction
 from typing import Any
 
-from cellfeed._ranks import data_parallel_rank, find_rank, job_name, running_trainer
+from cellfeed._epochs.ranks import data_parallel_rank, find_rank, job_name, running_trainer
 from cellfeed_proto.errors import Error
 
 _LIVE: "weakref.WeakSet[Ledger]" = weakref.WeakSet()

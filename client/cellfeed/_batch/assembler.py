@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from cellfeed._preprocess import Pipeline
-from cellfeed._stream import sparse
-from cellfeed._stream.buffers import Buffers
-from cellfeed._stream.columns import Column
-from cellfeed._stream.layouts import Layout
-from cellfeed._stream.rows import ADDRESS, MISSING, SIZE, Rows
+from cellfeed._batch import sparse
+from cellfeed._batch.buffers import Buffers
+from cellfeed._batch.columns import Column
+from cellfeed._batch.layouts import Layout
+from cellfeed._batch.pipeline import Pipeline
+from cellfeed._transport.rows import ADDRESS, MISSING, SIZE, Rows
 from cellfeed_proto import frames
 from cellfeed_proto.keyed import draw, key
 from cellfeed_proto.native import Array, kernel

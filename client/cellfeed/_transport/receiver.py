@@ -7,10 +7,10 @@ from collections import deque
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from cellfeed._calls import Call, Forked, Lost, Patience
 from cellfeed._connection import Connection, endpoints
-from cellfeed._stream.rows import FrameReader, Rows, malformed
-from cellfeed._stream.stats import Stats
+from cellfeed._transport.calls import Call, Forked, Lost, Patience
+from cellfeed._transport.rows import FrameReader, Rows, malformed
+from cellfeed._transport.stats import Stats
 from cellfeed_proto import frames
 from cellfeed_proto.errors import DataError
 from cellfeed_proto.v1 import feed_pb2 as pb

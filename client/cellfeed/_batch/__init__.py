@@ -1,0 +1,1 @@
+"""From received rows to batches: decode, preprocess, layout."""

@@ -1,0 +1,1 @@
+"""Which batches come next: the position, saved states, and what DataLoader workers share."""

@@ -1,1 +1,0 @@
-"""From frames on the wire to batches."""
