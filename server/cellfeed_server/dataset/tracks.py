@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from contextlib import nullcontext
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from cellfeed_proto.rowcodec.forms import carrier
 from cellfeed_server.dataset.genes import Axis
 from cellfeed_server.dataset.members import Member
 from cellfeed_server.dataset.text import as_text
+from cellfeed_server.sources.large_chunks import Unchunked, band_fits_a_page
 from cellfeed_server.store import packing
 from cellfeed_server.store.records import Records
 from cellfeed_server.store.track import Segment
@@ -33,10 +35,22 @@ def text_size(members: list[Member], name: str | None) -> float:
     return max(sizes) + 1
 
 
+def _once(member: Member, prepare: Callable[[], None]) -> Callable[[], None]:
+    """Calls do nothing once one has succeeded."""
+
+    @cache
+    def run() -> None:
+        with member.reading():
+            prepare()
+
+    return run
+
+
 def matrix_segment(member: Member, layer: str, axis: Axis, dtype: np.dtype[Any]) -> Segment:
     if layer not in member.views:
         return Segment(member.n_cells, None)
     matrix, _, genes, sample = member.views[layer]
+    matrix = matrix.for_paging(sample.row_bytes)
     taped = matrix.taped and matrix.dtype == carrier(dtype)  # Widening to the dataset's type takes a whole block.
 
     def read(rows: Array) -> Records:
@@ -44,13 +58,10 @@ def matrix_segment(member: Member, layer: str, axis: Axis, dtype: np.dtype[Any])
             mapping = axis.mapping(genes, matrix.shape[1])
             return packing.pack(block, matrix.shape[1], mapping, len(axis.stored), dtype)
 
-    def prepare() -> None:
-        with member.reading():
-            matrix.prepare()
-
     file = member.cache_file("matrix", layer, genes.digest, axis.digest, str(dtype))
     sizes = sample.row_bytes, sample.row_entries, matrix.chunk_rows
-    return Segment(member.n_cells, read, file, *sizes, matrix.aligned, prepare, taped)
+    prepare = _once(member, matrix.prepare)
+    return Segment(member.n_cells, read, file, *sizes, matrix.aligned, prepare, taped, matrix.whole_bands)
 
 
 def array_segment(member: Member, name: str, dtype: np.dtype[Any]) -> Segment:
@@ -59,6 +70,7 @@ def array_segment(member: Member, name: str, dtype: np.dtype[Any]) -> Segment:
         return Segment(member.n_cells, None)
     array = member.source.obsm[name]
     entries = math.prod(array.shape[1:])
+    array = array if band_fits_a_page(array, entries) else Unchunked(array)
 
     def read(rows: Array) -> Records:
         with member.reading():
@@ -66,9 +78,8 @@ def array_segment(member: Member, name: str, dtype: np.dtype[Any]) -> Segment:
         return Records(np.arange(len(rows) + 1) * entries * dtype.itemsize, data.reshape(-1).view(np.uint8))
 
     file = member.cache_file("obsm", name, str(dtype))
-    return Segment(
-        member.n_cells, read, file, entries * dtype.itemsize, entries, max(1, min(array.chunk, member.n_cells))
-    )
+    sizes = entries * dtype.itemsize, entries, max(1, min(array.chunk, member.n_cells))
+    return Segment(member.n_cells, read, file, *sizes, prepare=_once(member, array.prepare))
 
 
 def text_segment(member: Member, name: str | None, row_bytes: float) -> Segment:

@@ -1,7 +1,8 @@
 """What every source offers. All of it may be called from several threads at once."""
 
+import math
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
@@ -13,6 +14,8 @@ from cellfeed_proto.errors import DataError
 from cellfeed_proto.native import Array
 from cellfeed_server.sources.notes import Notes
 from cellfeed_server.sources.tape import Tape
+
+TILE_BYTES = 8 << 20
 
 
 class Meter:
@@ -47,12 +50,23 @@ class TapedBlock(NamedTuple):
     data: Tape
 
 
+class Tile(NamedTuple):
+    """Part of an array, with the place of its first entry. It spans any axes after the second."""
+
+    row: int
+    column: int
+    values: Array
+
+
 class Stored:
-    """An array read along its first axis."""
+    """An array read along its first axis. A band is the chunks that hold the same rows."""
 
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
-    chunk: int = 1  # Entries that can only be read together.
+    chunk: int = 1  # Rows that can only be read together.
+    chunk_columns: int = 0  # A chunk's width, if that is less than the array's.
+    chunk_bytes: int = 0  # A chunk's decoded size, if it cannot be read in part.
+    decode_bytes: int = 0  # The same, unless `tiles` decodes a chunk a little at a time.
     fast: bool = False
     taped: bool = False  # Whether `tape` is worth trying.
     storage: str = ""
@@ -73,6 +87,31 @@ class Stored:
     def take(self, rows: Array) -> Array:
         return self.read(*runs(rows))
 
+    def prepare(self) -> None:
+        """Does any slow work that makes many reads cheaper."""
+
+    def box(self, start: int, stop: int, first: int, last: int) -> Array:
+        """`[start:stop, first:last]`, for whole chunks' columns in one band. Needed only with `chunk_columns`."""
+        raise NotImplementedError
+
+    def tiles(self, start: int, stop: int) -> Iterator[Tile]:
+        """Rows of one band in parts of bounded size, from left to right. Every band is cut at the same columns."""
+        if not self.chunk_columns:
+            yield Tile(start, 0, self.slice(start, stop))
+            return
+        column_bytes = min(self.chunk, self.shape[0]) * math.prod(self.shape[2:]) * self.dtype.itemsize
+        step = max(1, TILE_BYTES // (column_bytes * self.chunk_columns)) * self.chunk_columns
+        for first in range(0, self.shape[1], step):
+            yield Tile(start, first, self.box(start, stop, first, min(first + step, self.shape[1])))
+
+    def tiles_of(self, rows: Array) -> Iterator[Tile]:
+        """`take`, as tiles of its result."""
+        for band in np.split(rows, np.flatnonzero(np.diff(rows // self.chunk)) + 1):
+            for row, column, values in self.tiles(int(band[0]), int(band[-1]) + 1):
+                low, high = np.searchsorted(rows, [row, row + len(values)]).tolist()
+                if low < high:
+                    yield Tile(low, column, values if high - low == len(values) else values[rows[low:high] - row])
+
 
 class Matrix:
     """Cells by genes."""
@@ -82,6 +121,8 @@ class Matrix:
     stored: int | None = None  # Entries, where that is known without reading them.
     chunk_rows: float = 1.0  # Rows that can only be read together, on average.
     aligned: bool = True  # Whether chunks begin where rows do.
+    whole_bands: bool = False  # Whether a page spans a band of chunks, however many numbers that stores.
+    decode_bytes: int = 0  # The largest chunk that must be decoded whole.
     fast: bool = False
     taped: bool = False  # Whether `reading` can be expected to give a `TapedBlock`.
     storage: str = ""
@@ -96,6 +137,10 @@ class Matrix:
 
     def prepare(self) -> None:
         """Does any slow work that the first read would."""
+
+    def for_paging(self, row_bytes: float) -> "Matrix":
+        """The same rows, in a form that is cheap to read page by page. `row_bytes` is a packed row's usual size."""
+        return self
 
     def sample(self, rows: Array) -> CsrRows:
         """Stands for `rows` in the fingerprint, and is cheap."""

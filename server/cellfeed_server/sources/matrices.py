@@ -1,4 +1,4 @@
-"""Matrices over stored arrays: CSR, dense, and entries in any order."""
+"""Matrices over stored arrays: CSR, and entries in any order."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,9 +11,9 @@ from cellfeed_proto.errors import DataError
 from cellfeed_proto.native import Array, kernel
 from cellfeed_proto.rowcodec.forms import MAX_WIDTH, carrier
 from cellfeed_server.sources.base import CsrRows, Matrix, Stored, TapedBlock, expand_ranges, offsets_of, runs
+from cellfeed_server.sources.large_chunks import with_small_chunks
 
 _SCAN = 1 << 22
-_DENSE_BYTES = 8 << 20
 
 
 def numeric(dtype: Any, what: str) -> np.dtype[Any]:
@@ -66,12 +66,18 @@ class CsrMatrix(Matrix):
 
     def __init__(self, name: str, shape: Any, indptr: Stored, indices: Stored, data: Stored) -> None:
         self.shape, self.dtype = check_shape(name, shape), numeric(data.dtype, name)
+        indptr, indices, data = map(with_small_chunks, (indptr, indices, data))
         self._indptr, self._indices, self._data = indptr, indices, data
+        self.decode_bytes = max(indices.decode_bytes, data.decode_bytes)
         self.stored = check_compressed(name, self.shape[0], indptr, indices, data)
         chunk = max(indices.chunk, data.chunk)
         self.chunk_rows = max(1.0, min(chunk * self.shape[0] / max(self.stored, 1), self.shape[0])) if chunk > 1 else 1
         self.fast, self.storage = indices.fast and data.fast, f"csr, {data.storage}"
         self.taped = indices.taped and data.taped and indices.dtype.kind == "i" and carrier(self.dtype) == self.dtype
+
+    def prepare(self) -> None:
+        self._indices.prepare()
+        self._data.prepare()
 
     @cached_property
     def _offsets(self) -> Array:
@@ -107,35 +113,15 @@ class CsrMatrix(Matrix):
         return CsrRows(indptr, self._indices.read(starts, stops), self._data.read(starts, stops))
 
 
-class DenseMatrix(Matrix):
-    def __init__(self, name: str, array: Stored) -> None:
-        self.shape, self.dtype, self._array = check_shape(name, array.shape), numeric(array.dtype, name), array
-        self.stored = self.shape[0] * self.shape[1]
-        self.chunk_rows = max(1, min(array.chunk, self.shape[0]))
-        self.fast, self.storage = array.fast, f"dense, {array.storage}"
-
-    def read(self, rows: Array) -> CsrRows:
-        chunk = self._array.chunk
-        step = max(1, _DENSE_BYTES // max(1, chunk * self.shape[1] * self.dtype.itemsize)) * chunk
-        cuts = np.flatnonzero(np.diff(rows // step)) + 1 if len(rows) > step else np.empty(0, np.int64)
-        parts = [self._sparse(self._array.take(part)) for part in np.split(rows, cuts)]
-        counts, indices, data = (np.concatenate(arrays) for arrays in zip(*parts, strict=True))
-        return CsrRows(offsets_of(counts), indices, data)
-
-    def _sparse(self, dense: Array) -> tuple[Array, Array, Array]:
-        dense = as_carrier(dense, self.dtype)
-        total = np.count_nonzero(dense)
-        counts = np.empty(len(dense), np.int64)
-        indices, data = np.empty(total + 1, np.int32), np.empty(total + 1, dense.dtype)
-        _keep_nonzero(dense, counts, indices, data)
-        return counts, indices[:total], data[:total]
-
-
 class Densified(Stored):
     """A sparse matrix, read as a dense array."""
 
     def __init__(self, matrix: Matrix) -> None:
         self.shape, self.dtype, self._matrix = matrix.shape, matrix.dtype, matrix
+        self.decode_bytes = matrix.decode_bytes
+
+    def prepare(self) -> None:
+        self._matrix.prepare()
 
     def read(self, starts: Array, stops: Array) -> Array:
         rows = expand_ranges(starts, stops)
@@ -154,17 +140,6 @@ def from_entries(n_rows: int, rows: Array, columns: Array, data: Array) -> CsrRo
     if not _group_by_row(rows, columns, np.ascontiguousarray(data).view(bits), indptr, indices, values.view(bits)):
         raise DataError("an entry lies outside the matrix; the data is corrupt")
     return CsrRows(indptr, indices, values)
-
-
-@kernel
-def _keep_nonzero(dense: Array, counts: Array, indices: Array, data: Array) -> None:
-    kept = 0
-    for row in range(dense.shape[0]):
-        before = kept
-        for column in range(dense.shape[1]):
-            indices[kept], data[kept] = column, dense[row, column]
-            kept += dense[row, column] != 0
-        counts[row] = kept - before
 
 
 @kernel

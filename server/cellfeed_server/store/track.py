@@ -30,6 +30,7 @@ class Segment:
     aligned: bool = True
     prepare: Callable[[], None] = field(default=lambda: None)  # Slow work to do before any read, outside the pool.
     taped: bool = False  # Whether rows are packed as they are read, so that a long read needs little room.
+    whole_bands: bool = False  # Whether a page holds all the rows of its chunks, however many entries they have.
 
     def paging(self, track_rows: int) -> tuple[int, int]:
         """Rows in a page, and the most rows worth reading at once."""
@@ -39,7 +40,9 @@ class Segment:
         page = min(read, max(track_rows / 256, 16))
         if self.aligned:
             step = int(self.chunk_rows) if self.chunk_rows > 1 else 64 if page >= 64 else 1
-            page = min(max(1, int(page) // step) * step, 2 * _MOST_ENTRIES / entries + 1)
+            page = max(1, int(page) // step) * step
+            if not self.whole_bands:
+                page = min(page, 2 * _MOST_ENTRIES / entries + 1)
         else:
             # A chunk on a page's edge is decoded for both neighbours, so a page spans many.
             most = max(_MOST_ENTRIES / entries, self.chunk_rows)

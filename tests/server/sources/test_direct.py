@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from scipy import sparse
 
 from cellfeed_proto.errors import DataError
-from cellfeed_server.sources import csc
+from cellfeed_server.sources import csc, row_copy
 from cellfeed_server.sources.anndata.tree import to_arrow
 from cellfeed_server.sources.base import TapedBlock
 from cellfeed_server.sources.hdf5.file import HdfFile
@@ -133,6 +133,7 @@ def test_bytes_that_are_not_utf8_are_latin1():
 
 def test_csc_is_transposed_once_in_small_steps(tmp_path, monkeypatch):
     monkeypatch.setattr(csc, "STEP", 97)
+    monkeypatch.setattr(row_copy, "STEP", 97)
     matrix = sparse.random(300, 80, 0.2, "csc", np.float64, 0)
     with h5py.File(tmp_path / "a.h5", "w") as handle:
         handle.update(indptr=matrix.indptr, indices=matrix.indices, data=matrix.data)

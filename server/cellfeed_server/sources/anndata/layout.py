@@ -11,7 +11,8 @@ from cellfeed_server.sources.anndata.tables import OBS, VAR, Stacked, TreeTable
 from cellfeed_server.sources.anndata.tree import Node, Opener
 from cellfeed_server.sources.base import Layer, Matrix, SourceTable, Stored
 from cellfeed_server.sources.csc import CscMatrix
-from cellfeed_server.sources.matrices import CsrMatrix, DenseMatrix, Densified
+from cellfeed_server.sources.dense import DenseMatrix
+from cellfeed_server.sources.matrices import CsrMatrix, Densified
 from cellfeed_server.sources.notes import Notes, Subject
 
 

@@ -1,5 +1,6 @@
 """R's missing values, which its writers store as ordinary ones."""
 
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -11,7 +12,7 @@ import pyarrow.compute as pc
 from cellfeed_proto.native import Array
 from cellfeed_server.sources.anndata.encodings import scalar
 from cellfeed_server.sources.anndata.tree import Node
-from cellfeed_server.sources.base import Stored, Values
+from cellfeed_server.sources.base import Stored, Tile, Values
 from cellfeed_server.sources.notes import Notes, Subject
 from cellfeed_server.sources.tape import Tape
 
@@ -67,6 +68,7 @@ class _Watched(Stored):
         self._array, self._path, self._marks, self._notes, self._subject = array, node.path, marks, notes, subject
         self.shape, self.dtype, self.chunk = array.shape, array.dtype, array.chunk
         self.fast, self.storage = array.fast, array.storage
+        self.chunk_bytes, self.decode_bytes = array.chunk_bytes, array.decode_bytes
         # What kernels read is not seen here. Only R's own files give up that speed, since R's sparse type is double.
         self.taped = array.taped and not scalar(node, _RHDF5)
 
@@ -74,7 +76,14 @@ class _Watched(Stored):
         return self._array.tape(longest)
 
     def read(self, starts: Array, stops: Array) -> Array:
-        values = self._array.read(starts, stops)
+        return self._inspected(self._array.read(starts, stops))
+
+    def tiles(self, start: int, stop: int) -> Iterator[Tile]:
+        for tile in self._array.tiles(start, stop):
+            self._inspected(tile.values)
+            yield tile
+
+    def _inspected(self, values: Array) -> Array:
         for mark in self._marks:
             if (values == mark).any():
                 self._notes.add(

@@ -8,7 +8,7 @@ import math
 import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from itertools import pairwise
 from typing import Any
@@ -21,9 +21,13 @@ from cellfeed_proto.errors import DataError, one_line
 from cellfeed_proto.native import Array, address, kernel, ptr
 from cellfeed_server.posix import read_pieces
 from cellfeed_server.sources import tape
-from cellfeed_server.sources.base import Meter, expand_ranges, offsets_of
+from cellfeed_server.sources.base import TILE_BYTES, Meter, Tile, expand_ranges, offsets_of
+from cellfeed_server.sources.hdf5.inflating import inflate_in_steps
 
 _SHUFFLE = 2
+_GZIP_FILTERS = ([1], [_SHUFFLE, 1])
+_STEPWISE_BYTES = 16 << 20  # Larger gzip chunks are decoded a little at a time.
+_COMPARED_BYTES = 1 << 20
 _DONT_FILTER_PARTIAL_CHUNKS = 2
 FILTER_NAMES = {1: "gzip", _SHUFFLE: "shuffle", 32000: "lzf", 32001: "blosc", 32015: "zstd"}
 
@@ -80,8 +84,15 @@ def fits_a_tape(dataset: Any, filters: list[int]) -> bool:
     """Whether a dataset of plain numbers is, as far as its header shows, one that a kernel can read by itself."""
     if len(dataset.shape) != 1 or not dataset.dtype.isnative or dataset.dtype.itemsize < 4:
         return False
-    inflatable = filters in ([1], [_SHUFFLE, 1]) and dataset.chunks[0] <= tape.TALLEST
+    inflatable = filters in _GZIP_FILTERS and dataset.chunks[0] <= tape.TALLEST
     return not filters or (inflatable and tape.libdeflate() is not None)
+
+
+def inflates_in_steps(dataset: Any, filters: list[int]) -> bool:
+    """Whether a dataset of plain numbers has chunks that `ChunkTable.tiles` is worth using for."""
+    if filters not in _GZIP_FILTERS or dataset.chunks[2:] != dataset.shape[2:]:
+        return False
+    return math.prod(dataset.chunks) * dataset.dtype.itemsize > _STEPWISE_BYTES
 
 
 @dataclass(frozen=True)
@@ -118,9 +129,9 @@ class ChunkTable:
             return None
         if not filters and (listed[:, 1] != math.prod(chunks) * dtype.itemsize).any():
             return None
-        if dataset.chunks:
-            # Offsets have left out the user block in some HDF5 releases.
-            smallest = listed[listed[:, 1].argmin()]
+        smallest = listed[listed[:, 1].argmin()]
+        # Offsets have left out the user block in some HDF5 releases.
+        if dataset.chunks and (smallest[1] <= _COMPARED_BYTES or dataset.file.userblock_size):
             expected = dataset.id.read_direct_chunk(tuple(smallest[3:].tolist()))[1]
             if _bytes_at(descriptor, int(smallest[0]), int(smallest[1])).tobytes() != expected:
                 return None
@@ -138,6 +149,28 @@ class ChunkTable:
         """For a regular table of a dataset that fits a tape."""
         filters = bool(self.filters), _SHUFFLE in self.filters
         return tape.mounted(descriptor, self.dtype, self.chunks[0], self.offsets, self.sizes, *filters, longest)
+
+    def columns(self, first: int, last: int) -> "ChunkTable":
+        """The table of some columns, which begin where a chunk does."""
+        part = np.s_[:, first // self.chunks[1] : -(-last // self.chunks[1])]
+        shape = (self.shape[0], last - first, *self.shape[2:])
+        return replace(self, shape=shape, offsets=self.offsets[part], sizes=self.sizes[part], masks=self.masks[part])
+
+    def tiles(self, descriptor: int, start: int, stop: int, meter: Meter) -> Iterator[Tile]:
+        """`Stored.tiles`, for a regular table of gzip chunks."""
+        band, row_bytes = start // self.chunks[0], math.prod(self.chunks[1:]) * self.dtype.itemsize
+        sizes = self.chunks[0] * row_bytes, max(1, TILE_BYTES // row_bytes) * row_bytes
+        planes = self.dtype.itemsize if _SHUFFLE in self.filters else 1
+        chunks = zip(np.ravel(self.offsets[band]).tolist(), np.ravel(self.sizes[band]).tolist(), strict=True)
+        for number, (offset, size) in enumerate(chunks):
+            row, column = band * self.chunks[0], number * self.chunks[1] if number else 0
+            for data in inflate_in_steps(descriptor, offset, size, *sizes, planes, meter):
+                values = data.view(self.dtype).reshape(-1, *self.chunks[1:])
+                wanted = values[max(start - row, 0) : max(stop - row, 0)]
+                wanted = wanted[:, : self.shape[1] - column] if wanted.ndim > 1 else wanted
+                if len(wanted):
+                    yield Tile(max(start, row), column, wanted.astype(self.dtype.newbyteorder("="), copy=False))
+                row += len(values)
 
     def read(self, descriptor: int, starts: Array, stops: Array, meter: Meter) -> Array:
         """`Stored.read`."""

@@ -1,5 +1,6 @@
 """An HDF5 file as a tree. No descriptor stays open between reads, so a dataset may have any number of files."""
 
+import math
 import os
 import threading
 from collections.abc import Iterator
@@ -15,7 +16,7 @@ import pyarrow as pa
 from cellfeed_proto.errors import DataError, one_line
 from cellfeed_proto.native import Array
 from cellfeed_server.sources.anndata.tree import Gap, Node, gaps_of, text, to_arrow
-from cellfeed_server.sources.base import Meter, Stored, read_by_slices
+from cellfeed_server.sources.base import Meter, Stored, Tile, read_by_slices
 from cellfeed_server.sources.hdf5 import direct, heap
 from cellfeed_server.sources.storage.files import PinnedFile
 from cellfeed_server.sources.tape import BYTES_READ, Tape
@@ -186,7 +187,9 @@ class HdfArray(Stored):
         self.taped = self.fast and direct.fits_a_tape(dataset, filters)
         self.storage = "+".join(direct.FILTER_NAMES.get(kind, f"filter {kind}") for kind in filters) or "plain"
         if chunks and (filters or chunks[1:] != node.shape[1:]):
-            self.chunk = chunks[0]
+            self.chunk, self.chunk_bytes = chunks[0], math.prod(chunks) * node.dtype.itemsize
+            self.decode_bytes = 0 if self.fast and direct.inflates_in_steps(dataset, filters) else self.chunk_bytes
+            self.chunk_columns = chunks[1] if chunks[1:2] < node.shape[1:2] and field is None else 0
 
     @cached_property
     def _table(self) -> direct.ChunkTable | None:
@@ -217,6 +220,23 @@ class HdfArray(Stored):
                 return part
 
             return read_by_slices(get, starts, stops, self.chunk)
+
+    def box(self, start: int, stop: int, first: int, last: int) -> Array:
+        if self.fast and self._table is not None:
+            table = self._table.columns(first, last)
+            with self._file.descriptor() as descriptor:
+                return table.read(descriptor, np.array([start]), np.array([stop]), self._file.meter)
+        with self._file.open() as root:
+            part = _dataset(root, self._path)[start:stop, first:last]
+        self._file.meter.add(part.nbytes)
+        return part.astype(self.dtype, copy=False)
+
+    def tiles(self, start: int, stop: int) -> Iterator[Tile]:
+        if self.decode_bytes < self.chunk_bytes and self._table is not None and self._table.regular:
+            with self._file.descriptor() as descriptor:
+                yield from self._table.tiles(descriptor, start, stop, self._file.meter)
+        else:
+            yield from super().tiles(start, stop)
 
 
 def _dataset(root: HdfNode, path: str) -> Any:

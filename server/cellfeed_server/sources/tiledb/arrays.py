@@ -11,7 +11,7 @@ from cellfeed_proto.native import Array
 from cellfeed_server.config.options import SourceOptions
 from cellfeed_server.sources.anndata.tree import to_arrow
 from cellfeed_server.sources.base import Layer, Matrix, MemoryTable, Meter, Source, SourceTable, Values
-from cellfeed_server.sources.matrices import DenseMatrix
+from cellfeed_server.sources.dense import DenseMatrix
 from cellfeed_server.sources.notes import Notes, Subject
 from cellfeed_server.sources.storage.folders import Folder
 from cellfeed_server.sources.storage.s3 import passing_faults
@@ -131,7 +131,8 @@ def _matrix(snapshot: Snapshot[Any], cells: Ids, genes: Ids, *, options: SourceO
         def box(row_range: tuple[int, int], column_range: tuple[int, int]) -> Array:
             return snapshot.read(lambda handle: _query(handle, name, [row_range], [column_range])[name])
 
-        return DenseMatrix("the array", TiledDense(cells, genes, attribute.dtype, tile, meter, box))
+        extents = tile, int(columns.tile or genes.length)
+        return DenseMatrix("the array", TiledDense(cells, genes, attribute.dtype, extents, meter, box))
 
     def entries(firsts: Array, lasts: Array) -> Entries:
         ranges = list(zip(firsts.tolist(), lasts.tolist(), strict=True))

@@ -12,7 +12,8 @@ from cellfeed_proto.keyed import digest
 from cellfeed_proto.native import Array
 from cellfeed_server.config.options import SourceOptions
 from cellfeed_server.sources.base import Layer, Matrix, Meter, Source, SourceTable, Stored, Values, expand_ranges
-from cellfeed_server.sources.matrices import DenseMatrix, Densified
+from cellfeed_server.sources.dense import DenseMatrix
+from cellfeed_server.sources.matrices import Densified
 from cellfeed_server.sources.notes import Notes, Subject
 from cellfeed_server.sources.storage.s3 import passing_faults
 from cellfeed_server.sources.tiledb.soma_gaps import SomaGaps
@@ -130,13 +131,14 @@ class _Opening:
     def _array(self, snapshot: Snapshot[Any], cells: Ids, genes: Ids) -> Matrix | Stored:
         array = snapshot.handle
         dtype = array.schema.field("soma_data").type.to_pandas_dtype()
-        tile = int(json.loads(array.schema_config_options().dims)["soma_dim_0"]["tile"])
+        dimensions = json.loads(array.schema_config_options().dims)
+        tile, tile_width = (int(dimensions[name]["tile"]) for name in ("soma_dim_0", "soma_dim_1"))
         if not array.is_sparse:
 
             def box(rows: tuple[int, int], columns: tuple[int, int]) -> Array:
                 return snapshot.read(lambda handle: handle.read((slice(*rows), slice(*columns))).to_numpy())
 
-            return TiledDense(cells, genes, dtype, tile, self._meter, box)
+            return TiledDense(cells, genes, dtype, (tile, tile_width), self._meter, box)
 
         def entries(firsts: Array, lasts: Array) -> Entries:
             def read(handle: Any) -> list[pa.Table]:

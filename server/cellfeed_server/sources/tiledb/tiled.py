@@ -12,7 +12,7 @@ from cellfeed_proto.errors import DataError, Error
 from cellfeed_proto.keyed import digest
 from cellfeed_proto.native import Array
 from cellfeed_server.config.options import SourceOptions
-from cellfeed_server.sources.base import CsrRows, Matrix, Meter, Stored, changed, offsets_of, read_by_slices, runs
+from cellfeed_server.sources.base import CsrRows, Matrix, Meter, Stored, changed, read_by_slices, runs
 from cellfeed_server.sources.matrices import from_entries, numeric
 from cellfeed_server.sources.storage.folders import is_s3, open_folder
 from cellfeed_server.sources.storage.s3 import passing_faults, s3_settings
@@ -193,24 +193,26 @@ class TiledDense(Stored):
     """A dense array. `fetch` gives the rows and columns in two inclusive ranges of ids."""
 
     def __init__(
-        self, cells: Ids, genes: Ids, dtype: Any, tile: int, meter: Meter, fetch: Callable[..., Array]
+        self, cells: Ids, genes: Ids, dtype: Any, tile: tuple[int, int], meter: Meter, fetch: Callable[..., Array]
     ) -> None:
         self._cells, self._genes, self._meter, self._fetch = cells, genes, meter, fetch
         self.shape, self.dtype = (cells.length, genes.length), np.dtype(dtype)
-        self.chunk = max(1, min(tile, cells.length))
+        self.chunk, width = (max(1, min(extent, size)) for extent, size in zip(tile, self.shape, strict=True))
+        self.chunk_columns = width if width < genes.length else 0
+        self.chunk_bytes = self.decode_bytes = self.chunk * width * self.dtype.itemsize
         self.storage = f"tiles of {self.chunk:,} rows"
 
     def read(self, starts: Array, stops: Array) -> Array:
-        def get(start: int, stop: int) -> Array:
-            ids, columns = self._cells.at(np.arange(start, stop)), self._genes.at(np.arange(self.shape[1]))
-            # Ids may have wide gaps, and a dense read fills them in.
-            pieces = np.split(ids, np.flatnonzero(np.diff(ids) > self.chunk) + 1)
-            part = np.empty((len(ids), len(columns)), self.dtype)
-            for place, piece in zip(offsets_of(np.array([*map(len, pieces)])), pieces, strict=False):
-                box = self._fetch((int(piece[0]), int(piece[-1])), (int(columns[0]), int(columns[-1])))
-                self._meter.add(box.nbytes)
-                whole = box.shape == (len(piece), len(columns))
-                part[place : place + len(piece)] = box if whole else box[np.ix_(piece - piece[0], columns - columns[0])]
-            return part
+        return read_by_slices(lambda start, stop: self.box(start, stop, 0, self.shape[1]), starts, stops, self.chunk)
 
-        return read_by_slices(get, starts, stops, self.chunk)
+    def box(self, start: int, stop: int, first: int, last: int) -> Array:
+        ids, columns = self._cells.at(np.arange(start, stop)), self._genes.at(np.arange(first, last))
+        # Ids may have wide gaps, and a dense read fills them in.
+        pieces = np.split(ids, np.flatnonzero(np.diff(ids) > self.chunk) + 1)
+        parts = []
+        for piece in pieces:
+            box = self._fetch((int(piece[0]), int(piece[-1])), (int(columns[0]), int(columns[-1])))
+            self._meter.add(box.nbytes)
+            whole = box.shape == (len(piece), len(columns))
+            parts.append(box if whole else box[np.ix_(piece - piece[0], columns - columns[0])])
+        return (parts[0] if len(parts) == 1 else np.concatenate(parts)).astype(self.dtype, copy=False)

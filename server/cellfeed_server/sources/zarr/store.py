@@ -1,6 +1,7 @@
 """AnnData in Zarr, v2 or v3."""
 
 import asyncio
+import math
 import posixpath
 from contextlib import nullcontext
 from typing import Any
@@ -119,6 +120,8 @@ class _ZarrArray(Stored):
         self.shape = (*item.shape, *entry.shape)
         self.dtype = entry.base.newbyteorder("=") if entry.base.kind in "biuf" else entry.base
         self.chunk = max(1, item.chunks[0])
+        self.chunk_bytes = self.decode_bytes = math.prod(item.chunks) * item.dtype.itemsize
+        self.chunk_columns = item.chunks[1] if item.chunks[1:2] < item.shape[1:2] and field is None else 0
         self.storage = f"zarr v{item.metadata.zarr_format}" + (", sharded" if item.shards else "")
 
     def read(self, starts: Array, stops: Array) -> Array:
@@ -127,3 +130,6 @@ class _ZarrArray(Stored):
             return part if self._field is None else part[self._field]
 
         return read_by_slices(get, starts, stops, self.chunk)
+
+    def box(self, start: int, stop: int, first: int, last: int) -> Array:
+        return self._item[start:stop, first:last].astype(self.dtype, copy=False)
