@@ -13,7 +13,7 @@ import pyarrow as pa
 from cellfeed_proto.errors import DataError
 from cellfeed_proto.native import Array
 from cellfeed_server.sources.notes import Notes
-from cellfeed_server.sources.tape import Tape
+from cellfeed_server.sources.chunk_reader import Tape
 
 TILE_BYTES = 8 << 20
 

@@ -14,7 +14,7 @@ from cellfeed_proto.rowcodec.forms import (
     count_rows,
 )
 from cellfeed_proto.rowcodec.sums import sum_rows
-from cellfeed_server.sources import tape
+from cellfeed_server.sources import chunk_reader
 from cellfeed_server.sources.base import CsrRows, TapedBlock
 from cellfeed_server.sources.matrices import as_carrier
 from cellfeed_server.store.records import Records
@@ -33,7 +33,7 @@ def pack(block: CsrRows | TapedBlock, n_columns: int, mapping: Array | None, wid
         indices = block.indices if block.indices.dtype == np.int32 else block.indices.astype(np.int64, copy=False)
         if block.indptr[-1] != len(indices) or len(indices) != len(values) or np.diff(block.indptr).min(initial=0) < 0:
             raise DataError("its row offsets do not match its values; it is corrupt")
-        block = TapedBlock(block.indptr[:-1], block.indptr[1:], tape.in_memory(indices), tape.in_memory(values))
+        block = TapedBlock(block.indptr[:-1], block.indptr[1:], chunk_reader.in_memory(indices), chunk_reader.in_memory(values))
     sizes, kind = block.stops - block.starts, block.data.buffer.dtype
     capacity = int(sizes.sum()) * (4 + kind.itemsize) + MAX_HEADER * len(sizes)
     out = Records(np.empty(len(sizes) + 1, np.int64), np.empty(capacity, np.uint8))
@@ -44,7 +44,7 @@ def pack(block: CsrRows | TapedBlock, n_columns: int, mapping: Array | None, wid
     if fault == _OVERFLOW:
         raise DataError(f"repeated genes sum to more than {kind} holds; store the values in a wider type")
     if fault:
-        raise DataError(tape.FAULTS[fault])
+        raise DataError(chunk_reader.FAULTS[fault])
     return out
 
 
@@ -148,7 +148,7 @@ def _tidy(columns: Pointer, values: Pointer, n: int, dense: Pointer, seen: Point
 
 @kernel
 def _pack(
-    starts: Array, stops: Array, indices: tape.Tape, data: tape.Tape, n_columns: int, mapping: Array,
+    starts: Array, stops: Array, indices: chunk_reader.Tape, data: chunk_reader.Tape, n_columns: int, mapping: Array,
     row_columns: Array, row_values: Array, dense: Array, seen: Array, scratch: Array, offsets: Array, out: Array,
 ) -> int:  # fmt: skip
     base, columns, own = start_of(out), ptr(row_columns, 0), ptr(row_values, 0)
@@ -162,8 +162,8 @@ def _pack(
         last = max(last, row)  # Of the rows that follow this one in storage.
         while last + 1 < len(starts) and starts[last + 1] == stops[last]:
             last += 1
-        first_index = tape.wind(indices, starts[row], stops[row], stops[last])
-        first_value = tape.wind(data, starts[row], stops[row], stops[last])
+        first_index = chunk_reader.wind(indices, starts[row], stops[row], stops[last])
+        first_value = chunk_reader.wind(data, starts[row], stops[row], stops[last])
         if min(first_index, first_value) < 0:
             return min(first_index, first_value)
         stored, values = ptr(indices.buffer, first_index), ptr(data.buffer, first_value)

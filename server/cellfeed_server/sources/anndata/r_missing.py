@@ -14,7 +14,7 @@ from cellfeed_server.sources.anndata.encodings import scalar
 from cellfeed_server.sources.anndata.tree import Node
 from cellfeed_server.sources.base import Stored, Tile, Values
 from cellfeed_server.sources.notes import Notes, Subject
-from cellfeed_server.sources.tape import Tape
+from cellfeed_server.sources.chunk_reader import Tape
 
 NA_INTEGER = -(2**31)
 _NA_INTEGER64 = -(2**63)

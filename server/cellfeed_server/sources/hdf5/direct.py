@@ -20,7 +20,7 @@ import numpy as np
 from cellfeed_proto.errors import DataError, one_line
 from cellfeed_proto.native import Array, address, kernel, ptr
 from cellfeed_server.posix import read_pieces
-from cellfeed_server.sources import tape
+from cellfeed_server.sources import chunk_reader
 from cellfeed_server.sources.base import TILE_BYTES, Meter, Tile, expand_ranges, offsets_of
 from cellfeed_server.sources.hdf5.inflating import inflate_in_steps
 
@@ -84,8 +84,8 @@ def fits_a_tape(dataset: Any, filters: list[int]) -> bool:
     """Whether a dataset of plain numbers is, as far as its header shows, one that a kernel can read by itself."""
     if len(dataset.shape) != 1 or not dataset.dtype.isnative or dataset.dtype.itemsize < 4:
         return False
-    inflatable = filters in _GZIP_FILTERS and dataset.chunks[0] <= tape.TALLEST
-    return not filters or (inflatable and tape.libdeflate() is not None)
+    inflatable = filters in _GZIP_FILTERS and dataset.chunks[0] <= chunk_reader.TALLEST
+    return not filters or (inflatable and chunk_reader.libdeflate() is not None)
 
 
 def inflates_in_steps(dataset: Any, filters: list[int]) -> bool:
@@ -145,10 +145,10 @@ class ChunkTable:
         """Whether every chunk was written, through every filter."""
         return bool((self.offsets >= 0).all() and not self.masks.any())
 
-    def mounted(self, descriptor: int, longest: int) -> AbstractContextManager[tape.Tape]:
-        """For a regular table of a dataset that fits a tape."""
+    def mounted(self, descriptor: int, longest: int) -> AbstractContextManager[chunk_reader.Tape]:
+        """For a regular table of a dataset that fits a chunk_reader."""
         filters = bool(self.filters), _SHUFFLE in self.filters
-        return tape.mounted(descriptor, self.dtype, self.chunks[0], self.offsets, self.sizes, *filters, longest)
+        return chunk_reader.mounted(descriptor, self.dtype, self.chunks[0], self.offsets, self.sizes, *filters, longest)
 
     def columns(self, first: int, last: int) -> "ChunkTable":
         """The table of some columns, which begin where a chunk does."""
@@ -191,7 +191,7 @@ class ChunkTable:
                 out[...] = self.fill
             pieces = (address(out) + places[:-1] * row, (high - low) * row, offsets + low * row)
             if not read_pieces(descriptor, *(column[written] for column in pieces)):
-                raise DataError(tape.FAULTS[tape.CUT_SHORT])
+                raise DataError(chunk_reader.FAULTS[chunk_reader.CUT_SHORT])
             meter.add(pieces[1][written].sum())
         else:
             scratch = np.empty(self.chunks, self.dtype)
@@ -221,7 +221,7 @@ class ChunkTable:
         edges, size = offsets_of(sizes), self.chunks[0] * out.strides[0]
         data, target, decode = np.empty(edges[-1], np.uint8), out.reshape(-1).view(np.uint8), _DECODERS[self.filters[0]]
         if not read_pieces(descriptor, address(data) + edges[:-1], sizes, self.offsets.reshape(-1)[bands]):
-            raise DataError(tape.FAULTS[tape.CUT_SHORT])
+            raise DataError(chunk_reader.FAULTS[chunk_reader.CUT_SHORT])
         meter.add(len(data))
         with _decoding():
             for (start, stop), place in zip(pairwise(edges.tolist()), (places * out.strides[0]).tolist(), strict=True):
@@ -264,13 +264,13 @@ def _decoding() -> Iterator[None]:
 def _bytes_at(descriptor: int, offset: int, size: int) -> Array:
     data = np.empty(size, np.uint8)
     if os.preadv(descriptor, [data.data], offset) != size:
-        raise DataError(tape.FAULTS[tape.CUT_SHORT])
+        raise DataError(chunk_reader.FAULTS[chunk_reader.CUT_SHORT])
     return data
 
 
 @kernel
 def _unshuffle(planes: Array, out: Array) -> None:
-    tape.unshuffle(ptr(planes, 0), ptr(out, 0), len(out), out.itemsize)
+    chunk_reader.unshuffle(ptr(planes, 0), ptr(out, 0), len(out), out.itemsize)
 
 
 def plain_numbers(dataset: Any) -> bool:

@@ -19,7 +19,7 @@ from cellfeed_server.sources.anndata.tree import Gap, Node, gaps_of, text, to_ar
 from cellfeed_server.sources.base import Meter, Stored, Tile, read_by_slices
 from cellfeed_server.sources.hdf5 import direct, heap
 from cellfeed_server.sources.storage.files import PinnedFile
-from cellfeed_server.sources.tape import BYTES_READ, Tape
+from cellfeed_server.sources.chunk_reader import BYTES_READ, Tape
 
 _MANY_STRINGS = 2_000
 

@@ -9,7 +9,7 @@ import numpy as np
 from cellfeed_proto.errors import DataError
 from cellfeed_proto.native import Array
 from cellfeed_server.sources.base import Meter
-from cellfeed_server.sources.tape import CUT_SHORT, FAULTS, UNDECODABLE
+from cellfeed_server.sources.chunk_reader import CUT_SHORT, FAULTS, UNDECODABLE
 
 _STEP = 1 << 20
 
