@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from contextlib import nullcontext
 from functools import cache
 from typing import Any
 
@@ -15,6 +14,7 @@ from cellfeed_proto.rowcodec.forms import carrier
 from cellfeed_server.dataset.genes import Axis
 from cellfeed_server.dataset.members import Member
 from cellfeed_server.dataset.text import as_text
+from cellfeed_server.sources.base import CsrRows, UnreadRows
 from cellfeed_server.sources.large_chunks import Unchunked, band_fits_a_page
 from cellfeed_server.store import packing
 from cellfeed_server.store.records import Records
@@ -51,17 +51,20 @@ def matrix_segment(member: Member, layer: str, axis: Axis, dtype: np.dtype[Any])
         return Segment(member.n_cells, None)
     matrix, _, genes, sample = member.views[layer]
     matrix = matrix.for_paging(sample.row_bytes)
-    taped = matrix.taped and matrix.dtype == carrier(dtype)  # Widening to the dataset's type takes a whole block.
+    kernel_reads = matrix.kernel_reads and matrix.dtype == carrier(dtype)  # Widening values takes a whole block.
+    n_columns, width = matrix.shape[1], len(axis.stored)
+
+    def pack(block: CsrRows | UnreadRows) -> Records:
+        return packing.pack(block, n_columns, axis.mapping(genes, n_columns), width, dtype)
 
     def read(rows: Array) -> Records:
-        with member.reading(), matrix.reading(rows) if taped else nullcontext(matrix.read(rows)) as block:
-            mapping = axis.mapping(genes, matrix.shape[1])
-            return packing.pack(block, matrix.shape[1], mapping, len(axis.stored), dtype)
+        with member.reading():
+            return matrix.read_into(pack, rows) if kernel_reads else pack(matrix.read(rows))
 
     file = member.cache_file("matrix", layer, genes.digest, axis.digest, str(dtype))
     sizes = sample.row_bytes, sample.row_entries, matrix.chunk_rows
     prepare = _once(member, matrix.prepare)
-    return Segment(member.n_cells, read, file, *sizes, matrix.aligned, prepare, taped, matrix.whole_bands)
+    return Segment(member.n_cells, read, file, *sizes, matrix.aligned, prepare, kernel_reads, matrix.whole_bands)
 
 
 def array_segment(member: Member, name: str, dtype: np.dtype[Any]) -> Segment:

@@ -5,17 +5,18 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import pyarrow as pa
 
 from cellfeed_proto.errors import DataError
 from cellfeed_proto.native import Array
+from cellfeed_server.sources.chunk_reader import ChunkLayout
 from cellfeed_server.sources.notes import Notes
-from cellfeed_server.sources.chunk_reader import Tape
 
 TILE_BYTES = 8 << 20
+Packed = TypeVar("Packed")
 
 
 class Meter:
@@ -41,13 +42,23 @@ class CsrRows(NamedTuple):
     data: Array
 
 
-class TapedBlock(NamedTuple):
-    """A `CsrRows` that is still to be read. Row i is entries `starts[i]` to `stops[i]` of both tapes."""
+class InFile(NamedTuple):
+    """What a kernel needs to read an array by itself."""
 
-    starts: Array
-    stops: Array
-    indices: Tape
-    data: Tape
+    layout: ChunkLayout
+    descriptor: Callable[[], AbstractContextManager[int]]
+    meter: Meter
+
+
+class UnreadRows(NamedTuple):
+    """Some rows of a CSR matrix, which the kernel that packs them reads from an open file."""
+
+    rows: Array
+    indptr: Array  # Of the whole matrix.
+    indices: ChunkLayout
+    data: ChunkLayout
+    descriptor: int
+    meter: Meter
 
 
 class Tile(NamedTuple):
@@ -68,12 +79,12 @@ class Stored:
     chunk_bytes: int = 0  # A chunk's decoded size, if it cannot be read in part.
     decode_bytes: int = 0  # The same, unless `tiles` decodes a chunk a little at a time.
     fast: bool = False
-    taped: bool = False  # Whether `tape` is worth trying.
+    kernel_reads: bool = False  # Whether `in_file` is worth trying.
     storage: str = ""
 
-    def tape(self, longest: int) -> AbstractContextManager[Tape | None]:
-        """The array in a form that kernels read, up to `longest` entries at a time; None if it has none."""
-        return nullcontext()
+    def in_file(self) -> InFile | None:
+        """None if kernels cannot read the array. It holds addresses, so it is only for this process."""
+        return None
 
     def read(self, starts: Array, stops: Array) -> Array:
         """The ascending, disjoint, non-empty ranges end to end, contiguous and in native byte order."""
@@ -124,12 +135,12 @@ class Matrix:
     whole_bands: bool = False  # Whether a page spans a band of chunks, however many numbers that stores.
     decode_bytes: int = 0  # The largest chunk that must be decoded whole.
     fast: bool = False
-    taped: bool = False  # Whether `reading` can be expected to give a `TapedBlock`.
+    kernel_reads: bool = False  # Whether `read_into` can be expected to leave the reading to a kernel.
     storage: str = ""
 
-    def reading(self, rows: Array) -> AbstractContextManager[CsrRows | TapedBlock]:
-        """`read`, but free to leave the reading to whoever takes the rows inside the block."""
-        return nullcontext(self.read(rows))
+    def read_into(self, pack: Callable[[CsrRows | UnreadRows], Packed], rows: Array) -> Packed:
+        """`pack(self.read(rows))`, but free to leave the reading to `pack`."""
+        return pack(self.read(rows))
 
     def read(self, rows: Array) -> CsrRows:
         """The rows, which are ascending, distinct and at least one."""

@@ -6,8 +6,6 @@ This is the usual H5AD or 10x matrix: plain or gzip, with or without shuffle. No
 import ctypes
 import functools
 import importlib
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,18 +23,32 @@ FAULTS = {
 }
 TALLEST = 1 << 20  # Entries in a compressed chunk.
 _STEP = 1 << 15  # Entries of plain data read at a time.
-_LOW, _HIGH, BYTES_READ = range(3)
+_LOW, _HIGH, _BYTES_READ = range(3)
+_NO_CHUNKS = np.empty(0, np.int64)
 
 
-class Tape(NamedTuple):
-    """Every chunk is written, in native byte order. One thread winds it."""
+class ChunkLayout(NamedTuple):
+    """Where an array lies in a file. Every chunk is written, in native byte order. Threads may share it."""
+
+    height: int
+    offsets: Array
+    sizes: Array
+    shuffled: bool
+    inflate: int  # These three are the addresses of libdeflate's functions, or 0 for plain data.
+    new_inflater: int
+    free_inflater: int
+    entries: Array  # Empty, and so only a type, unless the whole array is in memory.
+
+
+class ChunkReader(NamedTuple):
+    """One kernel's place in an array."""
 
     descriptor: int
     height: int
     offsets: Array
     sizes: Array
     shuffled: bool
-    inflate: int  # The address of libdeflate's function, or 0 for plain data.
+    inflate: int
     inflater: int
     buffer: Array
     scratch: Array
@@ -44,42 +56,46 @@ class Tape(NamedTuple):
 
 
 @functools.cache
-def libdeflate() -> Any:
-    """The library behind imagecodecs' own decoder, or None if this build does not let others call it."""
+def libdeflate() -> tuple[int, int, int] | None:
+    """The functions behind imagecodecs' own decoder, or None if this build does not let others call them."""
     try:
         library = ctypes.CDLL(importlib.import_module("imagecodecs._deflate").__file__)
-        library.libdeflate_alloc_decompressor.restype = ctypes.c_void_p
-        library.libdeflate_free_decompressor.argtypes = [ctypes.c_void_p]
-        library.libdeflate_zlib_decompress.restype = ctypes.c_int
+        inflate, new, free = (
+            ctypes.cast(getattr(library, f"libdeflate_{name}"), ctypes.c_void_p).value or 0
+            for name in ("zlib_decompress", "alloc_decompressor", "free_decompressor")
+        )
     except (ImportError, OSError, AttributeError):
         return None
-    return library
+    return inflate, new, free
 
 
-@contextmanager
-def mounted(
-    descriptor: int, dtype: Any, height: int, offsets: Array, sizes: Array, gzip: bool, shuffled: bool, longest: int
-) -> Iterator[Tape]:
-    """A tape from which up to `longest` entries are wanted at a time."""
-    inflate = inflater = scratch = 0
-    buffer = np.empty(longest + (2 * height if gzip else _STEP), dtype)
-    if gzip:
-        inflate = ctypes.cast(libdeflate().libdeflate_zlib_decompress, ctypes.c_void_p).value or 0
-        inflater, scratch = libdeflate().libdeflate_alloc_decompressor(), 3 * height * buffer.itemsize + 1024
-        if not inflater:
-            raise MemoryError
-    try:
-        work = np.empty(scratch, np.uint8), np.zeros(3, np.int64)
-        yield Tape(descriptor, height, offsets, sizes, shuffled, inflate, inflater, buffer, *work)
-    finally:
-        if gzip:
-            libdeflate().libdeflate_free_decompressor(inflater)
+def in_file(dtype: Any, height: int, offsets: Array, sizes: Array, gzip: bool, shuffled: bool) -> ChunkLayout:
+    functions = libdeflate() if gzip else (0, 0, 0)
+    assert functions is not None
+    return ChunkLayout(height, offsets, sizes, shuffled, *functions, np.empty(0, dtype))
 
 
-def in_memory(entries: Array) -> Tape:
-    """A tape that is all in its buffer."""
-    nothing, state = np.empty(0, np.int64), np.array([0, len(entries), 0], np.int64)
-    return Tape(-1, 1, nothing, nothing, False, 0, 0, entries, np.empty(0, np.uint8), state)
+def in_memory(entries: Array) -> ChunkLayout:
+    return ChunkLayout(1, _NO_CHUNKS, _NO_CHUNKS, False, 0, 0, 0, np.require(entries, requirements="CW"))
+
+
+def _call(builder: Any, result: Any, function: Any, *words: Any) -> Any:
+    kind = ir.FunctionType(result, [word.type for word in words])
+    return builder.call(builder.inttoptr(function, kind.as_pointer()), words)
+
+
+@intrinsic
+def _new_inflater(typing: Any, function: Any) -> Any:
+    return types.int64(types.int64), lambda _, builder, __, arguments: _call(builder, ir.IntType(64), *arguments)
+
+
+@intrinsic
+def _free_inflater(typing: Any, function: Any, inflater: Any) -> Any:
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        _call(builder, ir.VoidType(), *arguments)
+        return context.get_dummy_value()
+
+    return types.void(types.int64, types.int64), build
 
 
 @intrinsic
@@ -87,11 +103,33 @@ def _inflate(typing: Any, function: Any, inflater: Any, source: Any, size: Any, 
     """libdeflate_zlib_decompress: 0 if the data is sound and fills the room exactly."""
 
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        word = ir.IntType(64)
-        kind = ir.FunctionType(ir.IntType(32), [word] * 6)
-        return builder.call(builder.inttoptr(arguments[0], kind.as_pointer()), [*arguments[1:], word(0)])
+        return _call(builder, ir.IntType(32), *arguments, ir.IntType(64)(0))
 
     return types.int32(*[types.int64] * 6), build
+
+
+@kernel
+def open_reader(layout: ChunkLayout, descriptor: int, longest: int) -> ChunkReader:
+    """A reader from which up to `longest` entries are wanted at a time. Close it."""
+    height, buffer, state, inflater = layout.height, layout.entries, np.zeros(3, np.int64), 0
+    state[_HIGH] = len(buffer)
+    if len(layout.offsets):
+        buffer = np.empty(longest + (2 * height if layout.inflate else _STEP), buffer.dtype)
+    scratch = np.empty(3 * height * buffer.itemsize + 1024 if layout.inflate else 0, np.uint8)
+    if layout.inflate:
+        inflater = _new_inflater(layout.new_inflater)
+        if not inflater:
+            raise MemoryError
+    offsets, sizes, shuffled = layout.offsets, layout.sizes, layout.shuffled
+    return ChunkReader(descriptor, height, offsets, sizes, shuffled, layout.inflate, inflater, buffer, scratch, state)
+
+
+@kernel
+def close_reader(reader: ChunkReader, layout: ChunkLayout) -> int:
+    """Gives the bytes that it took from the file."""
+    if reader.inflater:
+        _free_inflater(layout.free_inflater, reader.inflater)
+    return reader.state[_BYTES_READ]
 
 
 @kernel
@@ -106,48 +144,48 @@ def unshuffle(planes: Pointer, words: Pointer, n: int, item: int) -> None:
 
 
 @kernel
-def _read_chunk(tape: Tape, chunk: int, target: int) -> int:
-    item, scratch, size = tape.buffer.itemsize, start_of(tape.scratch), tape.sizes[chunk]
-    room = tape.height * item
-    if size > len(tape.scratch) - room:
+def _read_chunk(reader: ChunkReader, chunk: int, target: int) -> int:
+    item, scratch, size = reader.buffer.itemsize, start_of(reader.scratch), reader.sizes[chunk]
+    room = reader.height * item
+    if size > len(reader.scratch) - room:
         return UNDECODABLE
-    if not read_fully(tape.descriptor, scratch + room, size, tape.offsets[chunk]):
+    if not read_fully(reader.descriptor, scratch + room, size, reader.offsets[chunk]):
         return CUT_SHORT
-    if _inflate(tape.inflate, tape.inflater, scratch + room, size, scratch if tape.shuffled else target, room):
+    if _inflate(reader.inflate, reader.inflater, scratch + room, size, scratch if reader.shuffled else target, room):
         return UNDECODABLE
-    if tape.shuffled and item == 4:
-        unshuffle(ptr(tape.scratch, 0), at(target, np.uint32), tape.height, item)
-    elif tape.shuffled:
-        unshuffle(ptr(tape.scratch, 0), at(target, np.uint64), tape.height, item)
+    if reader.shuffled and item == 4:
+        unshuffle(ptr(reader.scratch, 0), at(target, np.uint32), reader.height, item)
+    elif reader.shuffled:
+        unshuffle(ptr(reader.scratch, 0), at(target, np.uint64), reader.height, item)
     return size
 
 
 @kernel
-def wind(tape: Tape, start: int, stop: int, ahead: int) -> int:
+def refill(reader: ChunkReader, start: int, stop: int, ahead: int) -> int:
     """Brings entries `start` to `stop` into the buffer, and gives the first one's place there, or a negative fault.
 
     Plain data is read no further than `ahead`.
     """
-    low, high, item = tape.state[_LOW], tape.state[_HIGH], tape.buffer.itemsize
+    low, high, item = reader.state[_LOW], reader.state[_HIGH], reader.buffer.itemsize
     if not low <= start <= high:
-        low = high = start - start % tape.height if tape.inflate else start
+        low = high = start - start % reader.height if reader.inflate else start
     if high < stop:
-        base, first = start_of(tape.buffer), min(start, high)
+        base, first = start_of(reader.buffer), min(start, high)
         copy(base, base + (first - low) * item, (high - first) * item)
         low = first
         while high < stop:
-            chunk, inside = divmod(high, tape.height)
-            if tape.inflate:
-                n, size = tape.height, _read_chunk(tape, chunk, base + (high - low) * item)
+            chunk, inside = divmod(high, reader.height)
+            if reader.inflate:
+                n, size = reader.height, _read_chunk(reader, chunk, base + (high - low) * item)
             else:
-                n = min(tape.height - inside, ahead - high, _STEP)
+                n = min(reader.height - inside, ahead - high, _STEP)
                 whole = read_fully(
-                    tape.descriptor, base + (high - low) * item, n * item, tape.offsets[chunk] + inside * item
+                    reader.descriptor, base + (high - low) * item, n * item, reader.offsets[chunk] + inside * item
                 )
                 size = n * item if whole else CUT_SHORT
             if size < 0:
                 return size
             high += n
-            tape.state[BYTES_READ] += size
-        tape.state[_LOW], tape.state[_HIGH] = low, high
+            reader.state[_BYTES_READ] += size
+        reader.state[_LOW], reader.state[_HIGH] = low, high
     return start - low

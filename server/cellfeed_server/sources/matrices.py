@@ -1,7 +1,6 @@
 """Matrices over stored arrays: CSR, and entries in any order."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
@@ -10,7 +9,17 @@ import numpy as np
 from cellfeed_proto.errors import DataError
 from cellfeed_proto.native import Array, kernel
 from cellfeed_proto.rowcodec.forms import MAX_WIDTH, carrier
-from cellfeed_server.sources.base import CsrRows, Matrix, Stored, TapedBlock, expand_ranges, offsets_of, runs
+from cellfeed_server.sources.base import (
+    CsrRows,
+    InFile,
+    Matrix,
+    Packed,
+    Stored,
+    UnreadRows,
+    expand_ranges,
+    offsets_of,
+    runs,
+)
 from cellfeed_server.sources.large_chunks import with_small_chunks
 
 _SCAN = 1 << 22
@@ -73,7 +82,8 @@ class CsrMatrix(Matrix):
         chunk = max(indices.chunk, data.chunk)
         self.chunk_rows = max(1.0, min(chunk * self.shape[0] / max(self.stored, 1), self.shape[0])) if chunk > 1 else 1
         self.fast, self.storage = indices.fast and data.fast, f"csr, {data.storage}"
-        self.taped = indices.taped and data.taped and indices.dtype.kind == "i" and carrier(self.dtype) == self.dtype
+        as_stored = indices.dtype.kind == "i" and carrier(self.dtype) == self.dtype
+        self.kernel_reads = indices.kernel_reads and data.kernel_reads and as_stored
 
     def prepare(self) -> None:
         self._indices.prepare()
@@ -87,16 +97,18 @@ class CsrMatrix(Matrix):
     def read(self, rows: Array) -> CsrRows:
         return self._block(rows, self._offsets)
 
-    @contextmanager
-    def reading(self, rows: Array) -> Iterator[CsrRows | TapedBlock]:
-        if self.taped:
-            starts, stops = self._offsets[rows].astype(np.int64), self._offsets[rows + 1].astype(np.int64)
-            longest = int((stops - starts).max())
-            with self._indices.tape(longest) as indices, self._data.tape(longest) as data:
-                if indices is not None and data is not None:
-                    yield TapedBlock(starts, stops, indices, data)
-                    return
-        yield self.read(rows)
+    @cached_property
+    def _in_file(self) -> tuple[InFile, InFile] | None:
+        if self.kernel_reads and (indices := self._indices.in_file()) and (data := self._data.in_file()):
+            return indices, data
+        return None
+
+    def read_into(self, pack: Callable[[CsrRows | UnreadRows], Packed], rows: Array) -> Packed:
+        if self._in_file is None:
+            return pack(self.read(rows))
+        indices, data = self._in_file
+        with data.descriptor() as descriptor:  # A matrix's arrays are in one file.
+            return pack(UnreadRows(rows, self._offsets, indices.layout, data.layout, descriptor, data.meter))
 
     def sample(self, rows: Array) -> CsrRows:
         # Offsets are kept only for layers that are streamed.

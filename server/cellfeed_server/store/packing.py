@@ -14,38 +14,54 @@ from cellfeed_proto.rowcodec.forms import (
     count_rows,
 )
 from cellfeed_proto.rowcodec.sums import sum_rows
-from cellfeed_server.sources import chunk_reader
-from cellfeed_server.sources.base import CsrRows, TapedBlock
+from cellfeed_server.sources.base import CsrRows, Meter, UnreadRows
+from cellfeed_server.sources.chunk_reader import (
+    FAULTS,
+    ChunkLayout,
+    ChunkReader,
+    close_reader,
+    in_memory,
+    open_reader,
+    refill,
+)
 from cellfeed_server.sources.matrices import as_carrier
 from cellfeed_server.store.records import Records
 
 _SAME = np.empty(0, np.int32)
 _BAD_INDEX, _OVERFLOW = -1, -2
+Room = tuple[Array, Array, Array, Array, Array]
 
 
-def pack(block: CsrRows | TapedBlock, n_columns: int, mapping: Array | None, width: int, dtype: Any) -> Records:
+def pack(block: CsrRows | UnreadRows, n_columns: int, mapping: Array | None, width: int, dtype: Any) -> Records:
     """Packs rows with sorted columns, repeats summed and zeros dropped.
 
     `mapping` gives each of the `n_columns` its place among `width`, or -1 to leave it out.
     """
-    if isinstance(block, CsrRows):
-        values = as_carrier(block.data, dtype)
-        indices = block.indices if block.indices.dtype == np.int32 else block.indices.astype(np.int64, copy=False)
-        if block.indptr[-1] != len(indices) or len(indices) != len(values) or np.diff(block.indptr).min(initial=0) < 0:
-            raise DataError("its row offsets do not match its values; it is corrupt")
-        block = TapedBlock(block.indptr[:-1], block.indptr[1:], chunk_reader.in_memory(indices), chunk_reader.in_memory(values))
-    sizes, kind = block.stops - block.starts, block.data.buffer.dtype
-    capacity = int(sizes.sum()) * (4 + kind.itemsize) + MAX_HEADER * len(sizes)
-    out = Records(np.empty(len(sizes) + 1, np.int64), np.empty(capacity, np.uint8))
-    room = _room(int(sizes.max(initial=0)), width, kind)
-    fault = _pack(*block, n_columns, _SAME if mapping is None else mapping, *room, out.offsets, out.data)
+    rows, indptr, indices, data, descriptor, meter = _as_unread(block, dtype) if isinstance(block, CsrRows) else block
+    (starts, stops, longest, entries), kind = _extents(indptr, rows), data.entries.dtype
+    capacity = entries * (4 + kind.itemsize) + MAX_HEADER * len(rows)
+    offsets, out = np.empty(len(rows) + 1, np.int64), np.empty(capacity, np.uint8)
+    columns, room = _SAME if mapping is None else mapping, _room(longest, width, kind)
+    fault, size = _read_and_pack(descriptor, starts, stops, indices, data, n_columns, columns, room, offsets, out)
+    meter.add(size)
     if fault == _BAD_INDEX:
         raise DataError(f"a gene index lies outside its {n_columns:,} genes; it is corrupt, so write it again")
     if fault == _OVERFLOW:
         raise DataError(f"repeated genes sum to more than {kind} holds; store the values in a wider type")
     if fault:
-        raise DataError(chunk_reader.FAULTS[fault])
-    return out
+        raise DataError(FAULTS[fault])
+    return Records(offsets, out)
+
+
+def _as_unread(block: CsrRows, dtype: Any) -> UnreadRows:
+    """One kernel packs rows from memory and from files."""
+    values = as_carrier(block.data, dtype)
+    indices = block.indices if block.indices.dtype == np.int32 else block.indices.astype(np.int64, copy=False)
+    if block.indptr[-1] != len(indices) or len(indices) != len(values) or np.diff(block.indptr).min(initial=0) < 0:
+        raise DataError("its row offsets do not match its values; it is corrupt")
+    return UnreadRows(
+        np.arange(len(block.indptr) - 1), block.indptr, in_memory(indices), in_memory(values), -1, Meter()
+    )
 
 
 class Unpacked(NamedTuple):
@@ -95,7 +111,7 @@ def recut(records: Records, mapping: Array, width: int, dtype: Any) -> Records:
     return out
 
 
-def _room(longest: int, width: int, dtype: Any) -> tuple[Array, Array, Array, Array, Array]:
+def _room(longest: int, width: int, dtype: Any) -> Room:
     """Working memory: one row's columns and values, a dense row with a bit for each entry, and the encoder's."""
     row = np.empty(longest + 1, np.int32), np.empty(longest + 1, dtype)
     return *row, np.empty(width, dtype), np.zeros(width // 64 + 1, np.uint64), encode_scratch(longest)
@@ -147,10 +163,33 @@ def _tidy(columns: Pointer, values: Pointer, n: int, dense: Pointer, seen: Point
 
 
 @kernel
+def _extents(indptr: Array, rows: Array) -> tuple[Array, Array, int, int]:
+    """The rows' starts and stops, the entries of the longest, and those of all."""
+    starts, stops, longest, entries = np.empty(len(rows), np.int64), np.empty(len(rows), np.int64), 0, 0
+    for i in range(len(rows)):
+        starts[i], stops[i] = indptr[rows[i]], indptr[rows[i] + 1]
+        longest, entries = max(longest, stops[i] - starts[i]), entries + stops[i] - starts[i]
+    return starts, stops, longest, entries
+
+
+@kernel
+def _read_and_pack(
+    descriptor: int, starts: Array, stops: Array, indices: ChunkLayout, data: ChunkLayout, n_columns: int,
+    mapping: Array, room: Room, offsets: Array, out: Array,
+) -> tuple[int, int]:  # fmt: skip
+    """Gives a fault or 0, and the bytes taken from the file."""
+    longest = len(room[0])
+    index_reader, data_reader = open_reader(indices, descriptor, longest), open_reader(data, descriptor, longest)
+    fault = _pack(starts, stops, index_reader, data_reader, n_columns, mapping, room, offsets, out)
+    return fault, close_reader(index_reader, indices) + close_reader(data_reader, data)
+
+
+@kernel
 def _pack(
-    starts: Array, stops: Array, indices: chunk_reader.Tape, data: chunk_reader.Tape, n_columns: int, mapping: Array,
-    row_columns: Array, row_values: Array, dense: Array, seen: Array, scratch: Array, offsets: Array, out: Array,
+    starts: Array, stops: Array, indices: ChunkReader, data: ChunkReader, n_columns: int, mapping: Array, room: Room,
+    offsets: Array, out: Array,
 ) -> int:  # fmt: skip
+    row_columns, row_values, dense, seen, scratch = room
     base, columns, own = start_of(out), ptr(row_columns, 0), ptr(row_values, 0)
     limit, item = indices.buffer.dtype.type(n_columns), data.buffer.itemsize
     offsets[0] = last = 0
@@ -162,8 +201,8 @@ def _pack(
         last = max(last, row)  # Of the rows that follow this one in storage.
         while last + 1 < len(starts) and starts[last + 1] == stops[last]:
             last += 1
-        first_index = chunk_reader.wind(indices, starts[row], stops[row], stops[last])
-        first_value = chunk_reader.wind(data, starts[row], stops[row], stops[last])
+        first_index = refill(indices, starts[row], stops[row], stops[last])
+        first_value = refill(data, starts[row], stops[row], stops[last])
         if min(first_index, first_value) < 0:
             return min(first_index, first_value)
         stored, values = ptr(indices.buffer, first_index), ptr(data.buffer, first_value)

@@ -12,7 +12,7 @@ from cellfeed_server.sources.base import offsets_of
 from cellfeed_server.store.records import Records
 
 _READ_ENTRIES = 400_000  # Enough to dwarf the Python around a read; few enough to stay in the processor's cache.
-_TAPED_READS = 4
+_KERNEL_READ_PAGES = 4
 _MOST_ENTRIES = 8_000_000
 _MOST_ROWS = 1 << 16
 
@@ -29,7 +29,7 @@ class Segment:
     chunk_rows: float = 1.0
     aligned: bool = True
     prepare: Callable[[], None] = field(default=lambda: None)  # Slow work to do before any read, outside the pool.
-    taped: bool = False  # Whether rows are packed as they are read, so that a long read needs little room.
+    kernel_reads: bool = False  # Whether rows are packed as they are read, so that a long read needs little room.
     whole_bands: bool = False  # Whether a page holds all the rows of its chunks, however many entries they have.
 
     def paging(self, track_rows: int) -> tuple[int, int]:
@@ -49,7 +49,7 @@ class Segment:
             read = max(read, min(16 * self.chunk_rows, most))
             page = min(read, max(track_rows / 256, 8 * self.chunk_rows, 16))
         page = min(math.ceil(page), _MOST_ROWS)
-        return page, max(page, int(read)) * (_TAPED_READS if self.taped else 1)
+        return page, max(page, int(read)) * (_KERNEL_READ_PAGES if self.kernel_reads else 1)
 
 
 @dataclass

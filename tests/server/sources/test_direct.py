@@ -9,7 +9,7 @@ from scipy import sparse
 from cellfeed_proto.errors import DataError
 from cellfeed_server.sources import csc, row_copy
 from cellfeed_server.sources.anndata.tree import to_arrow
-from cellfeed_server.sources.base import TapedBlock
+from cellfeed_server.sources.base import UnreadRows
 from cellfeed_server.sources.hdf5.file import HdfFile
 from cellfeed_server.store import packing
 
@@ -75,20 +75,20 @@ def write_csr(path, matrix, index_type="i4", **options):
             file.create_dataset(name, data=array, **options | chunks)
 
 
-def pack_from_tapes(path, matrix, rows):
+def pack_in_the_kernel(path, matrix, rows):
     with HdfFile(str(path)).open() as root:
         indices, values = root["indices"].stored(), root["data"].stored()
-    starts, stops, width = matrix.indptr[rows].astype("i8"), matrix.indptr[rows + 1].astype("i8"), matrix.shape[1]
-    longest = int((stops - starts).max())
-    with indices.tape(longest) as first, values.tape(longest) as second:
-        records = packing.pack(TapedBlock(starts, stops, first, second), width, None, width, matrix.dtype)
+    (first, opening, meter), second, width = indices.in_file(), values.in_file().layout, matrix.shape[1]
+    with opening() as descriptor:
+        block = UnreadRows(rows, matrix.indptr.astype("i8"), first, second, descriptor, meter)
+        records = packing.pack(block, width, None, width, matrix.dtype)
     return sparse.csr_matrix(packing.unpack(records, width, matrix.dtype)[::-1], (len(rows), width))
 
 
 @settings(max_examples=150)
 @given(st.data())
 def test_rows_read_inside_the_kernel_equal_those_written(tmp_path_factory, data):
-    draw, path = data.draw, tmp_path_factory.getbasetemp() / "tape.h5"
+    draw, path = data.draw, tmp_path_factory.getbasetemp() / "kernel.h5"
     random = np.random.default_rng(draw(st.integers(0, 99)))
     n, width = draw(st.sampled_from([(3, 90_000), (60, 3_000), (400, 6)]))
     table = random.integers(1, 18, (n, width)) * (random.random((n, width)) < random.random((n, 1)) * 1.2 - 0.1)
@@ -99,7 +99,7 @@ def test_rows_read_inside_the_kernel_equal_those_written(tmp_path_factory, data)
         options = {**options, "chunks": draw(st.sampled_from([97, 1_000, 40_000, 10**6]))}
     write_csr(path, matrix, draw(st.sampled_from(["i4", "i8"])), **options)
     rows = np.union1d(np.flatnonzero(random.random(n) < draw(st.sampled_from([0.1, 0.7, 1]))), [n - 1])
-    assert (pack_from_tapes(path, matrix, rows) != matrix[rows]).nnz == 0
+    assert (pack_in_the_kernel(path, matrix, rows) != matrix[rows]).nnz == 0
 
 
 def test_a_damaged_gzip_chunk_is_an_error(tmp_path):
@@ -111,7 +111,7 @@ def test_a_damaged_gzip_chunk_is_an_error(tmp_path):
     content[place] ^= 1
     path.write_bytes(content)
     with pytest.raises(DataError, match="corrupt"):
-        pack_from_tapes(path, matrix, np.arange(50))
+        pack_in_the_kernel(path, matrix, np.arange(50))
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,6 @@
 """R's missing values, which its writers store as ordinary ones."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager
 from typing import Any
 
 import h5py
@@ -12,9 +11,8 @@ import pyarrow.compute as pc
 from cellfeed_proto.native import Array
 from cellfeed_server.sources.anndata.encodings import scalar
 from cellfeed_server.sources.anndata.tree import Node
-from cellfeed_server.sources.base import Stored, Tile, Values
+from cellfeed_server.sources.base import InFile, Stored, Tile, Values
 from cellfeed_server.sources.notes import Notes, Subject
-from cellfeed_server.sources.chunk_reader import Tape
 
 NA_INTEGER = -(2**31)
 _NA_INTEGER64 = -(2**63)
@@ -70,10 +68,10 @@ class _Watched(Stored):
         self.fast, self.storage = array.fast, array.storage
         self.chunk_bytes, self.decode_bytes = array.chunk_bytes, array.decode_bytes
         # What kernels read is not seen here. Only R's own files give up that speed, since R's sparse type is double.
-        self.taped = array.taped and not scalar(node, _RHDF5)
+        self.kernel_reads = array.kernel_reads and not scalar(node, _RHDF5)
 
-    def tape(self, longest: int) -> AbstractContextManager[Tape | None]:
-        return self._array.tape(longest)
+    def in_file(self) -> InFile | None:
+        return self._array.in_file()
 
     def read(self, starts: Array, stops: Array) -> Array:
         return self._inspected(self._array.read(starts, stops))

@@ -7,7 +7,7 @@ import ctypes
 import math
 import os
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from itertools import pairwise
@@ -80,7 +80,7 @@ def _filters_partial_chunks(dataset: Any) -> bool:
     return status >= 0 and not options.value & _DONT_FILTER_PARTIAL_CHUNKS
 
 
-def fits_a_tape(dataset: Any, filters: list[int]) -> bool:
+def kernel_reads(dataset: Any, filters: list[int]) -> bool:
     """Whether a dataset of plain numbers is, as far as its header shows, one that a kernel can read by itself."""
     if len(dataset.shape) != 1 or not dataset.dtype.isnative or dataset.dtype.itemsize < 4:
         return False
@@ -145,10 +145,10 @@ class ChunkTable:
         """Whether every chunk was written, through every filter."""
         return bool((self.offsets >= 0).all() and not self.masks.any())
 
-    def mounted(self, descriptor: int, longest: int) -> AbstractContextManager[chunk_reader.Tape]:
-        """For a regular table of a dataset that fits a chunk_reader."""
+    def layout(self) -> chunk_reader.ChunkLayout:
+        """For a regular table of a dataset that a kernel reads."""
         filters = bool(self.filters), _SHUFFLE in self.filters
-        return chunk_reader.mounted(descriptor, self.dtype, self.chunks[0], self.offsets, self.sizes, *filters, longest)
+        return chunk_reader.in_file(self.dtype, self.chunks[0], self.offsets, self.sizes, *filters)
 
     def columns(self, first: int, last: int) -> "ChunkTable":
         """The table of some columns, which begin where a chunk does."""

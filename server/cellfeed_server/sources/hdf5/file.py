@@ -16,10 +16,9 @@ import pyarrow as pa
 from cellfeed_proto.errors import DataError, one_line
 from cellfeed_proto.native import Array
 from cellfeed_server.sources.anndata.tree import Gap, Node, gaps_of, text, to_arrow
-from cellfeed_server.sources.base import Meter, Stored, Tile, read_by_slices
+from cellfeed_server.sources.base import InFile, Meter, Stored, Tile, read_by_slices
 from cellfeed_server.sources.hdf5 import direct, heap
 from cellfeed_server.sources.storage.files import PinnedFile
-from cellfeed_server.sources.chunk_reader import BYTES_READ, Tape
 
 _MANY_STRINGS = 2_000
 
@@ -184,7 +183,7 @@ class HdfArray(Stored):
         self.shape, self.dtype = (*node.shape, *entry.shape), entry.base.newbyteorder("=")
         filters, chunks = direct.filter_ids(dataset), dataset.chunks
         self.fast = field is None and direct.plain_numbers(dataset) and direct.understood(dataset, filters)
-        self.taped = self.fast and direct.fits_a_tape(dataset, filters)
+        self.kernel_reads = self.fast and direct.kernel_reads(dataset, filters)
         self.storage = "+".join(direct.FILTER_NAMES.get(kind, f"filter {kind}") for kind in filters) or "plain"
         if chunks and (filters or chunks[1:] != node.shape[1:]):
             self.chunk, self.chunk_bytes = chunks[0], math.prod(chunks) * node.dtype.itemsize
@@ -197,14 +196,10 @@ class HdfArray(Stored):
             dataset = _dataset(root, self._path)
             return direct.ChunkTable.of(dataset, dataset.dtype, descriptor)
 
-    @contextmanager
-    def tape(self, longest: int) -> Iterator[Tape | None]:
+    def in_file(self) -> InFile | None:
         if self._table is None or not self._table.regular:
-            yield None
-            return
-        with self._file.descriptor() as descriptor, self._table.mounted(descriptor, longest) as mounted:
-            yield mounted
-        self._file.meter.add(mounted.state[BYTES_READ])
+            return None
+        return InFile(self._table.layout(), self._file.descriptor, self._file.meter)
 
     def read(self, starts: Array, stops: Array) -> Array:
         if self.fast and self._table is not None:
