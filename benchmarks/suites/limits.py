@@ -17,7 +17,7 @@ import cellfeed
 from benchmarks import data
 from benchmarks.harness import WORK, Figures, alternate, trial
 
-SAMPLES_A_SECOND, SECONDS = 200, 4
+SAMPLES_A_SECOND, SECONDS = 200, 8
 
 
 def inflate() -> Figures:

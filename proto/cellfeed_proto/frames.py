@@ -14,6 +14,7 @@ from cellfeed_proto.v1 import feed_pb2 as pb
 
 CONTROLS = "controls/"
 _FRAME_TAG = 0x0A
+_END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 _PLAIN = pa.ipc.IpcWriteOptions(use_threads=False)
 _ZSTD = pa.ipc.IpcWriteOptions(compression=pa.Codec("zstd", compression_level=1), use_threads=False)
 _READ = pa.ipc.IpcReadOptions(use_threads=False)
@@ -63,14 +64,10 @@ def record_addresses(column: pa.Array) -> tuple[Array, Array]:
     return edges[:-1] + (data.address if data is not None else 0), edges[1:] - edges[:-1]
 
 
-def write(data: Any, sink: Any, zstd: bool = False) -> None:
-    with pa.ipc.new_stream(sink, data.schema, options=_ZSTD if zstd else _PLAIN) as writer:
-        writer.write(data)
-
-
 def table_bytes(table: pa.Table) -> bytes:
     sink = pa.BufferOutputStream()
-    write(table, sink)
+    with pa.ipc.new_stream(sink, table.schema, options=_PLAIN) as writer:
+        writer.write(table)
     return sink.getvalue().to_pybytes()
 
 
@@ -103,35 +100,66 @@ class _Pieces(list[Any]):
     write = list.append
 
 
-def wrap(batch: pa.RecordBatch, rest: pb.StreamResponse, zstd: bool, unfilled: Mapping[int, Filler]) -> bytes:
-    """`rest` with a frame as its first field, serialised with one copy of the rows where protobuf would make four.
+class Encoder:
+    """Encodes one stream's frames. It keeps one Arrow writer, since opening one costs as much as writing a batch."""
 
-    `unfilled` maps the address of each buffer that only stands for its bytes to what writes them into the message.
-    It cannot be used with `zstd`.
-    """
-    pieces = _Pieces()
-    write(batch, pa.PythonFile(pieces, "w"), zstd)
-    head, size = bytearray([_FRAME_TAG]), sum(map(len, pieces))
-    while size >= 128:
-        head.append(size & 127 | 128)
-        size >>= 7
-    head.append(size)
-    pieces.insert(0, head)
-    pieces.append(rest.SerializeToString())
-    # gRPC takes only bytes. Python allows new ones to be written to until they are shared.
-    size = sum(map(len, pieces))
-    message, waiting = _new_bytes(None, size), dict(unfilled)
-    start, place = pa.py_buffer(message).address, 0
-    view = _writable(start, size, _PYBUF_WRITE)
-    for piece in pieces:
-        if type(piece) is pa.Buffer and piece.address in waiting:
-            waiting.pop(piece.address)(start + place)
-        else:
-            view[place : place + len(piece)] = memoryview(piece).cast("B")
-        place += len(piece)
-    if waiting:
-        raise RuntimeError("Arrow copied a buffer that was to be filled in later")
-    return message
+    def __init__(self, schema: pa.Schema, zstd: bool) -> None:
+        self.zstd, self._schema, self._written = zstd, schema, _Pieces()
+        self._writer = pa.ipc.new_stream(pa.PythonFile(self._written, "w"), schema, options=_ZSTD if zstd else _PLAIN)
+        self._head = schema.serialize().to_pybytes()
+        # The writer gives the schema with its first batch alone, where each frame needs it.
+        self._writer.write_batch(
+            pa.RecordBatch.from_arrays([pa.nulls(0, kind) for kind in schema.types], schema=schema)
+        )
+
+    def encode(self, columns: list[pa.Array], unfilled: Mapping[int, Filler]) -> "Encoded":
+        """`unfilled` maps the address of each buffer that only stands for its bytes to what writes them elsewhere.
+
+        It must be empty with `zstd`.
+        """
+        self._written[:] = [self._head]
+        self._writer.write_batch(pa.RecordBatch.from_arrays(columns, schema=self._schema))
+        pieces = [*self._written, _END_OF_STREAM]
+        self._written.clear()
+        return Encoded(pieces, unfilled)
+
+
+class Encoded:
+    """A frame that is yet to be written. Its rows are copied once, straight to where they are sent from."""
+
+    def __init__(self, pieces: list[Any], unfilled: Mapping[int, Filler]) -> None:
+        self._pieces, self._unfilled, self._sizes = pieces, unfilled, list(map(len, pieces))
+        self.size = sum(self._sizes)
+
+    def write_to(self, target: int) -> None:
+        view, place, to_fill = _writable(target, self.size, _PYBUF_WRITE), 0, []
+        for piece, size in zip(self._pieces, self._sizes, strict=True):
+            if type(piece) is bytes:
+                view[place : place + size] = piece
+            elif (fill := self._unfilled.get(piece.address)) is None:
+                view[place : place + size] = memoryview(piece).cast("B")
+            else:
+                to_fill.append((fill, target + place))
+            place += size
+        if len(to_fill) != len(self._unfilled):
+            raise RuntimeError("Arrow copied a buffer that was to be filled in later")
+        for fill, where in to_fill:  # Last, since Python runs slowly in a processor's cache that the rows have flushed.
+            fill(where)
+
+    def in_response(self, rest: pb.StreamResponse) -> bytes:
+        """`rest` with the frame as its first field, serialised without the three more copies that protobuf makes."""
+        head, size, tail = bytearray([_FRAME_TAG]), self.size, rest.SerializeToString()
+        while size >= 128:
+            head.append(size & 127 | 128)
+            size >>= 7
+        head.append(size)
+        # gRPC takes only bytes. Python allows new ones to be written to until they are shared.
+        message = _new_bytes(None, len(head) + self.size + len(tail))
+        start = pa.py_buffer(message).address
+        view = _writable(start, len(message), _PYBUF_WRITE)
+        view[: len(head)], view[len(head) + self.size :] = head, tail
+        self.write_to(start + len(head))
+        return message
 
 
 def unwrap(message: bytes) -> tuple[Any, pb.StreamResponse]:

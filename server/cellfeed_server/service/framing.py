@@ -7,8 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from cellfeed_proto import frames
-from cellfeed_proto.native import Array, address
-from cellfeed_proto.v1 import feed_pb2 as pb
+from cellfeed_proto.native import Array
 from cellfeed_server.query.resolved import Resolved
 from cellfeed_server.service.window import Window
 
@@ -36,21 +35,19 @@ def cut(window: Window, positions: Array, origin: int, most_bytes: int) -> Cut:
     return Cut(positions, slots, through)
 
 
-def message(query: Resolved, window: Window, chosen: Cut, times: pb.Times, zstd: bool) -> bytes:
-    """A serialised StreamResponse. It raises Damaged if a row in the disk cache fails its checksum."""
-    rest = pb.StreamResponse(through=chosen.through, times=times)
-    if not len(chosen.slots):
-        return rest.SerializeToString()
+def encode(query: Resolved, window: Window, chosen: Cut, encoder: frames.Encoder) -> frames.Encoded:
+    """This, or writing the frame, raises Damaged if a row in the disk cache fails its checksum."""
     columns, unfilled = [frames.numbers(chosen.positions)], {}
     for role, window_rows in enumerate(window.rows):
         rows, slots = window_rows[chosen.slots], chosen.slots + role * len(window_rows) if role else chosen.slots
         records = {}
         for track, pinned in window.pinned.items():
-            records[track] = room = pinned.room_for(slots)
-            if len(room.data) >= _LARGE and not zstd and track in query.verbatim and not pinned.needs_bytes_for_totals:
-                unfilled[address(room.data)] = partial(pinned.copy_to, slots, room.offsets)
+            room = pinned.room_for(slots) if track in query.verbatim and not encoder.zstd else None
+            if room is not None and len(room.data) >= _LARGE and not pinned.needs_bytes_for_totals:
+                records[track] = room
+                unfilled[pa.py_buffer(room.data).address] = partial(pinned.copy_to, slots, room.offsets)
             else:
                 records[track] = pinned.gather(slots)
         columns.append(frames.numbers(rows))
         columns += [field.fill(rows if field.track is None else records[field.track]) for field in query.fields]
-    return frames.wrap(pa.RecordBatch.from_arrays(columns, schema=query.schema), rest, zstd, unfilled)
+    return encoder.encode(columns, unfilled)

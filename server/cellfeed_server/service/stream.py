@@ -3,10 +3,11 @@
 import copy
 import logging
 import time
-from collections.abc import Generator, Hashable, Iterator
+from collections.abc import Callable, Generator, Hashable, Iterator
 from contextlib import AbstractContextManager
+from functools import partial
 
-from cellfeed_proto import limits
+from cellfeed_proto import frames, limits
 from cellfeed_proto.errors import DataError, Error, Exhausted, Unavailable, size_text
 from cellfeed_proto.v1 import feed_pb2 as pb
 from cellfeed_server.query.replicas import check_part
@@ -52,54 +53,66 @@ def responses(
         if begins_a_pass and (warning := epochs.arrive((*job, request.part.index), trainer, request.epoch)):
             yield pb.StreamResponse(warning=warning).SerializeToString()
         with store.using(*query.tracks), _join_job(query, request, due, token, activity) as meter:
-            yield from _frames(query, request, due, meter, room, least)
+            frame_bytes = partial(store.budget.frame_bytes, room, least)
+            yield from _Sender(query, request, due, meter).responses(request.skip_before, frame_bytes)
     finally:
         store.budget.close_stream(room, least)
         details = {"dataset": query.dataset.name, "job": trainer.job, "rank": trainer.rank, "epoch": request.epoch}
         log.info("stream ended", extra={**details, "seconds": round(time.monotonic() - started, 3)})
 
 
-def _frames(
-    query: Resolved, request: pb.StreamRequest, due: DuePositions, meter: StreamMeter, room: Grant, least: int
-) -> Iterator[bytes]:
-    budget, notes_found = query.dataset.store.budget, query.notes_found
-    position = due.first(request.skip_before)
-    while position is not None:
-        if meter.interrupted is not None:
-            raise Unavailable(meter.interrupted)
-        message, through = _next_frame(query, request, due, meter, position, budget.frame_bytes(room, least))
-        if notes_found != query.dataset.notes_found:
-            notes_found = query.dataset.notes_found
-            for warning in query.late_warnings():
-                yield pb.StreamResponse(warning=f"dataset {query.dataset.name!r}: {warning}").SerializeToString()
-        meter.wait_for(Wait.SENDING)
-        yield message
-        del message  # The budget allows for one at a time.
-        position = due.first(through)
+class _Sender:
+    """Makes the responses that carry one stream's rows."""
 
+    def __init__(self, query: Resolved, request: pb.StreamRequest, due: DuePositions, meter: StreamMeter) -> None:
+        self._query, self._due, self._meter = query, due, meter
+        self._base, self._parts = request.epoch * query.plan.length, max(request.part.count, 1)
+        self._encoder, self._row_bytes = frames.Encoder(query.schema, request.zstd), query.row_bytes
 
-def _next_frame(
-    query: Resolved, request: pb.StreamRequest, due: DuePositions, meter: StreamMeter, position: int, size: int
-) -> tuple[bytes, int]:
-    """A frame, or a heartbeat if its rows are not ready, and the position that it reaches.
+    def responses(self, start: int, frame_bytes: Callable[[], int]) -> Iterator[bytes]:
+        query, meter, notes_found = self._query, self._meter, self._query.notes_found
+        position = self._due.first(start)
+        while position is not None:
+            if meter.interrupted is not None:
+                raise Unavailable(meter.interrupted)
+            message, through = self._frame(position, frame_bytes()) or (self._heartbeat(), position)
+            if notes_found != query.dataset.notes_found:
+                notes_found = query.dataset.notes_found
+                for warning in query.late_warnings():
+                    yield pb.StreamResponse(warning=f"dataset {query.dataset.name!r}: {warning}").SerializeToString()
+            meter.wait_for(Wait.SENDING)
+            yield message
+            del message  # The budget allows for one at a time.
+            position = self._due.first(through)
 
-    The window is named only in here, so that a stream that stalls at a yield can be relieved of it.
-    """
-    base, size = request.epoch * query.plan.length, size * query.gather_factor
-    n_rows = min(max(int(size / query.row_bytes), 1), _MOST_FRAME_ROWS)
-    meter.wait_for(Wait.STORAGE)
-    if (window := meter.windows.window_at(base + position, n_rows)) is not None:
+    def _heartbeat(self) -> bytes:
+        return pb.StreamResponse(times=self._meter.times()).SerializeToString()
+
+    def _frame(self, position: int, size: int) -> tuple[bytes, int] | None:
+        """A frame and the position that it reaches, or None if its rows are not ready after a heartbeat's wait.
+
+        The window is named only in here, so that a stream that stalls at a yield can be relieved of it.
+        """
+        meter, base, size = self._meter, self._base, size * self._query.gather_factor
+        n_rows = min(max(int(size / self._row_bytes), 1), _MOST_FRAME_ROWS)
+        meter.wait_for(Wait.STORAGE)
+        if (window := meter.windows.window_at(base + position, n_rows)) is None:
+            return None
         # While rows are being read ahead, that is what takes the cores.
         meter.wait_for(Wait.STORAGE if meter.windows.is_reading_ahead else Wait.CPU)
-        positions = due.take(position, window.bounds.stop - base, n_rows * max(request.part.count, 1))
+        self._row_bytes = window.row_bytes
+        positions = self._due.take(position, window.bounds.stop - base, n_rows * self._parts)
         cut = framing.cut(window, positions, window.bounds.start - base, size)
+        rest = pb.StreamResponse(through=cut.through, times=meter.times())
+        if not len(cut.slots):
+            return rest.SerializeToString(), cut.through
         try:
-            message = framing.message(query, window, cut, meter.times(), request.zstd)
-            meter.cells, meter.bytes = meter.cells + len(cut.slots), meter.bytes + len(message)
-            return message, cut.through
+            message = framing.encode(self._query, window, cut, self._encoder).in_response(rest)
         except Damaged:
             meter.windows.distrust(window)
-    return pb.StreamResponse(times=meter.times()).SerializeToString(), position
+            return None
+        meter.cells, meter.bytes = meter.cells + len(cut.slots), meter.bytes + len(message)
+        return message, cut.through
 
 
 def _check_digests(query: Resolved, request: pb.StreamRequest) -> None:

@@ -47,6 +47,7 @@ class Window:
             track: store.pin(track, self.rows.reshape(-1), stop, trust, force=force, with_totals=track in query.summed)
             for track in (query.tracks if self.rows.size else ())
         }
+        self.row_bytes = query.row_bytes  # The estimate improves as rows are read.
 
     @property
     def costly(self) -> bool:
