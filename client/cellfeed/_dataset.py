@@ -15,7 +15,7 @@ from cellfeed._batch.assembler import Assembler, Batch
 from cellfeed._batch.buffers import Buffers
 from cellfeed._batch.columns import Column, field_name, wanted_columns
 from cellfeed._batch.layouts import Layout, quietly
-from cellfeed._batch.pipeline import Pipeline, Step
+from cellfeed._batch.pipeline import Pipeline
 from cellfeed._client import prepare
 from cellfeed._connection import Address, connection_of
 from cellfeed._epochs import saved
@@ -23,6 +23,7 @@ from cellfeed._epochs.passes import Feed, PassIterator, check_loader, inside_lig
 from cellfeed._epochs.position import Cursor
 from cellfeed._epochs.shared import worker_info
 from cellfeed._options import Grouped, Labels, Order, Shuffle, Split, Text
+from cellfeed._preprocess import Step
 from cellfeed._transport.rows import FrameReader, Rows
 from cellfeed._transport.stats import Stats
 from cellfeed_proto import limits
@@ -140,7 +141,7 @@ class RemoteDataset(IterableDataset[Any]):
         # Loads the kernels here, once, and not in every forked worker.
         quietly(lambda: assembler.batch(Rows.merged([reader.empty()], False), 0, Buffers()))
         doubts = [column.doubt for column in self._columns if column.doubt]
-        for warning in (*prepared.warnings, *pipeline.doubts(prepared), *doubts):
+        for warning in (*prepared.warnings, *pipeline.warnings(prepared), *doubts):
             self._feed.warn(f"dataset {self._name!r}: {warning}")
         if os.environ.get("GRPC_ENABLE_FORK_SUPPORT", "").lower() in ("0", "false"):
             check.warn("GRPC_ENABLE_FORK_SUPPORT=0 makes forked workers hang; unset it, or start workers with spawn")

@@ -170,3 +170,12 @@ def vocabulary(vocab: Any) -> dict[Any, int]:
         twice = dict.fromkeys(name for place, name in enumerate(names) if ids[name] != place)
         raise Error(f"vocab lists {some(twice)} more than once; list each once")
     return ids
+
+
+def token_id(name: str, token: str | int, vocab: Mapping[Any, int]) -> int:
+    """The id of a token given by name or by id."""
+    if not isinstance(token, str):
+        return check.whole(name, token, -(2**63))
+    if token not in vocab:
+        raise Error(f"the vocab has no {short(token)} for {name}; add it, or give an id")
+    return vocab[token]

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from cellfeed._batch.columns import wanted_columns
-from cellfeed._batch.pipeline import STAGES
 from cellfeed._options import Labels, Sequential, Text
+from cellfeed._preprocess import STAGES
 from cellfeed_proto.errors import Error, short
 
 FORMAT = 1

@@ -10,6 +10,7 @@ from cellfeed._batch import sparse
 from cellfeed._batch.buffers import Buffers
 from cellfeed._batch.columns import Column
 from cellfeed._batch.layouts import Layout
+from cellfeed._batch.one_hot import encode_one_hot
 from cellfeed._batch.pipeline import Pipeline
 from cellfeed._transport.rows import ADDRESS, MISSING, SIZE, Rows
 from cellfeed_proto import frames
@@ -64,8 +65,8 @@ class Assembler:
                 matrix = unpack()
             else:
                 matrix = pipeline.matrix(unpack, columns.get(prefix + "obs/feed_total"), len(keys), working, dtype)
-                if pipeline.tokenise is not None:
-                    for part, values in pipeline.tokenise(matrix, keys, buffers).items():
+                if pipeline.tokeniser is not None:
+                    for part, values in pipeline.tokeniser.tokenise(matrix, keys, buffers).items():
                         is_values = part == "values"
                         batch[part] = (
                             layout.array(sparse.cast(values, dtype, name), dtype) if is_values else layout.array(values)
@@ -78,7 +79,7 @@ class Assembler:
         if (one_hot := pipeline.one_hot) is not None:
             name = f"{prefix}text/{one_hot.column}"
             batch["one_hot"] = layout.array(
-                one_hot._encode(columns[ADDRESS + name], columns[SIZE + name], keys, buffers)
+                encode_one_hot(one_hot, columns[ADDRESS + name], columns[SIZE + name], keys, buffers)
             )
         if self._arrays:
             batch["obsm"] = {name.removeprefix("obsm/"): layout.array(columns[prefix + name]) for name in self._arrays}

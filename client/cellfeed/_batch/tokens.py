@@ -1,14 +1,13 @@
 """What both tokenisers share: from genes to token ids, and sorting every row of a batch."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from cellfeed import _checks as check
 from cellfeed._batch.buffers import Buffers
 from cellfeed._batch.sparse import Csr
-from cellfeed_proto.errors import Error, short, some
+from cellfeed_proto.errors import Error, some
 from cellfeed_proto.native import Array, kernel, ptr
 
 _BANDS = 8
@@ -16,16 +15,7 @@ _BANDS = 8
 _FEW_OF_THE_SHORTER, _FEW_OF_THE_GENES = 0.2, 0.001
 
 
-def special(name: str, token: str | int, vocab: Mapping[Any, int]) -> int:
-    """The id of a token given by name or by id."""
-    if not isinstance(token, str):
-        return check.whole(name, token, -(2**63))
-    if token not in vocab:
-        raise Error(f"the vocab has no {short(token)} for {name}; add it, or give an id")
-    return vocab[token]
-
-
-class Slots:
+class TokenIds:
     """Each gene's token id. Genes with none are dropped, and genes that share one are summed."""
 
     def __init__(self, genes: Sequence[str], ids: Sequence[int | None], n_tokens: int, unknown: str) -> None:
@@ -33,9 +23,9 @@ class Slots:
         if lacking and (unknown == "error" or len(lacking) == len(genes)):
             remedy = "check that both name genes the same way" if len(lacking) == len(genes) else "pass unknown='drop'"
             raise Error(f"the vocab lacks {len(lacking):,} of the {len(genes):,} genes: {some(lacking)}; {remedy}")
-        known, self.doubt = len(genes) - len(lacking), ""
+        known, self.warning = len(genes) - len(lacking), ""
         if known < max(_FEW_OF_THE_SHORTER * min(len(genes), n_tokens), _FEW_OF_THE_GENES * len(genes)):
-            self.doubt = (
+            self.warning = (
                 f"the vocab has only {known:,} of the {len(genes):,} genes and lacks {some(lacking, 3)}, so cells will "
                 "be nearly empty; check that both name genes the same way, or choose the genes with genes="
             )
