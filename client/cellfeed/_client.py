@@ -8,9 +8,10 @@ import pyarrow as pa
 
 from cellfeed import _checks as check
 from cellfeed import _query
-from cellfeed._connection import Address, Connection, Endpoint, connection_of
+from cellfeed._connection import Address, Connection, connection_of
 from cellfeed._options import Split
 from cellfeed._transport import calls
+from cellfeed._transport.endpoints import Endpoint
 from cellfeed_proto import frames, report
 from cellfeed_proto.errors import DataError
 from cellfeed_proto.v1 import feed_pb2 as pb

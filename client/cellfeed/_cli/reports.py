@@ -9,8 +9,9 @@ import click
 from cellfeed import _query
 from cellfeed._cli.common import cells, remote
 from cellfeed._client import Client
-from cellfeed._connection import Connection, Endpoint, endpoints
+from cellfeed._connection import Connection
 from cellfeed._transport import calls
+from cellfeed._transport.endpoints import Endpoint, endpoints
 from cellfeed_proto import report
 from cellfeed_proto.errors import size_text
 from cellfeed_proto.v1 import feed_pb2 as pb

@@ -9,7 +9,6 @@ import json
 import os
 import sys
 import tempfile
-import threading
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,10 +16,8 @@ from multiprocessing import context, reduction
 from typing import Any
 
 from cellfeed._epochs.ranks import data_parallel_rank, find_rank, job_name, running_trainer
+from cellfeed._transport import forks
 from cellfeed_proto.errors import Error
-
-_LIVE: "weakref.WeakSet[Ledger]" = weakref.WeakSet()
-_LOCK = threading.RLock()  # File locks keep out other processes, not other threads.
 
 
 def worker_info() -> Any:
@@ -48,7 +45,7 @@ class Ledger:
         self._descriptor, self._owner = descriptor, owner
         self._close = weakref.finalize(self, os.close, descriptor)
         self._close.atexit = False
-        _LIVE.add(self)
+        forks.SHARED_STATES.add(self)
 
     def _read(self) -> dict[str, Any]:
         return json.loads(os.pread(self._descriptor, 1 << 20, 0).partition(b"\n")[0])
@@ -67,7 +64,7 @@ class Ledger:
     @contextmanager
     def edit(self) -> Iterator[dict[str, Any]]:
         """The state, to read or change. Outside a worker this also looks up the rank afresh, for workers to find."""
-        with _LOCK:
+        with forks.SHARED_STATE_LOCK:
             if self._owner != os.getpid() and worker_info() is None:
                 with self._locked():
                     state = self._read()
@@ -114,12 +111,3 @@ class Ledger:
         else:
             handle, owner, self.launch = saved["shared"]
             self._attach(handle.detach(), owner)
-
-
-def _before_fork() -> None:
-    _LOCK.acquire()
-    for ledger in list(_LIVE):
-        ledger.count_launch()
-
-
-os.register_at_fork(before=_before_fork, after_in_parent=_LOCK.release, after_in_child=_LOCK.release)

@@ -1,19 +1,16 @@
 """A bounded run-ahead in a thread."""
 
-import atexit
 import os
 import threading
-import weakref
 from collections.abc import Callable, Generator
 from contextlib import closing, suppress
 from queue import Empty, SimpleQueue
 from typing import Any
 
-from numba.core.compiler_lock import global_compiler_lock
+from cellfeed._transport import forks
 
 _MOST_BYTES = 256 << 20
 _CHECK_SECONDS = 1.0
-_LIVE: "weakref.WeakSet[Prefetch]" = weakref.WeakSet()
 
 
 class Prefetch:
@@ -26,7 +23,7 @@ class Prefetch:
         self._closed = False
         self._thread = threading.Thread(target=self._run, args=(items,), name="cellfeed-prefetch", daemon=True)
         self._thread.start()
-        _LIVE.add(self)
+        forks.PREFETCHES.add(self)
 
     def _run(self, items: Generator[tuple[Any, int], None, None]) -> None:
         count = size = 0
@@ -76,17 +73,3 @@ class Prefetch:
         with suppress(Empty):
             while True:
                 self._ready.get_nowait()
-
-
-@atexit.register
-def _close_all() -> None:
-    for prefetch in list(_LIVE):
-        prefetch.close()
-
-
-# A fork while a prefetch thread compiles would leave the child's compiler locked for good.
-os.register_at_fork(
-    before=global_compiler_lock.acquire,
-    after_in_parent=global_compiler_lock.release,
-    after_in_child=global_compiler_lock.release,
-)

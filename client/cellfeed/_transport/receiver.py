@@ -7,32 +7,34 @@ from collections import deque
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from cellfeed._connection import Connection, endpoints
-from cellfeed._transport.calls import Call, Forked, Lost, Patience
+from cellfeed._connection import Connection
+from cellfeed._transport.endpoints import endpoints
+from cellfeed._transport.retries import ClosedForFork, Retries, Unreachable
 from cellfeed._transport.rows import FrameReader, Rows, malformed
+from cellfeed._transport.rpc import Rpc
 from cellfeed._transport.stats import Stats
 from cellfeed_proto import frames
 from cellfeed_proto.errors import DataError
 from cellfeed_proto.v1 import feed_pb2 as pb
 
-_GO_HOME_SECONDS = 30.0
+_FAIL_BACK_SECONDS = 30.0  # Until a part tries its own replica again. The wait doubles each time.
 
 
-class Stopped(Exception):
+class PassClosed(Exception):
     """The pass was left."""
 
 
 class _Part:
     """One replica's share of the stream. Any replica can serve it, and its own is preferred for the cache's sake."""
 
-    def __init__(self, index: int, patience: Patience) -> None:
-        self.index, self.patience = index, patience
-        self.call: Call | None = None
+    def __init__(self, index: int, retries: Retries) -> None:
+        self.index, self.retries = index, retries
+        self.rpc: Rpc | None = None
         self.through = 0
         self.pieces: deque[Rows] = deque()
         self.times = (0.0, 0.0)
-        self.detour = 0  # How far along the list of replicas it has moved from its own.
-        self.go_home_at, self.stay = 0.0, _GO_HOME_SECONDS
+        self.failovers = 0  # How far along the list of replicas it has moved from its own.
+        self.fail_back_at, self.fail_back_seconds = 0.0, _FAIL_BACK_SECONDS
 
 
 class Receiver:
@@ -48,7 +50,7 @@ class Receiver:
         np.empty(5 << 20, np.uint8)
         self._stop, self._by_row = threading.Event(), by_row
         self._endpoints = endpoints(connection)
-        self._parts = [_Part(index, Patience(connection, self._stop)) for index in range(len(self._endpoints))]
+        self._parts = [_Part(index, Retries(connection, self._stop)) for index in range(len(self._endpoints))]
         self.warnings: deque[str] = deque()
 
     def take(self, start: int, stop: int) -> Rows:
@@ -56,7 +58,7 @@ class Receiver:
         if start == stop:
             return Rows.merged([self._reader.empty()], False)
         for part in self._parts:
-            if part.call is None and not part.through:
+            if part.rpc is None and not part.through:
                 self._open(part)  # All at once, so that the replicas read side by side.
         pieces = []
         for part in self._parts:
@@ -84,36 +86,39 @@ class Receiver:
         request.skip_before = part.through
         if len(self._parts) > 1:
             request.part.CopyFrom(pb.StreamRequest.Part(index=part.index, count=len(self._parts), by_row=self._by_row))
-        endpoint = self._endpoints[(part.index + part.detour) % len(self._endpoints)]
-        part.call, part.times = Call(self._connection, endpoint, "Stream", request), (0.0, 0.0)
+        endpoint = self._endpoints[(part.index + part.failovers) % len(self._endpoints)]
+        part.rpc, part.times = Rpc(self._connection, endpoint, "Stream", request), (0.0, 0.0)
         if request.trainer.world_size:
             stats, about = self._stats, {"dataset": request.query.dataset, "instance": request.trainer.instance}
-            part.call.report = lambda: pb.ReportRequest(limit=stats.recent_limit(), **about)  # type: ignore[arg-type]
+            part.rpc.report = lambda: pb.ReportRequest(limit=stats.recent_limit(), **about)  # type: ignore[arg-type]
 
     def _receive(self, part: _Part) -> None:
-        if part.detour and not part.patience.failures and time.monotonic() > part.go_home_at:
-            self._hang_up(part)
-            part.detour, part.stay = 0, part.stay * 2
-        if part.call is None:
+        if part.failovers and not part.retries.failures and time.monotonic() > part.fail_back_at:
+            self._close_rpc(part)
+            part.failovers, part.fail_back_seconds = 0, part.fail_back_seconds * 2
+        if part.rpc is None:
             self._open(part)
-        assert part.call is not None
+        assert part.rpc is not None
         if self._stop.is_set():
-            raise Stopped
-        target, started = part.call.endpoint.target, time.monotonic()
+            raise PassClosed
+        target, started = part.rpc.endpoint.target, time.monotonic()
         try:
-            message = part.call.receive()
+            message = part.rpc.receive()
             if message is None:
-                raise Lost("it ended the stream early", time.monotonic())
-        except Lost as lost:
-            self._hang_up(part)
+                raise Unreachable("it ended the stream early", time.monotonic())
+        except Unreachable as failure:
+            self._close_rpc(part)
             if self._stop.is_set():
-                raise Stopped from None
-            if isinstance(lost, Forked):
+                raise PassClosed from None
+            if isinstance(failure, ClosedForFork):
                 return
             self._stats.reconnects += 1
             self._endpoints = endpoints(self._connection)
-            part.detour, part.go_home_at = (part.detour + 1) % len(self._endpoints), time.monotonic() + part.stay
-            part.patience.failed(lost, len(self._endpoints))
+            part.failovers, part.fail_back_at = (
+                (part.failovers + 1) % len(self._endpoints),
+                time.monotonic() + part.fail_back_seconds,
+            )
+            part.retries.failed(failure, len(self._endpoints))
             return
         finally:
             self._stats.receiving += time.monotonic() - started
@@ -142,19 +147,19 @@ class Receiver:
                 raise malformed("its positions are out of order")
             part.pieces.append(rows)
         if response.through > part.through:
-            part.through, part.patience.failures = response.through, 0
+            part.through, part.retries.failures = response.through, 0
 
-    def _hang_up(self, part: _Part) -> None:
-        call, part.call = part.call, None
-        if call is not None:
-            call.close()
+    def _close_rpc(self, part: _Part) -> None:
+        rpc, part.rpc = part.rpc, None
+        if rpc is not None:
+            rpc.close()
 
     def cancel(self) -> None:
         self._stop.set()
         for part in self._parts:
-            if (call := part.call) is not None:
-                call.cancel()
+            if (rpc := part.rpc) is not None:
+                rpc.cancel()
 
     def close(self) -> None:
         for part in self._parts:
-            self._hang_up(part)
+            self._close_rpc(part)

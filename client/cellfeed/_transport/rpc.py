@@ -1,0 +1,169 @@
+"""One call to one server. Every channel lasts for one call, which keeps fork safe."""
+
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from queue import Empty, SimpleQueue
+from typing import Any
+
+import grpc
+from google.protobuf.message import Message
+
+from cellfeed._connection import Connection
+from cellfeed._transport import forks
+from cellfeed._transport.endpoints import Endpoint, metadata, open_channel
+from cellfeed._transport.retries import ClosedForFork, Unreachable
+from cellfeed_proto import limits
+from cellfeed_proto.channel import HEARTBEAT_SECONDS, SERVICE
+from cellfeed_proto.errors import Error
+
+_RETRYABLE = {"UNAVAILABLE", "CANCELLED", "DEADLINE_EXCEEDED", "UNKNOWN", "INTERNAL"}
+_TLS_FAULTS = (
+    "CERTIFICATE_VERIFY_FAILED", "certificate signature failure", "WRONG_VERSION_NUMBER", "verification check failed",
+    "Peer name",
+)  # fmt: skip
+_MEMORY_REMEDY = "raise this process's memory limit (ulimit -v), or lower batch_size or Connection(prefetch=...)"
+# A cancelled call ends at once, and a channel closes soon after, unless gRPC's polling thread has died.
+_CANCEL_SECONDS, _CLOSE_SECONDS = 1.0, 5.0
+_TURN_SECONDS = 0.05
+_LEAST_SILENCE_SECONDS, _MOST_SILENCE_SECONDS = 3 * HEARTBEAT_SECONDS, 10.0
+
+
+class Rpc:
+    """One RPC, whose replies come as bytes. One thread receives; any may cancel or close.
+
+    A reader keeps one reply ahead, since gRPC puts a reply together only when asked for it.
+    gRPC answers keep-alive pings by itself even when the server is stuck, so `receive` also counts silence.
+    A MemoryError can kill gRPC's polling thread, and then reading and closing block for good. So only the call's own
+    two threads do either, and nobody waits for them without a limit.
+    """
+
+    def __init__(
+        self, connection: Connection, endpoint: Endpoint, method: str, request: Message, streaming: bool = True
+    ) -> None:
+        self.endpoint, self._metadata = endpoint, metadata(connection)
+        payload = request.SerializeToString()
+        limits.within("the request's size", len(payload), limits.MESSAGE_BYTES, "list fewer rows or genes")
+        self._silence_limit = _silence_limit(connection.retry_for, streaming)
+        self._closed = threading.Event()
+        self.report: Callable[[], Message | None] = lambda: None
+        self._read: SimpleQueue[bytes | tuple[str, str] | None] = SimpleQueue()
+        self._wanted: SimpleQueue[bool] = SimpleQueue()
+        self._channel: Any = None
+        self._replies: Any = None
+        self._reader = threading.Thread(target=self._read_ahead, name="cellfeed-call", daemon=True)
+        self._reporter = threading.Thread(target=self._report_then_close, name="cellfeed-call", daemon=True)
+        with forks.RPC_LOCK:
+            self._reporter.start()
+            try:
+                forks.OPEN_RPCS.add(self)
+                self._channel = open_channel(connection, endpoint)
+                self._replies = self._channel.unary_stream(f"/{SERVICE}/{method}")(payload, metadata=self._metadata)
+                self._reader.start()
+            except BaseException:
+                self.close()
+                raise
+
+    def _read_ahead(self) -> None:
+        """Queues each reply, and then None or a failure's code and details."""
+        end: tuple[str, str] | None = ("CANCELLED", "")
+        try:
+            for reply in self._replies or ():
+                self._read.put(reply)
+                del reply
+                if not self._wanted.get():
+                    return
+            end = None
+        except grpc.RpcError as error:
+            end = error.code().name, error.details() or ""
+            # The error is the call itself. Its traceback is a cycle that would keep gRPC running past a fork.
+            error.__traceback__ = None
+        except MemoryError:
+            end = "RESOURCE_EXHAUSTED", f"the client ran out of memory for a reply; {_MEMORY_REMEDY}"
+        finally:
+            self._read.put(end)
+
+    def _report_then_close(self) -> None:
+        """Sends reports while the call is open, and then closes the channel."""
+        try:
+            while not self._closed.wait(HEARTBEAT_SECONDS):
+                with suppress(grpc.RpcError, ValueError, MemoryError):
+                    if (report := self.report()) is not None:
+                        send = self._channel.unary_unary(f"/{SERVICE}/Report")
+                        send(report.SerializeToString(), metadata=self._metadata, timeout=HEARTBEAT_SECONDS / 4)
+        finally:
+            if self._reader.is_alive():
+                self._reader.join()
+            if self._channel is not None:
+                self._channel.close()
+            self._channel = self._replies = None
+            forks.last_rpc_closed = time.monotonic()
+            forks.OPEN_RPCS.discard(self)
+
+    def receive(self) -> bytes | None:
+        """The next reply, or None after the last."""
+        since = time.monotonic()
+        try:
+            reply = None if self._closed.is_set() else self._read.get(timeout=self._silence_limit)
+        except Empty:
+            self.close()
+            if self._reader.is_alive():
+                raise Error(
+                    f"gRPC's thread in this process died, most likely out of memory; {_MEMORY_REMEDY}"
+                ) from None
+            raise Unreachable(f"it said nothing for {self._silence_limit:.0f} s", since) from None
+        if isinstance(reply, bytes):
+            self._wanted.put(True)
+            return reply
+        if self._closed.is_set():
+            raise ClosedForFork("this process forked", since)
+        self._read.put(reply)  # The end stays the end.
+        if reply is None:
+            return None
+        raise self._failure(*reply)
+
+    def _failure(self, code: str, details: str) -> Exception:
+        """Unreachable if asking again may help, and otherwise Error."""
+        if any(fault in details for fault in _TLS_FAULTS):
+            return Error(
+                f"{self.endpoint.target}: TLS failed ({details[-200:]}); check tls= against the server's certificate"
+            )
+        if code in _RETRYABLE and not details.startswith("the server met"):
+            return Unreachable(details.rpartition("last error: ")[2][-200:] or code, time.monotonic())
+        if code == "UNIMPLEMENTED":
+            details = "it does not know this call; check that it is a cellfeed server, and upgrade it"
+        return Error(f"{self.endpoint.target}: {details or code}")
+
+    def cancel(self) -> None:
+        self._read.put(("CANCELLED", ""))
+        if (replies := self._replies) is not None:
+            replies.cancel()
+
+    def close(self) -> None:
+        if self not in forks.OPEN_RPCS:
+            return
+        self._closed.set()
+        self.cancel()
+        self._wanted.put(False)
+        if threading.current_thread() in (self._reader, self._reporter):
+            return  # The garbage collector may end a pass here, inside gRPC's locks.
+        if _ends_within(self._reader, _CANCEL_SECONDS):
+            _ends_within(self._reporter, _CLOSE_SECONDS)
+        forks.OPEN_RPCS.discard(self)
+
+
+def _silence_limit(retry_for: float, streaming: bool) -> float:
+    """How long a server may say nothing before the call is given up: a third of `retry_for`, within bounds."""
+    limit = min(max(retry_for / 3, _LEAST_SILENCE_SECONDS), _MOST_SILENCE_SECONDS)
+    # Other calls have no heartbeat, and describing thousands of files takes a while.
+    return limit if streaming else max(limit, retry_for)
+
+
+def _ends_within(thread: threading.Thread, seconds: float) -> bool:
+    """Waits in short turns, so that time in which no thread could run counts as only one of them."""
+    for _ in range(round(seconds / _TURN_SECONDS)):
+        if not thread.is_alive():
+            return True
+        thread.join(_TURN_SECONDS)
+    return not thread.is_alive()
