@@ -25,9 +25,8 @@ def whole(name: str, value: Any, least: int = 0, most: int = 2**63 - 1) -> int:
 
 def number(name: str, value: Any, least: float = -math.inf) -> float:
     if not isinstance(value, numbers.Real) or isinstance(value, bool) or not least <= float(value) < math.inf:
-        raise Error(
-            f"{name}={short(value)} is wrong; give a finite number" + (f" of {least:g} or more" * (least > -math.inf))
-        )
+        bound = f" of {least:g} or more" if least > -math.inf else ""
+        raise Error(f"{name}={short(value)} is wrong; give a finite number{bound}")
     return float(value)
 
 

@@ -25,7 +25,7 @@ def command_line(paths: Any, options: Mapping[str, Any]) -> list[str]:
     for name, value in options.items():
         flag = "--" + name.replace("_", "-")
         if isinstance(value, bool):
-            flags += [flag] * value
+            flags += [flag] if value else []
         else:
             values = [f"{k}={v}" for k, v in value.items()] if isinstance(value, Mapping) else check.items(name, value)
             flags += [f"{flag}={item}" for item in values]
@@ -99,7 +99,11 @@ def _relay(stream: IO[str], ready: threading.Event, early: deque[str]) -> None:
     while chunk := os.read(stream.fileno(), 1 << 16):
         *lines, rest = (rest + chunk).split(b"\n")
         for line in lines:
-            (_forward if ready.is_set() else early.append)(line.decode(errors="replace"))
+            text = line.decode(errors="replace")
+            if ready.is_set():
+                _forward(text)
+            else:
+                early.append(text)
 
 
 def _forward(line: str) -> None:

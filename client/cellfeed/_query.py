@@ -62,7 +62,19 @@ def _rows(rows: Any) -> bytes:
     return numbers.astype("<i8").tobytes()
 
 
-def order_message(order: Order) -> pb.Order:
+def add_fields(query: pb.Query, names: list[str]) -> None:
+    """Asks once for each field, such as "obs/donor" or "text/sequence"."""
+    for name in dict.fromkeys(names):
+        group, _, column = name.partition("/")
+        getattr(query, group).append(column)
+
+
+def set_order(query: pb.Query, order: Order, seed: int) -> None:
+    query.order.CopyFrom(_order_message(order))
+    query.seed = seed
+
+
+def _order_message(order: Order) -> pb.Order:
     if isinstance(order, Sequential):
         return pb.Order(sequential=pb.Order.Sequential())
     if isinstance(order, Shuffle):

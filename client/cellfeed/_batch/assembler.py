@@ -8,7 +8,7 @@ import numpy as np
 
 from cellfeed._batch import sparse
 from cellfeed._batch.buffers import Buffers
-from cellfeed._batch.columns import Column
+from cellfeed._batch.columns import BatchColumn
 from cellfeed._batch.layouts import Layout
 from cellfeed._batch.one_hot import encode_one_hot
 from cellfeed._batch.pipeline import Pipeline
@@ -27,7 +27,7 @@ class Assembler:
     def __init__(
         self,
         prepared: pb.Prepared,
-        columns: Sequence[Column],
+        columns: Sequence[BatchColumn],
         pipeline: Pipeline,
         layout: Layout,
         seed: int,

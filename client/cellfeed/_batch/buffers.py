@@ -18,49 +18,56 @@ _SPARE = 12
 _KEPT_BYTES = 48 << 20
 
 
-class Block(NamedTuple):
+class _Allocation(NamedTuple):
     memory: Array
     start: int
     size: int
 
 
-class _Loan:
-    """Every view and tensor of an array made from this keeps it alive, so its death means that the block is free."""
+class _Lease:
+    """Every view and tensor of an array made from this keeps it alive, so at its death the memory is free."""
 
-    __slots__ = ("__array_interface__", "_block", "_free")
+    __slots__ = ("__array_interface__", "_allocation", "_free")
 
-    def __init__(self, block: Block, free: deque[Block], shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
-        self._block, self._free = block, free
-        self.__array_interface__ = {"version": 3, "data": (block.start, False), "shape": shape, "typestr": dtype.str}
+    def __init__(
+        self, allocation: _Allocation, free: deque[_Allocation], shape: tuple[int, ...], dtype: np.dtype[Any]
+    ) -> None:
+        self._allocation, self._free = allocation, free
+        self.__array_interface__ = {
+            "version": 3,
+            "data": (allocation.start, False),
+            "shape": shape,
+            "typestr": dtype.str,
+        }
 
     def __del__(self) -> None:
-        self._free.append(self._block)
+        self._free.append(self._allocation)
 
 
 class Buffers:
-    """One thread takes; arrays may die in any. Spare blocks outlive a pass, so that the next starts with them."""
+    """One thread takes; arrays may die in any. Spare memory outlives a pass, so that the next starts with it."""
 
-    _free: deque[Block] = deque(maxlen=_SPARE)
+    _free: deque[_Allocation] = deque(maxlen=_SPARE)
 
     def __init__(self) -> None:
         self.taken = 0  # Bytes, in all.
 
-    def _spare(self, size: int) -> Block:
-        # The block freed last is the likeliest to be in the processor's cache.
+    def _spare(self, size: int) -> _Allocation:
+        # The allocation freed last is the likeliest to be in the processor's cache.
         try:
             for _ in range(len(self._free)):
-                if size <= (block := self._free.pop()).size <= 2 * size:
-                    return block
-                self._free.appendleft(block)
+                if size <= (allocation := self._free.pop()).size <= 2 * size:
+                    return allocation
+                self._free.appendleft(allocation)
         except IndexError:
             pass
         memory = np.empty(size + size // 8, np.uint8)
-        return Block(memory, address(memory), len(memory))
+        return _Allocation(memory, address(memory), len(memory))
 
     def trim(self) -> None:
-        """At the end of a pass, lets go of all but a few small blocks."""
+        """At the end of a pass, lets go of all but a few small allocations."""
         with suppress(IndexError):
-            while sum(block.size for block in self._free.copy()) > _KEPT_BYTES:
+            while sum(allocation.size for allocation in self._free.copy()) > _KEPT_BYTES:
                 self._free.popleft()
 
     def empty(self, shape: tuple[int, ...], dtype: Any) -> Array:
@@ -69,4 +76,4 @@ class Buffers:
         self.taken += size
         if size < _SMALL:
             return np.empty(shape, dtype)
-        return np.asarray(_Loan(self._spare(size), self._free, shape, dtype))
+        return np.asarray(_Lease(self._spare(size), self._free, shape, dtype))

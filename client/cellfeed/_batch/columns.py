@@ -31,7 +31,7 @@ def field_name(name: str, wanted: Wanted) -> str:
     return f"{'obs' if isinstance(wanted, str) else 'labels' if isinstance(wanted, Labels) else 'text'}/{name}"
 
 
-class Column(NamedTuple):
+class BatchColumn(NamedTuple):
     name: str
     field: str
     is_text: bool
@@ -39,7 +39,7 @@ class Column(NamedTuple):
     categories: list[Any] | None = None
     ids: Array | None = None  # For each of the server's codes, with the missing one last.
     unknown: list[Any] | None = None  # Labels that selected cells have and the vocabulary lacks.
-    doubt: str | None = None
+    warning: str | None = None
 
     @property
     def pinned(self) -> bool:
@@ -47,7 +47,7 @@ class Column(NamedTuple):
         return self.field.startswith("labels/")
 
     @classmethod
-    def of(cls, name: str, wanted: Wanted, field: pb.Prepared.Field) -> "Column":
+    def of(cls, name: str, wanted: Wanted, field: pb.Prepared.Field) -> "BatchColumn":
         column = cls(name, field.name, isinstance(wanted, Text), field.nullable)
         if not field.labels:
             return column
@@ -70,7 +70,7 @@ class Column(NamedTuple):
         by_id = {id_: label for label, id_ in reversed(vocab.items())}
         top = max(by_id, default=-1)
         categories = [by_id.get(id_) for id_ in range(top + 1)] if top < _DENSE_IDS else None
-        doubt = None
+        warning = None
         if unknown and all(id_ is None for id_ in ids):
-            doubt = f"the vocab of column {name!r} has none of its labels, such as {some(unknown, 3)}; check both"
-        return column._replace(categories=categories, ids=table, unknown=unknown, doubt=doubt)
+            warning = f"the vocab of column {name!r} has none of its labels, such as {some(unknown, 3)}; check both"
+        return column._replace(categories=categories, ids=table, unknown=unknown, warning=warning)

@@ -19,7 +19,7 @@ _DTYPES = (
 _WIDER = {"uint16": "int32", "uint32": "int64", "uint64": "int64"}  # torch can do next to nothing with these.
 
 
-class _Travelling(NamedTuple):
+class _CsrParts(NamedTuple):
     """A matrix as plain tensors, to be put together on the device: only non-zeros cross the bus."""
 
     indptr: Any
@@ -102,7 +102,7 @@ class Layout:
             result.has_canonical_format = True
             return result
         parts = self.array(indptr), self.array(columns), self.array(matrix.values, dtype)
-        return _csr(*parts, shape) if self.device is None else _Travelling(*parts, width)
+        return _csr(*parts, shape) if self.device is None else _CsrParts(*parts, width)
 
     def arrive(self, item: Any) -> Any:
         """Queues the copies on the trainer's own stream, so they need no other synchronising."""
@@ -110,7 +110,7 @@ class Layout:
             return item
         if isinstance(item, dict):
             return {name: self.arrive(value) for name, value in item.items()}
-        if not isinstance(item, _Travelling):
+        if not isinstance(item, _CsrParts):
             return item.to(self.device, non_blocking=self._pin_on is not None)
         import torch
 

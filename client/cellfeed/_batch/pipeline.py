@@ -40,6 +40,9 @@ class Pipeline:
         self.scales = self._log or self.normalize is not None
         self.encoder = next((step for step in self.steps if isinstance(step, GeneTokens | RankTokens | OneHot)), None)
         self.one_hot = self.encoder if isinstance(self.encoder, OneHot) else None
+        # The fields that the steps need from the server, and those of them that they take as bytes.
+        self.raw_text = [] if self.one_hot is None else [f"text/{self.one_hot.column}"]
+        self.fields = self.raw_text if self.normalize is None else [*self.raw_text, "obs/feed_total"]
         self.tokeniser: GeneTokeniser | RankTokeniser | None = None
 
     def bind(self, genes: Sequence[str]) -> None:

@@ -3,98 +3,24 @@
 import inspect
 import os
 import sys
-import time
 import traceback
-from collections.abc import Callable, Generator, Iterator
-from contextlib import ExitStack, closing
-from dataclasses import dataclass, field
+from collections.abc import Generator
+from contextlib import closing
 from typing import Any
 
 from cellfeed import _checks as check
-from cellfeed._batch.assembler import Assembler, Batch
-from cellfeed._batch.buffers import Buffers
-from cellfeed._batch.layouts import Layout
-from cellfeed._connection import Connection
-from cellfeed._epochs.position import Cursor
-from cellfeed._epochs.shared import worker_info
-from cellfeed._transport.prefetch import Prefetch
-from cellfeed._transport.receiver import Receiver
-from cellfeed._transport.rows import FrameReader
+from cellfeed._batch.producer import BatchProducer
+from cellfeed._epochs.position import EpochPosition, Pass
+from cellfeed._torch import worker_info
 from cellfeed._transport.stats import Stats
-from cellfeed_proto.deal import Deal
 from cellfeed_proto.errors import Error
-from cellfeed_proto.v1 import feed_pb2 as pb
-
-_PREFETCH_CELLS = 1024
-
-
-@dataclass
-class Feed:
-    """All that is needed to turn steps into batches. It can be pickled, and holds no connection."""
-
-    name: str
-    connection: Connection
-    request: bytes  # A StreamRequest with the query and digests filled in.
-    reader: FrameReader
-    by_row: bool
-    assembler: Assembler
-    layout: Layout
-    transform: Callable[[Batch], Any] | None
-    told: set[str] = field(default_factory=set)
-
-    def warn(self, message: str) -> None:
-        """Once for each dataset, however many passes and replicas repeat it."""
-        if message not in self.told:
-            self.told.add(message)
-            check.warn(message)
-
-    def batches(
-        self, epoch: int, deal: Deal, rank: int, steps: range, trainer: pb.StreamRequest.Trainer | None, stats: Stats
-    ) -> Generator[Any, None, None]:
-        if not steps:
-            return
-        request = pb.StreamRequest.FromString(self.request)
-        request.MergeFrom(pb.StreamRequest(epoch=epoch, runs=deal.runs(rank, steps), trainer=trainer))
-        self.layout.begin(worker_info() is not None)
-        receiver = Receiver(self.connection, request, self.reader, self.by_row, stats)
-        depth = self.connection.prefetch
-        depth = min(max(_PREFETCH_CELLS // deal.batch, 2), 32) if depth is None else depth
-        made = self._make(receiver, epoch, (deal.bounds(step, rank) for step in steps), stats)
-        with closing(Prefetch(made, depth, receiver.cancel) if depth else made) as ready:
-            for _ in steps:
-                stats.waiting_since = started = time.monotonic()
-                batch, _ = next(ready)
-                stats.last, stats.waiting_since = time.monotonic(), None
-                stats.waiting += stats.last - started
-                stats.batches += 1
-                stats.cells += batch["index"].shape[0]
-                while receiver.warnings:
-                    self.warn(receiver.warnings.popleft())
-                batch = self.layout.arrive(batch)
-                yield batch if self.transform is None else self.transform(batch)
-
-    def _make(
-        self, receiver: Receiver, epoch: int, bounds: Iterator[tuple[int, int]], stats: Stats
-    ) -> Generator[tuple[Batch, int], None, None]:
-        buffers = Buffers()
-        with ExitStack() as stack:
-            stack.callback(buffers.trim)
-            stack.callback(receiver.close)
-            for start, stop in bounds:
-                rows, before, started = receiver.take(start, stop), buffers.taken, time.monotonic()
-                try:
-                    made = [self.assembler.batch(rows, epoch, buffers)]
-                except Error as error:
-                    raise type(error)(f"dataset {self.name!r}: {error}") from None
-                stats.unpacking += time.monotonic() - started
-                yield made.pop(), buffers.taken - before
 
 
 class PassIterator:
     """Opens nothing and moves nothing before its first `next`. Dropping it ends the pass."""
 
-    def __init__(self, cursor: Cursor, number: int, batches: Generator[Any, None, None]) -> None:
-        self._cursor, self._number, self._batches = cursor, number, batches
+    def __init__(self, position: EpochPosition, number: int, batches: Generator[Any, None, None]) -> None:
+        self._position, self._number, self._batches = position, number, batches
 
     def __iter__(self) -> "PassIterator":
         return self
@@ -108,12 +34,44 @@ class PassIterator:
     def state_dict(self) -> dict[str, Any]:
         """For StatefulDataLoader. Until this pass begins, the dataset's own state is still that of the pass before."""
         waiting = inspect.getgeneratorstate(self._batches) == inspect.GEN_CREATED and worker_info() is None
-        return {"start": self._cursor.upcoming(self._number) if waiting else None}
+        return {"start": self._position.upcoming(self._number) if waiting else None}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """That loader starts the next epoch by itself, so a pass saved after its last batch must come back empty."""
         if worker_info() is None:
-            self._cursor.resume_pass(self._number, state["start"])
+            self._position.resume_pass(self._number, state["start"])
+
+
+def pass_batches(
+    producer: BatchProducer, position: EpochPosition, current: Pass, stats: Stats
+) -> Generator[Any, None, None]:
+    """This process's batches of a pass that has begun. The position moves just before each is yielded."""
+    batches = producer.batches(current.epoch, current.deal, current.trainer.rank, current.steps, current.trainer, stats)
+
+    def take(step: int) -> Any:
+        batch = next(batches)
+        position.advance(current, step)
+        if step == current.steps[-1]:
+            batches.close()  # A trainer that knows the length never asks again.
+        return batch
+
+    with closing(batches):
+        for step in current.steps:
+            yield take(step)
+
+
+class EpochSampler:
+    """Stands where Lightning expects a sampler, to be told the epoch."""
+
+    def __init__(self, position: EpochPosition, repeat: bool) -> None:
+        self._position, self._repeat = position, repeat
+
+    def set_epoch(self, epoch: int) -> None:
+        if not self._repeat:
+            self._position.set_epoch(epoch)
+        else:
+            # An endless stream crosses several epochs inside one of the trainer's, so it keeps its own count.
+            check.warn("with repeat=True, Lightning reads ahead and may skip cells on resuming; use RemoteDataModule")
 
 
 def check_loader() -> bool:
@@ -130,6 +88,17 @@ def check_loader() -> bool:
     return True
 
 
-def inside_lightning_training() -> bool:
+def warn_if_epoch_is_lost(made_in_worker: bool, wrapped: bool) -> None:
+    """For a dataset that nothing has told an epoch. `wrapped` is whether a DataLoader holds it."""
+    if made_in_worker:
+        check.warn("a dataset made inside a DataLoader worker starts at epoch 0 each time; make it outside")
+    elif wrapped and _inside_lightning_training():
+        check.warn(
+            "a DataLoader hides the dataset from Lightning, so a resumed run will start at epoch 0; "
+            "pass the RemoteDataset itself, or use RemoteDataModule"
+        )
+
+
+def _inside_lightning_training() -> bool:
     files = [os.path.basename(frame.f_code.co_filename) for frame, _ in traceback.walk_stack(None)]
     return "fit_loop.py" in files and "evaluation_loop.py" not in files

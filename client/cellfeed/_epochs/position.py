@@ -2,13 +2,14 @@
 
 The rules, from docs/training.md: a pass begins at its first `next`, and the pass after it is the next epoch unless
 `set_epoch` or a loaded state says otherwise. All workers of one DataLoader pass must agree on that, with no word from
-their parent, so the first of them to begin records the pass in the ledger and the others find it there.
+their parent, so the first of them to begin records the pass in the shared state and the others find it there.
 """
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from cellfeed._epochs.shared import Ledger, worker_info
+from cellfeed._epochs.dealer import Dealer
+from cellfeed._epochs.shared import SharedState
+from cellfeed._torch import worker_info
 from cellfeed_proto.deal import Deal
 from cellfeed_proto.errors import Error
 from cellfeed_proto.v1 import feed_pb2 as pb
@@ -23,13 +24,13 @@ class Pass(NamedTuple):
     steps: range  # The ones that this process yields.
 
 
-class Cursor:
-    """`dealer` deals an epoch from a position to a world size."""
+class EpochPosition:
+    """Part of it is this process's own, and part is shared with the dataset's DataLoader workers."""
 
-    def __init__(self, dealer: Callable[[int, int], Deal], rank: tuple[int, int] | None) -> None:
-        self._dealer, self._length, self._repeat = dealer, dealer(0, 1).length, dealer(0, 1).repeat
+    def __init__(self, dealer: Dealer, rank: tuple[int, int] | None) -> None:
+        self._dealer, self._length, self._repeat = dealer, dealer.length, dealer.repeat
         # "next" at the end of an epoch means the epoch after, unless "finish" asks for the empty rest of this one.
-        self._ledger = Ledger({"next": [0, 0], "finish": False, "loaded": None, "last": None, "passes": []}, rank)
+        self._shared = SharedState({"next": [0, 0], "finish": False, "loaded": None, "last": None, "passes": []}, rank)
         self._yielded: tuple[int, int] | None = None  # Epoch and position, once this process has begun a pass.
         self._left: int | None = None
         self._next_worker = 0  # Whose turn it is after the batch last yielded here.
@@ -39,21 +40,21 @@ class Cursor:
 
     def rank(self, state: dict[str, Any] | None = None) -> tuple[int, int, str]:
         if state is None:
-            with self._ledger.edit() as state:
+            with self._shared.edit() as state:
                 return self.rank(state)
         if isinstance(state["rank"], str):
             raise Error(state["rank"])
         return tuple(state["rank"])
 
     def follow(self, trainer: Any) -> None:
-        self._ledger.follow(trainer)
+        self._shared.follow(trainer)
 
     def _upcoming(self, state: dict[str, Any], iterator: int = -1) -> tuple[int, int]:
         (epoch, position), finish = state["next"], state["finish"] or iterator == self._resumed
         return (epoch + 1, 0) if position == self._length and (self._repeat or not finish) else (epoch, position)
 
     def set_epoch(self, epoch: int) -> None:
-        with self._ledger.edit() as state:
+        with self._shared.edit() as state:
             loaded = state["loaded"]
             kept = loaded is not None and loaded[0] == epoch
             state.update(next=loaded if kept else [epoch, 0], finish=True, last=None, chosen=epoch)
@@ -62,7 +63,7 @@ class Cursor:
     def load(self, epoch: int, position: int, next_worker: int | None) -> None:
         """In a worker with `next_worker`, this is one of several workers' states, and the furthest is the true one."""
         info = worker_info()
-        with self._ledger.edit() as state:
+        with self._shared.edit() as state:
             if info is None or next_worker is None:
                 state.update(next=[epoch, position], finish=False, loaded=[epoch, position], last=None)
                 self._yielded = self._left = None
@@ -74,46 +75,46 @@ class Cursor:
         self._yielded, self._next_worker = (epoch, position), next_worker
 
     def upcoming(self, iterator: int) -> list[int]:
-        with self._ledger.edit() as state:
+        with self._shared.edit() as state:
             return list(self._upcoming(state, iterator))
 
     def resume_pass(self, iterator: int, start: list[int] | None) -> None:
-        with self._ledger.edit() as state:
+        with self._shared.edit() as state:
             state.update(next=start or state["next"], loaded=start or state["loaded"])
         self._resumed = iterator
 
     def untouched(self) -> bool:
         """Whether no pass has begun, and nothing has chosen an epoch."""
-        with self._ledger.edit() as state:
+        with self._shared.edit() as state:
             return "chosen" not in state and state["loaded"] is None and state["next"] == [0, 0]
 
     def new_iterator(self) -> int:
         self._iterators += 1
         if worker_info() is None:
             return self._iterators
-        with self._ledger.edit() as state:
+        with self._shared.edit() as state:
             if "start" not in self._record(state, worker_info(), self._iterators):
                 self._yielded, self._next_worker = None, 0
         return self._iterators
 
     def _record(self, state: dict[str, Any], info: Any, iterator: int) -> dict[str, Any]:
         """This worker's pass. The seed alone would not name it: users reseed, and persistent workers keep theirs."""
-        mark, launch = [info.seed - info.id, iterator], self._ledger.launch - info.id
+        mark, launch = [info.seed - info.id, iterator], self._shared.launch - info.id
         for record in state["passes"]:
             if record["mark"] == mark and abs(record["launch"] - launch) < info.num_workers:
                 return record
         state["passes"] = [*state["passes"][-_KEPT_PASSES:], {"mark": mark, "launch": launch}]
         return state["passes"][-1]
 
-    def begin(self, iterator: int, check: Callable[[Deal], None]) -> Pass:
-        """Starts a pass, unless `check` refuses it."""
+    def begin(self, iterator: int) -> Pass:
+        """Starts a pass, unless the dealer refuses it."""
         info = worker_info()
-        with self._ledger.edit() as state:
+        with self._shared.edit() as state:
             rank, world, job = self.rank(state)
             record = {} if info is None else self._record(state, info, iterator)
             epoch, position = record.get("start") or self._upcoming(state, iterator)
-            deal = self._dealer(position, world)
-            check(deal)
+            deal = self._dealer.deal(position, world)
+            self._dealer.validate(deal)
             if "start" not in record:
                 record.update(start=[epoch, position], first=0)
                 state.update(next=[epoch + 1, 0], finish=False, loaded=None, chosen=0)
@@ -141,7 +142,7 @@ class Cursor:
         if (info := worker_info()) is not None:
             self._next_worker = (info.id + 1) % info.num_workers
         if before is not None and before[0] < self._yielded[0]:
-            with self._ledger.edit() as state:
+            with self._shared.edit() as state:
                 state["next"] = max(state["next"], [self._yielded[0] + 1, 0])
 
     def end(self, iterator: int) -> None:
@@ -149,26 +150,27 @@ class Cursor:
             self._left = None
 
     def steps_left(self) -> int:
-        with self._ledger.edit() as state:
+        with self._shared.edit() as state:
             if self._left is not None and state["last"] is not None and not state["last"]["workers"]:
                 return self._left
-            return self._dealer(self._upcoming(state)[1], self.rank(state)[1]).steps
+            return self._dealer.deal(self._upcoming(state)[1], self.rank(state)[1]).steps
 
-    def position(self, steps_done: int | None) -> dict[str, int]:
-        """The cursor's part of a saved state."""
+    def to_save(self, steps_done: int | None) -> dict[str, int]:
+        """The epoch and position, for a saved state."""
         in_worker = worker_info() is not None
         if steps_done is None and in_worker and self._yielded is not None:
             return {"epoch": self._yielded[0], "position": self._yielded[1], "next_worker": self._next_worker}
-        with self._ledger.edit() as state:
+        with self._shared.edit() as state:
             last = state["last"]
             if steps_done is not None:
                 epoch, start = last["start"] if last else self._upcoming(state)
-                deal = self._dealer(start, last["world"] if last else self.rank(state)[1])
+                deal = self._dealer.deal(start, last["world"] if last else self.rank(state)[1])
                 if steps_done > deal.steps:
                     raise Error(f"steps_done={steps_done} but this pass has {deal.steps} steps; count from its start")
                 place = self._place(epoch, deal, steps_done)
             elif in_worker:
-                return dict(zip(("epoch", "position", "next_worker"), (*self._upcoming(state), 0), strict=True))
+                epoch, start = self._upcoming(state)
+                return {"epoch": epoch, "position": start, "next_worker": 0}
             elif last is not None and last["workers"]:
                 raise Error(
                     "this process cannot see what its DataLoader workers have delivered; "

@@ -8,6 +8,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
+from cellfeed import _checks as check
+from cellfeed_proto import limits
 from cellfeed_proto.errors import Error
 
 _LIGHTNING_TRAINERS = ("lightning.pytorch.trainer.trainer", "pytorch_lightning.trainer.trainer")
@@ -69,3 +71,15 @@ def job_name(rank: int, world_size: int) -> str:
         if processes > world_size:
             return f"{name[:180]} shard {(process - rank * (processes // world_size)) % processes}".lstrip()
     return name[:200]
+
+
+def given_rank(rank: int | None, world_size: int | None) -> tuple[int, int] | None:
+    """The arguments `rank` and `world_size`, checked, or None if they were left out."""
+    if rank is None and world_size is None:
+        return None
+    if world_size is None or (rank is None and world_size != 1):
+        raise Error(f"rank={rank} and world_size={world_size}: give both, or neither")
+    world = check.whole("world_size", world_size, 1, limits.WORLD_SIZE)
+    if check.whole("rank", rank or 0) >= world:
+        raise Error(f"rank={rank} is not below world_size={world}; ranks count from 0")
+    return int(rank or 0), world

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from cellfeed import _checks as check
-from cellfeed._batch.columns import Column
+from cellfeed._batch.columns import BatchColumn
 from cellfeed._options import Order
 from cellfeed_proto import limits
 from cellfeed_proto.errors import Error, short
@@ -38,7 +38,7 @@ def identity(prepared: pb.Prepared, order: Order, seed: int) -> dict[str, Any]:
     }
 
 
-def label_marks(columns: Sequence[Column]) -> dict[str, str]:
+def label_marks(columns: Sequence[BatchColumn]) -> dict[str, str]:
     """For each coded column, how many codes it has and a hash of what they mean."""
     return {column.name: _mark(column.categories) for column in columns if column.categories is not None}
 
@@ -49,7 +49,7 @@ def _mark(categories: list[Any]) -> str:
     )
 
 
-def recoded(state: Mapping[str, Any], marks: Mapping[str, str], columns: Sequence[Column]) -> list[str]:
+def recoded(state: Mapping[str, Any], marks: Mapping[str, str], columns: Sequence[BatchColumn]) -> list[str]:
     """The columns whose codes are not those of a state. A vocab that the user has added to keeps its codes."""
     saved, found = state.get("labels"), []
     for column in columns if isinstance(saved, Mapping) else ():

@@ -7,7 +7,6 @@ copy of the dataset, such as a rank that `torch.multiprocessing.spawn` started, 
 import fcntl
 import json
 import os
-import sys
 import tempfile
 import weakref
 from collections.abc import Iterator
@@ -16,17 +15,12 @@ from multiprocessing import context, reduction
 from typing import Any
 
 from cellfeed._epochs.ranks import data_parallel_rank, find_rank, job_name, running_trainer
+from cellfeed._torch import worker_info
 from cellfeed._transport import forks
 from cellfeed_proto.errors import Error
 
 
-def worker_info() -> Any:
-    """torch's record of this DataLoader worker, or None in any other process."""
-    data = sys.modules.get("torch.utils.data")
-    return data.get_worker_info() if hasattr(data, "get_worker_info") else None  # type: ignore[union-attr]
-
-
-class Ledger:
+class SharedState:
     _trainers_rank: tuple[int, int] | None = None  # A pickled copy may go to another rank, so it is left behind.
 
     def __init__(self, state: dict[str, Any], rank: tuple[int, int] | None) -> None:

@@ -42,7 +42,7 @@ class RemoteDataModule(LightningDataModule):
     def _stream(self, name: str) -> RemoteDataset:
         if name not in self.streams:
             raise Error(f"the data module has no {name} stream; pass {name}={{}} or its options")
-        self.streams[name]._cursor.follow(self.trainer)
+        self.streams[name]._position.follow(self.trainer)
         return self.streams[name]
 
     def __repr__(self) -> str:
