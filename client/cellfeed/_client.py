@@ -10,10 +10,12 @@ from cellfeed import _checks as check
 from cellfeed import _query
 from cellfeed._connection import Address, Connection, connection_of
 from cellfeed._options import Split
+from cellfeed._progress import progress
 from cellfeed._transport import calls
 from cellfeed._transport.endpoints import Endpoint
-from cellfeed_proto import frames, report
+from cellfeed_proto import frames
 from cellfeed_proto.errors import DataError
+from cellfeed_proto.messages import plain
 from cellfeed_proto.v1 import feed_pb2 as pb
 
 
@@ -42,7 +44,7 @@ class Client:
         answers = list(calls.replies(self.connection, endpoint, method, request, reply))
         if not answers:
             raise DataError(f"{endpoint.target} gave no reply; check that it is a cellfeed server")
-        return report.plain(answers[-1])
+        return plain(answers[-1])
 
     def datasets(self) -> list[dict[str, Any]]:
         return calls.ask_any(self.connection, partial(self._ask, "List", pb.ListRequest(), pb.ListResponse))["datasets"]
@@ -64,7 +66,7 @@ class Client:
     def _fetch(self, query: pb.Query, table: Any, title: str) -> pa.Table:
         def ask(endpoint: Endpoint) -> pa.Table:
             pieces, warnings, request = [], [], pb.FetchRequest(query=query, table=table)
-            with report.progress(title) as advance:
+            with progress(title) as advance:
                 for reply in calls.replies(self.connection, endpoint, "Fetch", request, pb.FetchResponse):
                     advance(reply.progress.done, reply.progress.total)
                     pieces += [frames.read_table(reply.table)] if reply.table else []
@@ -102,7 +104,7 @@ def prepare(connection: Connection, query: pb.Query) -> pb.Prepared:
 
     def ask(endpoint: Endpoint, replicas: int) -> pb.Prepared:
         request, prepared = pb.PrepareRequest(query=query, replicas=replicas), None
-        with report.progress("preparing") as advance:
+        with progress("preparing") as advance:
             for reply in calls.replies(connection, endpoint, "Prepare", request, pb.PrepareResponse):
                 advance(reply.progress.done, reply.progress.total)
                 prepared = reply.prepared if reply.HasField("prepared") else prepared

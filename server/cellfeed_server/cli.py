@@ -3,11 +3,11 @@
 import os
 import sys
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any, Protocol
 
 import click
 
-from cellfeed_proto import report
 from cellfeed_proto.errors import Error, need
 
 if TYPE_CHECKING:
@@ -51,6 +51,14 @@ _SERVER_OPTIONS: list[tuple[str, str, dict[str, Any]]] = [
     ("--no-auth", "Allow an address other than loopback with no tokens or mutual TLS.", _FLAG),
     ("--drain", "How long SIGTERM waits for open streams. [default: 5]", {"metavar": "SECONDS"}),
 ]
+
+
+class Terminal(Protocol):
+    """The output that the `cellfeed` command gives its subcommands, as click's context object."""
+
+    def progress(self, title: str) -> AbstractContextManager[Callable[[int, int], None]]: ...
+    def show_json(self, data: object) -> None: ...
+    def show_description(self, data: dict[str, Any]) -> None: ...
 
 
 def _options(options: list[tuple[str, str, dict[str, Any]]]) -> Callable[[Any], Any]:
@@ -104,13 +112,14 @@ def _configure(paths: tuple[str, ...], flags: dict[str, Any]) -> "Config":
 @_options(_DATASET_OPTIONS + _SERVER_OPTIONS)
 @click.option("--log-level", type=click.Choice(["debug", "info", "warning", "error"]), default="info")
 @click.option("--parent", type=int, hidden=True, help="Stop when this process, the parent, is gone.")
-def serve(paths: tuple[str, ...], log_level: str, parent: int | None, **flags: Any) -> None:
+@click.pass_obj
+def serve(terminal: Terminal, /, paths: tuple[str, ...], log_level: str, parent: int | None, **flags: Any) -> None:
     """Serve files, stores, folders, globs or s3:// URIs."""
     _configure(paths, flags)
     from cellfeed_server.service import logs, server
 
     logs.configure(log_level)
-    server.run(lambda: _configure(paths, flags), parent)
+    server.run(lambda: _configure(paths, flags), parent, terminal.progress)
     # A thread may be deep in a read that cannot be interrupted, and nothing is left to save.
     sys.stdout.flush()
     os._exit(0)
@@ -120,9 +129,11 @@ def serve(paths: tuple[str, ...], log_level: str, parent: int | None, **flags: A
 @click.argument("paths", nargs=-1, metavar="[PATH]...")
 @_options(_DATASET_OPTIONS)
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-def inspect(paths: tuple[str, ...], as_json: bool, **flags: Any) -> None:
+@click.pass_obj
+def inspect(terminal: Terminal, /, paths: tuple[str, ...], as_json: bool, **flags: Any) -> None:
     """Say what would be served and what is wrong, with no server."""
     config = _configure(paths, flags)
+    from cellfeed_proto.messages import plain
     from cellfeed_server.dataset.dataset import Dataset
     from cellfeed_server.query.describe import describe
     from cellfeed_server.service import logs
@@ -131,13 +142,13 @@ def inspect(paths: tuple[str, ...], as_json: bool, **flags: Any) -> None:
     logs.configure("error")
     store, found, faults = Store(1 << 28, threads=1), [], []
     for name, entry in config.datasets.items():
-        with report.progress(f"opening {name}") as advance:
+        with terminal.progress(f"opening {name}") as advance:
             dataset = Dataset(name, entry.model_copy(update={"skip_bad": True}), store, advance)
-        found.append(report.plain(describe(dataset)))
+        found.append(plain(describe(dataset)))
         faults += [] if entry.skip_bad else dataset.skipped
     if as_json:
-        report.show_json(found[0] if len(found) == 1 else found)
+        terminal.show_json(found[0] if len(found) == 1 else found)
     for description in [] if as_json else found:
-        report.show_description(description)
+        terminal.show_description(description)
     if faults:
         raise faults[0]

@@ -4,6 +4,7 @@ Counts resemble real ones where that matters to a loader: gene frequencies are s
 1, a few are above 255, and each file is one plate, sorted by cell type. Each type has marker genes to learn.
 """
 
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,6 @@ import numpy as np
 
 from cellfeed_proto.errors import need
 from cellfeed_proto.native import Array, kernel
-from cellfeed_proto.report import progress
 
 TYPES = 12
 
@@ -73,9 +73,8 @@ def _sample(cumulative: Array, depths: Array, seed: int) -> tuple[Array, Array]:
 @click.option("--density", default=400)
 def main(folder: Path, files: int, cells: int, genes: int, density: int) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    with progress("generating") as advance:
-        for number in range(files):
-            advance(number, files)
+    with click.progressbar(range(files), label="generating", file=sys.stderr) as numbers:
+        for number in numbers:
             plate(number, cells // files, genes, density).write_h5ad(folder / f"plate{number:02}.h5ad")
 
 

@@ -33,8 +33,10 @@ class _Commands(click.Group):
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
 @click.version_option(__version__, prog_name="cellfeed")
-def cellfeed() -> None:
+@click.pass_context
+def cellfeed(context: click.Context) -> None:
     """Serve single-cell data to trainers, from files read in place."""
+    context.obj = importlib.import_module(f"{__name__}.report")  # For the server's commands, which may not import it.
 
 
 def main() -> None:

@@ -9,12 +9,12 @@ import click
 import numpy as np
 
 import cellfeed
+from cellfeed._cli import report
 from cellfeed._cli.common import cells, ordered, parts_of, remote
 from cellfeed._cli.gene_list import read_gene_list
 from cellfeed._client import Client
 from cellfeed._connection import Connection
 from cellfeed._options import Order, Shuffle, Split
-from cellfeed_proto import report
 from cellfeed_proto.errors import Error, need, some
 from cellfeed_proto.native import Array
 

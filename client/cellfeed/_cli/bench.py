@@ -6,10 +6,10 @@ from typing import Any
 import click
 
 import cellfeed
+from cellfeed._cli import report
 from cellfeed._cli.common import cells, ordered, remote
 from cellfeed._connection import Connection
 from cellfeed._options import Order
-from cellfeed_proto import report
 from cellfeed_proto.errors import size_text
 
 _ADVICE = {

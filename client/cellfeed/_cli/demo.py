@@ -11,9 +11,9 @@ from importlib.util import find_spec
 
 import click
 
+from cellfeed._cli import report
 from cellfeed._client import Client, connect
 from cellfeed._local import local
-from cellfeed_proto import report
 from cellfeed_proto.errors import Error
 
 RANKS = 2

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 import cellfeed
-from cellfeed_proto import report
+from cellfeed._cli import report
 
 
 def train(address: str, label: str, epochs: int, most_steps: int) -> None:

@@ -7,12 +7,12 @@ from typing import Any
 import click
 
 from cellfeed import _query
+from cellfeed._cli import report
 from cellfeed._cli.common import cells, remote
 from cellfeed._client import Client
 from cellfeed._connection import Connection
 from cellfeed._transport import calls
 from cellfeed._transport.endpoints import Endpoint, endpoints
-from cellfeed_proto import report
 from cellfeed_proto.errors import size_text
 from cellfeed_proto.v1 import feed_pb2 as pb
 

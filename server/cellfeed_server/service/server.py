@@ -7,7 +7,7 @@ import os
 import signal
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from typing import TypeVar
 
 import grpc
@@ -19,7 +19,6 @@ from grpc_reflection.v1alpha import reflection
 from cellfeed_proto import limits
 from cellfeed_proto.channel import SERVER_OPTIONS, SERVICE
 from cellfeed_proto.errors import Error
-from cellfeed_proto.report import progress
 from cellfeed_server.config.settings import Config, DatasetConfig
 from cellfeed_server.dataset.dataset import Dataset
 from cellfeed_server.service import access, host
@@ -32,21 +31,22 @@ from cellfeed_server.store.store import Store
 
 log = logging.getLogger("cellfeed")
 Result = TypeVar("Result")
+ProgressBar = Callable[[str], AbstractContextManager[Callable[[int, int], None]]]
 _TICK_SECONDS = 1.0
 
 
-def run(load: Callable[[], Config], parent: int | None) -> None:
+def run(load: Callable[[], Config], parent: int | None, progress: ProgressBar) -> None:
     """Serves until told to stop, or until process `parent` is no longer this one's parent."""
     host.tune_allocator()
     # Arrow's own allocator would keep a second store of freed memory, outside the one that is tuned and trimmed.
     pa.set_memory_pool(pa.system_memory_pool())
     gc.freeze()  # So that no later collection walks the libraries' objects while it holds the GIL.
-    uvloop.run(_Server(load, parent).serve())
+    uvloop.run(_Server(load, parent, progress).serve())
 
 
 class _Server:
-    def __init__(self, load: Callable[[], Config], parent: int | None) -> None:
-        self._load, self._parent, self._config = load, parent, load()
+    def __init__(self, load: Callable[[], Config], parent: int | None, progress: ProgressBar) -> None:
+        self._load, self._parent, self._progress, self._config = load, parent, progress, load()
         settings, tokens = self._config.server, access.Tokens(self._config.server.token_file)
         if tokens.required and not len(tokens):
             raise Error(f"{settings.token_file or access.TOKENS_VARIABLE} lists no token; write one on each line")
@@ -114,7 +114,7 @@ class _Server:
                 one.stop(None)
 
     def _open(self, name: str, config: DatasetConfig) -> Dataset:
-        with progress(f"opening {name}") as advance:
+        with self._progress(f"opening {name}") as advance:
             return Dataset(name, config, self._service.store, advance)
 
     def _announce(self, address: str, metrics: str | None) -> None:

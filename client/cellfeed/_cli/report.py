@@ -1,41 +1,33 @@
-"""Reports as plain data and as text, for the commands of both sides."""
+"""Terminal output. The server's commands get this module as click's context object.
+
+rich is imported only when something is drawn, so a server that writes to a log never loads it.
+"""
+
+from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any, Protocol
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
 
-from google.protobuf.message import Message
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
-from rich.table import Table
-from rich.text import Text
-
+from cellfeed._progress import progress as progress
 from cellfeed_proto.errors import size_text, some
 
-
-class Advance(Protocol):
-    def __call__(self, done: int, total: int) -> None: ...
-
-
-def plain(value: Any) -> Any:
-    """A protobuf message as dicts, lists and numbers. Protobuf's own JSON form makes strings of 64-bit integers."""
-    if isinstance(value, Message):
-        return {field.name: plain(getattr(value, field.name)) for field in value.DESCRIPTOR.fields}
-    if isinstance(value, str | bytes | int | float):
-        return value
-    return (
-        {key: plain(item) for key, item in sorted(value.items())} if hasattr(value, "items") else [*map(plain, value)]
-    )
+if TYPE_CHECKING:
+    from rich.table import Table
+    from rich.text import Text
 
 
 def literal(value: object) -> Text:
     """A value as text in which nothing acts as markup or as a terminal control."""
+    from rich.text import Text
+
     text = f"{value:,}" if type(value) is int else str(value)
     return Text("".join(char if char.isprintable() else repr(char)[1:-1] for char in text))
 
 
 def table(headings: Sequence[str | Text], rows: Iterable[Sequence[object]]) -> Table:
+    from rich.table import Table
+
     result = Table(box=None, pad_edge=False)
     for heading in headings:
         result.add_column(heading, overflow="fold")
@@ -45,6 +37,8 @@ def table(headings: Sequence[str | Text], rows: Iterable[Sequence[object]]) -> T
 
 
 def show(*parts: str | Table) -> None:
+    from rich.console import Console
+
     console = Console(highlight=False)
     if not console.is_terminal:
         console.width = 240
@@ -78,16 +72,3 @@ def show_description(data: dict[str, Any]) -> None:
         if rows:
             show("", table(headings, rows))
     show("", *(f"warning: {warning}" for warning in data["warnings"]))
-
-
-@contextmanager
-def progress(title: str, hidden: bool = False) -> Iterator[Advance]:
-    """A progress bar on standard error, if that is a terminal."""
-    console = Console(stderr=True)
-    columns = (TextColumn(title, markup=False), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn())
-    if hidden or not console.is_terminal:
-        yield lambda done, total: None
-        return
-    with Progress(*columns, console=console, transient=True) as bar:
-        task = bar.add_task(title, total=None)
-        yield lambda done, total: bar.update(task, completed=done, total=total or None)
