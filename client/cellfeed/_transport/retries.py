@@ -13,7 +13,7 @@ _PAUSE_SECONDS = (0.1, 0.2, 0.4, 0.8)  # After each round of the replicas. The l
 
 
 class Unreachable(Exception):
-    """The server is out of reach, perhaps for a moment. `since` is when it was last known to be there."""
+    """The server or its data is out of reach, perhaps for a moment. `since` is when it was last known to be there."""
 
     def __init__(self, cause: str, since: float) -> None:
         super().__init__(cause)
@@ -22,6 +22,10 @@ class Unreachable(Exception):
 
 class ClosedForFork(Unreachable):
     """The call was closed because this process forked. The server is not at fault."""
+
+
+class StorageUnavailable(Unreachable):
+    """The server answered, and said that it cannot read a source for now."""
 
 
 class Retries:
@@ -42,13 +46,17 @@ class Retries:
         if tried:
             return
         waited, connection = time.monotonic() - self._since, self._connection
+        if isinstance(failure, StorageUnavailable):
+            fault, remedy = f"{connection} could not read its data", "check that storage from the server's host"
+        else:
+            fault = f"no answer from {connection}"
+            remedy = "check that `cellfeed serve` runs there with the same TLS settings"
         if waited >= connection.retry_for:
             raise Error(
-                f"no answer from {connection} within {connection.retry_for:g} s ({failure}); check that "
-                "`cellfeed serve` runs there with the same TLS settings, or raise Connection(retry_for=...)"
+                f"{fault} within {connection.retry_for:g} s ({failure}); {remedy}, or raise Connection(retry_for=...)"
             )
         if waited > _QUIET_SECONDS and not self._warned:
             self._warned = True
-            log.warning("cellfeed: no answer from %s (%s); trying for %g s", connection, failure, connection.retry_for)
+            log.warning("cellfeed: %s (%s); trying for %g s", fault, failure, connection.retry_for)
         pause = _PAUSE_SECONDS[min(rounds, len(_PAUSE_SECONDS)) - 1]
         self._stop.wait(min(pause, connection.retry_for - waited))

@@ -13,7 +13,7 @@ from google.protobuf.message import Message
 from cellfeed._connection import Connection
 from cellfeed._transport import forks
 from cellfeed._transport.endpoints import Endpoint, metadata, open_channel
-from cellfeed._transport.retries import ClosedForFork, Unreachable
+from cellfeed._transport.retries import ClosedForFork, StorageUnavailable, Unreachable
 from cellfeed_proto import limits
 from cellfeed_proto.channel import HEARTBEAT_SECONDS, SERVICE
 from cellfeed_proto.errors import Error
@@ -129,6 +129,8 @@ class Rpc:
             return Error(
                 f"{self.endpoint.target}: TLS failed ({details[-200:]}); check tls= against the server's certificate"
             )
+        if code == "UNAVAILABLE" and "its storage is unavailable" in details:
+            return StorageUnavailable(details, time.monotonic())
         if code in _RETRYABLE and not details.startswith("the server met"):
             return Unreachable(details.rpartition("last error: ")[2][-200:] or code, time.monotonic())
         if code == "UNIMPLEMENTED":

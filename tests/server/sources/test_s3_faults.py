@@ -92,7 +92,8 @@ def upload(front, kind, cells, folder):
 def test_a_pass_outlasts_a_slowdown_and_names_it_when_it_does_not(tmp_path, front):
     cells = make_cells(100)
     with Server(datasets={"d": {"sources": [upload(front, "zarr2", cells, tmp_path)]}}) as server:
-        with failing(front, 503), pytest.raises(cellfeed.Error, match=r"zarr2: its storage is unavail.*503 SlowDown"):
+        cause = r"could not read its data within 1 s .*zarr2: its storage is unavail.*503 SlowDown.*check that storage"
+        with failing(front, 503), pytest.raises(cellfeed.Error, match=cause):
             whole(cellfeed.Connection(server.address, retry_for=1))
         batches = []
         with failing(front, 503, lists=False):
