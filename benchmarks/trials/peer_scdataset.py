@@ -16,7 +16,7 @@ from scipy import sparse
 from benchmarks.trials import main, timed
 
 
-class Files:
+class H5adFiles:
     """With `slices`, each run of rows is one read, which anndata does not arrange for a list of rows."""
 
     def __init__(self, folder: str, slices: bool) -> None:
@@ -51,7 +51,7 @@ def cut(window: Any, rows: Any) -> Any:
 
 def run(path: str, workers: int, slices: bool) -> dict[str, float]:
     opened = time.perf_counter()
-    cells = scDataset(Files(path, slices), BlockShuffling(block_size=64), 512, fetch_factor=32, batch_callback=cut)
+    cells = scDataset(H5adFiles(path, slices), BlockShuffling(block_size=64), 512, fetch_factor=32, batch_callback=cut)
     loader = torch.utils.data.DataLoader(
         cells, batch_size=None, num_workers=workers, prefetch_factor=33 if workers else None
     )

@@ -19,7 +19,7 @@ warnings.filterwarnings("error", "cellfeed: rank")
 seen = defaultdict(list)
 
 
-class Model(lightning.LightningModule):
+class ShardedModel(lightning.LightningModule):
     def __init__(self, name):
         super().__init__()
         self.name = name
@@ -56,12 +56,12 @@ def trainer(epochs=1):
 
 
 data = cellfeed.RemoteDataModule(address, val={}, test={}, predict={}, **OPTIONS)
-trainer(3).fit(Model("module"), data)
-trainer().test(Model("module"), data, verbose=False)
-trainer().predict(Model("module"), data)
+trainer(3).fit(ShardedModel("module"), data)
+trainer().test(ShardedModel("module"), data, verbose=False)
+trainer().predict(ShardedModel("module"), data)
 workers = DataLoader(cellfeed.RemoteDataset(address, seed=1, **OPTIONS), batch_size=None, num_workers=1)
-trainer().fit(Model("bare"), cellfeed.RemoteDataset(address, seed=2, **OPTIONS), workers)
-trainer().fit(Model("given"), cellfeed.RemoteDataModule(address, rank=0, world_size=1, **OPTIONS))
+trainer().fit(ShardedModel("bare"), cellfeed.RemoteDataset(address, seed=2, **OPTIONS), workers)
+trainer().fit(ShardedModel("given"), cellfeed.RemoteDataModule(address, rank=0, world_size=1, **OPTIONS))
 
 # The second copy's shards both end an epoch before the first copy's begin it, and are the first into the next.
 rank = torch.distributed.get_rank()
