@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import cellfeed
 from cellfeed_server.dataset.columns import join
+from cellfeed_server.dataset.work import Work
 from cellfeed_server.query.filters import Filter
 from cellfeed_server.sources.base import Values
 from tests.support import Server, flat, labels, run, whole, write_files
@@ -23,7 +24,9 @@ TABLE = {
 
 
 def passing(text):
-    return np.flatnonzero(Filter(text).mask(lambda name: join(name, [Values(TABLE.get(name, TABLE["n"]))]))).tolist()
+    test = Filter(text)
+    columns = {name: join(name, [Values(TABLE.get(name, TABLE["n"]))]) for name in test.columns}
+    return np.flatnonzero(test.mask(columns, len(TABLE["n"]), Work())).tolist()
 
 
 @pytest.mark.parametrize(

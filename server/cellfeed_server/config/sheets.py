@@ -39,9 +39,11 @@ def read_sheet(path: str) -> tuple[pa.Table, str]:
     delimiter = _delimiter(head)
     names = _names(head, delimiter)
     places = [str(place) for place in range(len(names))]
+    data = text.encode() + b"\n"
+    del text  # The file may be large, so each copy of it goes as soon as the next is made.
     try:
         table = pacsv.read_csv(
-            pa.BufferReader((text + "\n").encode()),
+            pa.BufferReader(data),
             pacsv.ReadOptions(column_names=places, skip_rows_after_names=1, use_threads=False),
             pacsv.ParseOptions(
                 delimiter=delimiter,
@@ -55,16 +57,18 @@ def read_sheet(path: str) -> tuple[pa.Table, str]:
             f"its rows do not match its header {short(header)} ({one_line(error)}); "
             "put the header on the first line, and give every row as many fields (in R, use write.csv)"
         ) from None
-    columns, filled = {}, pa.repeat(False, len(table))
-    for name, column in zip(names, table.columns, strict=True):
-        column = pc.utf8_trim_whitespace(column).combine_chunks()
+    columns, filled, untrimmed = {}, pa.repeat(False, len(table)), table.columns
+    del data, table
+    for name in names:
+        column = pc.utf8_trim_whitespace(untrimmed.pop(0)).combine_chunks()
         present = pc.not_equal(column, "")
         if name or pc.any(present).as_py():
             if name in columns:
                 remedy = "give each column its own name" if name else "put a header of one row on the first line"
                 raise DataError(f"its header {short(header)} names {name!r} twice; {remedy}")
             columns[name], filled = column, pc.or_(filled, present)
-    return pa.table(columns).filter(filled), delimiter
+    table = pa.table(columns)
+    return table.filter(filled) if filled.false_count else table, delimiter
 
 
 def _delimiter(head: str) -> str:

@@ -15,14 +15,15 @@ from cellfeed_proto.keyed import digest
 from cellfeed_proto.labels import as_written
 from cellfeed_proto.native import Array
 from cellfeed_server.dataset.text import as_text, text_digest
+from cellfeed_server.dataset.work import slabs
 from cellfeed_server.sources.base import Values
 
 Piece = Values | int  # A count stands for that many missing values.
-_SEARCHED_LABELS = 5_000  # For the nearest to a misspelled one.
+SEARCHED_LABELS = 5_000  # For the nearest to a misspelled one.
 
 
 @dataclass(eq=False)
-class Column:
+class JoinedColumn:
     """Codes into `labels`, with -1 for missing; or numbers, where floats are missing as NaN and others by `mask`."""
 
     values: Array
@@ -40,22 +41,24 @@ class Column:
         labels = "" if self.labels is None else text_digest(self.labels)
         return digest(str(self.values.dtype), self.values, labels, "" if self.mask is None else self.mask)
 
-    def missing(self) -> Array:
+    def missing(self, rows: Array | slice = slice(None)) -> Array:
+        values = self.values[rows]
         if self.labels is not None:
-            return self.values < 0
-        if self.values.dtype.kind == "f":
-            return np.isnan(self.values)
-        return np.zeros(len(self.values), np.bool_) if self.mask is None else self.mask
+            return values < 0
+        if values.dtype.kind == "f":
+            return np.isnan(values)
+        return np.zeros(len(values), np.bool_) if self.mask is None else self.mask[rows]
 
-    def as_labels(self) -> "Column":
+    def as_labels(self) -> "JoinedColumn":
         """The column with each distinct number as a label."""
         if self.labels is not None:
             return self
-        missing = self.missing()
-        labels, codes = np.unique(self.values[~missing], return_inverse=True)
-        values = np.full(len(missing), -1, code_type(len(labels)))
-        values[~missing] = codes
-        column = Column(values, pa.array(labels))
+        parts = [*slabs(len(self.values))] or [slice(0)]
+        labels = distinct_in_slabs(self.values[slab][~self.missing(slab)] for slab in parts)
+        values = np.empty(len(self.values), code_type(len(labels)))
+        for slab in parts:
+            values[slab] = np.where(self.missing(slab), -1, labels.searchsorted(self.values[slab]))
+        column = JoinedColumn(values, pa.array(labels))
         return _without_doubles(column) if self.mixed_precision else column
 
     def take(self, rows: Array) -> pa.Array:
@@ -74,6 +77,17 @@ def code_type(n_labels: int) -> np.dtype[Any]:
     return np.min_scalar_type(-n_labels - 1)
 
 
+def distinct_in_slabs(parts: Iterable[Array]) -> Array:
+    """The sorted values that occur in one or more arrays, of which only one is held at a time."""
+    return _distinct(np.concatenate([_distinct(part) for part in parts]))
+
+
+def _distinct(values: Array) -> Array:
+    """`np.unique` hashes integers, which for many distinct ones is several times slower and larger than sorting."""
+    ordered = np.sort(values)
+    return np.concatenate((ordered[:1], ordered[1:][ordered[1:] != ordered[:-1]]))
+
+
 def is_number(kind: pa.DataType) -> bool:
     return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind))
 
@@ -85,7 +99,7 @@ def common_type(kinds: Iterable[pa.DataType]) -> np.dtype[Any]:
     return np.dtype(np.int64) if result.kind == "f" and all(dtype.kind != "f" for dtype in dtypes) else result
 
 
-def join(name: str, pieces: Iterable[Piece]) -> Column:
+def join(name: str, pieces: Iterable[Piece]) -> JoinedColumn:
     """The column that pieces make end to end. It has labels if any piece with a value in it is not plain numbers."""
     parts: list[pa.Array | int] = []
     nullable = False
@@ -116,16 +130,16 @@ def nearest_label(text: str, labels: pa.Array) -> str:
     """A remedy for a label that no cell has."""
     texts = as_text(labels)
     other_case = texts.filter(pc.equal(pc.utf8_lower(texts), text.lower()))
-    return nearest(text, (other_case if len(other_case) else texts)[:_SEARCHED_LABELS].to_pylist())
+    return nearest(text, (other_case if len(other_case) else texts)[:SEARCHED_LABELS].to_pylist())
 
 
-def _without_doubles(column: Column) -> Column:
+def _without_doubles(column: JoinedColumn) -> JoinedColumn:
     """Makes one label of a float64 and its rounding to float32."""
     assert column.labels is not None
     stored = column.labels.to_numpy()
     written = as_written(stored)
     labels, codes = np.unique(np.where(np.isin(written, stored), written, stored), return_inverse=True)
-    return Column(np.append(codes, -1).astype(code_type(len(labels)))[column.values], pa.array(labels))
+    return JoinedColumn(np.append(codes, -1).astype(code_type(len(labels)))[column.values], pa.array(labels))
 
 
 def _all_missing(array: pa.Array) -> bool:
@@ -143,7 +157,7 @@ def _encoded(array: pa.Array) -> pa.Array:
     return pa.DictionaryArray.from_arrays(codes, labels, safe=False)
 
 
-def _numbers(parts: list[Any], dtype: np.dtype[Any], nullable: bool) -> Column:
+def _numbers(parts: list[Any], dtype: np.dtype[Any], nullable: bool) -> JoinedColumn:
     sizes = [part if isinstance(part, int) else len(part) for part in parts]
     values = np.full(sum(sizes), np.nan if dtype.kind == "f" else 0, dtype)
     masked = dtype.kind != "f" and (
@@ -158,10 +172,10 @@ def _numbers(parts: list[Any], dtype: np.dtype[Any], nullable: bool) -> Column:
             if mask is not None:
                 mask[start : start + size] = part.is_null().to_numpy(zero_copy_only=False)
         start += size
-    return Column(values, mask=mask)
+    return JoinedColumn(values, mask=mask)
 
 
-def _labelled(parts: list[Any]) -> Column:
+def _labelled(parts: list[Any]) -> JoinedColumn:
     """Labels are the values that occur, sorted, so they do not depend on how any file lists its categories."""
     parts = [part if isinstance(part, int) else _encoded(part) for part in parts]
     arrays = [part for part in parts if not isinstance(part, int)]
@@ -183,4 +197,4 @@ def _labelled(parts: list[Any]) -> Column:
             codes[start : start + len(part)] = table[part.indices.fill_null(-1).to_numpy()]
             first += len(part.dictionary)
         start += part if isinstance(part, int) else len(part)
-    return Column(codes, labels)
+    return JoinedColumn(codes, labels)

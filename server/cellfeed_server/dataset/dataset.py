@@ -1,56 +1,37 @@
 """Named sources end to end. Every method may block, and may be called from any thread."""
 
-import logging
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import closing
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from cellfeed_proto.errors import DataError, Error, Unavailable, nearest, short, some
+from cellfeed_proto.errors import Error, nearest, short, some
 from cellfeed_proto.keyed import digest
 from cellfeed_proto.native import Array
+from cellfeed_server import host_memory
 from cellfeed_server.config.settings import DatasetConfig
 from cellfeed_server.dataset import columns, tracks
-from cellfeed_server.dataset.columns import Column, Piece
 from cellfeed_server.dataset.genes import Axis
-from cellfeed_server.dataset.ids import path_ids, shortest_ids
 from cellfeed_server.dataset.members import Member
-from cellfeed_server.dataset.memo import Memo
-from cellfeed_server.dataset.obs_file import ObsFile
-from cellfeed_server.dataset.openers import open_members
-from cellfeed_server.dataset.text import as_text
+from cellfeed_server.dataset.obs import NAME, ObsTable, member_texts
+from cellfeed_server.dataset.opening import open_sources
+from cellfeed_server.dataset.results import SharedResults
+from cellfeed_server.dataset.row_sums import RowSums, scan_row_sums
+from cellfeed_server.dataset.work import Work
 from cellfeed_server.naming import naming
 from cellfeed_server.sources.base import offsets_of
-from cellfeed_server.sources.discovery.discover import expand
-from cellfeed_server.sources.notes import CELLS, Notes, Subject
+from cellfeed_server.sources.notes import Notes, Subject
 from cellfeed_server.store import packing
-from cellfeed_server.store.store import Cancelled, Store
+from cellfeed_server.store.store import Store
 from cellfeed_server.store.track import Segment, Tally, Track
 
-log = logging.getLogger("cellfeed")
 FINGERPRINT_FORMAT = 1
-NAME, SOURCE, TOTAL, DETECTED = BUILT_IN = ("feed_name", "feed_source", "feed_total", "feed_detected")
-SLAB = 1 << 20  # Cells of a column handled at a time.
-
-
-@dataclass
-class Work:
-    """Long work's link to whoever waits for it."""
-
-    stop: threading.Event = field(default_factory=threading.Event)
-    done: int = 0
-    total: int = 0
-
-    def advance(self, done: int, total: int) -> None:
-        if self.stop.is_set():
-            raise Cancelled
-        self.done, self.total = done, total
+# Idle results are kept up to this many bytes a cell: enough for 30 jobs' own selections, their columns and totals.
+_KEPT_BYTES_A_CELL, _LEAST_KEPT_BYTES, _MOST_KEPT_SHARE_OF_HOST = 160, 128 << 20, 0.25
 
 
 class JoinedLayer(NamedTuple):
@@ -60,8 +41,9 @@ class JoinedLayer(NamedTuple):
     holders: list[Member]
 
 
-def _setting(member: Member, option: str) -> str:
-    return repr(getattr(member.spec, option.split()[0]))
+def _room_for_results(n_cells: int) -> int:
+    most = int(host_memory.limit() * _MOST_KEPT_SHARE_OF_HOST)
+    return max(min(_KEPT_BYTES_A_CELL * n_cells, most), _LEAST_KEPT_BYTES)
 
 
 class Dataset:
@@ -69,8 +51,7 @@ class Dataset:
         self.name, self.store = name, store
         self.notes = Notes()
         self.notes_found = 0  # Rises when a source gains a note while it is served.
-        self.skipped: list[Error] = []
-        self.members = self._open(config, advance)
+        self.members, self.skipped, self.ids_that_grew = open_sources(name, config, store, self.notes, advance)
         self.starts = offsets_of(np.array([member.n_cells for member in self.members]))
         self.n_cells = int(self.starts[-1])
         self.layers = {
@@ -78,24 +59,14 @@ class Dataset:
             for layer in dict.fromkeys(layer for member in self.members for layer in member.views)
         }
         self.obsm_names = list(dict.fromkeys(key for member in self.members for key in member.source.obsm))
-        stored = dict.fromkeys(column for member in self.members for column in member.source.obs.columns)
-        for hidden in (column for column in stored if column in BUILT_IN):
-            self.notes.add(f"the stored column {hidden!r} is hidden by cellfeed's own", Subject("column", hidden))
         for member in self.members:
             member.source.notes.on_new = self._count_note
-        self._note_unused_options(config)
-        self.annotations: dict[str, ObsFile] = {}
-        for path in config.obs_file:
-            table = ObsFile(path, config.obs_key, self.members, {*stored, *BUILT_IN, *self.annotations})
-            self.annotations.update(dict.fromkeys(table.columns, table))
-            for note in table.notes:
-                self.notes.add(*note)
-        self.column_names = [*(column for column in stored if column not in BUILT_IN), *self.annotations]
+        self.results = SharedResults(_room_for_results(self.n_cells))
+        self.obs = ObsTable(self.members, config, self.notes, self.results, self.row_sums)
 
         self.fingerprint = f"{FINGERPRINT_FORMAT}-{digest(*self._identity())}"
         versions = [member.spec.model_dump_json() + member.id + member.version for member in self.members]
-        self.version = digest(repr(config), *versions, *(table.version for table in self.annotations.values()))
-        self.memo = Memo(max(64 << 20, 16 * self.n_cells))
+        self.version = digest(repr(config), *versions, *(table.version for table in self.obs.annotations.values()))
         self.tally = Tally()
         self.tracks: dict[tuple[str, str], Track] = {}
         self._lock = threading.Lock()
@@ -103,57 +74,8 @@ class Dataset:
         if store.disk is not None:
             store.disk.drop_stale([(member.place, member.cache_version) for member in self.members])
 
-    def _open(self, config: DatasetConfig, advance: Callable[[int, int], None]) -> list[Member]:
-        def skip(error: Error) -> None:
-            if not config.skip_bad:
-                raise error
-            log.warning("source left out", extra={"dataset": self.name, "cause": str(error)})
-            self.notes.add(f"left out: {error}", CELLS)
-            self.skipped.append(error)
-
-        specs, roots = [], list[str]()
-        for given, root in config.entries():
-            try:
-                specs += expand(given, self.notes)
-            except (DataError, Unavailable) as error:
-                skip(error)
-            roots += [root] * (len(specs) - len(roots))
-        ids = path_ids(specs, roots) if config.ids == "path" else shortest_ids(specs)
-        self.ids_that_grew = {
-            source
-            for spec, source in zip(specs, ids, strict=True)
-            if config.ids != "path" and not spec.id and "/" in source
-        }
-        members: list[Member] = []
-        advance(0, len(specs))
-        with closing(open_members(specs, ids, self.store)) as opened:
-            for member in opened:
-                if isinstance(member, Error):
-                    skip(member)
-                else:
-                    members.append(member)
-                advance(len(members), len(specs))
-        if not members and self.skipped:
-            raise self.skipped[0]
-        if not members:
-            raise Error(f"dataset {self.name!r} has no source that can be served; give it a path to one")
-        return members
-
     def _count_note(self) -> None:
         self.notes_found += 1
-
-    def _note_unused_options(self, config: DatasetConfig) -> None:
-        """An option that several sources share is of use if it applies to one of them."""
-        unused: dict[tuple[str, str], list[Member]] = {}
-        for member in self.members:
-            for option in sorted(member.unused_options):
-                unused.setdefault((option, _setting(member, option)), []).append(member)
-        for (option, setting), members in unused.items():
-            if len(members) == sum(_setting(member, option) == setting for member in self.members):
-                ids = some((member.id for member in members), 3)
-                self.notes.add(f"the option {option} does nothing for {ids}; check it, or leave it out", CELLS)
-        if config.obs_key is not None and not config.obs_file:
-            self.notes.add("the option obs_key does nothing without obs_file; give a table, or leave it out", CELLS)
 
     def _join(self, name: str, intersection: bool) -> JoinedLayer:
         holders = [member for member in self.members if name in member.views]
@@ -190,12 +112,10 @@ class Dataset:
             took = time.monotonic() - started
             self._checked_until = started + 20 * took if took > 0.05 else 0.0
 
-    def members_with(self, rows: Array | None) -> list[Member]:
-        """The sources of some rows, in any order; None stands for all."""
-        held = np.diff(self.starts) > 0 if rows is None else np.zeros(len(self.members), np.bool_)
-        for start in range(0, 0 if rows is None else len(rows), SLAB):
-            held[np.searchsorted(self.starts, rows[start : start + SLAB], "right") - 1] = True  # type: ignore[index]
-        return [self.members[number] for number in np.flatnonzero(held)]
+    def members_with(self, rows: Sequence[Array] | None) -> list[Member]:
+        """The sources of some lists of ascending rows; None stands for all rows."""
+        edges = [self.starts] if rows is None else [part.searchsorted(self.starts.astype(part.dtype)) for part in rows]
+        return [self.members[number] for number in np.flatnonzero(np.diff(edges).any(axis=0))]
 
     def layer(self, name: str) -> JoinedLayer:
         if name not in self.layers:
@@ -214,16 +134,8 @@ class Dataset:
 
     def overlaps(self, layer: str) -> dict[str, float]:
         """For each source, the share of its genes that the others have, or of theirs if they have fewer."""
-        axis, lists = self.layers[layer].axis, {m.id: m.views[layer].genes for m in self.layers[layer].holders}
-        if axis.identical:
-            return dict.fromkeys(lists, 1.0)
-        # Copies of one list count once: ten files of symbols do not vouch for each other against ten of ids.
-        holders, shares = axis.holders([*axis.lists.values()]), {}
-        for mark, genes in axis.lists.items():
-            own = np.unique(axis.columns(genes))
-            shared = int((holders[own] > 1).sum())
-            shares[mark] = shared / max(1, min(len(own), len(holders) - len(own) + shared))
-        return {source: shares[genes.digest] for source, genes in lists.items()}
+        joined = self.layers[layer]
+        return {member.id: joined.axis.overlap(member.views[layer].genes) for member in joined.holders}
 
     def array_type(self, name: str) -> tuple[np.dtype[Any], tuple[int, ...]]:
         """An obsm array's type, and the shape of one cell's entry."""
@@ -253,60 +165,13 @@ class Dataset:
         return self._track(("obsm", name), lambda member: tracks.array_segment(member, name, dtype))
 
     def text_track(self, name: str) -> Track:
+        def read(member: Member, start: int, stop: int) -> pa.Array:
+            return member_texts(member, name, self.obs.categoricals(name, Work()), start, stop)
+
         column = None if name == NAME else name
-        size = 0.0 if ("text", name) in self.tracks else tracks.text_size(self.members, column)
-        return self._track(("text", name), lambda member: tracks.text_segment(member, column, size))
+        size = 0.0 if ("text", name) in self.tracks else tracks.text_size(self.members, column, read)
+        return self._track(("text", name), lambda member: tracks.text_segment(member, column, size, read))
 
-    def require_column(self, name: str) -> None:
-        if name not in BUILT_IN and name not in self.column_names:
-            raise Error(f"there is no column {short(name)}; {nearest(name, [*self.column_names, *BUILT_IN])}")
-
-    def column(self, name: str, layer: str | None, work: Work) -> Column:
-        """A whole column. `layer` is the matrix that totals are taken from."""
-        self.require_column(name)
-        work.advance(work.done, work.total)
-        if name in (TOTAL, DETECTED):
-            if layer is None:
-                raise Error(f"{name} is computed from a matrix; give a layer")
-            return self.memo.get(("column", name, layer), lambda: self._row_sums(name, layer, work))
-        if name == SOURCE:
-            return self.memo.get(("column", name), self._sources)
-        column = self.memo.get(("column", name), lambda: columns.join(name, self.pieces(name, work)))
-        if column.mixed_kinds:
-            self.note_mixed_kinds(name)
-        return column
-
-    def note_mixed_kinds(self, name: str) -> None:
-        text = f"column {name!r} holds numbers in some sources and labels in others; it is served as labels"
-        self.notes.add(text, Subject("column", name))
-
-    def pieces(self, name: str, work: Work) -> Iterator[Piece]:
-        """A stored column or the cells' names, in order, a slab at a time."""
-        for member, first in zip(self.members, self.starts.tolist(), strict=False):
-            for start in range(0, max(member.n_cells, 1), SLAB):
-                work.advance(first + start, self.n_cells)
-                stop = min(start + SLAB, member.n_cells)
-                if name in self.annotations:
-                    yield self.annotations[name].read(name, first + start, first + stop)
-                elif name == NAME:
-                    values = member.column(None, start, stop)
-                    yield values._replace(array=as_text(values.array))
-                else:
-                    yield member.column(name, start, stop) if name in member.source.obs.columns else stop - start
-
-    def _sources(self) -> Column:
-        ids = [member.id for member in self.members]
-        order = {source: code for code, source in enumerate(sorted(ids))}
-        codes = np.array([order[source] for source in ids], columns.code_type(len(ids)))
-        return Column(np.repeat(codes, np.diff(self.starts)), pa.array(list(order), pa.large_string()))
-
-    def _row_sums(self, name: str, layer: str, work: Work) -> Column:
-        track, done = self.matrix_track(layer), 0
-        present = np.repeat([layer in member.views for member in self.members], np.diff(self.starts))
-        rows = None if present.all() else np.flatnonzero(present)
-        values: Array = np.full(self.n_cells, np.nan) if name == TOTAL else np.zeros(self.n_cells, np.int64)
-        for records in self.store.scan(track, rows, work.stop, with_totals=name == TOTAL):
-            part = packing.detected(records) if records.totals is None else records.totals
-            values[slice(done, done + len(part)) if rows is None else rows[done : done + len(part)]] = part
-            work.advance(done := done + len(part), self.n_cells)
-        return Column(values, mask=None if rows is None or name == TOTAL else ~present)
+    def row_sums(self, layer: str, work: Work) -> RowSums:
+        track = self.matrix_track(layer)
+        return self.results.get(("row sums", layer), lambda: scan_row_sums(self.store, track, work), work)

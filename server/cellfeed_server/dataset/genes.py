@@ -35,11 +35,25 @@ class Axis:
         self.identical = all(first.equals(other) for other in others)
         self.stored = self.names = first
         self._mappings: dict[str, Array | None] = {}
+        self._bits: dict[str, Array] = {}  # For each list, a bit for each stored column. Empty if `identical`.
         if not self.identical:
-            union = pa.chunked_array([first, *others]).unique()
-            self.stored = self.names = union.take(pc.sort_indices(union))
-            if intersection:
-                self.names = self.stored.filter(self.holders([*self.lists.values()]) == len(self.lists))
+            self._unite()
+            self.names = self.stored.filter(self._holders == len(self.lists)) if intersection else self.stored
+
+    def _unite(self) -> None:
+        """Each name is hashed here once, so that no query has to."""
+        filled = {mark: genes.names for mark, genes in self.lists.items() if len(genes.names)}
+        encoded = pa.chunked_array(filled.values()).dictionary_encode().chunks
+        union = encoded[-1].dictionary
+        order = pc.sort_indices(union).to_numpy()
+        self.stored, column_of = union.take(order), np.argsort(order)
+        self._holders = np.zeros(len(union), np.int64)  # For each stored column, how many of the lists have it.
+        self._bits = dict.fromkeys(self.lists, np.packbits(np.zeros(len(union), np.bool_)))
+        for mark, codes in zip(filled, encoded, strict=True):
+            held = np.zeros(len(union), np.bool_)
+            held[column_of[codes.indices.to_numpy()]] = True
+            self._holders += held
+            self._bits[mark] = np.packbits(held)
 
     @cached_property
     def digest(self) -> str:
@@ -49,14 +63,39 @@ class Axis:
         """The stored column of each of a member's genes."""
         return np.arange(len(genes.names), dtype=np.int32) if self.identical else places(genes.names, self.stored)
 
-    def holders(self, lists: Sequence[Genes]) -> Array:
-        """For each stored column, how many of `lists` have it."""
-        counts, times = np.zeros(len(self.stored), np.int64), dict.fromkeys(self.lists, 0)
-        for genes in lists:
-            times[genes.digest] += 1
-        for mark, n in times.items():
-            counts[self.columns(self.lists[mark])] += n
-        return counts
+    def held_by(self, genes: Genes) -> Array:
+        """For each stored column, whether one of the lists has it."""
+        if self.identical:
+            return np.ones(len(self.stored), np.bool_)
+        return np.unpackbits(self._bits[genes.digest], count=len(self.stored)).view(np.bool_)
+
+    def overlap(self, genes: Genes) -> float:
+        """The share of a list's genes that the other lists have, or of theirs if they have fewer."""
+        return 1.0 if self.identical else self._overlaps[genes.digest]
+
+    @cached_property
+    def _overlaps(self) -> dict[str, float]:
+        # Copies of one list count once: ten files of symbols do not vouch for each other against ten of ids.
+        in_several, shares = self._holders > 1, {}
+        for mark, genes in self.lists.items():
+            held = self.held_by(genes)
+            own, shared = int(np.count_nonzero(held)), int(np.count_nonzero(held & in_several))
+            shares[mark] = shared / max(1, min(own, len(held) - own + shared))
+        return shares
+
+    @cached_property
+    def summed(self) -> dict[str, list[str]]:
+        """The names that a list has more than once and that share a stored column, by the list's digest."""
+        return {
+            mark: repeated(genes.names)
+            for mark, genes in self.lists.items()
+            if np.count_nonzero(self.held_by(genes)) < len(genes.names)
+        }
+
+    @cached_property
+    def positional(self) -> set[str]:
+        """The digests of the lists whose genes have positions for names."""
+        return {mark for mark, genes in self.lists.items() if _are_positions(genes.names)}
 
     def mapping(self, genes: Genes, n_columns: int) -> Array | None:
         """For each column of a member's matrix, its stored column or -1. None if nothing moves."""
@@ -68,6 +107,16 @@ class Axis:
 
     def cut(self, wanted: pa.Array) -> Array | None:
         """For each stored column, its place in `wanted` or -1. None if `wanted` is the stored axis."""
-        if len(self.names) < len(self.stored):
-            return np.where(places(self.stored, self.names) >= 0, places(self.stored, wanted), -1).astype(np.int32)
-        return None if wanted.equals(self.stored) else places(self.stored, wanted)
+        if len(self.names) == len(self.stored) and wanted.equals(self.stored):
+            return None
+        # Only the served names are hashed, since `wanted` may be far longer.
+        served = np.flatnonzero(places(wanted, self.names) >= 0)
+        return np.append(served, -1).astype(np.int32)[places(self.stored, wanted.take(served))]
+
+
+def _are_positions(names: pa.Array) -> bool:
+    """Entrez ids are numbers too, but run far past the number of genes."""
+    if not len(names) or not names[0].as_py().isdecimal():
+        return False
+    whole = pc.all(pc.match_substring_regex(names, r"^\d{1,18}$")).as_py()
+    return whole and pc.max(names.cast(pa.int64())).as_py() <= 2 * len(names)

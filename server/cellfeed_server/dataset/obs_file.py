@@ -1,16 +1,20 @@
 """A lab's own table of annotations, joined to a dataset's cells by name."""
 
+import os
+
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from cellfeed_proto.errors import DataError, nearest, some
 from cellfeed_proto.native import Array
 from cellfeed_server.config.sheets import plain_header, read_sheet, typed
+from cellfeed_server.dataset.builds import BUILDS
 from cellfeed_server.dataset.genes import places
 from cellfeed_server.dataset.members import Member
+from cellfeed_server.dataset.name_join import join_by_name
 from cellfeed_server.dataset.text import as_text
+from cellfeed_server.dataset.work import Work, slabs
 from cellfeed_server.naming import naming
 from cellfeed_server.sources.base import Values
 from cellfeed_server.sources.notes import Notes, Subject
@@ -21,52 +25,74 @@ _NAME_HEADERS = (
     *("cell", "cell_id", "barcode", "barcodes", "cell_barcode", "index", "name"),
 )
 _SOURCE_HEADERS = ("source", "source_id")
+_PEAK_FACTOR = 6  # Bytes of memory for each byte of the file, while it is read.
 
 
 class ObsFile:
     def __init__(self, path: str, key: str | None, members: list[Member], taken: set[str]) -> None:
         """`taken` is the column names that the dataset has already."""
-        self.name, ids = path.rpartition("/")[2], pa.array([member.id for member in members], pa.large_string())
+        self.name, self.notes = path.rpartition("/")[2], Notes()
         with naming(path):
             self.version = PinnedFile(path).stamp()
-            with open(path, "rb") as file:
-                parquet = file.read(4) == b"PAR1"
-            table, delimiter = (pq.read_table(path).unify_dictionaries(), None) if parquet else read_sheet(path)
-            data = {name: table[name].combine_chunks() for name in table.column_names}
-            names = as_text(data.pop(_name_column(table, key)))
-            sources = _take_sources(data, ids)
-            for nameless in ("", "__index_level_0__"):
-                data.pop(nameless, None)
-            if clash := [name for name in data if name in taken]:
-                raise DataError(f"the dataset already has the column {some(clash)}; rename or remove it in the table")
-            self._rows = _match(names, sources, members)
-            self._data, doubts = data, {}
-            for name in data if delimiter else ():
-                data[name], doubts[name] = typed(name, data[name], delimiter or "")
-            matched = int((self._rows >= 0).sum())
-            if not matched:
-                cells = as_text(members[0].column(None, 0, min(2, members[0].n_cells)).array).to_pylist()
-                raise DataError(
-                    f"none of its rows names a served cell: it has {some(names[:2].to_pylist())} and the cells are "
-                    f"named like {some(cells)}; name the right column with obs_key"
-                )
+            with BUILDS.turn("reading the table", _PEAK_FACTOR * os.path.getsize(path), Work()):
+                self._data, self._rows = self._load(path, key, members, taken)
         self.columns = list(self._data)
-        self.notes = Notes()
-        for name, doubt in doubts.items():
+
+    def _load(
+        self, path: str, key: str | None, members: list[Member], taken: set[str]
+    ) -> tuple[dict[str, pa.Array], Array]:
+        """The table's columns, and each cell's row in it or -1."""
+        data, names, delimiter = _read_table(path, key)
+        sources = _take_sources(data, pa.array([member.id for member in members], pa.large_string()))
+        for nameless in ("", "__index_level_0__"):
+            data.pop(nameless, None)
+        if clash := [name for name in data if name in taken]:
+            raise DataError(f"the dataset already has the column {some(clash)}; rename or remove it in the table")
+        rows = join_by_name(names, sources, members)
+        for name in data if delimiter else ():
+            data[name], doubt = typed(name, data[name], delimiter)
             if doubt is not None:
                 self.notes.add(f"{self.name}: column {name!r}: {doubt}", Subject("column", name))
+        matched = int(np.count_nonzero(rows >= 0))
+        if not matched:
+            cells = as_text(members[0].column(None, 0, min(2, members[0].n_cells)).array).to_pylist()
+            raise DataError(
+                f"none of its rows names a served cell: it has {some(names[:2].to_pylist())} and the cells are "
+                f"named like {some(cells)}; name the right column with obs_key"
+            )
         if matched < len(names):
             self.notes.add(f"{self.name}: {len(names) - matched:,} of its {len(names):,} rows match no cell")
-        if matched < len(self._rows):
-            self.notes.add(f"{self.name}: {len(self._rows) - matched:,} cells have no row, and count as missing")
+        if matched < len(rows):
+            self.notes.add(f"{self.name}: {len(rows) - matched:,} cells have no row, and count as missing")
+        return data, rows
 
-    def unlisted(self, rows: Array | None) -> int:
-        """How many of the cells (None for all) have no row in the table."""
-        return int(np.count_nonzero((self._rows if rows is None else self._rows[rows]) < 0))
+    def unlisted(self, rows: list[Array] | None) -> int:
+        """How many cells in some lists of rows (None for all cells) have no row in the table."""
+        if rows is None:
+            return int(np.count_nonzero(self._rows < 0))
+        return sum(int(np.count_nonzero(self._rows[part[slab]] < 0)) for part in rows for slab in slabs(len(part)))
+
+    def head(self, column: str, length: int) -> pa.Array:
+        """In the table's own order."""
+        return self._data[column][:length]
 
     def read(self, column: str, start: int, stop: int) -> Values:
         rows = self._rows[start:stop]
         return Values(self._data[column].take(pa.array(rows, mask=rows < 0)))
+
+
+def _read_table(path: str, key: str | None) -> tuple[dict[str, pa.Array], pa.Array, str]:
+    """The other columns, the cells' names, and the delimiter or "" for Parquet."""
+    with open(path, "rb") as file:
+        parquet = file.read(4) == b"PAR1"
+    table, delimiter = (pq.read_table(path).unify_dictionaries(), "") if parquet else read_sheet(path)
+    data = {name: _in_one_piece(table[name]) for name in table.column_names}
+    return data, as_text(data.pop(_name_column(table, key))), delimiter
+
+
+def _in_one_piece(column: pa.ChunkedArray) -> pa.Array:
+    """`combine_chunks` copies even a single chunk."""
+    return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
 
 
 def _name_column(table: pa.Table, key: str | None) -> str:
@@ -104,28 +130,3 @@ def _take_sources(data: dict[str, pa.Array], ids: pa.Array) -> Array | None:
             if wanted == "feed_source":
                 raise DataError(f"its column {name!r} names no source; the ids are {some(ids.to_pylist())}")
     return None
-
-
-def _match(names: pa.Array, sources: Array | None, members: list[Member]) -> Array:
-    """For each cell, its row in the table or -1."""
-    encoded = names.dictionary_encode()
-    keys = encoded.indices.fill_null(-1).to_numpy().astype(np.int64)
-    cell_names = pa.chunked_array([as_text(member.column(None, 0, member.n_cells).array) for member in members])
-    cells = pc.index_in(cell_names, value_set=encoded.dictionary).fill_null(-1).to_numpy().astype(np.int64)
-    if sources is not None:
-        owners = np.repeat(np.arange(len(members)), [member.n_cells for member in members])
-        keys = np.where((keys >= 0) & (sources >= 0), keys * len(members) + sources, -1)
-        cells = np.where(cells >= 0, cells * len(members) + owners, -1)
-    remedy = "keep one row for each cell" if sources is not None or len(members) == 1 else "add a column feed_source"
-    listed = np.flatnonzero(keys >= 0)
-    listed = listed[np.argsort(keys[listed], kind="stable")]
-    if len(twice := np.flatnonzero(np.diff(keys[listed]) == 0)):
-        raise DataError(f"it has several rows for the cell {names[listed[twice[0]]].as_py()!r}; {remedy}")
-    if not len(listed):
-        return np.full(len(cells), -1, np.int32)
-    rows = listed[np.searchsorted(keys[listed], cells).clip(max=len(listed) - 1)]
-    rows = np.where(keys[rows] == cells, rows, -1).astype(np.int32)
-    if len(shared := np.flatnonzero(np.bincount(rows[rows >= 0]) > 1)):
-        remedy = "make the cells' names unique" if sources is not None or len(members) == 1 else remedy
-        raise DataError(f"several served cells are named {names[shared[0]].as_py()!r}; {remedy}")
-    return rows

@@ -13,14 +13,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from cellfeed_proto.native import Array
-from cellfeed_server.dataset.dataset import SLAB, Dataset, Work
+from cellfeed_server.dataset.dataset import Dataset
 from cellfeed_server.dataset.members import Member
 from cellfeed_server.dataset.text import as_text
+from cellfeed_server.dataset.work import Work
 from cellfeed_server.store import packing
 
 _MOST_SOURCES = 1_000  # Among more, only exact copies are found.
 _MOST_NAMES = 10_000_000  # Past this, each source is searched only as far as its share of them.
 _MOST_ROWS = 2_048
+_NAMES_AT_ONCE = 1 << 17
 _PROBE_RUNS, _PROBE_RUN = 16, 4
 _COMPARED = 8  # Cells, for each pair of sources.
 _TELLING_VALUES = 8  # So many equal values are no accident.
@@ -48,7 +50,7 @@ def pairs_with_the_same_cells(dataset: Dataset, work: Work) -> list[tuple[str, s
             pairs |= _confirmed(dataset, _namesakes(dataset, comparable, work), work)
         return _Found([(dataset.members[one].id, dataset.members[other].id) for one, other in sorted(pairs)])
 
-    return dataset.memo.get("same cells", find).pairs
+    return dataset.results.get("same cells", find, work).pairs
 
 
 def _copies(members: list[Member]) -> tuple[list[int], set[Pair]]:
@@ -75,9 +77,9 @@ def _namesakes(dataset: Dataset, numbers: list[int], work: Work) -> dict[Pair, l
     wanted, found = pa.array(list(probes), pa.large_string()), defaultdict[Pair, list[Pair]](list)
     for number in numbers:
         member, first = dataset.members[number], int(dataset.starts[number])
-        for start in range(0, min(member.n_cells, depth), SLAB):
+        for start in range(0, min(member.n_cells, depth), _NAMES_AT_ONCE):
             work.advance(first + start, dataset.n_cells)
-            names = as_text(member.column(None, start, min(start + SLAB, member.n_cells, depth)).array)
+            names = as_text(member.column(None, start, min(start + _NAMES_AT_ONCE, member.n_cells, depth)).array)
             hits = np.flatnonzero(pc.is_in(names, wanted).to_numpy(zero_copy_only=False))[:_MOST_ROWS]
             for row, name in zip(hits.tolist(), names.take(hits).to_pylist(), strict=True):
                 for owner, probe in probes[name][:_PROBE_RUNS]:
@@ -114,7 +116,7 @@ def _confirmed(dataset: Dataset, namesakes: dict[Pair, list[Pair]], work: Work) 
     for pair, cells in chosen.items():
         lists = [dataset.members[number].views["X"].genes for number in pair]
         for genes in (genes for genes in lists if genes.digest not in measured):
-            measured[genes.digest] = axis.holders([genes]) > 0
+            measured[genes.digest] = axis.held_by(genes)
         common = measured[lists[0].digest] & measured[lists[1].digest]
         if _alike([(read[one], read[other]) for one, other in cells], common):
             pairs.add((min(pair), max(pair)))

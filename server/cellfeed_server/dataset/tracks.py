@@ -13,7 +13,6 @@ from cellfeed_proto.native import Array
 from cellfeed_proto.rowcodec.forms import carrier
 from cellfeed_server.dataset.genes import Axis
 from cellfeed_server.dataset.members import Member
-from cellfeed_server.dataset.text import as_text
 from cellfeed_server.sources.base import CsrRows, UnreadRows
 from cellfeed_server.sources.large_chunks import Unchunked, band_fits_a_page
 from cellfeed_server.store import packing
@@ -22,15 +21,16 @@ from cellfeed_server.store.track import Segment
 
 _TEXT_ROWS = 4096
 _TEXT_BYTES = 256 << 10
+TextReader = Callable[[Member, int, int], pa.Array]  # A source's texts, from a start to a stop.
 
 
-def text_size(members: list[Member], name: str | None) -> float:
+def text_size(members: list[Member], name: str | None, get: TextReader) -> float:
     """A text's mean size, from the middles of a few sources."""
     holders = [member for member in members if member.n_cells and (name is None or name in member.source.obs.columns)]
     sizes = [0.0]
     for member in holders[:: max(1, len(holders) // 8)]:
         middle = member.n_cells // 2
-        texts = as_text(member.column(name, middle, min(middle + 32, member.n_cells)).array)
+        texts = get(member, middle, min(middle + 32, member.n_cells))
         sizes.append(pc.mean(pc.binary_length(texts)).as_py() or 0)
     return max(sizes) + 1
 
@@ -85,18 +85,13 @@ def array_segment(member: Member, name: str, dtype: np.dtype[Any]) -> Segment:
     return Segment(member.n_cells, read, file, *sizes, prepare=_once(member, array.prepare))
 
 
-def text_segment(member: Member, name: str | None, row_bytes: float) -> Segment:
+def text_segment(member: Member, name: str | None, row_bytes: float, get: TextReader) -> Segment:
     """A record is empty for a missing value, and else one byte and the text. None stands for the cells' names."""
     chunk = int(min(_TEXT_ROWS, _TEXT_BYTES / row_bytes + 1))
-    get: Callable[[int, int], pa.Array] = (
-        (lambda start, stop: as_text(member.column(name, start, stop).array))
-        if name is None or name in member.source.obs.columns
-        else (lambda start, stop: pa.nulls(stop - start, pa.large_string()))
-    )
 
     def read(rows: Array) -> Records:
         parts = np.split(rows, np.flatnonzero(np.diff(rows // chunk)) + 1)
-        texts = pa.concat_arrays([get(int(part[0]), int(part[-1]) + 1).take(part - part[0]) for part in parts])
+        texts = pa.concat_arrays([get(member, int(part[0]), int(part[-1]) + 1).take(part - part[0]) for part in parts])
         mark, nothing = pa.scalar("+", pa.large_string()), pa.scalar("", pa.large_string())
         _, offsets, data = pc.binary_join_element_wise(mark, texts, nothing).fill_null("").buffers()
         return Records(np.frombuffer(offsets, np.int64, len(rows) + 1), np.frombuffer(data or b"", np.uint8))

@@ -4,6 +4,8 @@ A plan does no I/O and holds no cursor. Any stretch of any epoch is computed dir
 order and the seed. Saved states rely on these sequences, which tests pin.
 """
 
+import copy
+
 from cellfeed_proto.native import Array
 
 _USUAL_WINDOW, _SMALLEST_WINDOW = 16_384, 1_024
@@ -11,6 +13,7 @@ _USUAL_WINDOW, _SMALLEST_WINDOW = 16_384, 1_024
 
 class Plan:
     length: int  # Positions in an epoch.
+    seed: int = 0
     window: int | None = None  # Aligned stretches of this many positions are cheapest to read together.
 
     @property
@@ -20,6 +23,12 @@ class Plan:
         while rows < _SMALLEST_WINDOW:
             rows *= 2
         return min(rows, self.length)
+
+    def with_seed(self, seed: int) -> "Plan":
+        """The same order under another seed. The two plans share their arrays."""
+        plan = copy.copy(self)
+        plan.seed = seed
+        return plan
 
     def rows(self, epoch: int, start: int, stop: int) -> Array:
         """int64 [1, stop - start], or [2, stop - start] with each cell's control in the second row."""

@@ -8,7 +8,7 @@ from cellfeed_server.plan import Plan
 from cellfeed_server.plan.groups import Groups
 
 
-class Grouped(Plan):
+class GroupedPlan(Plan):
     """Each epoch shuffles every group, cuts it into sets of `size`, and shuffles the sets.
 
     A short set keeps its cells and is filled with draws from itself. `controls` is the pools, and the pool of each
@@ -18,19 +18,24 @@ class Grouped(Plan):
     def __init__(
         self, groups: Groups, size: int, drop_short: bool, controls: tuple[Groups, Array] | None, seed: int
     ) -> None:
-        self._groups, self._size, self._controls, self._seed = groups, size, controls, seed
+        self._groups, self._size, self._controls, self.seed = groups, size, controls, seed
         sets = groups.sizes // size if drop_short else -(-groups.sizes // size)
         self._first_sets = np.concatenate(([0], np.cumsum(sets))).astype(np.int64)
         self.length = int(self._first_sets[-1]) * size
 
+    @property
+    def nbytes(self) -> int:
+        """Without the groups."""
+        return self._first_sets.nbytes
+
     def rows(self, epoch: int, start: int, stop: int) -> Array:
         places = np.empty(stop - start, np.int64)
-        _fill(key("grouped", self._seed, epoch), self._groups.offsets, self._first_sets, self._size, start, places)
+        _fill(key("grouped", self.seed, epoch), self._groups.offsets, self._first_sets, self._size, start, places)
         rows = [self._groups.members[places]]
         if self._controls is not None:
             pools, pool_of = self._controls
             chosen = pool_of[places].astype(np.int64)
-            _pair(key("controls", self._seed, epoch), pools.offsets, self._size, start, chosen)
+            _pair(key("controls", self.seed, epoch), pools.offsets, self._size, start, chosen)
             rows.append(pools.members[chosen])
         return np.stack(rows).astype(np.int64)
 

@@ -15,14 +15,31 @@ class Groups(NamedTuple):
 
     @classmethod
     def of(cls, rows: Array, codes: Array, n_groups: int) -> "Groups":
-        offsets = np.concatenate(([0], np.cumsum(np.bincount(codes, minlength=n_groups)))).astype(np.int64)
-        members = np.empty_like(rows)
-        _deal(rows, codes.astype(np.int64, copy=False), offsets.copy(), members)
-        return cls(offsets, members)
+        sizes = np.zeros(n_groups + 1, np.int64)
+        _count(codes, sizes[1:])
+        groups = cls(np.cumsum(sizes), rows)
+        return groups._replace(members=groups.arrange(rows, codes))
+
+    def arrange(self, values: Array, codes: Array) -> Array:
+        """One value for each row, in the order of `members`. `codes` are those that the groups were made of."""
+        arranged = np.empty_like(values)
+        _deal(values, codes, self.offsets.copy(), arranged)
+        return arranged
+
+    @property
+    def nbytes(self) -> int:
+        return self.offsets.nbytes + self.members.nbytes
 
     @property
     def sizes(self) -> Array:
         return np.diff(self.offsets)
+
+
+@kernel
+def _count(codes: Array, sizes: Array) -> None:
+    """`np.bincount` would first widen every code to eight bytes."""
+    for code in codes:
+        sizes[code] += 1
 
 
 @kernel

@@ -7,7 +7,7 @@ from cellfeed_proto.native import Array, kernel
 from cellfeed_server.plan import Plan
 
 
-class Sequential(Plan):
+class SequentialPlan(Plan):
     """`selected` lists the rows; None stands for all `length` of them."""
 
     def __init__(self, length: int, selected: Array | None) -> None:
@@ -21,17 +21,17 @@ class Sequential(Plan):
         return (places if self._selected is None else self._selected[places].astype(np.int64))[None]
 
 
-class Shuffle(Sequential):
+class ShufflePlan(SequentialPlan):
     """Permutes blocks of consecutive selected rows, then the rows within each window."""
 
     def __init__(self, length: int, selected: Array | None, block_size: int, window: int, seed: int) -> None:
         super().__init__(length, selected)
-        self._block_size, self._window, self._seed = block_size, window, seed
+        self._block_size, self._window, self.seed = block_size, window, seed
         self.window = window if block_size > 1 else None
 
     def _places(self, epoch: int, start: int, stop: int) -> Array:
         places = np.empty(stop - start, np.int64)
-        keys = key("blocks", self._seed, epoch), key("windows", self._seed, epoch)
+        keys = key("blocks", self.seed, epoch), key("windows", self.seed, epoch)
         _shuffle(*keys, self.length, self._block_size, self._window, start, places)
         return places
 

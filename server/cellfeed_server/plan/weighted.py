@@ -8,19 +8,23 @@ from cellfeed_server.plan import Plan
 from cellfeed_server.plan.groups import Groups
 
 
-class Weighted(Plan):
+class WeightedPlan(Plan):
     """Draws a class by weight, then one of its rows evenly. With no `classes`, each row is its own class."""
 
     def __init__(self, length: int, rows: Array, classes: Groups | None, weights: Array, seed: int) -> None:
-        self.length, self._seed = length, seed
+        self.length, self.seed = length, seed
         self._offsets = np.empty(0, np.int64) if classes is None else classes.offsets
         self._members = rows if classes is None else classes.members
         # In float32, weights past the first 2^24 would add nothing.
         self._cumulative = np.cumsum(weights[: np.flatnonzero(weights)[-1] + 1] / np.float64(weights.max()))
 
+    @property
+    def nbytes(self) -> int:
+        return self._offsets.nbytes + self._members.nbytes + self._cumulative.nbytes
+
     def rows(self, epoch: int, start: int, stop: int) -> Array:
         places = np.empty(stop - start, np.int64)
-        _draw(key("weighted", self._seed, epoch), self._cumulative, self._offsets, start, places)
+        _draw(key("weighted", self.seed, epoch), self._cumulative, self._offsets, start, places)
         return self._members[places].astype(np.int64)[None]
 
 

@@ -6,16 +6,14 @@ A query is warned only of what it touches: the sources of its cells, and the lay
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-import pyarrow as pa
-import pyarrow.compute as pc
-
 from cellfeed_proto.errors import some
 from cellfeed_proto.native import Array
 from cellfeed_proto.v1 import feed_pb2 as pb
-from cellfeed_server.dataset.dataset import SOURCE, Dataset, Work
-from cellfeed_server.dataset.genes import repeated
+from cellfeed_server.dataset.dataset import Dataset
 from cellfeed_server.dataset.members import Member
+from cellfeed_server.dataset.obs import SOURCE
 from cellfeed_server.dataset.same_cells import pairs_with_the_same_cells
+from cellfeed_server.dataset.work import Work
 from cellfeed_server.query.filters import Filter
 from cellfeed_server.sources.notes import CELLS, MATRIX, Subject
 
@@ -27,7 +25,7 @@ _LARGEST_LOG = 20  # Even log2 of a million stays below it, and few samples of c
 class Reach:
     """What a query touches."""
 
-    rows: Array | None  # In any order; None for all.
+    rows: list[Array] | None  # Each list ascends. None for every cell.
     members: list[Member]  # The sources of those rows.
     layers: list[str]
     obsm: list[str]
@@ -36,7 +34,7 @@ class Reach:
     rests_on_ids: bool = False
 
     @classmethod
-    def of(cls, dataset: Dataset, query: pb.Query, rows: Array | None) -> "Reach":
+    def of(cls, dataset: Dataset, query: pb.Query, rows: list[Array] | None) -> "Reach":
         order, split = query.order, query.selection.split
         filters = [Filter(text) for text in (query.selection.where, order.grouped.controls.where) if text.strip()]
         columns = [*query.obs, *query.labels, *query.text, *order.weighted.by, *order.grouped.by]
@@ -97,42 +95,33 @@ def about_layer(dataset: Dataset, layer: str, members: list[Member]) -> Iterator
             f"layer {layer!r} mixes counts ({some(counts, 3)}) with normalised values ({some(others, 3)}); "
             "point each source at its counts with the option layer"
         )
-    lists = {view.genes.digest: view.genes.names for view in views.values()}
-    positional = {mark for mark, names in lists.items() if _are_positions(names)}
-    if len(numbered := [source for source, view in views.items() if view.genes.digest in positional]) > 1:
+    if len(numbered := [source for source, view in views.items() if view.genes.digest in axis.positional]) > 1:
         yield (
             f"in layer {layer!r}, the genes of {some(numbered, 3)} have only numbers, so they are joined by position; "
             "unless all list the same genes in the same order, name them with gene_key"
         )
     if not axis.identical:
-        overlaps = dataset.overlaps(layer) if len(lists) > 1 else {}
-        if low := [source for source in views if overlaps.get(source, 1) < _LOW_OVERLAP]:
+        lists = {view.genes.digest for view in views.values()}
+        low = [source for source, view in views.items() if axis.overlap(view.genes) < _LOW_OVERLAP]
+        if low and len(lists) > 1:
             yield (
                 f"in layer {layer!r}, {some(low, 3)} have few genes in common with the other sources; "
                 "if they name genes differently, set gene_key for each"
             )
-        if twice := sorted({name for names in lists.values() for name in repeated(names)}):
+        if twice := sorted({name for mark in lists for name in axis.summed.get(mark, ())}):
             yield f"layer {layer!r} has several columns named {some(twice)}; each name's are summed"
-
-
-def _are_positions(names: pa.Array) -> bool:
-    """Entrez ids are numbers too, but run far past the number of genes."""
-    if not len(names) or not names[0].as_py().isdecimal():
-        return False
-    whole = pc.all(pc.match_substring_regex(names, r"^\d{1,18}$")).as_py()
-    return whole and pc.max(names.cast(pa.int64())).as_py() <= 2 * len(names)
 
 
 def _absent_columns(dataset: Dataset, reach: Reach) -> Iterator[str]:
     """A filter that names the sources, or tests for None, has seen to the cells that lack its columns."""
-    unguarded = (one.columns - one.asks_for_missing for one in reach.filters if SOURCE not in one.columns)
+    unguarded = (one.columns.keys() - one.asks_for_missing for one in reach.filters if SOURCE not in one.columns)
     everywhere = sorted(set().union(*unguarded))
     for name in dict.fromkeys([*everywhere, *reach.columns]):
         members, rows = (dataset.members, None) if name in everywhere else (reach.members, reach.rows)
-        if name in dataset.annotations:
-            if unlisted := dataset.annotations[name].unlisted(rows):
-                yield f"{dataset.annotations[name].name}: {unlisted:,} cells have no row, and count as missing"
-        elif name in dataset.column_names:
+        if name in dataset.obs.annotations:
+            if unlisted := dataset.obs.annotations[name].unlisted(rows):
+                yield f"{dataset.obs.annotations[name].name}: {unlisted:,} cells have no row, and count as missing"
+        elif name in dataset.obs.names:
             yield from about_absent_column(name, members)
 
 

@@ -5,8 +5,10 @@ import pyarrow as pa
 from cellfeed_proto.errors import Error, Unavailable, some
 from cellfeed_proto.v1 import feed_pb2 as pb
 from cellfeed_server.dataset.columns import common_type, is_number
-from cellfeed_server.dataset.dataset import BUILT_IN, Dataset, Work
+from cellfeed_server.dataset.dataset import Dataset
 from cellfeed_server.dataset.genes import repeated
+from cellfeed_server.dataset.obs import BUILT_IN
+from cellfeed_server.dataset.work import Work
 from cellfeed_server.query import cautions
 
 _PROBED_SOURCES = 16
@@ -54,7 +56,7 @@ def describe(dataset: Dataset) -> pb.DescribeResponse:
 
 def _columns(dataset: Dataset, result: pb.DescribeResponse, warnings: list[str]) -> None:
     """Types are judged from the first cells of the first few sources that have each column."""
-    kinds: dict[str, list[pa.DataType]] = {name: [] for name in dataset.column_names}
+    kinds: dict[str, list[pa.DataType]] = {name: [] for name in dataset.obs.names}
     for member in dataset.members:
         if wanted := [n for n in member.source.obs.columns if n in kinds and len(kinds[n]) < _PROBED_SOURCES]:
             with member.reading(), member.source.session():
@@ -67,13 +69,13 @@ def _columns(dataset: Dataset, result: pb.DescribeResponse, warnings: list[str])
                         warnings.append(str(error))
     for name, found in kinds.items():
         lacking = []
-        if name in dataset.annotations:
-            found = [dataset.annotations[name].read(name, 0, 0).array.type]
+        if name in dataset.obs.annotations:
+            found = [dataset.obs.annotations[name].read(name, 0, 0).array.type]
         elif lacking := [member.id for member in dataset.members if name not in member.source.obs.columns]:
             warnings += cautions.about_absent_column(name, dataset.members)
         numbers = [kind for kind in found if is_number(kind)]
         if numbers and len(numbers) < len(found):
-            dataset.note_mixed_kinds(name)
+            dataset.obs.note_mixed_kinds(name)
         kind = common_type(numbers).name if numbers and numbers == found else "labels"
         result.columns.add(name=name, type=kind, missing_in=lacking)
     for name, kind in zip(BUILT_IN, ("text", "labels", "float64", "int64"), strict=True):

@@ -4,24 +4,22 @@ A missing value (NaN included) makes a comparison unknown, as in SQL, and only c
 """
 
 import ast
-import operator
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 
 from cellfeed_proto import limits
-from cellfeed_proto.errors import Error, Exhausted, short, some
-from cellfeed_proto.labels import find
+from cellfeed_proto.errors import Error, Exhausted, short
 from cellfeed_proto.native import Array
-from cellfeed_server.dataset.columns import Column, nearest_label
+from cellfeed_server.dataset.columns import JoinedColumn
+from cellfeed_server.dataset.work import Work
+from cellfeed_server.query.comparisons import Comparison, Texts
 
 Truth = tuple[Array, Array]  # Surely true; surely false.
-Columns = Callable[[str], Column]
-Test = Callable[[Columns], Truth]
+Columns = Mapping[str, JoinedColumn | Texts]
+Test = Callable[[list[Comparison], slice], Truth]  # Takes one comparison for each of the filter's terms.
 
 _OPERATORS: dict[type, tuple[str, type]] = {
     ast.Eq: ("eq", ast.Eq),
@@ -31,17 +29,16 @@ _OPERATORS: dict[type, tuple[str, type]] = {
     ast.Gt: ("gt", ast.Lt),
     ast.GtE: ("ge", ast.LtE),
 }
-_ARROW = {"eq": "equal", "ne": "not_equal", "lt": "less", "le": "less_equal", "gt": "greater", "ge": "greater_equal"}
 
 
 class Filter:
     def __init__(self, text: str) -> None:
         limits.within("the filter's length", len(text), limits.FILTER_CHARS, "pass row numbers as rows=")
         self.text = text
-        self.columns: set[str] = set()
+        self.columns: dict[str, None] = {}  # In the order written.
         self.asks_for_missing: set[str] = set()  # The columns that it compares with None.
         self.hints: list[str] = []  # After `mask`: about labels that the filter names and no cell has.
-        self._terms = 0
+        self._terms: list[tuple[str, str | None, list[Any]]] = []  # Column, ordering operator and values.
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
@@ -53,8 +50,14 @@ class Filter:
             raise Exhausted(f"the filter nests deeper than the limit of {limits.FILTER_DEPTH}; flatten it") from None
         self._test = self._compile(tree, 0)
 
-    def mask(self, columns: Columns) -> Array:
-        return self._test(columns)[0]
+    def mask(self, columns: Columns, n_cells: int, work: Work) -> Array:
+        """Whether each cell passes. `columns` has an entry for each of `self.columns`."""
+        comparisons = [Comparison(name, columns[name], how, given, self._wrong) for name, how, given in self._terms]
+        passing = np.empty(n_cells, np.bool_)
+        for slab in work.slabs(n_cells):
+            passing[slab] = self._test(comparisons, slab)[0]
+        self.hints = [hint for comparison in comparisons if (hint := comparison.hint())]
+        return passing
 
     def _wrong(self, reason: str) -> Error:
         return Error(f"filter {short(self.text, 120)}: {reason}")
@@ -68,7 +71,7 @@ class Filter:
             return _combine(parts, isinstance(node.op, ast.BitAnd))
         if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.Not | ast.Invert):
             inner = self._compile(node.operand, depth + 1)
-            return lambda columns: inner(columns)[::-1]
+            return lambda comparisons, slab: inner(comparisons, slab)[::-1]
         if isinstance(node, ast.Compare):
             sides = [node.left, *node.comparators]
             return _combine([self._comparison(*term) for term in zip(sides, node.ops, sides[1:], strict=False)], True)
@@ -106,82 +109,31 @@ class Filter:
         )
 
     def _term(self, name: str, kind: type, values: list[Any]) -> Test:
-        self._terms += 1
-        limits.within("the number of comparisons", self._terms, limits.FILTER_TERMS, "use `in` with a list")
+        number = len(self._terms)
+        limits.within("the number of comparisons", number + 1, limits.FILTER_TERMS, "use `in` with a list")
         negated, ordered = kind in (ast.NotEq, ast.NotIn), kind not in (ast.Eq, ast.NotEq, ast.In, ast.NotIn)
         given = [value for value in values if value is not None]
         if ordered and not given:
             raise self._wrong(f"None has no order; write {name} != None")
 
         asks_for_missing = len(given) < len(values)
-        self.columns.add(name)
+        self.columns[name] = None
+        self._terms.append((name, _OPERATORS[kind][0] if ordered else None, given))
         self.asks_for_missing.update([name] * asks_for_missing)
 
-        def test(columns: Columns) -> Truth:
-            column = columns(name)
-            missing, how = column.missing(), _OPERATORS[kind][0] if ordered else None
-            if column.labels is None:
-                numbers = _at_one_precision(column.values, given) if column.mixed_precision else column.values
-                hit = self._numbers(name, numbers, how, given)
-            else:
-                hit = np.append(self._labels(name, column.labels, how, given), False)[column.values]
+        def test(comparisons: list[Comparison], slab: slice) -> Truth:
+            hit, missing = comparisons[number](slab)
             truth = (hit | missing if asks_for_missing else hit & ~missing), ~hit & ~missing
             return truth[::-1] if negated else truth
 
         return test
 
-    def _labels(self, name: str, labels: pa.Array, how: str | None, given: list[Any]) -> Array:
-        if not len(labels):
-            self._note_absent(name, given, labels)
-            return np.empty(0, np.bool_)
-        if not pa.types.is_large_string(labels.type):
-            hit = self._numbers(name, labels.to_numpy(zero_copy_only=False), how, given)
-            if how is None:
-                places = np.array(find(given, labels), np.int64)
-                hit[places[places >= 0]] = True
-                self._note_absent(name, [given[i] for i in np.flatnonzero(places < 0)], labels)
-            return hit
-        if wrong := [value for value in given if not isinstance(value, str)]:
-            raise self._wrong(f"column {name!r} holds text, and {short(wrong[0])} is not; put it in quotes")
-        wanted = pa.array(given, labels.type)
-        named = pc.is_in(labels, wanted)
-        self._note_absent(name, wanted.filter(pc.invert(pc.is_in(wanted, labels.filter(named)))).to_pylist(), labels)
-        hit = named if how is None else pc.call_function(_ARROW[how], [labels, wanted[0]])
-        return hit.to_numpy(zero_copy_only=False)
-
-    def _note_absent(self, name: str, absent: list[Any], labels: pa.Array) -> None:
-        if absent:
-            self.hints.append(f"{name!r} has no label {some(absent)}: {nearest_label(str(absent[0]), labels)}")
-
-    def _numbers(self, name: str, values: Array, how: str | None, given: list[Any]) -> Array:
-        if wrong := [value for value in given if isinstance(value, str)]:
-            raise self._wrong(f"column {name!r} holds numbers, and {short(wrong[0])} is text; leave out the quotes")
-        if values.dtype.kind == "f":
-            # So that a float32 column equals the 0.1 that was stored in it.
-            with np.errstate(over="ignore"):
-                wanted = np.array([float(value) for value in given]).astype(values.dtype)
-            return np.isin(values, wanted) if how is None else getattr(operator, how)(values, wanted[0])
-        values = values.view(np.uint8) if values.dtype.kind == "b" else values
-        if how is not None:
-            return getattr(operator, how)(values, given[0])
-        span = np.iinfo(values.dtype)
-        whole = [int(value) for value in given if span.min <= value <= span.max and value == int(value)]
-        return np.isin(values, np.array(whole, values.dtype))
-
-
-def _at_one_precision(numbers: Array, given: list[Any]) -> Array:
-    """The float64 numbers, with each of `given` in place of its own rounding to float32."""
-    for value in (float(value) for value in given if not isinstance(value, str)):
-        with np.errstate(over="ignore"):
-            numbers = np.where(numbers == np.float32(value), value, numbers)
-    return numbers
-
 
 def _combine(tests: list[Test], every: bool) -> Test:
-    def test(columns: Columns) -> Truth:
-        true, false = tests[0](columns)
+    def test(comparisons: list[Comparison], slab: slice) -> Truth:
+        true, false = tests[0](comparisons, slab)
         for other in tests[1:]:
-            also_true, also_false = other(columns)
+            also_true, also_false = other(comparisons, slab)
             true, false = (true & also_true, false | also_false) if every else (true | also_true, false & also_false)
         return true, false
 

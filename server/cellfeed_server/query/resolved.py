@@ -1,20 +1,20 @@
 """A query, resolved against a dataset: all that a stream needs."""
 
+import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
-
-import numpy as np
 
 from cellfeed_proto import frames
 from cellfeed_proto.errors import Error
 from cellfeed_proto.keyed import digest
 from cellfeed_proto.v1 import feed_pb2 as pb
-from cellfeed_server.dataset.dataset import Dataset, Work
+from cellfeed_server.dataset.dataset import Dataset
+from cellfeed_server.dataset.work import Work
 from cellfeed_server.query import cautions
 from cellfeed_server.query.fields import Fields, as_stored, totals
-from cellfeed_server.query.orders import Planner
+from cellfeed_server.query.orders import plan_order
 from cellfeed_server.query.read_factor import predict_reads
-from cellfeed_server.query.selection import select
+from cellfeed_server.query.selection import Selector, rows_of
 
 
 @contextmanager
@@ -31,24 +31,31 @@ def layer_of(query: pb.Query) -> str | None:
 
 
 def resolve(dataset: Dataset, query: pb.Query, work: Work) -> "Resolved":
+    """Queries that differ only in their seed share all the work. The dataset's name is filled in, in `query` too."""
     dataset.check()
-    identity = digest(query.SerializeToString(deterministic=True))
-    return dataset.memo.get(("query", identity), lambda: Resolved(dataset, query, identity, work))
+    query.dataset, seed, query.seed = dataset.name, query.seed, 0  # In place, since a query may be hundreds of MB.
+    seedless = digest(query.SerializeToString(deterministic=True))
+    query.seed = seed
+    shared = dataset.results.get(("query", seedless), lambda: Resolved(dataset, query, seedless, work), work)
+    return shared.with_seed(seed)
 
 
 class Resolved:
+    """It is made without the query's seed, which `with_seed` adds."""
+
     def __init__(self, dataset: Dataset, query: pb.Query, identity: str, work: Work) -> None:
         self.dataset, self.identity, layer = dataset, identity, layer_of(query)
         if layer is not None:
             dataset.layer(layer)
-        self.selection = select(dataset, query.selection, layer, work)
-        planner = Planner(dataset, query, layer, self.selection, work)
-        planned = planner.plan()
+        selector = Selector(dataset, layer, work)
+        self.selection = selector.select(query.selection)
+        planned = plan_order(selector, query, self.selection)
         self.plan, self.paired = planned.plan, planned.controls is not None
-        served = self.selection.sorted
-        if served is not None and planned.controls is not None:
-            served = np.concatenate((served, planned.controls))
-        fields = Fields(dataset, query, layer, served, work)
+        selections = [self.selection] if planned.controls is None else [self.selection, planned.controls]
+        served = rows_of(*selections)
+        fields = Fields(selector, query, served)
+        self._genes = fields.genes
+        self._uses: object = planned  # A shared result is kept for as long as something refers to it.
         self.fields = fields.fields
         self.tracks = list(dict.fromkeys(field.track for field in self.fields if field.track is not None))
         # The tracks whose records go into a frame once, and are not looked at.
@@ -60,19 +67,18 @@ class Resolved:
 
         self._reach, self.notes_found = cautions.Reach.of(dataset, query, served), dataset.notes_found
         about_data = cautions.warnings_for(dataset, self._reach, work)
+        about_filters = [warning for selection in selections for warning in selection.warnings]
         prepared = pb.Prepared(
             dataset=dataset.name,
             dataset_cells=dataset.n_cells,
             selected_cells=planned.n_cells,
             epoch_length=self.plan.length,
-            genes=fields.genes.to_pylist(),
             fields=[field.about for field in self.fields],
             paging=self.tracks[0].paging if self.tracks else "",
-            warnings=dict.fromkeys([*self.selection.warnings, *planner.warnings, *fields.warnings, *about_data]),
+            warnings=dict.fromkeys([*about_filters, *fields.warnings, *about_data]),
         )
         if layer is not None:
             cautions.judge_values(self._reach.members, layer, prepared)
-        fields.measured(prepared)
         self.digests = {
             "data": dataset.fingerprint,
             "selection": self.selection.digest(keep_order=query.order.HasField("sequential")),
@@ -81,8 +87,12 @@ class Resolved:
         }
         prepared.digests.update(self.digests)
         self._prepared = prepared.SerializeToString()
-        held = self.selection.nbytes + planned.nbytes + sum(field.nbytes for field in self.fields)
-        self.nbytes = held + len(self._prepared)
+        self.nbytes = sum(field.nbytes for field in self.fields) + len(self._prepared)
+
+    def with_seed(self, seed: int) -> "Resolved":
+        seeded = copy.copy(self)
+        seeded.plan, seeded.identity, seeded._uses = self.plan.with_seed(seed), digest(self.identity, str(seed)), self
+        return seeded
 
     @property
     def row_bytes(self) -> float:
@@ -96,6 +106,7 @@ class Resolved:
 
     def prepared(self, replicas: int) -> pb.Prepared:
         prepared = pb.Prepared.FromString(self._prepared)
+        prepared.MergeFromString(self._genes.prepared)
         prepared.warnings.extend([late for late in self.late_warnings() if late not in prepared.warnings])
         prepared.read_factor, warning = predict_reads(
             self.dataset.store, self.tracks, self.plan, self.selection.sorted, self.row_bytes, max(replicas, 1)

@@ -1,21 +1,31 @@
 """The cells that a query selects."""
 
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import numpy as np
 
+from cellfeed_proto import limits
 from cellfeed_proto.errors import Error, short, some
 from cellfeed_proto.keyed import digest
 from cellfeed_proto.native import Array
 from cellfeed_proto.v1 import feed_pb2 as pb
-from cellfeed_server.dataset.dataset import SLAB, Dataset, Work
+from cellfeed_server.dataset.builds import BUILDS
+from cellfeed_server.dataset.columns import JoinedColumn
+from cellfeed_server.dataset.dataset import Dataset
+from cellfeed_server.dataset.work import Work, slabs
 from cellfeed_server.query import splits
+from cellfeed_server.query.comparisons import Texts
 from cellfeed_server.query.filters import Filter
+
+_DIGEST_ROWS = 1 << 20  # Saved states hold hashes that are made of so many rows at a time.
+_BYTES_A_CELL, _BYTES_A_LISTED_ROW = 6, 16  # At the peak of a build.
 
 
 @dataclass(eq=False)
 class Selection:
+    key: Hashable  # Equal for equal requests.
     n_cells: int  # Of the dataset.
     listed: Array | None  # In the order asked for; None for every cell.
     ascending: bool = True
@@ -41,48 +51,99 @@ class Selection:
         rows = self.listed if keep_order and not self.ascending else self.sorted
         if rows is None:
             return "all"
-        return digest(*(digest(rows[start : start + SLAB].astype("<i8")) for start in range(0, len(rows), SLAB)))
+        return digest(*(digest(rows[slab].astype("<i8")) for slab in slabs(len(rows), _DIGEST_ROWS)))
+
+
+def rows_of(*selections: Selection) -> list[Array] | None:
+    """The ascending rows of each, or None if one of them has every cell."""
+    lists = [selection.sorted for selection in selections if selection.sorted is not None]
+    return lists if len(lists) == len(selections) else None
 
 
 def row_type(n_cells: int) -> type[np.signedinteger]:
     return np.int32 if n_cells < 1 << 31 else np.int64
 
 
-def select(dataset: Dataset, wanted: pb.Selection, layer: str | None, work: Work) -> Selection:
-    """Raises if no cell is selected."""
-    identity = ("selection", digest(wanted.SerializeToString()), layer)
-    return dataset.memo.get(identity, lambda: _select(dataset, wanted, layer, work))
+@dataclass(frozen=True)
+class Selector:
+    """One caller's access to a dataset's cells. `layer` is the matrix that totals come from."""
 
+    dataset: Dataset
+    layer: str | None
+    work: Work
 
-def _select(dataset: Dataset, wanted: pb.Selection, layer: str | None, work: Work) -> Selection:
-    n, kind = dataset.n_cells, row_type(dataset.n_cells)
-    if not n:
-        raise Error("it has no cells; serve a source that has some")
-    test = Filter(wanted.where) if wanted.where.strip() else None
-    rows = _listed(wanted.rows, n).astype(kind) if wanted.HasField("rows") else None
-    if test is not None:
-        mask = test.mask(lambda name: dataset.column(name, layer, work))
-        rows = np.flatnonzero(mask).astype(kind) if rows is None else rows[mask[rows]]
-        if not len(rows):
-            raise Error(f"filter {short(test.text, 120)} selects no cell; {(test.hints or ['loosen it'])[0]}")
-    if wanted.HasField("split"):
-        split = wanted.split
-        assigned = splits.assign(dataset, split, layer, work)
-        parts = assigned if rows is None else assigned[rows]
-        if count := int((parts == splits.NO_VALUE).sum()):
-            remedy = f'leave them out with where="attr({split.by!r}) != None"'
-            raise Error(f"{count:,} selected cells have no {split.by!r} to split by; {remedy}")
-        if len(unlisted := np.flatnonzero(parts == splits.UNLISTED)):
-            labels = (
-                dataset.column(split.by, layer, work).decoded(unlisted if rows is None else rows[unlisted]).unique()
-            )
-            raise Error(f"no part of the split lists {some(labels.to_pylist())}; list them, or make one part 'rest'")
-        mine = parts == splits.part_names(split).index(split.take)
-        rows = np.flatnonzero(mine).astype(kind) if rows is None else rows[mine]
-        if not len(rows):
+    def column(self, name: str) -> JoinedColumn:
+        return self.dataset.obs.column(name, self.layer, self.work)
+
+    def labels(self, name: str) -> JoinedColumn:
+        return self.dataset.obs.labels(name, self.layer, self.work)
+
+    def label_columns(self, names: Sequence[str]) -> dict[str, JoinedColumn]:
+        limits.within("the number of columns", len(names), limits.FIELDS)
+        return {name: self.labels(name) for name in names}
+
+    def select(self, wanted: pb.Selection) -> Selection:
+        """Raises if no cell is selected."""
+        key = ("selection", digest(wanted.SerializeToString()), self.layer)
+        return self.dataset.results.get(key, lambda: self._build(key, wanted), self.work)
+
+    def _build(self, key: Hashable, wanted: pb.Selection) -> Selection:
+        n = self.dataset.n_cells
+        if not n:
+            raise Error("it has no cells; serve a source that has some")
+        test = Filter(wanted.where) if wanted.where.strip() else None
+        rows = _listed(wanted.rows, n).astype(row_type(n)) if wanted.HasField("rows") else None
+        columns = {name: self._compared(name) for name in (test.columns if test else ())}
+        parts = splits.assign(self.dataset, wanted.split, self.layer, self.work) if wanted.HasField("split") else None
+        if test is None and parts is None and rows is None:
+            return Selection(key, n, None)
+        size = _BYTES_A_CELL * n + (0 if rows is None else _BYTES_A_LISTED_ROW * len(rows))
+        with BUILDS.turn("selecting the cells", size, self.work):
+            if test is not None:
+                rows = self._kept(rows, test.mask(columns, n, self.work).__getitem__)
+                if rows is not None and not len(rows):
+                    raise Error(f"filter {short(test.text, 120)} selects no cell; {(test.hints or ['loosen it'])[0]}")
+            if parts is not None:
+                rows = self._in_part(rows, wanted.split, parts)
+            ascending = rows is None or all((np.diff(rows[s.start : s.stop + 1]) > 0).all() for s in slabs(len(rows)))
+        warnings = () if test is None else tuple(f"filter {short(test.text, 120)}: {hint}" for hint in test.hints)
+        return Selection(key, n, rows, ascending, warnings)
+
+    def _compared(self, name: str) -> JoinedColumn | Texts:
+        if (read := self.dataset.obs.unique_text(name, self.work)) is None:
+            return self.column(name)
+        last = lru_cache(1)(lambda start, stop: read(slice(start, stop)))  # For several comparisons of one column.
+        return lambda slab: last(slab.start, slab.stop)
+
+    def _kept(self, rows: Array | None, passes: Callable[[Array | slice], Array]) -> Array | None:
+        """Those of `rows` that pass, in their order. None stands for every cell, in both."""
+        n = self.dataset.n_cells
+        length = n if rows is None else len(rows)
+        count = sum(np.count_nonzero(passes(slab if rows is None else rows[slab])) for slab in self.work.slabs(length))
+        if count == length:
+            return rows
+        kept, done = np.empty(count, row_type(n)), 0
+        for slab in self.work.slabs(length):
+            found = slab.start + np.flatnonzero(passes(slab)) if rows is None else rows[slab][passes(rows[slab])]
+            kept[done : done + len(found)] = found
+            done += len(found)
+        return kept
+
+    def _in_part(self, rows: Array | None, split: pb.Split, parts: splits.Assignment) -> Array | None:
+        def assigned_to(part: int) -> Array | None:
+            return self._kept(rows, lambda cells: parts.of_cell[cells] == part)
+
+        if parts.by is not None and parts.of_cell.min() < 0:
+            # Some cell is in each part, so neither kind is ever every cell.
+            if (lacking := assigned_to(splits.NO_VALUE)) is not None and len(lacking):
+                remedy = f'leave them out with where="attr({split.by!r}) != None"'
+                raise Error(f"{len(lacking):,} selected cells have no {split.by!r} to split by; {remedy}")
+            if (unlisted := assigned_to(splits.UNLISTED)) is not None and len(unlisted):
+                labels = parts.by.decoded(unlisted).unique().to_pylist()
+                raise Error(f"no part of the split lists {some(labels)}; list them, or make one part 'rest'")
+        if (mine := assigned_to(splits.part_names(split).index(split.take))) is not None and not len(mine):
             raise Error(f"part {short(split.take)} of the split is empty among the selected cells; loosen the filter")
-    warnings = () if test is None else tuple(f"filter {short(test.text, 120)}: {hint}" for hint in test.hints)
-    return Selection(n, rows, rows is None or bool((rows[1:] > rows[:-1]).all()), warnings)
+        return mine
 
 
 def _listed(data: bytes, n_cells: int) -> Array:

@@ -9,13 +9,15 @@ from cellfeed_proto.errors import Error
 from cellfeed_proto.native import Array, kernel
 from cellfeed_proto.v1 import feed_pb2 as pb
 from cellfeed_server.dataset import columns, tracks
-from cellfeed_server.dataset.dataset import NAME, Dataset, Work
+from cellfeed_server.dataset.dataset import Dataset
 from cellfeed_server.dataset.genes import places
+from cellfeed_server.dataset.obs import NAME
+from cellfeed_server.dataset.work import Work
 from cellfeed_server.query import cautions
 from cellfeed_server.query.fields import Fields
 from cellfeed_server.query.replicas import check_part, falls_to
 from cellfeed_server.query.resolved import layer_of
-from cellfeed_server.query.selection import select
+from cellfeed_server.query.selection import Selector, rows_of
 from cellfeed_server.store import packing
 
 _PIECE = 1 << 15
@@ -27,22 +29,22 @@ def warnings(dataset: Dataset, request: pb.FetchRequest, work: Work) -> list[str
     query.CopyFrom(request.query)
     if request.table == pb.FetchRequest.OBS:
         query.ClearField("layer")
-        query.obs.extend([] if query.obs else dataset.column_names)
+        query.obs.extend([] if query.obs else dataset.obs.names)
     else:
         query.layer = layer = layer or "X"
     if request.table == pb.FetchRequest.VAR:
         return cautions.about_var(dataset, query.layer)
-    selection = select(dataset, query.selection, layer, work)
-    reach = cautions.Reach.of(dataset, query, selection.sorted)
+    selection = Selector(dataset, layer, work).select(query.selection)
+    reach = cautions.Reach.of(dataset, query, rows_of(selection))
     return [*selection.warnings, *cautions.warnings_for(dataset, reach, work)]
 
 
 def obs(dataset: Dataset, query: pb.Query, work: Work) -> Iterator[pa.Table]:
     """The selected cells in ascending order, with their row numbers as `feed_index`."""
     layer = layer_of(query)
-    rows = select(dataset, query.selection, layer, work).rows()
-    names = list(dict.fromkeys(query.obs)) or [NAME, *dataset.column_names]
-    held = {name: dataset.column(name, layer, work) for name in names if name != NAME}
+    rows = Selector(dataset, layer, work).select(query.selection).rows()
+    names = list(dict.fromkeys(query.obs)) or [NAME, *dataset.obs.names]
+    held = {name: dataset.obs.column(name, layer, work) for name in names if name != NAME}
     pieces: Iterator[tuple[int, pa.Array | None]] = ((_PIECE, None) for _ in range(0, len(rows), _PIECE))
     if NAME in names:
         texts = map(tracks.texts_of, dataset.store.scan(dataset.text_track(NAME), rows, work.stop))
@@ -59,7 +61,7 @@ def var(dataset: Dataset, query: pb.Query, work: Work) -> Iterator[pa.Table]:
     """A row for each gene, named in `feed_gene`. Its values come from the first source that has the gene."""
     layer = dataset.layer(layer_of(query) or "X")
     views = {member.views[layer.name].genes.digest: member for member in reversed(layer.holders)}
-    members = [member for member in layer.holders if member in views.values()]
+    members = [member for member in layer.holders if views[member.views[layer.name].genes.digest] is member]
     data = {"feed_gene": layer.axis.names}
     for name in dict.fromkeys(name for member in members for name in member.views[layer.name].var.columns):
         pieces, rows, first = [], np.full(len(layer.axis.names), -1), 0
@@ -80,9 +82,10 @@ def var(dataset: Dataset, query: pb.Query, work: Work) -> Iterator[pa.Table]:
 def gene_stats(dataset: Dataset, query: pb.Query, work: Work) -> Iterator[pa.Table]:
     """The variance divides by n - 1, as scanpy's does. A gene that a source lacks is zero there."""
     layer = dataset.layer(layer_of(query) or "X")
-    selection = select(dataset, query.selection, layer.name, work)
-    fields = Fields(dataset, query, layer.name, selection.sorted, work)
-    n, width, cut, done = len(selection), len(fields.genes), layer.axis.cut(fields.genes), 0
+    selector = Selector(dataset, layer.name, work)
+    selection = selector.select(query.selection)
+    genes = Fields(selector, query, rows_of(selection)).genes.names
+    n, width, cut, done = len(selection), len(genes), layer.axis.cut(genes), 0
     moments = np.zeros((width, 4))
     for records in dataset.store.scan(dataset.matrix_track(layer.name), selection.sorted, work.stop):
         records = records if cut is None else packing.recut(records, cut, width, layer.dtype)
@@ -94,7 +97,7 @@ def gene_stats(dataset: Dataset, query: pb.Query, work: Work) -> Iterator[pa.Tab
         scatter = second - first**2 / np.maximum(detected, 1) + nonzero_mean**2 * detected * (n - detected) / n
         variance = scatter / np.float64(n - 1)
     mean = nonzero_mean * detected / n
-    yield pa.table({"gene": fields.genes, "mean": mean, "variance": variance, "detected": detected.astype(np.int64)})
+    yield pa.table({"gene": genes, "mean": mean, "variance": variance, "detected": detected.astype(np.int64)})
 
 
 @kernel
@@ -112,9 +115,9 @@ def _accumulate(genes: Array, values: Array, moments: Array) -> None:
 
 def warm(dataset: Dataset, query: pb.Query, part: pb.StreamRequest.Part, work: Work) -> int:
     """Reads the selection into the cache, and returns the cells whose every field is then there."""
-    layer, store = layer_of(query), dataset.store
-    selection = select(dataset, query.selection, layer, work)
-    fields = Fields(dataset, query, layer, selection.sorted, work).fields
+    selector, store = Selector(dataset, layer_of(query), work), dataset.store
+    selection = selector.select(query.selection)
+    fields = Fields(selector, query, rows_of(selection)).fields
     wanted = list(dict.fromkeys(field.track for field in fields if field.track is not None))
     if not wanted:
         raise Error("nothing that was asked for is cached; name a layer")

@@ -14,7 +14,8 @@ from cellfeed_proto import frames
 from cellfeed_proto.channel import SERVICE
 from cellfeed_proto.errors import DataError, Denied, Error, Exhausted, NotFound, Unavailable, nearest, short, some
 from cellfeed_proto.v1 import feed_pb2 as pb
-from cellfeed_server.dataset.dataset import Dataset, Work
+from cellfeed_server.dataset.dataset import Dataset
+from cellfeed_server.dataset.work import Work
 from cellfeed_server.query import tables
 from cellfeed_server.query.describe import describe
 from cellfeed_server.query.resolved import about, resolve

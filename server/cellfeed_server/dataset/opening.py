@@ -1,0 +1,83 @@
+"""From a dataset's configuration to its open sources."""
+
+import logging
+from collections.abc import Callable
+from contextlib import closing
+from typing import NamedTuple
+
+from cellfeed_proto.errors import DataError, Error, Unavailable, some
+from cellfeed_server.config.settings import DatasetConfig
+from cellfeed_server.dataset.ids import path_ids, shortest_ids
+from cellfeed_server.dataset.members import Member
+from cellfeed_server.dataset.openers import open_members
+from cellfeed_server.sources.discovery.discover import expand
+from cellfeed_server.sources.notes import CELLS, Notes
+from cellfeed_server.store.store import Store
+
+log = logging.getLogger("cellfeed")
+
+
+class OpenedSources(NamedTuple):
+    members: list[Member]
+    skipped: list[Error]
+    ids_that_grew: set[str]  # To tell sources of one name apart.
+
+
+def open_sources(
+    name: str, config: DatasetConfig, store: Store, notes: Notes, advance: Callable[[int, int], None]
+) -> OpenedSources:
+    skipped: list[Error] = []
+
+    def skip(error: Error) -> None:
+        if not config.skip_bad:
+            raise error
+        log.warning("source left out", extra={"dataset": name, "cause": str(error)})
+        notes.add(f"left out: {error}", CELLS)
+        skipped.append(error)
+
+    specs, roots = [], list[str]()
+    for given, root in config.entries():
+        try:
+            specs += expand(given, notes)
+        except (DataError, Unavailable) as error:
+            skip(error)
+        roots += [root] * (len(specs) - len(roots))
+    ids = path_ids(specs, roots) if config.ids == "path" else shortest_ids(specs)
+    ids_that_grew = {
+        source
+        for spec, source in zip(specs, ids, strict=True)
+        if config.ids != "path" and not spec.id and "/" in source
+    }
+    members: list[Member] = []
+    advance(0, len(specs))
+    with closing(open_members(specs, ids, store)) as opened:
+        for member in opened:
+            if isinstance(member, Error):
+                skip(member)
+            else:
+                members.append(member)
+            advance(len(members), len(specs))
+    if not members and skipped:
+        raise skipped[0]
+    if not members:
+        raise Error(f"dataset {name!r} has no source that can be served; give it a path to one")
+    _note_unused_options(members, config, notes)
+    return OpenedSources(members, skipped, ids_that_grew)
+
+
+def _note_unused_options(members: list[Member], config: DatasetConfig, notes: Notes) -> None:
+    """An option that several sources share is of use if it applies to one of them."""
+    unused: dict[tuple[str, str], list[Member]] = {}
+    for member in members:
+        for option in sorted(member.unused_options):
+            unused.setdefault((option, _setting(member, option)), []).append(member)
+    for (option, setting), ignoring in unused.items():
+        if len(ignoring) == sum(_setting(member, option) == setting for member in members):
+            ids = some((member.id for member in ignoring), 3)
+            notes.add(f"the option {option} does nothing for {ids}; check it, or leave it out", CELLS)
+    if config.obs_key is not None and not config.obs_file:
+        notes.add("the option obs_key does nothing without obs_file; give a table, or leave it out", CELLS)
+
+
+def _setting(member: Member, option: str) -> str:
+    return repr(getattr(member.spec, option.split()[0]))

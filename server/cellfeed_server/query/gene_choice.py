@@ -1,0 +1,118 @@
+"""The genes that a query asks for, and which of them each source has."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from cellfeed_proto import limits
+from cellfeed_proto.errors import Error, nearest, some
+from cellfeed_proto.keyed import digest
+from cellfeed_proto.v1 import feed_pb2 as pb
+from cellfeed_server.dataset.builds import BUILDS
+from cellfeed_server.dataset.dataset import Dataset, JoinedLayer
+from cellfeed_server.dataset.genes import places
+from cellfeed_server.dataset.text import text_digest
+from cellfeed_server.dataset.work import Work, slabs
+
+_FEW_GENES = 0.2  # Two lists that share less than this probably name genes in different ways.
+_BYTES_A_GENE = 150  # At the peak of a build.
+_SHOWN = 5
+
+
+@dataclass(eq=False)
+class GeneChoice:
+    names: pa.Array
+    digest: str
+    prepared: bytes  # A `Prepared` with only `genes`, `sources`, `source_axis` and `measured`.
+    warnings: list[str]
+
+    @property
+    def nbytes(self) -> int:
+        return self.names.nbytes + len(self.prepared)
+
+
+def choose_genes(dataset: Dataset, query: pb.Query, layer_name: str | None, work: Work) -> GeneChoice:
+    """It is shared by all queries with one layer and one list of genes."""
+    limits.within("the number of genes", len(query.genes), limits.GENES)
+    if layer_name is None and (query.layers or query.genes):
+        raise Error("layers= and genes= follow the gene axis of layer, which is None; give a layer")
+    layer = None if layer_name is None else dataset.layer(layer_name)
+
+    def build() -> GeneChoice:
+        names, warnings = pa.array([], pa.large_string()), list[str]()
+        with BUILDS.turn("matching the genes", _BYTES_A_GENE * len(query.genes), work):
+            if layer is not None:
+                names = _asked(query, work) if query.genes else layer.axis.names
+                warnings += [] if names.equals(layer.axis.names) else _check(layer, names, query.zero_unknown_genes)
+            # Serialised messages that are put end to end read as one.
+            pieces = [pb.Prepared(genes=names[slab].to_pylist()).SerializeToString() for slab in work.slabs(len(names))]
+            pieces.append(_measured(dataset, layer, names, work).SerializeToString())
+            return GeneChoice(names, text_digest(names), b"".join(pieces), warnings)
+
+    asked = (pb.Query(genes=query.genes[slab]).SerializeToString() for slab in slabs(len(query.genes)))
+    return dataset.results.get(
+        ("genes", layer_name, digest(*map(digest, asked)), query.zero_unknown_genes), build, work
+    )
+
+
+def _asked(query: pb.Query, work: Work) -> pa.Array:
+    return pa.concat_arrays([pa.array(query.genes[slab], pa.large_string()) for slab in work.slabs(len(query.genes))])
+
+
+def _check(layer: JoinedLayer, asked: pa.Array, zero_unknown: bool) -> Iterator[str]:
+    """Raises, or yields warnings."""
+    if len(twice := _listed_twice(asked)):
+        raise Error(f"genes lists {_first_few(twice)} more than once; list each gene once")
+    own = layer.axis.names
+    is_unknown = places(asked, own) < 0
+    known = len(asked) - int(np.count_nonzero(is_unknown))
+    if known < len(asked) and (not zero_unknown or not known):
+        unknown = asked.filter(is_unknown)
+        hint = nearest(unknown[0].as_py(), own.to_pylist())
+        hint = hint if hint.startswith("did") else f"its genes are named like {some(own[:3].to_pylist())}."
+        remedy = "Pass unknown_genes='zero' to keep them as zeros" if known else "Check gene_key"
+        raise Error(f"layer {layer.name!r} lacks {len(unknown):,} of the genes: {_first_few(unknown)}; {hint} {remedy}")
+    if known < _FEW_GENES * min(len(asked), len(own)):
+        yield (
+            f"layer {layer.name!r} has only {known:,} of the {len(asked):,} genes, and the rest are "
+            f"zero; its own are named like {some(own[:3].to_pylist())}, so check gene_key"
+        )
+
+
+def _listed_twice(names: pa.Array) -> pa.Array:
+    """By sorting, since a hash table of millions of names takes several times their size."""
+    order = pc.sort_indices(names)
+    found = []
+    for slab in slabs(len(names)):
+        ordered = names.take(order[slab.start : slab.stop + 1])
+        found.append(ordered[1:].filter(pc.equal(ordered[1:], ordered[:-1])))
+    return pa.concat_arrays(found).unique()
+
+
+def _first_few(names: pa.Array) -> str:
+    more = f" and {len(names) - _SHOWN:,} more" if len(names) > _SHOWN else ""
+    return some(names[:_SHOWN].to_pylist(), _SHOWN) + more
+
+
+def _measured(dataset: Dataset, layer: JoinedLayer | None, names: pa.Array, work: Work) -> pb.Prepared:
+    """Which genes each source has. Sources are in the order of `feed_source`'s labels."""
+    members = sorted(dataset.members, key=lambda member: member.id)
+    views = [None if layer is None else member.views.get(layer.name) for member in members]
+    marks = [view.genes.digest if view else "" for view in views]
+    numbers = {mark: number for number, mark in enumerate(dict.fromkeys(marks))}
+    size = len(numbers) * (len(names) // 8)
+    limits.within("the size of the table of genes that each source has", size, limits.MESSAGE_BYTES, "list fewer genes")
+    prepared = pb.Prepared(sources=[member.id for member in members], source_axis=[numbers[mark] for mark in marks])
+    if layer is None:
+        prepared.measured.append(b"")
+        return prepared
+    axis = layer.axis
+    columns = np.where(places(names, axis.names) >= 0, places(names, axis.stored), -1)
+    for mark in numbers:
+        work.check()
+        held = axis.held_by(axis.lists[mark]) if mark else np.zeros(len(axis.stored), np.bool_)
+        prepared.measured.append(np.packbits(np.append(held, False)[columns]).tobytes())
+    return prepared
