@@ -40,9 +40,8 @@ def pack(block: CsrRows | UnreadRows, n_columns: int, mapping: Array | None, wid
     rows, indptr, indices, data, descriptor, meter = _as_unread(block, dtype) if isinstance(block, CsrRows) else block
     (starts, stops, longest, entries), kind = _extents(indptr, rows), data.entries.dtype
     capacity = entries * (4 + kind.itemsize) + MAX_HEADER * len(rows)
-    offsets, out = np.empty(len(rows) + 1, np.int64), np.empty(capacity, np.uint8)
-    columns, room = _SAME if mapping is None else mapping, _room(longest, width, kind)
-    fault, size = _read_and_pack(descriptor, starts, stops, indices, data, n_columns, columns, room, offsets, out)
+    arguments = n_columns, _SAME if mapping is None else mapping, _room(longest, width, kind), capacity
+    offsets, out, fault, size = _read_and_pack(descriptor, starts, stops, indices, data, *arguments)
     meter.add(size)
     if fault == _BAD_INDEX:
         raise DataError(f"a gene index lies outside its {n_columns:,} genes; it is corrupt, so write it again")
@@ -175,13 +174,14 @@ def _extents(indptr: Array, rows: Array) -> tuple[Array, Array, int, int]:
 @kernel
 def _read_and_pack(
     descriptor: int, starts: Array, stops: Array, indices: ChunkLayout, data: ChunkLayout, n_columns: int,
-    mapping: Array, room: Room, offsets: Array, out: Array,
-) -> tuple[int, int]:  # fmt: skip
-    """Gives a fault or 0, and the bytes taken from the file."""
-    longest = len(room[0])
+    mapping: Array, room: Room, capacity: int,
+) -> tuple[Array, Array, int, int]:  # fmt: skip
+    """Gives the records' offsets and data, a fault or 0, and the bytes taken from the file."""
+    # NumPy would make system calls for so large an array, with the GIL held.
+    offsets, out, longest = np.empty(len(starts) + 1, np.int64), np.empty(capacity, np.uint8), len(room[0])
     index_reader, data_reader = open_reader(indices, descriptor, longest), open_reader(data, descriptor, longest)
     fault = _pack(starts, stops, index_reader, data_reader, n_columns, mapping, room, offsets, out)
-    return fault, close_reader(index_reader, indices) + close_reader(data_reader, data)
+    return offsets, out, fault, close_reader(index_reader, indices) + close_reader(data_reader, data)
 
 
 @kernel
