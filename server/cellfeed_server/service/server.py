@@ -26,6 +26,7 @@ from cellfeed_server.service.housekeeping import Housekeeper
 from cellfeed_server.service.metrics import serve_metrics
 from cellfeed_server.service.servicer import Service, TokenCheck
 from cellfeed_server.service.threads import THREADS
+from cellfeed_server.sources.tiledb.tiled import allow_reads
 from cellfeed_server.store.disk import Disk
 from cellfeed_server.store.store import Store
 
@@ -58,6 +59,7 @@ class _Server:
             size = host.default_cache_size(settings.cache_dir) if settings.cache_size is None else settings.cache_size
             disk = Disk(settings.cache_dir, int(size))
         self._service = Service(Store(int(settings.memory or host.default_memory()), disk, settings.threads), tokens)
+        allow_reads(self._service.store.threads, self._service.store.budget.limit)
         self._housekeeper = Housekeeper(self._service)
 
     async def serve(self) -> None:

@@ -5,6 +5,7 @@ import pytest
 
 from cellfeed_server.config.options import SourceSpec
 from cellfeed_server.dataset.members import open_member
+from cellfeed_server.sources.tiledb import tiled
 from tests.server.sources.writers import write
 from tests.support import make_cells
 
@@ -91,3 +92,10 @@ def test_rows_between_the_writes_to_an_array_are_told(tmp_path, sparse):
     assert "30 cells (rows '30-59')" in told(uri)["layer", "X"]
     fill(30, 60)
     assert not told(uri)
+
+
+@pytest.mark.parametrize(("threads", "gibibytes", "reads"), [(3, 1, 4), (64, 24, 12), (9, 500, 9)])
+def test_reads_at_a_time_grow_with_threads_and_memory(monkeypatch, threads, gibibytes, reads):
+    monkeypatch.setattr(tiled, "_reads", None)
+    tiled.allow_reads(threads, gibibytes << 30)
+    assert sum(tiled._reads.acquire(blocking=False) for _ in range(100)) == reads

@@ -21,10 +21,18 @@ Handle = TypeVar("Handle")
 Result = TypeVar("Result")
 
 # TileDB's own budgets are gibibytes a read, and none of them is shared between reads.
-_READS = threading.BoundedSemaphore(4)
-_BUDGETS = {"soma.init_buffer_bytes": str(32 << 20), "sm.mem.total_budget": str(2 << 30)}
+_READ_BYTES = 2 << 30
+_FEWEST_READS = 4
+_reads = threading.BoundedSemaphore(_FEWEST_READS)
+_BUDGETS = {"soma.init_buffer_bytes": str(32 << 20), "sm.mem.total_budget": str(_READ_BYTES)}
 _MERGED_ROWS = 4096
 _STAMPED = re.compile(r"__(\d+)_(\d+)_")
+
+
+def allow_reads(threads: int, memory: int) -> None:
+    """Lets this process read from TileDB on each of its threads, as far as it has a read's memory for each."""
+    global _reads
+    _reads = threading.BoundedSemaphore(max(_FEWEST_READS, min(threads, memory // _READ_BYTES)))
 
 
 def context_config(uri: str, options: SourceOptions) -> dict[str, str]:
@@ -83,7 +91,7 @@ class Snapshot(Generic[Handle]):
             raise changed("was deleted or replaced")
 
     def read(self, action: Callable[[Handle], Result]) -> Result:
-        with _READS, passing_faults():
+        with _reads, passing_faults():
             try:
                 with passing_faults():
                     return action(self.handle)
