@@ -1,5 +1,6 @@
 """A source as a member of a dataset: checked, with its options applied, its genes named and its rows sampled."""
 
+import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,6 +16,7 @@ from cellfeed_server.dataset.features import Genes, apply_options, unused_option
 from cellfeed_server.dataset.rewrites import Sighting, Watch, cached_version
 from cellfeed_server.dataset.survey import FEWEST_RUNS, MOST_RUNS, Sample, survey_digests, take_survey
 from cellfeed_server.dataset.text import as_text
+from cellfeed_server.dataset.unreadable import leave_out_corrupt, leave_out_huge_chunks
 from cellfeed_server.naming import naming
 from cellfeed_server.sources.base import Layer, LocalFiles, Matrix, Source, SourceTable, Values
 from cellfeed_server.sources.discovery.discover import opening
@@ -102,14 +104,24 @@ def _cache_file(spec: SourceSpec, n_cells: int, version: str, *content: str) -> 
     return file_name(_place(spec), version, repr((n_cells, *options, content)))
 
 
-def open_member(spec: SourceSpec, source_id: str, runs: int, disk: Disk | None, known: dict[str, Genes]) -> Member:
+def open_member(
+    spec: SourceSpec, source_id: str, runs: int, disk: Disk | None, known: dict[str, Genes], budget: float = math.inf
+) -> Member:
     """`runs` is the number of places sampled; `known` gathers the gene lists seen so far."""
     with naming(spec.path):
         file = PinnedFile(spec.path) if not is_s3(spec.path) and os.path.isfile(spec.path) else None
         with opening(spec) as source:
             layers, genes = apply_options(source, spec, known)
             files = file or source.files
-            seen, found = _sighting_and_survey(spec, source, files, layers, runs, disk)
+            leave_out_huge_chunks(source, layers, budget)
+            try:
+                seen, found = _sighting_and_survey(spec, source, files, layers, runs, disk)
+            except Unavailable:
+                raise
+            except Exception:
+                if not leave_out_corrupt(source, layers, runs):
+                    raise
+                seen, found = _sighting_and_survey(spec, source, files, layers, runs, disk)
     source.meter.total = 0
     views = {
         name: View(matrix, var, genes[var], Sample(*found["layers"][name], *found["ranges"][name]))
@@ -117,7 +129,7 @@ def open_member(spec: SourceSpec, source_id: str, runs: int, disk: Disk | None, 
     }
     rows_digest = _rows_digest(views, found["names"])
     version = source.version if files is None else digest(seen.bytes_digest, rows_digest)
-    watch = None if files is None else Watch(files, seen, rows_digest, partial(_resample, spec, runs))
+    watch = None if files is None else Watch(files, seen, rows_digest, partial(_resample, spec, runs, budget))
     return Member(source_id, spec, source, views, found["names"], seen.version, version, watch)
 
 
@@ -125,8 +137,8 @@ def _rows_digest(views: dict[str, View], names_digest: str) -> str:
     return digest(names_digest, *(name + view.genes.digest + view.sample.digest for name, view in views.items()))
 
 
-def _resample(spec: SourceSpec, runs: int) -> str:
-    fresh = open_member(spec, spec.path, runs, None, {})
+def _resample(spec: SourceSpec, runs: int, budget: float) -> str:
+    fresh = open_member(spec, spec.path, runs, None, {}, budget)
     return _rows_digest(fresh.views, fresh.names_digest)
 
 

@@ -35,10 +35,13 @@ def open_members(specs: list[SourceSpec], ids: list[str], store: Store) -> Gener
         disk.recount()
     known: dict[str, Genes] = {}
     with ExitStack() as stack:
-        helpers = [iter(()), *(_helper(stack, (jobs[first::count], runs, disk)) for first in range(1, count))]
+        helpers = [
+            iter(()),
+            *(_helper(stack, (jobs[first::count], runs, disk, store.budget.limit)) for first in range(1, count)),
+        ]
         for number, job in enumerate(jobs):
             try:
-                member = next(helpers[number % count], None) or open_member(*job, runs, disk, known)
+                member = next(helpers[number % count], None) or open_member(*job, runs, disk, known, store.budget.limit)
             except Error as error:
                 yield error
                 continue
@@ -70,13 +73,13 @@ def _helper(stack: ExitStack, task: object) -> Iterator[Member | None]:
 
 
 def _help() -> None:
-    jobs, runs, disk = pickle.load(sys.stdin.buffer)
+    jobs, runs, disk, budget = pickle.load(sys.stdin.buffer)
     writer = pickle.Pickler(sys.stdout.buffer)  # It remembers what it has sent, so a gene list is sent once.
     known: dict[str, Genes] = {}
     for spec, source_id in jobs:
         member = None
         with suppress(Error, OSError):
-            member = open_member(spec, source_id, runs, disk, known) if is_hdf5(spec.path) else None
+            member = open_member(spec, source_id, runs, disk, known, budget) if is_hdf5(spec.path) else None
         writer.dump(member)
         sys.stdout.buffer.flush()
 

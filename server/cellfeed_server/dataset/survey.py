@@ -23,17 +23,24 @@ class Sample(NamedTuple):
     most: float = 0.0
 
 
+def _sample_starts(n: int, runs: int) -> Array:
+    return np.unique(np.linspace(0, max(n - _SAMPLE_RUN, 0), runs).astype(np.int64)) if n else np.empty(0, np.int64)
+
+
+def sample_rows(n: int, runs: int) -> Array:
+    return np.unique(_sample_starts(n, runs)[:, None] + np.arange(min(_SAMPLE_RUN, n)))
+
+
 def take_survey(source: Source, layers: dict[str, Layer], runs: int) -> dict[str, Any]:
     """Samples for the fingerprint and for size estimates. What is hashed does not depend on how it is stored."""
     n = source.obs.length
-    starts = np.unique(np.linspace(0, max(n - _SAMPLE_RUN, 0), runs).astype(np.int64)) if n else np.empty(0, np.int64)
-    rows = np.unique(starts[:, None] + np.arange(min(_SAMPLE_RUN, n)))
+    starts, rows = _sample_starts(n, runs), sample_rows(n, runs)
     names = [text_digest(source.obs.read(None, start, min(start + _SAMPLE_RUN, n)).array) for start in starts.tolist()]
     if n and not layers:
         # Without a matrix, the columns are the data.
         names += [text_digest(source.obs.read(name, n // 2, min(n // 2 + 64, n)).array) for name in source.obs.columns]
         names += [digest(array.take(rows)) for array in source.obsm.values()]
-    samples = {matrix: _sample(matrix, rows) for matrix in {layer.matrix for layer in layers.values()}}
+    samples = {matrix: sample_matrix(matrix, rows) for matrix in {layer.matrix for layer in layers.values()}}
     # The first release reads this record too, and takes four values for each layer.
     return {
         "names": digest(*names),
@@ -46,7 +53,7 @@ def survey_digests(survey: dict[str, Any]) -> list[str]:
     return [survey["names"], *(Sample(*sample).digest for sample in survey["layers"].values())]
 
 
-def _sample(matrix: Matrix, rows: Array) -> Sample:
+def sample_matrix(matrix: Matrix, rows: Array) -> Sample:
     if not len(rows) or not matrix.shape[1]:
         return Sample("", 0.0, 0.0, None)
     block, width = matrix.sample(rows), matrix.shape[1]
