@@ -2,12 +2,12 @@
 
 import ctypes
 import gc
-import os
 import platform
 import shutil
 from contextlib import suppress
 from pathlib import Path
 
+from cellfeed_server import host_memory
 from cellfeed_server.store.store import CORES
 
 _LIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
@@ -17,15 +17,7 @@ _CORES_A_HEAP = 2  # Threads queue at a single heap, and each further one keeps 
 
 def default_memory() -> int:
     """Half of what the machine, or the tightest control group above this process, allows."""
-    allowed = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
-    with suppress(OSError):
-        for line in Path("/proc/self/cgroup").read_text().splitlines():
-            _, controllers, path = line.split(":", 2)
-            root, name = ("memory", "memory.limit_in_bytes") if "memory" in controllers else ("", "memory.max")
-            for group in (Path(path), *Path(path).parents):
-                with suppress(OSError, ValueError):
-                    allowed.append(int(Path(f"/sys/fs/cgroup/{root}/{group}/{name}").read_text()))
-    return min(allowed) // 2
+    return host_memory.limit() // 2
 
 
 def default_cache_size(folder: str) -> int:
