@@ -9,7 +9,9 @@ from pathlib import Path
 
 from benchmarks import chart
 
-SUITES = ("peers", "variants", "sampling", "scale", "soma", "load", "limits", "chunks", "network", "release")
+SUITES = (
+    "peers", "variants", "sampling", "scale", "queries", "soma", "load", "limits", "chunks", "network", "release",
+)  # fmt: skip
 RESULTS = Path(__file__).with_name("results.json")
 
 if unknown := set(sys.argv[1:]) - set(SUITES):
