@@ -117,8 +117,12 @@ class Encoder:
 
         It must be empty with `zstd`.
         """
+        batch = pa.RecordBatch.from_arrays(columns, schema=self._schema)
+        if not unfilled and not self.zstd:
+            # The writer takes the GIL again for each piece, and under load each time means a wait.
+            return Encoded([self._head, batch.serialize(), _END_OF_STREAM], unfilled)
         self._written[:] = [self._head]
-        self._writer.write_batch(pa.RecordBatch.from_arrays(columns, schema=self._schema))
+        self._writer.write_batch(batch)
         pieces = [*self._written, _END_OF_STREAM]
         self._written.clear()
         return Encoded(pieces, unfilled)

@@ -11,7 +11,7 @@ from cellfeed_proto.native import Array
 from cellfeed_server.query.resolved import Resolved
 from cellfeed_server.service.window import Window
 
-_LARGE = 64 << 10  # Records of this many bytes in all are copied straight into the message.
+_LARGE = 512 << 10  # Records of this many bytes in all are copied straight into the message.
 
 
 class Cut(NamedTuple):
