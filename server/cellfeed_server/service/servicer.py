@@ -3,6 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Callable, Generator, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -85,7 +86,7 @@ class Service:
         self.datasets: dict[str, Dataset] = {}
         self.closed: str | None = "the server is starting"
         self.errors = 0
-        self._epochs = EpochCheck()
+        self._epochs, self._reports = EpochCheck(), ThreadPoolExecutor(1, "report")
 
     def handler(self) -> Any:
         methods = pb.DESCRIPTOR.services_by_name["Feed"].methods
@@ -105,6 +106,9 @@ class Service:
 
         if method.server_streaming:
             return grpc.unary_stream_rpc_method_handler(streaming)
+        if method.name == "Report":
+            # Every stream reports each second. Starting a thread for each would hold up gRPC's one polling thread.
+            unary.experimental_thread_pool = self._reports  # type: ignore[attr-defined]
         return grpc.unary_unary_rpc_method_handler(unary)
 
     @contextmanager
