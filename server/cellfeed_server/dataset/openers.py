@@ -3,13 +3,15 @@
 A helper is only a shortcut: whatever it does not hand back is opened here, and so fails here with the usual error.
 """
 
+import multiprocessing
 import os
-import pickle
-import subprocess
-import sys
-import tempfile
-from collections.abc import Generator, Iterator
+import signal
+import threading
+from collections.abc import Callable, Generator
+from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
 from contextlib import ExitStack, suppress
+from functools import partial
 
 from cellfeed_proto.errors import Error
 from cellfeed_server.config.options import SourceSpec
@@ -20,69 +22,74 @@ from cellfeed_server.sources.hdf5.file import is_hdf5
 from cellfeed_server.store.store import CORES, Store
 
 FILES_A_PROCESS = 200  # Fewer are opened before a helper has started.
+_FILES_A_TASK = 50  # Each task sends its gene lists back once.
 _MOST_PROCESSES = 8
 _BUDGET_A_HELPER = 1 << 30  # Helpers are outside the budget, so a small one is taken as a sign of a small machine.
+
+Job = tuple[SourceSpec, str]
 
 
 def open_members(specs: list[SourceSpec], ids: list[str], store: Store) -> Generator[Member | Error, None, None]:
     """In order. Close the iterator to end the helpers."""
     # Fewer samples from each of many sources keep start-up short.
     runs = min(max(32 // max(len(specs), 1), FEWEST_RUNS), MOST_RUNS)
-    jobs, disk, affordable = list(zip(specs, ids, strict=True)), store.disk, 1 + store.budget.limit // _BUDGET_A_HELPER
-    count = min(CORES, store.threads, affordable, _MOST_PROCESSES, len(specs) // FILES_A_PROCESS)
-    count = count if count > 1 and all(os.path.isfile(spec.path) for spec in specs) else 1
-    if disk is not None:
-        disk.recount()
-    known: dict[str, Genes] = {}
+    open_one = partial(open_member, runs=runs, disk=store.disk, budget=store.budget.limit)
+    if store.disk is not None:
+        store.disk.recount()
+    jobs, known = list(zip(specs, ids, strict=True)), dict[str, Genes]()
+    tasks = [jobs[start : start + _FILES_A_TASK] for start in range(0, len(jobs), _FILES_A_TASK)]
     with ExitStack() as stack:
-        helpers = [
-            iter(()),
-            *(_helper(stack, (jobs[first::count], runs, disk, store.budget.limit)) for first in range(1, count)),
-        ]
-        for number, job in enumerate(jobs):
-            try:
-                member = next(helpers[number % count], None) or open_member(*job, runs, disk, known, store.budget.limit)
-            except Error as error:
-                yield error
-                continue
-            for name, view in member.views.items():
-                member.views[name] = view._replace(genes=known.setdefault(view.genes.digest, view.genes))
-            yield member
+        shared = _share_out(tasks, _count_processes(specs, store), open_one, stack)
+        for number, task in enumerate(tasks):
+            helped = shared.pop(number, None)
+            ready = helped.result() if helped is not None and helped.exception() is None else {}
+            for place, (spec, source_id) in enumerate(task):
+                try:
+                    member = ready.get(place) or open_one(spec, source_id, known=known)
+                except Error as error:
+                    yield error
+                    continue
+                for name, view in member.views.items():
+                    member.views[name] = view._replace(genes=known.setdefault(view.genes.digest, view.genes))
+                yield member
 
 
-def _helper(stack: ExitStack, task: object) -> Iterator[Member | None]:
-    try:
-        with tempfile.TemporaryFile() as file:
-            pickle.dump(task, file)
-            file.seek(0)
-            command = [sys.executable, "-P", "-m", __name__]
-            process = subprocess.Popen(command, stdin=file, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
-    except OSError:
-        return iter(())
-    stack.enter_context(process)
-    stack.callback(process.kill)
-
-    def members() -> Iterator[Member | None]:
-        assert process.stdout is not None
-        reader = pickle.Unpickler(process.stdout)
-        with suppress(Exception):
-            while True:
-                yield reader.load()
-
-    return members()
+def _count_processes(specs: list[SourceSpec], store: Store) -> int:
+    """This one included."""
+    affordable = 1 + store.budget.limit // _BUDGET_A_HELPER
+    count = min(CORES, store.threads, affordable, _MOST_PROCESSES, len(specs) // FILES_A_PROCESS)
+    return count if count > 1 and all(os.path.isfile(spec.path) for spec in specs) else 1
 
 
-def _help() -> None:
-    jobs, runs, disk, budget = pickle.load(sys.stdin.buffer)
-    writer = pickle.Pickler(sys.stdout.buffer)  # It remembers what it has sent, so a gene list is sent once.
-    known: dict[str, Genes] = {}
-    for spec, source_id in jobs:
-        member = None
+def _share_out(
+    tasks: list[list[Job]], processes: int, open_one: Callable[..., Member], stack: ExitStack
+) -> dict[int, Future[dict[int, Member]]]:
+    """By task number. This process keeps its own turns, and all of them if no pool can be started."""
+    if processes > 1:
+        with suppress(OSError, BrokenProcessPool):
+            pool = ProcessPoolExecutor(processes - 1, multiprocessing.get_context("spawn"), _follow_the_server)
+            stack.callback(pool.shutdown, wait=False, cancel_futures=True)
+            return {n: pool.submit(_open_files, open_one, task) for n, task in enumerate(tasks) if n % processes}
+    return {}
+
+
+def _follow_the_server() -> None:
+    """A pool's process would otherwise wait for work for good, once the server has been killed."""
+
+    def exit_after_it() -> None:
+        server = multiprocessing.parent_process()
+        assert server is not None
+        server.join()
+        os._exit(1)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=exit_after_it, daemon=True).start()
+
+
+def _open_files(open_one: Callable[..., Member], jobs: list[Job]) -> dict[int, Member]:
+    members, known = {}, dict[str, Genes]()
+    for place, (spec, source_id) in enumerate(jobs):
         with suppress(Error, OSError):
-            member = open_member(spec, source_id, runs, disk, known, budget) if is_hdf5(spec.path) else None
-        writer.dump(member)
-        sys.stdout.buffer.flush()
-
-
-if __name__ == "__main__":
-    _help()
+            if is_hdf5(spec.path):
+                members[place] = open_one(spec, source_id, known=known)
+    return members

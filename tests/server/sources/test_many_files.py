@@ -1,12 +1,14 @@
 from contextlib import closing
+from pathlib import Path
 
 import anndata
 import pytest
 
 import cellfeed
 from cellfeed_server.config.options import SourceSpec
+from cellfeed_server.dataset import members as members_module
 from cellfeed_server.dataset import openers
-from cellfeed_server.dataset.members import open_member
+from cellfeed_server.sources.discovery.discover import opening
 from cellfeed_server.store.store import Store
 from tests.support import Server, assert_rows, labels, make_cells, whole
 
@@ -41,7 +43,8 @@ def test_a_helper_takes_its_share_and_leaves_errors_to_the_server(files, tmp_pat
     paths, here = [*sorted(files[0].iterdir())[:11], tmp_path / "bad.h5ad"], []
     monkeypatch.setattr(openers, "FILES_A_PROCESS", 6)
     monkeypatch.setattr(openers, "CORES", 2)
-    monkeypatch.setattr(openers, "open_member", lambda *job: here.append(job[1]) or open_member(*job))
+    monkeypatch.setattr(openers, "_FILES_A_TASK", 1)
+    monkeypatch.setattr(members_module, "opening", lambda spec: here.append(Path(spec.path).stem) or opening(spec))
     with closing(Store(2 << 30)) as store:
         specs = [SourceSpec(path=str(path)) for path in paths]
         *members, error = openers.open_members(specs, [path.stem for path in paths], store)
