@@ -3,6 +3,7 @@
 import shutil
 import time
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import anndata
@@ -10,18 +11,20 @@ import numpy as np
 
 import cellfeed
 from benchmarks import data
-from benchmarks.harness import WORK, Figures, alternate, finish, once, ratio, start
+from benchmarks.harness import WORK, Figures, alternate, finish, into_page_cache, once, ratio, start
 from benchmarks.trials import memory_mb
 from benchmarks.trials.trainers import marks
 
 CROWD = [list(range(first, first + 4)) for first in range(0, 16, 4)]  # The seeds of each process's jobs.
+CROWD_CACHE = WORK / "crowd-cache"
 
 
-def together(address: str, groups: list[list[int]], **settings: Any) -> Figures:
+def together(address: str, groups: list[list[int]], cache: Path | None = None, **settings: Any) -> Figures:
     """A process for each group of seeds, all started at one moment."""
     processes = [start("trainers", address=address, seeds=seeds, **settings) for seeds in groups]
     for process in processes:
         process.stdout.readline()
+    into_page_cache(*filter(None, [cache]))
     started = time.time()
     for process in processes:
         print(file=process.stdin, flush=True)
@@ -33,14 +36,14 @@ def together(address: str, groups: list[list[int]], **settings: Any) -> Figures:
 
 def crowd_server() -> Any:
     """Its budget is a tenth of the packed data, and the rest is in its disk cache."""
-    return cellfeed.local(data.plain(), memory=data.packed_bytes() // 10, cache_dir=WORK / "crowd-cache")
+    return cellfeed.local(data.plain(), memory=data.packed_bytes() // 10, cache_dir=CROWD_CACHE)
 
 
 def checked_crowd() -> Figures:
     """16 jobs of 4 ranks, from an empty disk cache. Every row is checked."""
     expected, files = WORK / "marks.npy", sorted(data.plain().iterdir())
     once("marks", lambda: np.save(expected, np.concatenate([marks(anndata.read_h5ad(path).X) for path in files])))
-    shutil.rmtree(WORK / "crowd-cache", ignore_errors=True)
+    shutil.rmtree(CROWD_CACHE, ignore_errors=True)
     with crowd_server() as server:
         idle = memory_mb(server.pid, "VmRSS")
         figures = together(server.address, CROWD, ranks=4, epochs=1, expected=expected)
@@ -58,8 +61,8 @@ def run() -> Figures:
         )
     checked = alternate({"64 streams, checked": checked_crowd}, 1)
     with crowd_server() as server:
-        crowd = partial(together, server.address, CROWD, ranks=4, epochs=1)
-        one = partial(together, server.address, [[0]], ranks=1, epochs=4)
+        crowd = partial(together, server.address, CROWD, CROWD_CACHE, ranks=4, epochs=1)
+        one = partial(together, server.address, [[0]], CROWD_CACHE, ranks=1, epochs=4)
         from_disk = alternate({"one": one, "64": crowd}, 3)
     return {
         "warm": warm,

@@ -18,7 +18,7 @@ import numpy as np
 
 _SHARED_PACKAGE = __name__.partition(".")[0]
 # A module with any of these words is kernel source. This module is too, so a change of key starts a new generation.
-_MARKS = (b"@kernel", b"numba.extending", b"llvmlite", b"ExternalFunction")
+_MARKS = (b"@kernel", b"@brief_kernel", b"numba.extending", b"llvmlite", b"ExternalFunction")
 
 
 def package_of(function: Any) -> str:

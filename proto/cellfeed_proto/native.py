@@ -22,6 +22,7 @@ __all__ = [
     "address",
     "as_element",
     "at",
+    "brief_kernel",
     "copy",
     "is_float32",
     "item_size",
@@ -39,6 +40,13 @@ Pointer: TypeAlias = Any
 def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
     """Compiles `function` at first use, and keeps the machine code on disk if any cache folder is writable."""
     dispatcher = numba.njit(function, nogil=True, error_model="numpy")
+    kernel_cache.attach(dispatcher)
+    return dispatcher
+
+
+def brief_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A kernel of a few microseconds. It keeps the GIL, since getting that back from other threads takes longer."""
+    dispatcher = numba.njit(function, error_model="numpy")
     kernel_cache.attach(dispatcher)
     return dispatcher
 

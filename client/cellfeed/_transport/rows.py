@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from cellfeed_proto import frames
 from cellfeed_proto.errors import DataError
-from cellfeed_proto.native import Array, kernel
+from cellfeed_proto.native import Array, brief_kernel
 from cellfeed_proto.v1 import feed_pb2 as pb
 
 ADDRESS, SIZE, MISSING = "address:", "size:", "missing:"
@@ -103,7 +103,7 @@ def _within(values: Array, least: int, limit: int) -> Array:
     return values
 
 
-@kernel
+@brief_kernel
 def _all_within(values: Array, least: int, limit: int) -> bool:
     inside = True
     for value in values:

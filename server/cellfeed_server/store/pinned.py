@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from cellfeed_proto.native import Array, address, copy, kernel
+from cellfeed_proto.native import Array, address, brief_kernel, copy, kernel
 from cellfeed_proto.rowcodec.lanes import prefetch
 from cellfeed_server.store.disk import Disk
 from cellfeed_server.store.records import Records
@@ -55,7 +55,7 @@ class PinnedRows:
                 raise Damaged
 
 
-@kernel
+@brief_kernel
 def _fitting(sizes: Array, slots: Array, room: int) -> int:
     for i in range(len(slots)):
         room -= sizes[slots[i]]
@@ -64,7 +64,7 @@ def _fitting(sizes: Array, slots: Array, room: int) -> int:
     return len(slots)
 
 
-@kernel
+@brief_kernel
 def _lay_out(sizes: Array, slots: Array, offsets: Array) -> int:
     offsets[0] = 0
     for i in range(len(slots)):
@@ -86,11 +86,18 @@ def _copy_from_ram(addresses: Array, slots: Array, offsets: Array, target: int) 
     return absent
 
 
+@brief_kernel
 def _on_disk(
     addresses: Array, rows: Array, entries: Array, slots: Array, offsets: Array, target: int
 ) -> tuple[Array, Array, Array]:
     """The rows that are not in RAM, in ascending order, with their entries and where each goes."""
-    places = np.flatnonzero(addresses[slots] == 0)
-    places = places[np.argsort(rows[slots[places]])]
-    wanted = slots[places]
-    return rows[wanted], entries.take(wanted), target + offsets[places]
+    keys, count = np.empty(len(slots), np.int64), 0
+    for place in range(len(slots)):
+        keys[count] = rows[slots[place]] * len(slots) + place
+        count += not addresses[slots[place]]
+    keys[:count].sort()
+    found, their_entries, targets = np.empty(count, np.int64), np.empty(count, entries.dtype), np.empty(count, np.int64)
+    for i in range(count):
+        found[i], place = divmod(keys[i], len(slots))
+        their_entries[i], targets[i] = entries[slots[place]], target + offsets[place]
+    return found, their_entries, targets
