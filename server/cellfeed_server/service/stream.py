@@ -147,7 +147,8 @@ def _join_job(
     """Ranks share a job. So do the workers of a lone trainer; a request with no trainer shares with nobody."""
     trainer, base = request.trainer, request.epoch * query.plan.length
     owner = trainer.instance if trainer.world_size == 1 else None
-    key = (*_job_name(query, trainer), request.part.SerializeToString(), owner) if trainer.world_size else None
+    # Reloads may bring an earlier version back, but with new tracks.
+    key = (*_job_name(query, trainer), id(query.dataset), request.part.SerializeToString(), owner)
 
     def following(position: int) -> int | None:
         found = due.first(position - base)
@@ -164,4 +165,4 @@ def _join_job(
         start = following(base + request.skip_before) or base
         return StreamMeter(query.dataset, token, WindowIterator(job.windows, trainer.rank, start, following))
 
-    return activity.streaming(key, new_job, new_stream)
+    return activity.streaming(key if trainer.world_size else None, new_job, new_stream)
