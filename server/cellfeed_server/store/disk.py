@@ -55,6 +55,7 @@ class Disk:
         self._versions: set[str] = set()
         self._paused_until = self._swept_at = self._touched_at = -float("inf")
         self._files: weakref.WeakKeyDictionary[Track, Files] = weakref.WeakKeyDictionary()
+        self._files_lock = threading.Lock()
         with self._tolerant():
             os.makedirs(self.folder, mode=0o700, exist_ok=True)
             self._sweep(lambda name, status, used: used > limit)
@@ -149,7 +150,7 @@ class Disk:
         with self._tolerant():
             if self.limit - self.used < wanted and time.monotonic() - self._swept_at > 5:
                 self._swept_at, recent = time.monotonic(), time.time() - _IN_USE_SECONDS
-                busy = {segment.file for track in list(self._files) if track.users for segment in track.segments}
+                busy = self._files_in_use()
 
                 def unused(name: str, status: os.stat_result, used: int) -> bool:
                     idle = name not in busy and status.st_mtime < recent
@@ -159,14 +160,20 @@ class Disk:
             return self.limit - self.used
         return 0
 
+    def _files_in_use(self) -> set[str]:
+        with self._files_lock:
+            tracks = [track for track in self._files if track.users]
+        return {segment.file for track in tracks for segment in track.segments if segment.file}
+
     def files(self, track: Track) -> Files:
         if track not in self._files:
             names = [segment.file for segment in track.segments]
-            self._files[track] = Files.of(self.folder, names, track.segment_starts)
+            with self._files_lock:
+                self._files[track] = Files.of(self.folder, names, track.segment_starts)
         if time.monotonic() - self._touched_at > _IN_USE_SECONDS / 3:
             # Other servers judge from its time whether a file is in use.
             self._touched_at = time.monotonic()
-            for name in {s.file for other in list(self._files) if other.users for s in other.segments if s.file}:
+            for name in self._files_in_use():
                 with suppress(OSError):
                     os.utime(os.path.join(self.folder, name))
         return self._files[track]
