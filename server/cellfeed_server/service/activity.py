@@ -178,11 +178,13 @@ class Activity:
             return traffic, streams
 
     def tick(self) -> None:
-        """Once a second: forgets idle jobs, and takes back the windows of stalled streams if memory is short."""
-        now, short = time.monotonic(), self._budget.short
+        """Once a second: forgets idle jobs, and takes back windows that others need the memory of."""
+        now, short, starved = time.monotonic(), self._budget.short, self._budget.frames_wait_for_evicted_pages
         with self._lock:
             for key, job in list(self._jobs.items()):
                 job.history.append((now, job.traffic()))
+                if starved:
+                    job.windows.free_evicted_pages()
                 for stream in (stream for stream in job.streams if short and stream.stalled):
                     stream.windows.release()
                     job.windows.stop_waiting()

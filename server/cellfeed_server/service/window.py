@@ -55,5 +55,10 @@ class Window:
         return any(rows.own_bytes for rows in self.pinned.values())
 
     @property
+    def worth_reloading(self) -> bool:
+        """Whether it keeps more bytes of evicted pages in memory than loading it again would read."""
+        return sum(rows.evicted_bytes() - rows.own_bytes for rows in self.pinned.values()) > 0
+
+    @property
     def tally(self) -> Tally:
         return next((rows.tally for rows in self.pinned.values()), Tally())

@@ -5,6 +5,7 @@ What is shared is only a cache: any window can be loaded again, and nothing here
 
 import threading
 import time
+import traceback
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
@@ -70,6 +71,15 @@ class SharedWindows:
         with self.changed:
             self._patient = False
             self.drop_unneeded()
+
+    def free_evicted_pages(self) -> None:
+        """Windows that hold such pages are let go, and loaded again without them."""
+        with self.changed:
+            for load in list(self._loads):
+                if (window := load.window) is not None and window.worth_reloading:
+                    self.discard(load)
+                    for reader in [reader for reader in self._readers if reader.has_taken(load)]:
+                        reader.release()
 
     def positions(self) -> list[int]:
         """Where each stream stands, and each rank that has none."""
@@ -139,6 +149,9 @@ class SharedWindows:
                 window = Window(self._query, self._part, bounds, stop, trust, bounds.stop - bounds.start <= least_rows)
             except NoRoom:
                 continue
+            except Exception as error:
+                traceback.clear_frames(error.__traceback__)  # They hold the window's room, in a cycle with the error.
+                raise
             with self.changed:
                 self._halvings = halvings
                 self.tally.add(window.tally)
@@ -162,6 +175,9 @@ class WindowIterator:
     @property
     def is_reading_ahead(self) -> bool:
         return any(not load.future.done() for load in self._taken[1:])
+
+    def has_taken(self, load: _Load) -> bool:
+        return load in self._taken
 
     def window_at(self, position: int, least_rows: int) -> Window | None:
         """Positions ascend. None means that it is not ready after a heartbeat's wait: ask again."""

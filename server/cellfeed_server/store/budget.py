@@ -11,6 +11,7 @@ from cellfeed_server.store import policy
 _SHORT_SECONDS = 2.0
 _CONTENDED_SECONDS = 10.0
 _PEAK_SECONDS = 60.0
+_STARVED_SHARE = 1 / 4  # Of what frames have. Lacking more than this slows them.
 
 
 class Use(Enum):
@@ -62,6 +63,18 @@ class Budget:
         return self.limit - self.cached - self.for_streams
 
     @property
+    def _owed_to_frames(self) -> int:
+        """How far the streams are below their shares. The cache makes way for all of it at once."""
+        shares = self._streams * policy.frame_room(self.limit, self._streams, 0) if self._streams else 0
+        return max(shares - self._used[Use.FRAMES], 0)
+
+    @property
+    def frames_wait_for_evicted_pages(self) -> bool:
+        """Small frames are slow to finish the windows that hold those pages, so waiting could last for good."""
+        lacking = min(self._used[Use.EVICTED], self._owed_to_frames - min(self.free, 0))
+        return lacking > _STARVED_SHARE * self._used[Use.FRAMES]
+
+    @property
     def short(self) -> bool:
         """Whether room was refused a moment ago, so that whoever can spare some should."""
         return time.monotonic() - self._refused_at < _SHORT_SECONDS
@@ -70,7 +83,8 @@ class Budget:
         """What the policy decides by. Jobs get equal room for their windows while memory is contended."""
         contended = time.monotonic() - self._refused_at < _CONTENDED_SECONDS
         most = policy.window_limit(self.limit, max(self._jobs, 1) if contended else 1)
-        return policy.Room(self.free, disk, most, self._used[Use.WINDOWS], max(self._peak - self.for_streams, 0))
+        free, lull = self.free - self._owed_to_frames, max(self._peak - self.for_streams, 0)
+        return policy.Room(free, disk, most, self._used[Use.WINDOWS], lull)
 
     def resize(self, grant: Grant, size: int) -> None:
         """Whether or not there is room."""
@@ -103,7 +117,8 @@ class Budget:
             if use is Use.INDEXES and size > policy.index_limit(self.limit, max(self._jobs, 1)) and not force:
                 raise NoRoom
             possible = force or size <= self.limit - self.for_streams
-            if size and not (possible and self.make_room(size)):
+            # An index need not wait for evicted pages to be let go: it is small, and frames shrink meanwhile.
+            if size and not (possible and (self.make_room(size) or use is Use.INDEXES)):
                 self._refused_at = time.monotonic()
                 if not force:
                     raise NoRoom
@@ -140,7 +155,7 @@ class Budget:
         share = max(policy.frame_room(self.limit, self._streams, self._used[Use.FRAMES] - grant.size), least)
         if share != grant.size:
             with self.lock:
-                self.make_room(share - grant.size)
+                self.make_room(max(share - grant.size, self._owed_to_frames))
                 self.resize(grant, max(min(share, grant.size + self.free), least))
                 self._note_peak()
         return grant.size // policy.FRAME_COPIES

@@ -11,7 +11,7 @@ from cellfeed_proto.native import Array, kernel
 from cellfeed_server.store import policy
 from cellfeed_server.store.arena import Arena
 from cellfeed_server.store.budget import NoRoom, Use
-from cellfeed_server.store.cache import PageCache
+from cellfeed_server.store.cache import PageCache, PageTable
 from cellfeed_server.store.disk import Disk
 from cellfeed_server.store.disk_rows import ENTRY
 from cellfeed_server.store.page import Page, locate
@@ -55,10 +55,13 @@ class RowLoader:
         with self._budget.lock:
             self._table = cache.table(track)
             self._table.touch(self._numbers, len(rows))
-            self._take_cached_pages()
+            self._pages, self._addresses = self._table.pages[self._numbers], self._table.addresses[self._numbers]
 
-    def _take_cached_pages(self) -> None:
-        self._pages, self._addresses = self._table.pages[self._numbers], self._table.addresses[self._numbers]
+    def _take_new_pages(self) -> None:
+        """Those that others have loaded meanwhile. Any that they evicted are still held here."""
+        lacking = np.flatnonzero(self._addresses == 0)
+        self._pages[lacking] = self._table.pages[self._numbers[lacking]]
+        self._addresses[lacking] = self._table.addresses[self._numbers[lacking]]
 
     def _slots(self, marked_pages: Array) -> Array:
         """The slots of the rows in some pages, in ascending order of row."""
@@ -71,7 +74,7 @@ class RowLoader:
             self._on_disk = self._find_on_disk(self._addresses == 0)
             disk_room = self._disk_room()
             with self._budget.lock:
-                self._take_cached_pages()  # Others may have loaded or evicted some meanwhile.
+                self._take_new_pages()
                 unclaimed = (self._addresses == 0) & ~self._join_loads()
                 self._place(np.flatnonzero(unclaimed), disk_room, force)
         else:
@@ -173,6 +176,7 @@ class RowLoader:
             self._budget.resize(self._window_room, pinned.own_bytes)
             pinned.kept.append(self._window_room)
         pinned.kept.append(self._pages)
+        pinned.evicted_bytes = partial(_evicted_bytes, track, self._table, self._numbers, self._addresses)
         where = _in_pages(pinned.rows, self._page_of_slot, self._numbers, self._addresses, track.page_starts)
         locate(*where, pinned.addresses, pinned.sizes, pinned.totals)
         if pinned.entries is not None and for_disk.any():
@@ -183,6 +187,11 @@ class RowLoader:
             self._budget.make_room()  # Sizes were estimates until now.
             track.tally.add(pinned.tally)
         return pinned
+
+
+def _evicted_bytes(track: Track, table: PageTable, numbers: Array, addresses: Array) -> int:
+    """Of the pages that were at these addresses, and are no longer in the table. An address of 0 is no page."""
+    return int(track.page_bytes(numbers[(addresses != 0) & (addresses != table.addresses[numbers])]).sum())
 
 
 def _split(values: Array, *keys: Array) -> list[Array]:

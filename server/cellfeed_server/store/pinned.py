@@ -1,5 +1,7 @@
 """Rows that are ready to be copied out, wherever each one waits."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from cellfeed_proto.native import Array, address, brief_kernel, copy, kernel
@@ -23,6 +25,7 @@ class PinnedRows:
         self.totals = np.zeros(len(rows) if with_totals else 0)  # Of the rows in RAM.
         self.entries: Array | None = None  # Of the rows on disk, if there are any.
         self.kept: list[object] = []  # The pages that the addresses point into, and their room.
+        self.evicted_bytes: Callable[[], int] = int  # Of its pages that have left the cache since.
         self.own_bytes = 0  # Of rows that neither cache holds, and that would have to be read again.
         self.tally = Tally()
 

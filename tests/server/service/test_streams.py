@@ -20,8 +20,8 @@ MOST_STREAMS = 1_024
 SMALL_BUFFERS = [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 1024)]
 
 
-def open_stream(channel, start=0, size=10**6):
-    query = pb.Query(layer="X", order=pb.Order(sequential={}))
+def open_stream(channel, start=0, size=10**6, **order):
+    query = pb.Query(layer="X", order=pb.Order(**order or {"sequential": {}}))
     request = pb.StreamRequest(query=query, runs=[{"start": start, "size": size, "stride": size, "count": 1}])
     call = channel.unary_stream("/cellfeed.v1.Feed/Stream", response_deserializer=pb.StreamResponse.FromString)
     return call(request.SerializeToString())
@@ -52,6 +52,24 @@ def test_the_stated_number_of_streams_flow_and_one_more_is_refused_until_one_end
         calls[0].cancel()
         eventually(lambda: server.counters()["streams"] == MOST_STREAMS - 1)
         eventually(lambda: is_admitted(channel))
+
+
+def test_a_crowd_gets_its_frames_room_from_a_full_cache_that_its_own_windows_hold(tmp_path):
+    budget, crowd = 16 << 20, 24
+    make_cells(20_000, genes=3_000, density=0.25).write_h5ad(tmp_path / "a.h5ad")
+    with (
+        Server(tmp_path / "a.h5ad", memory=budget, cache_dir=tmp_path / "cache") as server,
+        grpc.insecure_channel(server.address, SMALL_BUFFERS) as channel,
+    ):
+        list(RemoteDataset(server.address, batch_size=512, layout="scipy"))
+        assert server.counters()["ram_cache_bytes"] > 0.7 * budget
+        calls = [open_stream(channel, shuffle={"block_size": 1, "window": 1 << 16}) for _ in range(crowd)]
+
+        def smallest_frame():
+            return min(len(next(response.frame for response in call if response.frame)) for call in calls)
+
+        # Frames may have half of the budget, and each is held twice.
+        eventually(lambda: smallest_frame() > 0.8 * budget / 2 / crowd / 2, seconds=10)
 
 
 def is_admitted(channel):
