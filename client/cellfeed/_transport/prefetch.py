@@ -8,6 +8,7 @@ from queue import Empty, SimpleQueue
 from typing import Any
 
 from cellfeed._transport import forks
+from cellfeed_proto.scheduling import schedule_as_batch
 
 _MOST_BYTES = 256 << 20
 _CHECK_SECONDS = 1.0
@@ -27,6 +28,7 @@ class Prefetch:
 
     def _run(self, items: Generator[tuple[Any, int], None, None]) -> None:
         count = size = 0
+        schedule_as_batch()
         try:
             with closing(items):
                 for entry in items:

@@ -14,12 +14,13 @@ from contextlib import ExitStack, suppress
 from functools import partial
 
 from cellfeed_proto.errors import Error
+from cellfeed_proto.scheduling import CORES
 from cellfeed_server.config.options import SourceSpec
 from cellfeed_server.dataset.features import Genes
 from cellfeed_server.dataset.members import Member, open_member
 from cellfeed_server.dataset.survey import FEWEST_RUNS, MOST_RUNS
 from cellfeed_server.sources.hdf5.file import is_hdf5
-from cellfeed_server.store.store import CORES, Store
+from cellfeed_server.store.store import Store
 
 FILES_A_PROCESS = 200  # Fewer are opened before a helper has started.
 _FILES_A_TASK = 50  # Each task sends its gene lists back once.

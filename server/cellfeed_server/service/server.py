@@ -19,6 +19,7 @@ from grpc_reflection.v1alpha import reflection
 from cellfeed_proto import limits
 from cellfeed_proto.channel import SERVER_OPTIONS, SERVICE
 from cellfeed_proto.errors import Error
+from cellfeed_proto.scheduling import schedule_as_batch
 from cellfeed_server.config.settings import Config, DatasetConfig
 from cellfeed_server.dataset.dataset import Dataset
 from cellfeed_server.service import access, host
@@ -39,6 +40,7 @@ _TICK_SECONDS = 1.0
 def run(load: Callable[[], Config], parent: int | None, progress: ProgressBar) -> None:
     """Serves until told to stop, or until process `parent` is no longer this one's parent."""
     host.tune_allocator()
+    schedule_as_batch()
     # Arrow's own allocator would keep a second store of freed memory, outside the one that is tuned and trimmed.
     pa.set_memory_pool(pa.system_memory_pool())
     gc.freeze()  # So that no later collection walks the libraries' objects while it holds the GIL.

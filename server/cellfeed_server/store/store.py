@@ -1,6 +1,5 @@
 """The two cache levels and the reading threads, as one thing that all streams share. Every call blocks."""
 
-import os
 import threading
 from collections.abc import Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
@@ -10,6 +9,7 @@ from functools import partial
 import numpy as np
 
 from cellfeed_proto.native import Array
+from cellfeed_proto.scheduling import CORES
 from cellfeed_server.store.arena import Arena
 from cellfeed_server.store.budget import NoRoom
 from cellfeed_server.store.cache import PageCache
@@ -19,7 +19,6 @@ from cellfeed_server.store.pinned import Damaged, PinnedRows
 from cellfeed_server.store.records import Records
 from cellfeed_server.store.track import Track
 
-CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 _MOST_THREADS = 64
 _SCAN_BYTES = 32 << 20
 _PIECE_BYTES = 1 << 20
