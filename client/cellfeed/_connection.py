@@ -18,6 +18,7 @@ class Connection:
 
     `tls` is True for the system's authorities, the path of an authority's PEM file, or a mapping with any of "ca",
     "cert", "key" and "server_name". A lost server is tried again for `retry_for` seconds. `prefetch` counts batches.
+    `threads` unpack and preprocess them; the default suits the cores that this rank has.
     """
 
     address: str | Sequence[str]
@@ -26,6 +27,7 @@ class Connection:
     tls: bool | str | os.PathLike[str] | Mapping[str, Any] | None = None
     retry_for: float = 60.0
     prefetch: int | None = None
+    threads: int | None = None
     compression: Literal["zstd"] | None = None
     proxy: bool = False
 
@@ -62,6 +64,7 @@ class Connection:
             tls=(tls or True) if isinstance(tls, dict) else None,
             retry_for=check.number("retry_for", self.retry_for, 0),
             prefetch=None if self.prefetch is None else check.whole("prefetch", self.prefetch, 0, 1 << 16),
+            threads=None if self.threads is None else check.whole("threads", self.threads, 1, 256),
         )
 
     def __str__(self) -> str:
