@@ -19,6 +19,7 @@ class Connection:
     `tls` is True for the system's authorities, the path of an authority's PEM file, or a mapping with any of "ca",
     "cert", "key" and "server_name". A lost server is tried again for `retry_for` seconds. `prefetch` counts batches.
     `threads` unpack and preprocess them; the default suits the cores that this rank has.
+    Frames from a server on this host come through shared memory, unless `shared_memory` is False.
     """
 
     address: str | Sequence[str]
@@ -30,6 +31,7 @@ class Connection:
     threads: int | None = None
     compression: Literal["zstd"] | None = None
     proxy: bool = False
+    shared_memory: bool = True
 
     def __post_init__(self) -> None:
         addresses = tuple(dict.fromkeys(check.texts("address", self.address)))
@@ -62,6 +64,7 @@ class Connection:
             self,
             address=addresses[0] if len(addresses) == 1 else addresses,
             tls=(tls or True) if isinstance(tls, dict) else None,
+            shared_memory=check.flag("shared_memory", self.shared_memory),
             retry_for=check.number("retry_for", self.retry_for, 0),
             prefetch=None if self.prefetch is None else check.whole("prefetch", self.prefetch, 0, 1 << 16),
             threads=None if self.threads is None else check.whole("threads", self.threads, 1, 256),

@@ -12,6 +12,7 @@ from cellfeed._transport.endpoints import endpoints
 from cellfeed._transport.retries import ClosedForFork, Retries, Unreachable
 from cellfeed._transport.rows import FrameReader, Rows, malformed
 from cellfeed._transport.rpc import Rpc
+from cellfeed._transport.shared_memory import RingReader, introduction
 from cellfeed._transport.stats import Stats
 from cellfeed_proto import frames
 from cellfeed_proto.errors import DataError
@@ -30,6 +31,7 @@ class _Part:
     def __init__(self, index: int, retries: Retries) -> None:
         self.index, self.retries = index, retries
         self.rpc: Rpc | None = None
+        self.ring: RingReader | None = None
         self.through = 0
         self.pieces: deque[Rows] = deque()
         self.times = (0.0, 0.0)
@@ -87,6 +89,8 @@ class Receiver:
         if len(self._parts) > 1:
             request.part.CopyFrom(pb.StreamRequest.Part(index=part.index, count=len(self._parts), by_row=self._by_row))
         endpoint = self._endpoints[(part.index + part.failovers) % len(self._endpoints)]
+        if self._connection.shared_memory and not (request.zstd or self._connection.proxy):
+            request.neighbour.CopyFrom(introduction(endpoint))
         part.rpc, part.times = Rpc(self._connection, endpoint, "Stream", request), (0.0, 0.0)
         if request.trainer.world_size:
             stats, about = self._stats, {"dataset": request.query.dataset, "instance": request.trainer.instance}
@@ -140,6 +144,13 @@ class Receiver:
             part.times = times
         if response.warning:
             self.warnings.append(response.warning)
+        if response.HasField("ring") and self._connection.shared_memory:
+            part.ring = RingReader.attach(response.ring)
+        if response.HasField("slot"):
+            if part.ring is None:
+                raise malformed("it lies in shared memory that this client does not have")
+            frame = part.ring.frame(response.slot, len(part.pieces))
+            stats.bytes, stats.shared_bytes = stats.bytes + len(frame), stats.shared_bytes + len(frame)
         if len(frame):
             rows = self._reader.read(frame)
             positions = rows.columns["position"]
@@ -150,9 +161,11 @@ class Receiver:
             part.through, part.retries.failures = response.through, 0
 
     def _close_rpc(self, part: _Part) -> None:
-        rpc, part.rpc = part.rpc, None
+        rpc, ring, part.rpc, part.ring = part.rpc, part.ring, None, None
         if rpc is not None:
             rpc.close()
+        if ring is not None:
+            ring.leave()
 
     def cancel(self) -> None:
         self._stop.set()
@@ -163,3 +176,4 @@ class Receiver:
     def close(self) -> None:
         for part in self._parts:
             self._close_rpc(part)
+            part.pieces.clear()

@@ -12,6 +12,7 @@ class Stats:
     def __init__(self) -> None:
         self.started = self.last = time.monotonic()
         self.batches = self.cells = self.bytes = self.reconnects = 0
+        self.shared_bytes = 0  # Those of `bytes` that came through shared memory.
         self.waiting = 0.0  # The trainer, for a batch.
         self.waiting_since: float | None = None
         self.receiving = self.unpacking = 0.0  # The prefetch thread.
@@ -28,7 +29,7 @@ class Stats:
         totals, mark = self._totals(time.monotonic()), self._mark
         if totals[0] - mark[0] > 5:
             self._mark = totals
-        return _limit(*(total - earlier for total, earlier in zip(totals, mark, strict=True)))
+        return self._limit(*(total - earlier for total, earlier in zip(totals, mark, strict=True)))
 
     def summary(self) -> dict[str, Any]:
         seconds = self.last - self.started
@@ -40,13 +41,20 @@ class Stats:
             "seconds": seconds,
             "wait_seconds": self.waiting,
             "cells_per_second": self.cells / seconds if seconds else 0.0,
-            "limit": _limit(*self._totals(self.last)),
+            "limit": self._limit(*self._totals(self.last)),
+            "transport": self._transport,
         }
 
+    @property
+    def _transport(self) -> str:
+        """The way that most bytes came."""
+        return "shared memory" if 2 * self.shared_bytes > self.bytes else "socket"
 
-def _limit(seconds: float, waiting: float, receiving: float, unpacking: float, storage: float, cpu: float) -> str:
-    if waiting <= _WAITING_SHARE * seconds or unpacking > receiving:
-        return "trainer"
-    if storage + cpu < receiving / 2:
-        return "network"
-    return "storage" if storage > cpu else "server CPU"
+    def _limit(
+        self, seconds: float, waiting: float, receiving: float, unpacking: float, storage: float, cpu: float
+    ) -> str:
+        if waiting <= _WAITING_SHARE * seconds or unpacking > receiving:
+            return "trainer"
+        if storage + cpu < receiving / 2 and self._transport == "socket":
+            return "network"
+        return "storage" if storage > cpu else "server CPU"

@@ -875,6 +875,26 @@ class StreamRequest(google.protobuf.message.Message):
         def ClearField(self, field_name: typing.Literal["instance", b"instance", "job", b"job", "peeked", b"peeked", "rank", b"rank", "world_size", b"world_size"]) -> None: ...
 
     @typing.final
+    class Neighbour(google.protobuf.message.Message):
+        """The server offers a ring only if both are its own, so never through a proxy or to another user or container."""
+
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        HOST_FIELD_NUMBER: builtins.int
+        PORT_FIELD_NUMBER: builtins.int
+        host: builtins.str
+        """The boot, user and namespaces, as docs/protocol.md spells them."""
+        port: builtins.int
+        """The one that was dialled."""
+        def __init__(
+            self,
+            *,
+            host: builtins.str = ...,
+            port: builtins.int = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["host", b"host", "port", b"port"]) -> None: ...
+
+    @typing.final
     class DigestsEntry(google.protobuf.message.Message):
         DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -898,6 +918,7 @@ class StreamRequest(google.protobuf.message.Message):
     PART_FIELD_NUMBER: builtins.int
     TRAINER_FIELD_NUMBER: builtins.int
     ZSTD_FIELD_NUMBER: builtins.int
+    NEIGHBOUR_FIELD_NUMBER: builtins.int
     epoch: builtins.int
     skip_before: builtins.int
     """Positions below this are left out: the last `through` seen, on a retry."""
@@ -916,6 +937,10 @@ class StreamRequest(google.protobuf.message.Message):
     def part(self) -> global___StreamRequest.Part: ...
     @property
     def trainer(self) -> global___StreamRequest.Trainer: ...
+    @property
+    def neighbour(self) -> global___StreamRequest.Neighbour:
+        """Set by a client that can take frames from shared memory."""
+
     def __init__(
         self,
         *,
@@ -927,9 +952,10 @@ class StreamRequest(google.protobuf.message.Message):
         part: global___StreamRequest.Part | None = ...,
         trainer: global___StreamRequest.Trainer | None = ...,
         zstd: builtins.bool = ...,
+        neighbour: global___StreamRequest.Neighbour | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["part", b"part", "query", b"query", "trainer", b"trainer"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["digests", b"digests", "epoch", b"epoch", "part", b"part", "query", b"query", "runs", b"runs", "skip_before", b"skip_before", "trainer", b"trainer", "zstd", b"zstd"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["neighbour", b"neighbour", "part", b"part", "query", b"query", "trainer", b"trainer"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["digests", b"digests", "epoch", b"epoch", "neighbour", b"neighbour", "part", b"part", "query", b"query", "runs", b"runs", "skip_before", b"skip_before", "trainer", b"trainer", "zstd", b"zstd"]) -> None: ...
 
 global___StreamRequest = StreamRequest
 
@@ -937,10 +963,59 @@ global___StreamRequest = StreamRequest
 class StreamResponse(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class Ring(google.protobuf.message.Message):
+        """Shared memory for this stream's frames. A client that leaves it alone gets them in `frame`."""
+
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        PID_FIELD_NUMBER: builtins.int
+        MEMORY_FIELD_NUMBER: builtins.int
+        PIPE_FIELD_NUMBER: builtins.int
+        NAME_FIELD_NUMBER: builtins.int
+        SLOTS_FIELD_NUMBER: builtins.int
+        pid: builtins.int
+        memory: builtins.int
+        """The server's descriptor of a sealed memfd."""
+        pipe: builtins.int
+        """And of a pipe, to which the client writes each slot's number when it is free."""
+        name: builtins.str
+        """Of the memfd."""
+        slots: builtins.int
+        """Of equal size."""
+        def __init__(
+            self,
+            *,
+            pid: builtins.int = ...,
+            memory: builtins.int = ...,
+            pipe: builtins.int = ...,
+            name: builtins.str = ...,
+            slots: builtins.int = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["memory", b"memory", "name", b"name", "pid", b"pid", "pipe", b"pipe", "slots", b"slots"]) -> None: ...
+
+    @typing.final
+    class Slot(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        NUMBER_FIELD_NUMBER: builtins.int
+        SIZE_FIELD_NUMBER: builtins.int
+        number: builtins.int
+        size: builtins.int
+        def __init__(
+            self,
+            *,
+            number: builtins.int = ...,
+            size: builtins.int = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["number", b"number", "size", b"size"]) -> None: ...
+
     FRAME_FIELD_NUMBER: builtins.int
     THROUGH_FIELD_NUMBER: builtins.int
     WARNING_FIELD_NUMBER: builtins.int
     TIMES_FIELD_NUMBER: builtins.int
+    RING_FIELD_NUMBER: builtins.int
+    SLOT_FIELD_NUMBER: builtins.int
     frame: builtins.bytes
     """An Arrow IPC stream with one record batch."""
     through: builtins.int
@@ -949,6 +1024,14 @@ class StreamResponse(google.protobuf.message.Message):
     """It may repeat one that was given before."""
     @property
     def times(self) -> global___Times: ...
+    @property
+    def ring(self) -> global___StreamResponse.Ring:
+        """At most once, before any frame."""
+
+    @property
+    def slot(self) -> global___StreamResponse.Slot:
+        """In place of `frame`: it lies at the start of this slot of the ring."""
+
     def __init__(
         self,
         *,
@@ -956,9 +1039,11 @@ class StreamResponse(google.protobuf.message.Message):
         through: builtins.int = ...,
         warning: builtins.str = ...,
         times: global___Times | None = ...,
+        ring: global___StreamResponse.Ring | None = ...,
+        slot: global___StreamResponse.Slot | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["times", b"times"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["frame", b"frame", "through", b"through", "times", b"times", "warning", b"warning"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["ring", b"ring", "slot", b"slot", "times", b"times"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["frame", b"frame", "ring", b"ring", "slot", b"slot", "through", b"through", "times", b"times", "warning", b"warning"]) -> None: ...
 
 global___StreamResponse = StreamResponse
 

@@ -87,6 +87,7 @@ class _Server:
                 port = server.add_secure_port(settings.listen, self._credentials)
         except RuntimeError:
             raise Error(f"cannot listen on {settings.listen}; choose another address with --listen") from None
+        service.rings.port = port
         metrics = settings.metrics and serve_metrics(settings.metrics, service.readings)
         servers = [server]
         if settings.health is not None:

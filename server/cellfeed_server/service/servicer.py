@@ -25,6 +25,7 @@ from cellfeed_server.service.access import Tokens, bearer
 from cellfeed_server.service.activity import Activity
 from cellfeed_server.service.epoch_check import EpochCheck
 from cellfeed_server.service.metrics import Reading
+from cellfeed_server.service.ring import Rings
 from cellfeed_server.service.threads import with_heartbeats
 from cellfeed_server.store.store import Cancelled, Store
 
@@ -85,7 +86,7 @@ class Service:
         self.store, self.tokens, self.activity = store, tokens, Activity(store.budget)
         self.datasets: dict[str, Dataset] = {}
         self.closed: str | None = "the server is starting"
-        self.errors = 0
+        self.errors, self.rings = 0, Rings()
         self._epochs, self._reports = EpochCheck(), ThreadPoolExecutor(1, "report")
 
     def handler(self) -> Any:
@@ -204,7 +205,8 @@ class Service:
         with about(dataset):
             due = stream.check_request(request)
             query = yield from caller.wait_for(lambda: resolve(dataset, request.query, caller.work))
-            yield from stream.responses(query, request, due, caller.token, self.activity, self._epochs)
+            with self.rings.ring_for(request.neighbour) as ring:
+                yield from stream.responses(query, request, due, caller.token, self.activity, self._epochs, ring)
 
     def _warm(self, request: pb.WarmRequest, caller: Caller) -> Iterator[bytes]:
         dataset = self._dataset(request.query.dataset, caller)

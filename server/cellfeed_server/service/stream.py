@@ -3,27 +3,25 @@
 import copy
 import logging
 import time
-from collections.abc import Callable, Generator, Hashable, Iterator
-from contextlib import AbstractContextManager
-from functools import partial
+from collections.abc import Hashable, Iterator
+from contextlib import AbstractContextManager, closing
 
 from cellfeed_proto import frames, limits
-from cellfeed_proto.errors import DataError, Error, Exhausted, Unavailable, size_text
+from cellfeed_proto.errors import DataError, Error, Unavailable
 from cellfeed_proto.v1 import feed_pb2 as pb
 from cellfeed_server.query.replicas import check_part
 from cellfeed_server.query.resolved import Resolved
 from cellfeed_server.service import framing
 from cellfeed_server.service.activity import Activity, JobRecord, StreamMeter, Wait
 from cellfeed_server.service.epoch_check import EpochCheck
+from cellfeed_server.service.outlet import Outlet
 from cellfeed_server.service.positions import DuePositions
+from cellfeed_server.service.ring import Ring
 from cellfeed_server.service.window import Bounds
 from cellfeed_server.service.windows import SharedWindows, WindowIterator
-from cellfeed_server.store import policy
-from cellfeed_server.store.budget import Budget, Grant
 from cellfeed_server.store.pinned import Damaged
 
 log = logging.getLogger("cellfeed")
-_ADMISSION_SECONDS, _ADMISSION_POLL_SECONDS = 20, 0.25
 _MOST_FRAME_ROWS = 1 << 14
 _DIFFERENCES = {"data": "its data", "selection": "the selected cells", "sampling": "the sampling columns"}
 
@@ -41,41 +39,44 @@ def check_request(request: pb.StreamRequest) -> DuePositions:
 
 def responses(
     query: Resolved, request: pb.StreamRequest, due: DuePositions, token: str | None, activity: Activity,
-    epochs: EpochCheck,
+    epochs: EpochCheck, ring: Ring | None,
 ) -> Iterator[bytes]:  # fmt: skip
     """Serialised StreamResponses, made as fast as they are taken."""
     _check_digests(query, request)
     store, trainer, started = query.dataset.store, request.trainer, time.monotonic()
-    least = policy.least_frame_room(query.row_bytes)
-    room = yield from _wait_for_room(store.budget, least)
-    try:
+    with closing(Outlet(store.budget, query.row_bytes, ring)) as outlet:
+        yield from outlet.open()
         begins_a_pass, job = trainer.world_size > 1 and not request.skip_before, _job_name(query, trainer)
         if begins_a_pass and (warning := epochs.arrive((*job, request.part.index), trainer, request.epoch)):
             yield pb.StreamResponse(warning=warning).SerializeToString()
-        with store.using(*query.tracks), _join_job(query, request, due, token, activity) as meter:
-            frame_bytes = partial(store.budget.frame_bytes, room, least)
-            yield from _Sender(query, request, due, meter).responses(request.skip_before, frame_bytes)
-    finally:
-        store.budget.close_stream(room, least)
-        details = {"dataset": query.dataset.name, "job": trainer.job, "rank": trainer.rank, "epoch": request.epoch}
-        log.info("stream ended", extra={**details, "seconds": round(time.monotonic() - started, 3)})
+        try:
+            with store.using(*query.tracks), _join_job(query, request, due, token, activity) as meter:
+                yield from _Sender(query, request, due, meter, outlet).responses(request.skip_before)
+        finally:
+            details = {"dataset": query.dataset.name, "job": trainer.job, "rank": trainer.rank, "epoch": request.epoch}
+            log.info("stream ended", extra={**details, "seconds": round(time.monotonic() - started, 3)})
 
 
 class _Sender:
     """Makes the responses that carry one stream's rows."""
 
-    def __init__(self, query: Resolved, request: pb.StreamRequest, due: DuePositions, meter: StreamMeter) -> None:
-        self._query, self._due, self._meter = query, due, meter
+    def __init__(
+        self, query: Resolved, request: pb.StreamRequest, due: DuePositions, meter: StreamMeter, outlet: Outlet
+    ) -> None:
+        self._query, self._due, self._meter, self._outlet = query, due, meter, outlet
         self._base, self._parts = request.epoch * query.plan.length, max(request.part.count, 1)
         self._encoder, self._row_bytes = frames.Encoder(query.schema, request.zstd), query.row_bytes
 
-    def responses(self, start: int, frame_bytes: Callable[[], int]) -> Iterator[bytes]:
+    def responses(self, start: int) -> Iterator[bytes]:
         query, meter, notes_found = self._query, self._meter, self._query.notes_found
         position = self._due.first(start)
         while position is not None:
             if meter.interrupted is not None:
                 raise Unavailable(meter.interrupted)
-            message, through = self._frame(position, frame_bytes()) or (self._heartbeat(), position)
+            if (size := self._outlet.next_size()) is None:
+                yield self._heartbeat()
+                continue
+            message, through = self._frame(position, size) or (self._heartbeat(), position)
             if notes_found != query.dataset.notes_found:
                 notes_found = query.dataset.notes_found
                 for warning in query.late_warnings():
@@ -107,11 +108,12 @@ class _Sender:
         if not len(cut.slots):
             return rest.SerializeToString(), cut.through
         try:
-            message = framing.encode(self._query, window, cut, self._encoder).in_response(rest)
+            frame = framing.encode(self._query, window, cut, self._encoder)
+            message = self._outlet.message(frame, rest)
         except Damaged:
             meter.windows.distrust(window)
             return None
-        meter.cells, meter.bytes = meter.cells + len(cut.slots), meter.bytes + len(message)
+        meter.cells, meter.bytes = meter.cells + len(cut.slots), meter.bytes + frame.size
         return message, cut.through
 
 
@@ -122,19 +124,6 @@ def _check_digests(query: Resolved, request: pb.StreamRequest) -> None:
                 f"{_DIFFERENCES.get(name, 'its genes, types or columns')} changed since this stream was prepared; "
                 "serve the same data again, or create the RemoteDataset anew"
             )
-
-
-def _wait_for_room(budget: Budget, least: int) -> Generator[bytes, None, Grant]:
-    deadline = time.monotonic() + _ADMISSION_SECONDS
-    while least <= budget.limit and time.monotonic() < deadline:
-        if (room := budget.open_stream(least)) is not None:
-            return room
-        yield b""
-        time.sleep(_ADMISSION_POLL_SECONDS)
-    raise Exhausted(
-        f"the server's {size_text(budget.limit)} has no room for a stream that needs {size_text(least)}; "
-        "raise --memory, or run fewer streams at once"
-    )
 
 
 def _job_name(query: Resolved, trainer: pb.StreamRequest.Trainer) -> tuple[Hashable, ...]:

@@ -150,12 +150,12 @@ class Budget:
             self._streams, self._least_for_frames = self._streams - 1, self._least_for_frames - least
             self.resize(grant, 0)
 
-    def frame_bytes(self, grant: Grant, least: int) -> int:
-        """The size of a stream's next frame. Its grant follows its share, as far as the cache has made way."""
+    def frame_room(self, grant: Grant, least: int) -> int:
+        """The room for a stream's next frames. Its grant follows its share, as far as the cache has made way."""
         share = max(policy.frame_room(self.limit, self._streams, self._used[Use.FRAMES] - grant.size), least)
         if share != grant.size:
             with self.lock:
                 self.make_room(max(share - grant.size, self._owed_to_frames))
                 self.resize(grant, max(min(share, grant.size + self.free), least))
                 self._note_peak()
-        return grant.size // policy.FRAME_COPIES
+        return grant.size

@@ -14,10 +14,11 @@ from cellfeed_proto.native import Array
 
 WINDOWS_A_JOB = 2  # The one being sent, and the one being read.
 FRAME_COPIES = 2  # Ours and gRPC's.
+RING_SLOTS = 4  # In shared memory: one being written, one waiting, and two that a batch may straddle.
 _WINDOW_SHARE = 0.4  # Of the budget. Two windows then leave room for indexes and frames.
 _INDEX_SHARE = 1 / 8
 _FRAME_SHARE, _MOST_FRAME_SHARE = 1 / 16, 1 / 2
-_LARGEST_FRAME = 4 << 20  # Larger ones lose more to page faults than they save in calls.
+LARGEST_FRAME = 4 << 20  # Larger ones lose more to page faults than they save in calls.
 _EFFICIENT_FRAME = 256 << 10  # Below this, the calls around a frame cost more than its rows.
 _SMALLEST_FRAME = 8 << 10
 _WHOLE_PAGE_WASTE = 1.5  # Pages up to this many times their wanted rows are as well kept whole.
@@ -123,8 +124,13 @@ def admits_stream(budget: int, least_of_others: int, least: int) -> bool:
     return least_of_others + least <= budget * (_MOST_FRAME_SHARE if least_of_others else 1)
 
 
+def suits_a_ring(room: int) -> bool:
+    """In less room, the socket's fewer and larger frames are the quicker."""
+    return room >= RING_SLOTS * _EFFICIENT_FRAME
+
+
 def frame_room(budget: int, streams: int, held_by_others: int) -> int:
     """Streams share a sixteenth of the budget equally, or up to half of it where frames would otherwise be small."""
     share = max(budget * _FRAME_SHARE / streams, FRAME_COPIES * _EFFICIENT_FRAME)
     most = budget * _MOST_FRAME_SHARE
-    return int(min(share, FRAME_COPIES * _LARGEST_FRAME, most / streams, most - held_by_others))
+    return int(min(share, FRAME_COPIES * LARGEST_FRAME, most / streams, most - held_by_others))

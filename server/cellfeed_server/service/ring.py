@@ -1,0 +1,101 @@
+"""A stream's frames in shared memory, for a trainer on the same host.
+
+The ring is a nameless file, so nothing outlives the two processes. The client opens it, and a pipe, through /proc, and
+writes a slot's number to the pipe whenever that slot is free. One that cannot never does, and gets frames by gRPC.
+"""
+
+import fcntl
+import mmap
+import os
+import resource
+import secrets
+import select
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import pyarrow as pa
+
+from cellfeed_proto import frames
+from cellfeed_proto.neighbours import host_identity
+from cellfeed_proto.v1 import feed_pb2 as pb
+from cellfeed_server.store import policy
+
+_SLOT_BYTES = policy.LARGEST_FRAME  # Only what is written takes memory.
+_DESCRIPTORS_A_RING, _DESCRIPTOR_SHARE = 4, 1 / 2
+
+
+class Ring:
+    """Used by one stream's thread. Slots hold no memory beyond the size of its frames."""
+
+    def __init__(self, stack: ExitStack) -> None:
+        name, size = f"cellfeed-{secrets.token_hex(16)}", policy.RING_SLOTS * _SLOT_BYTES
+        memory = os.memfd_create(name, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        stack.callback(os.close, memory)
+        os.ftruncate(memory, size)
+        # A mapped file that is cut short would kill whoever reads it.
+        fcntl.fcntl(memory, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL)
+        self._map = stack.enter_context(mmap.mmap(memory, size))
+        self._address = pa.py_buffer(self._map).address
+        self._pipe, for_client = os.pipe()
+        for descriptor in (self._pipe, for_client):
+            stack.callback(os.close, descriptor)
+        self._poll = select.poll()
+        self._poll.register(self._pipe, select.POLLIN)
+        self._free: list[int] = []
+        self._written = [0] * policy.RING_SLOTS  # How far each slot holds memory.
+        self.attached = False
+        self.offer = pb.StreamResponse.Ring(
+            pid=os.getpid(), memory=memory, pipe=for_client, name=name, slots=policy.RING_SLOTS
+        )
+
+    def wait_for_slot(self, seconds: float) -> bool:
+        if not self._free and self._poll.poll(1000 * seconds):
+            # Any other byte only ends the wait, as when the client leaves.
+            self._free = [slot for slot in os.read(self._pipe, policy.RING_SLOTS) if slot < policy.RING_SLOTS]
+            self.attached = True
+        return bool(self._free)
+
+    def fits(self, frame: frames.Encoded) -> bool:
+        return bool(self._free) and frame.size <= _SLOT_BYTES
+
+    def put(self, frame: frames.Encoded) -> pb.StreamResponse.Slot:
+        slot = self._free[-1]  # The one freed last is the likeliest to be in the processor's cache.
+        frame.write_to(self._address + slot * _SLOT_BYTES)
+        self._written[slot] = max(self._written[slot], frame.size)
+        return pb.StreamResponse.Slot(number=self._free.pop(), size=frame.size)
+
+    def trim(self, size: int) -> None:
+        """Gives back what free slots hold far beyond `size`, as when the stream's share of memory has shrunk."""
+        kept = -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
+        for slot in self._free:
+            if self._written[slot] > 1.25 * kept + mmap.PAGESIZE:
+                self._map.madvise(mmap.MADV_REMOVE, slot * _SLOT_BYTES + kept, _SLOT_BYTES - kept)
+                self._written[slot] = kept
+
+
+class Rings:
+    """Offers rings to this server's neighbours, while that leaves descriptors for the sources."""
+
+    def __init__(self) -> None:
+        self.port = 0
+        self._host = host_identity()
+        descriptors = min(resource.getrlimit(resource.RLIMIT_NOFILE)[0] % (1 << 63), 1 << 20)
+        self._allowed = threading.Semaphore(int(descriptors * _DESCRIPTOR_SHARE) // _DESCRIPTORS_A_RING)
+
+    @contextmanager
+    def ring_for(self, neighbour: pb.StreamRequest.Neighbour) -> Iterator[Ring | None]:
+        with ExitStack() as stack:
+            ring = None
+            if self._host and (neighbour.host, neighbour.port) == (self._host, self.port):
+                ring = self._open(stack)
+            yield ring
+
+    def _open(self, stack: ExitStack) -> Ring | None:
+        if not self._allowed.acquire(blocking=False):
+            return None
+        stack.callback(self._allowed.release)
+        try:
+            return Ring(stack)
+        except OSError:
+            return None
