@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
+from weakref import WeakSet
 
 import numpy as np
 import pyarrow as pa
@@ -21,6 +22,7 @@ from cellfeed_server.dataset.obs import NAME, ObsTable, member_texts
 from cellfeed_server.dataset.opening import open_sources
 from cellfeed_server.dataset.results import SharedResults
 from cellfeed_server.dataset.row_sums import RowSums, scan_row_sums
+from cellfeed_server.dataset.subsets import GeneSubset
 from cellfeed_server.dataset.work import Work
 from cellfeed_server.naming import naming
 from cellfeed_server.sources.base import offsets_of
@@ -69,6 +71,7 @@ class Dataset:
         self.version = digest(repr(config), *versions, *(table.version for table in self.obs.annotations.values()))
         self.tally = Tally()
         self.tracks: dict[tuple[str, str], Track] = {}
+        self._subset_tracks = {layer: WeakSet[Track]() for layer in self.layers}
         self._lock = threading.Lock()
         self._checked_until = 0.0
         if store.disk is not None:
@@ -159,6 +162,16 @@ class Dataset:
         layer = self.layer(name)
         segment = partial(tracks.matrix_segment, layer=name, axis=layer.axis, dtype=layer.dtype)
         return self._track(("layer", name), segment, sum_rows=partial(packing.totals, dtype=layer.dtype))
+
+    def gene_subset(self, name: str, cut: Array, width: int, work: Work) -> GeneSubset:
+        """It is shared by all queries that ask for the same genes."""
+        whole, dtype, members = self.matrix_track(name), self.layer(name).dtype, self.members
+
+        def file_name(number: int, *content: str) -> str:
+            return members[number].cache_file(*content)
+
+        build = partial(GeneSubset, self.store, whole, cut, width, dtype, self._subset_tracks[name], file_name)
+        return self.results.get(("gene subset", name, digest(cut), width), build, work)
 
     def array_track(self, name: str) -> Track:
         dtype, _ = self.array_type(name)

@@ -13,7 +13,7 @@ from cellfeed_proto.keyed import digest
 from cellfeed_proto.native import Array
 from cellfeed_proto.rowcodec.forms import carrier
 from cellfeed_proto.v1 import feed_pb2 as pb
-from cellfeed_server.dataset import tracks
+from cellfeed_server.dataset import subsets, tracks
 from cellfeed_server.dataset.columns import JoinedColumn
 from cellfeed_server.dataset.genes import repeated
 from cellfeed_server.dataset.obs import DETECTED, TOTAL
@@ -48,6 +48,14 @@ def totals(records: Records) -> pa.Array:
     return frames.numbers(records.totals)
 
 
+def _subset_rows(records: Records) -> pa.Array:
+    return as_stored(subsets.rows_in(records))
+
+
+def _subset_totals(records: Records) -> pa.Array:
+    return frames.numbers(subsets.totals_in(records))
+
+
 def _detected(records: Records) -> pa.Array:
     return frames.numbers(packing.detected(records))
 
@@ -61,6 +69,8 @@ class Fields:
         self._selector, self._dataset, self._layer, self._served = selector, selector.dataset, selector.layer, served
         self.genes = choose_genes(self._dataset, query, self._layer, selector.work)
         self.warnings = list(self.genes.warnings)
+        self.subsets: dict[str, subsets.GeneSubset] = {}  # By layer.
+        self._may_cache_cut_rows = bool(query.genes) and DETECTED not in query.obs  # That counts a whole row's genes.
         self.fields = [] if self._layer is None else [self._matrix("X", self._layer)]
         makers = (
             lambda name: self._matrix(f"layers/{name}", name),
@@ -98,6 +108,9 @@ class Fields:
             raise Error(f"layer {name!r} has none of the genes of {self._layer!r}; give them one gene_key")
         if summed := repeated(layer.axis.stored.filter(cut >= 0)):
             self.warnings.append(f"layer {name!r} has several columns named {some(summed)}; each name's are summed")
+        if self._may_cache_cut_rows and subsets.is_worth_caching(cut):
+            subset = self.subsets[name] = self._dataset.gene_subset(name, cut, width, self._selector.work)
+            return Field(about, subset.track, _subset_rows, uses=subset)
         return Field(
             about, track, lambda records: as_stored(packing.recut(records, cut, width, layer.dtype)), nbytes=cut.nbytes
         )
@@ -112,6 +125,8 @@ class Fields:
         about = pb.Prepared.Field(name=f"obs/{name}")
         if name in (TOTAL, DETECTED) and self._layer is not None:
             about.dtype = "float64" if name == TOTAL else "int64"
+            if (subset := self.subsets.get(self._layer)) is not None:
+                return Field(about, subset.track, _subset_totals)
             return Field(about, self._dataset.matrix_track(self._layer), totals if name == TOTAL else _detected)
         return self._held(about, self._selector.column(name))
 

@@ -63,7 +63,8 @@ class Resolved:
         self.verbatim = {t for t in self.tracks if [f.fill for f in readers if f.track is t] == [as_stored]}
         self.summed = {field.track for field in self.fields if field.fill is totals}
         self.schema = frames.schema([field.about for field in self.fields], self.paired)
-        self.gather_factor = 2 if query.genes else 1  # Rows shrink as genes are cut, so more are gathered for a frame.
+        for subset in fields.subsets.values() if len(self.selection) else ():
+            subset.measure(int(self.plan.rows(0, 0, 1)[0, 0]))
 
         self._reach, self.notes_found = cautions.Reach.of(dataset, query, served), dataset.notes_found
         about_data = cautions.warnings_for(dataset, self._reach, work)

@@ -94,7 +94,7 @@ class _Sender:
 
         The window is named only in here, so that a stream that stalls at a yield can be relieved of it.
         """
-        meter, base, size = self._meter, self._base, size * self._query.gather_factor
+        meter, base = self._meter, self._base
         n_rows = min(max(int(size / self._row_bytes), 1), _MOST_FRAME_ROWS)
         meter.wait_for(Wait.STORAGE)
         if (window := meter.windows.window_at(base + position, n_rows)) is None:

@@ -68,15 +68,18 @@ class RowLoader:
         slots = np.flatnonzero(marked_pages[self._page_of_slot])
         return slots[np.argsort(self._pinned.rows[slots])]
 
-    def claim(self, force: bool) -> None:
-        """Gives each page its place. Unless `force`, raises NoRoom in place of going over the budget."""
+    def claim(self, force: bool, admit: bool = True) -> None:
+        """Gives each page its place. Unless `force`, raises NoRoom in place of going over the budget.
+
+        Without `admit`, nothing is added to either cache.
+        """
         if not self._addresses.all():
             self._on_disk = self._find_on_disk(self._addresses == 0)
-            disk_room = self._disk_room()
+            disk_room = self._disk_room() if admit else 0
             with self._budget.lock:
                 self._take_new_pages()
                 unclaimed = (self._addresses == 0) & ~self._join_loads()
-                self._place(np.flatnonzero(unclaimed), disk_room, force)
+                self._place(np.flatnonzero(unclaimed), disk_room, force, admit)
         else:
             unclaimed = self._in_window
         in_ram, read = (int(self._counts[x].sum()) for x in (self._addresses != 0, unclaimed & ~self._on_disk))
@@ -109,7 +112,7 @@ class RowLoader:
         self.loads += dict.fromkeys(loading[number] for number in self._numbers[joined].tolist())
         return joined
 
-    def _place(self, missing: Array, disk_room: int, force: bool) -> None:
+    def _place(self, missing: Array, disk_room: int, force: bool, admit: bool) -> None:
         track, budget, numbers = self._track, self._budget, self._numbers[missing]
         demand = policy.Demand(
             track.page_bytes(numbers),
@@ -117,8 +120,9 @@ class RowLoader:
             self._on_disk[missing],
             track.total_bytes - self._table.cached_bytes,
         )
-        self._cache.evict_stale(policy.room_wanted(demand, budget.room(disk_room)) - budget.free)
-        room = budget.room(disk_room)
+        if admit:
+            self._cache.evict_stale(policy.room_wanted(demand, budget.room(disk_room)) - budget.free)
+        room = budget.room(disk_room) if admit else budget.room(0)._replace(free=0)
         places = policy.place(demand, room._replace(window_limit=np.inf) if force else room)
         if places is None:
             raise NoRoom
@@ -185,7 +189,6 @@ class RowLoader:
             pinned.entries = None
         with self._budget.lock:
             self._budget.make_room()  # Sizes were estimates until now.
-            track.tally.add(pinned.tally)
         return pinned
 
 

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 
 import numpy as np
@@ -77,9 +77,23 @@ class Store:
                 if stop.is_set():
                     raise Cancelled
             if (pinned := loader.finish()) is not None:
+                with self.budget.lock:
+                    track.tally.add(pinned.tally)
                 return pinned
             trust = trust.lowered()
             del loader  # Its room is needed for the next attempt.
+
+    def read_through(self, track: Track, rows: Array, admit: bool) -> Records:
+        """A few rows with their totals, from wherever they are. It waits for no reading thread, so one may call it."""
+        for trust in DiskTrust:
+            loader = RowLoader(self._cache, self._arena, self.disk, track, rows, trust, with_totals=True)
+            loader.claim(force=True, admit=admit)
+            for task in loader.tasks():
+                task()
+            with suppress(Damaged):
+                if (pinned := loader.finish()) is not None:
+                    return pinned.gather(np.arange(len(rows)))
+        raise AssertionError("without the disk cache, rows always arrive")
 
     def _run(self, tasks: Iterable[Task], stop: threading.Event) -> None:
         """Only a few tasks are queued at a time, so callers take turns."""

@@ -15,6 +15,7 @@ _READ_ENTRIES = 400_000  # Enough to dwarf the Python around a read; few enough 
 _KERNEL_READ_PAGES = 4
 _MOST_ENTRIES = 8_000_000
 _MOST_ROWS = 1 << 16
+_BYTES_A_PAGE, _BYTES_A_SEGMENT = 48, 1_500
 
 
 @dataclass(frozen=True)
@@ -101,6 +102,11 @@ class Track:
 
     def page_bytes(self, pages: Array) -> Array:
         return (self.row_bytes(pages) * (self.page_starts[pages + 1] - self.page_starts[pages])).astype(np.int64) + 8
+
+    @property
+    def table_bytes(self) -> int:
+        """The memory that the track and its page table take with nothing cached, roughly."""
+        return _BYTES_A_PAGE * self.n_pages + _BYTES_A_SEGMENT * len(self.segments)
 
     @property
     def total_bytes(self) -> int:
