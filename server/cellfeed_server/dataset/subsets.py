@@ -57,15 +57,20 @@ class GeneSubset:
 
         self.track = Track([segment(number, own) for number, own in enumerate(whole.segments)], whole.tally)
         self.nbytes = cut.nbytes + self.track.table_bytes
-        self._measured = False
+        self._disk, self._measured = store.disk, False
         siblings.add(self.track)
 
     def measure(self, row: int) -> None:
         """Corrects the estimate of size from the rows at `row`. Chosen genes are often far commoner than the rest."""
         track, number = self.track, int(np.searchsorted(self.track.segment_starts, row, "right")) - 1
-        if not self._measured and track.segments[number].read is not None:
-            track.read(number, np.arange(row, min(row + _MEASURED_ROWS, track.segment_starts[number + 1])))
-            self._measured = True
+        if self._measured or track.segments[number].read is None:
+            return
+        rows = np.arange(row, min(row + _MEASURED_ROWS, track.segment_starts[number + 1]))
+        if self._disk is not None and (records := self._disk.read(track, rows)) is not None:
+            track.note_size(number, records)
+        else:
+            track.read(number, rows)
+        self._measured = True
 
 
 def _prepare_unless_cached(store: Store, whole: Track, number: int) -> None:

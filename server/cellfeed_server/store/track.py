@@ -117,12 +117,14 @@ class Track:
         reader = self.segments[segment].read
         assert reader is not None
         records = reader(rows - self.segment_starts[segment])
-        actual, estimated = (
-            float(records.offsets[-1]) + self._overhead * len(rows),
-            self._row_bytes[segment] * len(rows),
-        )
-        self._seen = [self._seen[0] + actual, self._seen[1] + estimated]
+        self.note_size(segment, records)
         return records
+
+    def note_size(self, segment: int, records: Records) -> None:
+        """Improves the estimates with some records of one segment."""
+        n_rows = len(records.offsets) - 1
+        actual, estimated = float(records.offsets[-1]) + self._overhead * n_rows, self._row_bytes[segment] * n_rows
+        self._seen = [self._seen[0] + actual, self._seen[1] + estimated]
 
     def with_totals(self, records: Records) -> Records:
         if self.sum_rows is None or records.totals is not None:

@@ -67,9 +67,9 @@ def test_detected_genes_are_counted_over_the_whole_row(large):
 
 
 def test_a_damaged_subset_on_disk_is_read_again(tmp_path):
-    cells = make_cells(3_000, genes=2_000)
+    cells = make_cells(12_000, genes=2_000, density=0.25)
     cells.write_h5ad(tmp_path / "a.h5ad")
-    with Server(tmp_path / "a.h5ad", memory="128KiB", cache_dir=tmp_path / "cache") as server:
+    with Server(tmp_path / "a.h5ad", memory="1MiB", cache_dir=tmp_path / "cache") as server:
         epoch(server, cells.X)
         largest = max((tmp_path / "cache/v1").iterdir(), key=lambda path: path.stat().st_size)
         with largest.open("r+b") as file:
