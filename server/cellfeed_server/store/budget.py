@@ -153,9 +153,11 @@ class Budget:
     def frame_room(self, grant: Grant, least: int) -> int:
         """The room for a stream's next frames. Its grant follows its share, as far as the cache has made way."""
         share = max(policy.frame_room(self.limit, self._streams, self._used[Use.FRAMES] - grant.size), least)
-        if share != grant.size:
+        if share != grant.size or self._owed_to_frames:
             with self.lock:
                 self.make_room(max(share - grant.size, self._owed_to_frames))
-                self.resize(grant, max(min(share, grant.size + self.free), least))
+                # Until it has, the streams that came first hold no more than the others can have.
+                equal_part = (self._used[Use.FRAMES] + self.free) // self._streams
+                self.resize(grant, max(min(share, equal_part, grant.size + self.free), least))
                 self._note_peak()
         return grant.size
