@@ -1,29 +1,46 @@
-"""`python -m benchmarks [SUITE]...` runs suites and stores their figures in results.json."""
+"""`python -m benchmarks [SUITE]...` runs suites, stores their figures in results.json and writes them into the docs."""
 
-import importlib
+import argparse
 import json
 import os
 import platform
-import sys
 from pathlib import Path
 
-from benchmarks import chart
+from benchmarks import chart, docs
+from benchmarks.harness import RESULTS, ROOT, Figures, load_results
+from benchmarks.suites import SUITES, suite
 
-SUITES = (
-    "peers", "variants", "sampling", "scale", "queries", "soma", "load", "limits", "chunks", "network", "release",
-)  # fmt: skip
-RESULTS = Path(__file__).with_name("results.json")
 
-if unknown := set(sys.argv[1:]) - set(SUITES):
-    sys.exit(f"no suite {sorted(unknown)}; choose from {', '.join(SUITES)}")
+def machine() -> str:
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    model = next((line.split(": ")[1] for line in lines if "model name" in line), "unknown")
+    return f"{model}, {len(os.sched_getaffinity(0))} cores, Python {platform.python_version()}"
+
+
+def measure(name: str) -> None:
+    figures = suite(name).run()
+    print(name, json.dumps(figures, indent=1))
+    results = load_results() | {name: {"machine": machine(), **figures}}
+    RESULTS.write_text(json.dumps(results, indent=1) + "\n")
+
+
+def write_docs(results: Figures) -> None:
+    for page, text in docs.pages(results).items():
+        page.write_text(text)
+    if "peers" in results:
+        chart.draw(results["peers"]["cases"], ROOT / "docs" / "speed.svg")
+
+
+parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(SUITES)}; all by default")
+parser.add_argument("--docs", action="store_true", help="measure nothing, and only write the docs from results.json")
+arguments = parser.parse_args()
+if unknown := set(arguments.suites) - set(SUITES):
+    parser.error(f"no suite {sorted(unknown)}; choose from {', '.join(SUITES)}")
 # Every loader, and cellfeed's server with its client, gets the same two cores.
 os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
-model = next((line for line in Path("/proc/cpuinfo").read_text().splitlines() if "model name" in line), ": unknown")
-for name in sys.argv[1:] or SUITES:
-    figures = importlib.import_module(f"benchmarks.suites.{name}").run()
-    print(name, json.dumps(figures, indent=1))
-    results = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
-    results[name] = {"machine": f"{model.split(': ')[1]}, 2 cores, Python {platform.python_version()}", **figures}
-    RESULTS.write_text(json.dumps(results, indent=1) + "\n")
-    if name == "peers":
-        chart.draw(figures["cases"], RESULTS.parent.parent / "docs" / "speed.svg")
+try:
+    for chosen in () if arguments.docs else arguments.suites or SUITES:
+        measure(chosen)
+finally:
+    write_docs(load_results())

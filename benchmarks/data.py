@@ -12,10 +12,11 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from benchmarks.harness import WORK, once
+from benchmarks.harness import ROOT, WORK, once
 from cellfeed_server.synthetic import plate
 
 FILES, CELLS, GENES, DENSITY = 8, 200_000, 60_530, 1_600
+REAL_COUNTS = ROOT.parent / "shared" / "data" / "counts_scp1884.h5ad"
 
 
 def _folder(name: str, fill: Callable[[Path], Any]) -> Path:
@@ -70,6 +71,22 @@ def floats() -> Path:
         cells.X.data = np.log1p(cells.X.data * factors).astype(np.float32)
 
     return _rewritten("floats", normalise)
+
+
+def real() -> Path:
+    """Real cells, drawn with replacement up to the atlas's number, in as many files."""
+
+    def fill(folder: Path) -> dict[str, int]:
+        source, random = anndata.read_h5ad(REAL_COUNTS), np.random.default_rng(0)
+        for number in range(FILES):
+            rows = random.integers(0, source.n_obs, CELLS // FILES)
+            obs = pd.DataFrame(
+                {"cell_type": source.obs["Celltype"].array[rows]}, [f"cell-{number}-{i}" for i in range(len(rows))]
+            )
+            anndata.AnnData(source.X[rows], obs=obs, var=source.var).write_h5ad(folder / f"plate{number}.h5ad")
+        return {"cells": source.n_obs, "genes": source.n_vars, "non_zeros_a_cell": source.X.nnz // source.n_obs}
+
+    return _folder("real", fill)
 
 
 def _copies(name: str, files: Callable[[], list[Path]], times: int) -> Path:

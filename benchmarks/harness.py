@@ -5,16 +5,25 @@ import os
 import statistics
 import subprocess
 import sys
+import threading
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from benchmarks.trials import pss_mb
+
 ROOT = Path(__file__).parent.parent
 WORK = Path(os.environ.get("CELLFEED_BENCH_DIR", ROOT / "benchmarks" / ".work")).absolute()
+RESULTS = ROOT / "benchmarks" / "results.json"
 RUNS = int(os.environ.get("CELLFEED_BENCH_RUNS", "5"))
+MEMORY_SAMPLE_SECONDS = 1
 Figures = dict[str, Any]
 Trial = Callable[[], Figures]
+
+
+def load_results() -> Figures:
+    return json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
 
 
 def start(
@@ -36,7 +45,18 @@ def call(module: str, python: str | Path = sys.executable, **settings: Any) -> F
     # Some hosts drop an idle page cache within seconds, so each trial's own files are read just before it.
     for path in (Path(settings[key]) for key in ("path", "store") if key in settings):
         into_page_cache(path, *filter(None, [settings.get("server", {}).get("cache_dir")]))
-    return finish(start(module, python, **settings))
+    process, samples, ended = start(module, python, **settings), [0.0], threading.Event()
+
+    def sample() -> None:
+        while not ended.wait(MEMORY_SAMPLE_SECONDS):
+            samples.append(pss_mb(process.pid))
+
+    threading.Thread(target=sample, daemon=True).start()
+    try:
+        figures = finish(process)
+    finally:
+        ended.set()
+    return {**figures, "pss_mb": max(figures.get("pss_mb", 0), *samples)}
 
 
 def trial(module: str, python: str | Path = sys.executable, **settings: Any) -> "partial[Figures]":
@@ -71,13 +91,17 @@ def once(name: str, make: Callable[[], Any]) -> Any:
 
 
 def best(name: str, base: "partial[Figures]", grid: list[dict[str, Any]]) -> dict[str, Any]:
-    """The fastest of a peer's settings."""
-    tried = once(f"tuning-{name}", lambda: [[settings, base(**settings)["cells_per_second"]] for settings in grid])
-    return max(tried, key=lambda entry: entry[1])[0]
+    """The fastest of a peer's settings. Each is tried once, and its rate is kept between runs."""
+
+    def rate(settings: dict[str, Any]) -> float:
+        label = "-".join(f"{key}={value}" for key, value in settings.items())
+        return once(f"tuning-{name}-{label}", lambda: base(**settings)["cells_per_second"])
+
+    return max(grid, key=rate)
 
 
-def ratio(cases: dict[str, Figures], one: str, other: str) -> float:
-    return round(cases[one]["cells_per_second"] / cases[other]["cells_per_second"], 2)
+def ratio(cases: dict[str, Figures], one: str, other: str, figure: str = "cells_per_second") -> float:
+    return round(cases[one][figure] / cases[other][figure], 2)
 
 
 def into_page_cache(*folders: Path) -> None:

@@ -12,7 +12,9 @@ from scipy import sparse
 
 import cellfeed
 from benchmarks.harness import WORK, Figures, alternate, into_page_cache, once
+from benchmarks.markdown import cases_in, grid, median_of
 from benchmarks.trials import memory_mb
+from benchmarks.trials.transport import connection
 
 GENES, NON_ZEROS = 6_000, 300
 SMALL_BUDGET, ROOMY_BUDGET = "128MiB", "1GiB"
@@ -46,7 +48,7 @@ def first_epoch(path: Path, memory: str) -> Figures:
         stored = sum(array.id.get_storage_size() for array in arrays)
     started = time.perf_counter()
     with cellfeed.local(path, memory=memory) as server:
-        batches = cellfeed.RemoteDataset(server.address, batch_size=512, layout="scipy")
+        batches = cellfeed.RemoteDataset(connection(server.address), batch_size=512, layout="scipy")
         cells = sum(len(batch["index"]) for batch in batches)
         return {
             "seconds": time.perf_counter() - started,
@@ -66,3 +68,15 @@ def run() -> Figures:
     for n in (20_000, 200_000):
         cases[f"CSR, chunks of {n * NON_ZEROS * 4 / 1e6:.0f} MB"] = write("csr", n, False, None), SMALL_BUDGET
     return alternate({name: partial(first_epoch, *case) for name, case in cases.items()}, 3)
+
+
+def table(figures: Figures) -> list[str]:
+    cases = cases_in(figures)
+    rows = [
+        [name, f"{case['seconds']:.1f}", f"{case['read_over_stored']:.2f}", f"{case['server_peak_mb']:,.0f}"]
+        for name, case in cases.items()
+    ]
+    return [
+        grid(["File", "Start-up and first epoch, s", "Times it is read", "Server peak, MB"], rows),
+        median_of(cases),
+    ]

@@ -1,43 +1,22 @@
-"""What bounds cellfeed: gRPC, inflate, and the server's GIL."""
+"""What bounds cellfeed: gRPC, and the server's GIL."""
 
 import os
 import subprocess
 import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
-import h5py
-import imagecodecs
-import numpy as np
 import psutil
 
 import cellfeed
 from benchmarks import data
 from benchmarks.harness import WORK, Figures, alternate, trial
+from benchmarks.markdown import grid, median_of, rate
+from benchmarks.trials.transport import connection
 
 SAMPLES_A_SECOND, SECONDS = 200, 8
-
-
-def inflate() -> Figures:
-    """One file's chunks, already in memory, on two threads."""
-    with h5py.File(data.gzip() / "plate0.h5ad") as file:
-        arrays = [file["X/data"], file["X/indices"]]
-        shares = [
-            [array.id.read_direct_chunk((i,))[1] for i in range(0, len(array), array.chunks[0])] for array in arrays
-        ]
-        size, chunks = 4 * max(array.chunks[0] for array in arrays), [chunk for share in shares for chunk in share]
-
-    def decode(part: list[bytes]) -> None:
-        out = np.empty(size, np.uint8)
-        for chunk in part:
-            imagecodecs.deflate_decode(chunk, out=out)
-
-    started = time.perf_counter()
-    with ThreadPoolExecutor(2) as pool:
-        list(pool.map(decode, (chunks[::2], chunks[1::2])))
-    return {"cells_per_second": data.CELLS / data.FILES / (time.perf_counter() - started)}
+IMPORT = "python -c 'import cellfeed'"
 
 
 def gil_share(path: Path, **options: object) -> Figures:
@@ -45,7 +24,9 @@ def gil_share(path: Path, **options: object) -> Figures:
     with cellfeed.local(path, **options) as server:
         order = cellfeed.Shuffle(1024, 8192) if options else cellfeed.Shuffle()
         batches = iter(
-            cellfeed.RemoteDataset(server.address, batch_size=512, obs=["cell_type"], repeat=True, order=order)
+            cellfeed.RemoteDataset(
+                connection(server.address), batch_size=512, obs=["cell_type"], repeat=True, order=order
+            )
         )
         for _ in range(40 if options else 800):
             next(batches)
@@ -88,10 +69,24 @@ def run() -> Figures:
     little = data.packed_bytes() // 8
     cases = {
         "raw gRPC": trial("raw_grpc"),
-        "inflate alone": inflate,
-        "python -c 'import cellfeed'": import_time,
+        IMPORT: import_time,
         "serving from RAM": partial(gil_share, data.plain()),
         "serving from plain H5AD": partial(gil_share, data.plain(), memory=little),
         "serving from gzip H5AD": partial(gil_share, data.gzip(), memory=little),
     }
     return alternate(cases, 3)
+
+
+def table(figures: Figures) -> list[str]:
+    serving = {name: case for name, case in figures.items() if name.startswith("serving from ")}
+
+    def row(name: str) -> list[str]:
+        cpu, share = serving[name]["server_cpu_microseconds_per_cell"], serving[name]["gil_share"]
+        return [name.split(" from ")[1], f"{cpu:.1f}", f"{share:.0%}", f"{1 / share:.1f}", rate(1e6 / cpu / share)]
+
+    columns = ["Serving from", "Server CPU, µs a cell", "GIL share", "Cores for one process", "Cells/s for one process"]
+    return [
+        grid(columns, map(row, serving)),
+        f"{median_of(serving)} gRPC moves {figures['raw gRPC']['gigabytes_per_second']:.2f} GB/s between two Python "
+        f"processes that do nothing else. `{IMPORT}` takes {figures[IMPORT]['seconds']:.2f} s.",
+    ]

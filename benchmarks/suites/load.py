@@ -12,6 +12,7 @@ import numpy as np
 import cellfeed
 from benchmarks import data
 from benchmarks.harness import WORK, Figures, alternate, finish, into_page_cache, once, ratio, start
+from benchmarks.markdown import grid, spread
 from benchmarks.trials import memory_mb
 from benchmarks.trials.trainers import marks
 
@@ -71,3 +72,24 @@ def run() -> Figures:
         "64_over_one": ratio(from_disk, "64", "one"),
         **checked,
     }
+
+
+def table(figures: Figures) -> list[str]:
+    warm, disk, checked = figures["warm"], figures["from_disk"], figures["64 streams, checked"]
+    cases = {
+        "One trainer, from RAM": warm["one"],
+        "Eight trainers, from RAM": warm["eight"],
+        "One trainer, from the disk cache": disk["one"],
+        "64 streams, from the disk cache": disk["64"],
+        "64 streams, from an empty disk cache, checking every row": checked,
+    }
+    rows = [
+        [name, spread(case), f"{case['slowest_over_fastest_job']:.2f}", str(case["runs"])]
+        for name, case in cases.items()
+    ]
+    return [
+        grid(["Case", "Cells/s, in all", "Slowest job over fastest", "Runs"], rows),
+        f"In the last case the source is read {checked['times_the_source_was_read']:.2f} times. With a budget of "
+        f"{checked['budget_mb']:.0f} MB, the server goes from {checked['idle_mb']:.0f} MB when idle to a peak of "
+        f"{checked['server_peak_mb']:.0f} MB.",
+    ]

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from benchmarks import data
 from benchmarks.harness import ROOT, Figures, alternate, finish
+from benchmarks.markdown import cases_in, grid, median_of, spread
 from tests import namespaces
 from tests.network import certificates
 from tests.support import Server
@@ -31,3 +32,11 @@ def run() -> Figures:
     if not namespaces.available("vde_switch", "wirefilter"):
         return {"skipped": __doc__}
     return alternate({f"{delay} ms each way": partial(with_delay, delay) for delay in (1, 20)}, 3)
+
+
+def table(figures: Figures) -> list[str]:
+    cases = cases_in(figures)
+    rows = [
+        [name, spread(case), f"{case['share_of_time_waiting_at_100_ms_a_step']:.1%}"] for name, case in cases.items()
+    ]
+    return [grid(["Delay", "Cells/s, flat out", "Time spent waiting, at 100 ms a step"], rows), median_of(cases)]

@@ -13,7 +13,9 @@ import psutil
 import cellfeed
 from benchmarks import query_data
 from benchmarks.harness import Figures
+from benchmarks.markdown import grid
 from benchmarks.trials import memory_mb
+from benchmarks.trials.transport import connection
 
 JOBS = 30
 GROUPED = cellfeed.Grouped(["line", "drug"], 32, cellfeed.Controls("drug == 'drug 0'", "line"))
@@ -52,7 +54,7 @@ def served(path: Path, memory: str = "256MiB", **options: Any) -> Iterator[Usage
 
 def job(server: Usage, batches: int | None = 2, **options: Any) -> Any:
     """Makes a dataset, reads some of its batches (None for a whole pass), and returns it."""
-    cells = cellfeed.RemoteDataset(server.address, **{"batch_size": 512, "layout": "scipy", **options})
+    cells = cellfeed.RemoteDataset(connection(server.address), **{"batch_size": 512, "layout": "scipy", **options})
     for _ in islice(cells, batches):
         pass
     return cells
@@ -164,3 +166,23 @@ CASES: dict[str, Callable[[], Figures]] = {
 def run() -> Figures:
     sweep(1)  # Compiling kernels would count as the first case's memory.
     return {name: measure() for name, measure in CASES.items()}
+
+
+def _costs(usual: Figures, larger: Figures, name: str) -> Iterator[list[str]]:
+    """A row for the case, or for each of its steps."""
+    if "cpu_seconds" in usual:
+        sizes = ((f"{one['added_mb']:,}" if "added_mb" in one else "", one["cpu_seconds"]) for one in (usual, larger))
+        yield [name, *(text for memory, cpu in sizes for text in (memory, f"{cpu:.2f}"))]
+    for step in usual:
+        if isinstance(usual[step], dict):
+            yield from _costs(usual[step], larger[step], f"{name}: {step}")
+
+
+def table(figures: Figures) -> list[str]:
+    rows = [row for name in CASES if name != "sweep" for row in _costs(figures[name]["1x"], figures[name]["10x"], name)]
+    one, many = figures["sweep"].values()
+    return [
+        grid(["Case", "Memory added, MB", "CPU, s", "At ten times the size, MB", "CPU, s"], rows),
+        f"One run. One grouped job adds {one['added_mb']} MB and takes {one['cpu_seconds']:.1f} s of CPU; {JOBS} that "
+        f"differ only in their seed add {many['added_mb']} MB and take {many['cpu_seconds']:.1f} s.",
+    ]

@@ -7,6 +7,7 @@ from typing import Any
 
 from benchmarks import data
 from benchmarks.harness import ROOT, WORK, Figures, Trial, alternate, call, ratio, start, trial
+from benchmarks.markdown import grid, median_of, rate, times
 from benchmarks.suites.sampling import ORDERS
 from benchmarks.trials.warm import cases
 from tests.releases.trees import RELEASES, importing, unpacked
@@ -57,3 +58,9 @@ def run() -> Figures:
         warm = compare({side: {name: partial(ask, one, name) for name in names} for side, one in processes.items()})
     cold = compare({side: with_new_servers(side, env) for side, env in sides.items()})
     return {"release": RELEASES[-1], "cases": {**warm, **cold}}
+
+
+def table(figures: Figures) -> list[str]:
+    cases = figures["cases"]
+    rows = [[name, rate(case["release"]), rate(case["today"]), times(case["ratio"])] for name, case in cases.items()]
+    return [grid(["Case", f"Release {figures['release']}, cells/s", "This code", "Ratio"], rows), median_of(cases)]

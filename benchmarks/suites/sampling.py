@@ -11,6 +11,7 @@ import numpy as np
 import cellfeed
 from benchmarks import data
 from benchmarks.harness import Figures, alternate, ratio, trial
+from benchmarks.markdown import grid, median_of, spread, times
 from benchmarks.suites.variants import shares, warm
 
 LENGTH = 2_048
@@ -76,3 +77,18 @@ def run() -> Figures:
         "plate_entropy": {key: round(mixing[key], 4) for key in ("entropy", "true_shuffle_entropy", "entropy_ratio")},
         "first_epoch_with_a_tenth_cached": alternate(cold, 3),
     }
+
+
+def table(figures: Figures) -> list[str]:
+    cases, gains, small = figures["warm"], figures["over_numpy"], figures["first_epoch_with_a_tenth_cached"]
+    rows = [
+        [name, spread(case), f"{case['share']:.0%}", times(gains[name]) if name in gains else ""]
+        for name, case in cases.items()
+    ]
+    return [
+        grid(["Case", "Cells/s", "Share of the first", "Over per-cell NumPy"], rows),
+        f"{median_of(cases)} At batch 64, the default shuffle's plate entropy is "
+        f"{figures['plate_entropy']['entropy_ratio']:.1%} of a true shuffle's.",
+        grid(["First epoch, over the socket", "Cells/s"], ([name, spread(case)] for name, case in small.items())),
+        median_of(small),
+    ]

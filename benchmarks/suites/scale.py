@@ -6,6 +6,7 @@ import time
 import cellfeed
 from benchmarks import data
 from benchmarks.harness import Figures, alternate, ratio, trial
+from benchmarks.markdown import grid, median_of, spread
 from benchmarks.trials import memory_mb, timed
 
 
@@ -54,3 +55,17 @@ def run() -> Figures:
         },
         **alternate({"2,000 files": open_many, "20 million thin cells": thin_cells}, 3),
     }
+
+
+def table(figures: Figures) -> list[str]:
+    cases, thin = figures["cases"], figures["20 million thin cells"]
+    rows = [
+        [name, spread(case), f"{case['budget_mb']:,}", f"{case['server_peak_mb']:,.0f}"] for name, case in cases.items()
+    ]
+    return [
+        grid(["Second epoch on", "Cells/s", "Budget, MB", "Server peak, MB"], rows),
+        f"{median_of(cases)} 2,000 gzip files of {data.GENES:,} genes open in "
+        f"{figures['2,000 files']['open_seconds']:.1f} s under `ulimit -n 1024`. With 20 million thin cells, the first "
+        f"filtered batch comes in {thin['first_filtered_batch_seconds']:.1f} s, and the whole server process holds "
+        f"{thin['bytes_per_cell']:.0f} bytes a cell beside its cache.",
+    ]

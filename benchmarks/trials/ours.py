@@ -6,16 +6,18 @@ import time
 from pathlib import Path
 from typing import Any
 
-from benchmarks.trials import main, memory_mb, timed
+from benchmarks.trials import main, memory_mb, pss_mb, timed
 
 
 def run(
     path: str, server: dict[str, Any] | None = None, order: tuple[Any, ...] = ("Shuffle", 64, 16_384),
-    epochs_before: int = 0, epochs: int = 1, cold: bool = False, most: int | None = None, **options: Any,
+    epochs_before: int = 0, epochs: int = 1, cold: bool = False, most: int | None = None,
+    transport: str = "socket", **options: Any,
 ) -> dict[str, float]:  # fmt: skip
     importlib.import_module("torch")
     base = memory_mb(field="VmRSS")
     import cellfeed
+    from benchmarks.trials.transport import check_transport, connection
 
     make = cellfeed.RemoteDataset
     for file in Path(path).iterdir() if cold else ():
@@ -25,18 +27,19 @@ def run(
     with cellfeed.local(path, **(server or {})) as local:
         ready, client = time.perf_counter() - opened, cellfeed.connect(local.address)
         options = {"batch_size": 512, "obs": ["cell_type"], **options}
-        cells = make(local.address, order=getattr(cellfeed, order[0])(*order[1:]), **options)
-        for _ in range(epochs_before):
-            timed(len(batch["index"]) for batch in cells)
+        cells = make(connection(local.address, transport), order=getattr(cellfeed, order[0])(*order[1:]), **options)
+        earlier = [timed((len(batch["index"]) for batch in cells), opened) for _ in range(epochs_before)]
         before = client.status()["counters"]
         figures = timed((len(batch["index"]) for _ in range(epochs) for batch in cells), opened, most)
         after = client.status()["counters"]
+        check_transport(cells, transport)
         return {
             **figures,
+            "first_batch_seconds": [*earlier, figures][0]["first_batch_seconds"],
             "ready_seconds": ready,
-            "client_added_mb": figures["peak_mb"] - base,
+            "client_added_mb": memory_mb() - base,
             "server_peak_mb": memory_mb(local.pid),
-            "peak_mb": figures["peak_mb"] + memory_mb(local.pid),
+            "pss_mb": pss_mb(os.getpid()),
             "cache_mb": after["ram_cache_bytes"] / 1e6,
             "wire_bytes_per_cell": (after["sent_bytes"] - before["sent_bytes"]) / figures["cells"],
             "source_mb": (after["source_bytes"] - before["source_bytes"]) / 1e6,

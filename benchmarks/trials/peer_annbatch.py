@@ -8,7 +8,7 @@ import anndata
 import zarr
 from annbatch import DatasetCollection, Loader
 
-from benchmarks.trials import main, timed
+from benchmarks.trials import main, warmed
 
 
 def one_label(group: Any) -> Any:
@@ -33,7 +33,7 @@ def run(store: str, convert: str | None = None, chunk: int = 64, window: int = 1
             preload_to_gpu=False,
         )
         loader = loader.use_collection(DatasetCollection(store), load_adata=one_label)
-    return timed((batch["X"].shape[0] for batch in loader), opened)
+    return warmed(lambda n: (batch["X"].shape[0] for _ in range(n) for batch in loader), 2, opened)
 
 
 if __name__ == "__main__":

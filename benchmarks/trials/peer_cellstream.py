@@ -10,7 +10,7 @@ import anndata
 import cellstream
 import numpy as np
 
-from benchmarks.trials import main, timed
+from benchmarks.trials import main, warmed
 
 
 def run(store: str, convert: str | None = None, callers: int = 1, ascending: bool = False) -> dict[str, float]:
@@ -40,8 +40,7 @@ def run(store: str, convert: str | None = None, callers: int = 1, ascending: boo
                 yield pending.popleft().result()
             yield from (future.result() for future in pending)
 
-    first = timed(epochs(1), opened)
-    return {**timed(epochs(4)), "first_batch_seconds": first["first_batch_seconds"]}
+    return warmed(epochs, 4, opened)
 
 
 if __name__ == "__main__":

@@ -1,33 +1,31 @@
 """The most that Python gRPC moves with cellfeed's options: one ready-made 1 MiB message, again and again."""
 
-import asyncio
 import subprocess
 import sys
 import time
+from collections.abc import Iterator
+from itertools import repeat
 from typing import Any
 
 import grpc
-import uvloop
 
 from benchmarks.trials import main
 from cellfeed_proto.channel import SERVER_OPTIONS, client_options
+from cellfeed_server.service.threads import THREADS
 
 MESSAGES = 4_000
 
 
-async def serve() -> None:
-    async def stream(request: bytes, context: Any) -> None:
-        message = bytes(1 << 20)
-        for _ in range(MESSAGES):
-            await context.write(message)
+def serve() -> None:
+    def stream(request: bytes, context: Any) -> Iterator[bytes]:
+        return repeat(bytes(1 << 20), MESSAGES)
 
-    server = grpc.aio.server(options=SERVER_OPTIONS)
-    handlers = {"Get": grpc.unary_stream_rpc_method_handler(stream)}
-    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler("Raw", handlers)])
+    handler = grpc.method_handlers_generic_handler("Raw", {"Get": grpc.unary_stream_rpc_method_handler(stream)})
+    server = grpc.server(THREADS, [handler], options=SERVER_OPTIONS)
     port = server.add_insecure_port("127.0.0.1:0")
-    await server.start()
+    server.start()
     print(port, flush=True)
-    await asyncio.sleep(120)
+    server.wait_for_termination(120)
 
 
 def run() -> dict[str, float]:
@@ -42,4 +40,4 @@ def run() -> dict[str, float]:
 
 
 if __name__ == "__main__":
-    main(run) if len(sys.argv) > 1 else uvloop.run(serve())
+    main(run) if len(sys.argv) > 1 else serve()

@@ -8,7 +8,7 @@ from benchmarks.trials import main, timed
 
 
 def run(address: str, authority: str) -> dict[str, float]:
-    connection = cellfeed.Connection(address, token="t", tls=authority)
+    connection = cellfeed.Connection(address, token="t", tls=authority, shared_memory=False)
     cells = cellfeed.RemoteDataset(connection, batch_size=512, repeat=True, layout="scipy")
     batches = iter(cells)
     list(islice(batches, 10))

@@ -9,6 +9,7 @@ import numpy as np
 
 import cellfeed
 from benchmarks.trials import main
+from benchmarks.trials.transport import connection
 
 
 def marks(matrix: Any) -> np.ndarray:
@@ -29,7 +30,9 @@ def run(address: str, seeds: list[int], ranks: int, epochs: int, expected: str |
 
     options = {"batch_size": 512, "obs": ["cell_type"], "layout": "scipy", "world_size": ranks}
     streams = [
-        cellfeed.RemoteDataset(address, seed=seed, rank=rank, **options) for seed in seeds for rank in range(ranks)
+        cellfeed.RemoteDataset(connection(address), seed=seed, rank=rank, **options)
+        for seed in seeds
+        for rank in range(ranks)
     ]
     print("ready", flush=True)
     sys.stdin.readline()

@@ -8,13 +8,18 @@ import numpy as np
 
 import cellfeed
 from benchmarks.trials import timed
+from benchmarks.trials.transport import check_transport, connection
 
 TOKENS = 2_048
 
 
+def random_genes(genes: list[str]) -> list[str]:
+    return [genes[i] for i in np.sort(np.random.default_rng(0).choice(len(genes), 2_000, replace=False))]
+
+
 def cases(genes: list[str]) -> dict[str, tuple[int, dict[str, Any]]]:
     """For each case, how many cells are timed, and its options."""
-    subset = [genes[i] for i in np.sort(np.random.default_rng(0).choice(len(genes), 2_000, replace=False))]
+    subset = random_genes(genes)
     vocab, medians = (
         ["<pad>", *genes],
         dict(zip(genes, np.random.default_rng(0).uniform(0.5, 5, len(genes)), strict=True)),
@@ -43,9 +48,10 @@ def run(path: str) -> None:
             most, options = known[name]
             if name not in streams:
                 options = {"batch_size": 512, "obs": ["cell_type"], "repeat": True, **options}
-                streams[name] = cellfeed.RemoteDataset(server.address, **options)
+                streams[name] = cellfeed.RemoteDataset(connection(server.address), **options)
                 timed((len(batch["index"]) for batch in streams[name]), most=min(most, streams[name].n_cells))
             rate = timed((len(batch["index"]) for batch in streams[name]), most=most)["cells_per_second"]
+            check_transport(streams[name])
             print(json.dumps({"cells_per_second": rate}), flush=True)
 
 
