@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,6 +21,14 @@ from cellfeed_proto.v1 import feed_pb2 as pb
 Batch = dict[str, Any]
 
 
+class Unpacked(NamedTuple):
+    """A batch that needs its frames no longer."""
+
+    columns: dict[str, Array]
+    matrices: dict[str, sparse.Csr]
+    rows: Rows | None  # Kept only for one-hot encoding, which reads the frames' text.
+
+
 class Assembler:
     """It holds no state, so any thread may use it."""
 
@@ -37,6 +45,7 @@ class Assembler:
         self._width, self._length = len(prepared.genes), prepared.epoch_length
         self._keys = {prefix: key("preprocess", prefix, seed) for prefix in ("", frames.CONTROLS)}
         self._arrays = [field.name for field in prepared.fields if field.name.startswith("obsm/")]
+        self._prefixes = ("", frames.CONTROLS) if paired else ("",)
         self._matrices = []
         for field in prepared.fields:
             if field.packed:
@@ -46,32 +55,44 @@ class Assembler:
                 self._matrices.append((field.name, field.packed, "float32" if direct else field.packed, dtype))
 
     def batch(self, rows: Rows, epoch: int, buffers: Buffers) -> Batch:
-        batch = self._cells(rows.columns, "", epoch, buffers)
+        return self.finish(self.unpack(rows, buffers), epoch, buffers)
+
+    def unpack(self, rows: Rows, buffers: Buffers) -> Unpacked:
+        """A step of its own, so that a frame in shared memory goes back to the server before the slower work."""
+        columns, matrices = rows.columns, {}
+        for prefix in self._prefixes:
+            for name, packed, working, dtype in self._matrices:
+                addresses, sizes = columns[ADDRESS + prefix + name], columns[SIZE + prefix + name]
+                unpack = partial(sparse.unpack, addresses, sizes, packed, self._width, working, buffers)
+                if name == "X":
+                    totals = columns.get(prefix + "obs/feed_total")
+                    matrices[prefix + name] = self._pipeline.matrix(unpack, totals, len(sizes), working, dtype)
+                else:
+                    matrices[prefix + name] = unpack()
+        return Unpacked(columns, matrices, None if self._pipeline.one_hot is None else rows)
+
+    def finish(self, unpacked: Unpacked, epoch: int, buffers: Buffers) -> Batch:
+        batch = self._cells(unpacked, "", epoch, buffers)
         if self._paired:
-            batch["controls"] = self._cells(rows.columns, frames.CONTROLS, epoch, buffers)
+            batch["controls"] = self._cells(unpacked, frames.CONTROLS, epoch, buffers)
         return batch
 
-    def _cells(self, columns: dict[str, Array], prefix: str, epoch: int, buffers: Buffers) -> Batch:
-        layout, pipeline = self._layout, self._pipeline
+    def _cells(self, unpacked: Unpacked, prefix: str, epoch: int, buffers: Buffers) -> Batch:
+        layout, pipeline, columns = self._layout, self._pipeline, unpacked.columns
         batch: Batch = {}
         keys = np.empty(len(columns["position"]), np.uint64)
         if pipeline.encoder is not None:
             _row_keys(self._keys[prefix], epoch, self._length, columns["position"], keys)
 
-        for name, packed, working, dtype in self._matrices:
-            where = columns[ADDRESS + prefix + name], columns[SIZE + prefix + name]
-            unpack = partial(sparse.unpack, *where, packed, self._width, working, buffers)
-            if name != "X":
-                matrix = unpack()
-            else:
-                matrix = pipeline.matrix(unpack, columns.get(prefix + "obs/feed_total"), len(keys), working, dtype)
-                if pipeline.tokeniser is not None:
-                    for part, values in pipeline.tokeniser.tokenise(matrix, keys, buffers).items():
-                        is_values = part == "values"
-                        batch[part] = (
-                            layout.array(sparse.cast(values, dtype, name), dtype) if is_values else layout.array(values)
-                        )
-                    continue
+        for name, _, _, dtype in self._matrices:
+            matrix = unpacked.matrices.pop(prefix + name)
+            if name == "X" and pipeline.tokeniser is not None:
+                for part, values in pipeline.tokeniser.tokenise(matrix, keys, buffers).items():
+                    is_values = part == "values"
+                    batch[part] = (
+                        layout.array(sparse.cast(values, dtype, name), dtype) if is_values else layout.array(values)
+                    )
+                continue
             if matrix.values.dtype != np.dtype(dtype if dtype != "bfloat16" else "V1"):
                 matrix = matrix._replace(values=sparse.cast(matrix.values, dtype, name)).without_zeros()
             target = batch if name == "X" else batch.setdefault("layers", {})

@@ -2,12 +2,14 @@
 
 import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from cellfeed import _checks as check
-from cellfeed._batch.buffers import Buffers
+from cellfeed._batch.buffers import PAGEABLE, BufferPool, Buffers
+from cellfeed._batch.pinned import PendingCopies, allocate_pinned
 from cellfeed._batch.sparse import Csr
 from cellfeed_proto.errors import Error, need, one_line, short
 from cellfeed_proto.native import Array
@@ -29,7 +31,7 @@ class _CsrParts(NamedTuple):
 
 
 class Layout:
-    """`array` and `matrix` run in the prefetch thread, and `arrive` in the trainer's."""
+    """`array` and `matrix` run in the prefetch threads, and `deliver` in the trainer's."""
 
     def __init__(self, layout: str, dtype: Any, device: Any) -> None:
         self.name = check.choice("layout", layout, ("csr", "coo", "dense", "scipy"))
@@ -62,7 +64,8 @@ class Layout:
             return "float64" if stored == "float64" else "float32"
         return ("float32" if stored == "float16" else stored) if self.name == "scipy" else _WIDER.get(stored, stored)
 
-    def begin(self, in_worker: bool) -> None:
+    def begin(self, in_worker: bool) -> BufferPool:
+        """The memory for a pass's batches."""
         if self.device is not None and self.device.type == "cuda":
             import torch
 
@@ -72,6 +75,8 @@ class Layout:
                     "To pin them, pass layout='dense' too: before torch 2.5, pin_memory=True fails on sparse tensors"
                 )
             self._pin_on = torch.cuda.current_device() if self.device.index is None else self.device.index
+            return BufferPool(partial(allocate_pinned, self._pin_on))
+        return PAGEABLE
 
     def array(self, values: Array, dtype: str | None = None) -> Any:
         if self.name == "scipy":
@@ -85,7 +90,7 @@ class Layout:
         if self._pin_on is None:
             return tensor
         with torch.cuda.device(self._pin_on):
-            return tensor.pin_memory()
+            return tensor.pin_memory()  # No copy, if it came from the pool.
 
     def matrix(self, matrix: Csr, width: int, dtype: str, buffers: Buffers) -> Any:
         shape = (len(matrix.indptr) - 1, width)
@@ -104,17 +109,28 @@ class Layout:
         parts = self.array(indptr), self.array(columns), self.array(matrix.values, dtype)
         return _csr(*parts, shape) if self.device is None else _CsrParts(*parts, width)
 
-    def arrive(self, item: Any) -> Any:
+    def deliver(self, batch: Any, copies: PendingCopies) -> Any:
         """Queues the copies on the trainer's own stream, so they need no other synchronising."""
-        if self.device is None or isinstance(item, list):
+        if self.device is None:
+            return batch
+        import torch
+
+        try:
+            return self._arrive(batch)
+        finally:
+            if self._pin_on is not None:
+                copies.add(torch.cuda.current_stream(self.device).record_event(), batch)
+
+    def _arrive(self, item: Any) -> Any:
+        if isinstance(item, list):
             return item
         if isinstance(item, dict):
-            return {name: self.arrive(value) for name, value in item.items()}
+            return {name: self._arrive(value) for name, value in item.items()}
         if not isinstance(item, _CsrParts):
             return item.to(self.device, non_blocking=self._pin_on is not None)
         import torch
 
-        indptr, columns, values = map(self.arrive, item[:3])
+        indptr, columns, values = map(self._arrive, item[:3])
         shape = (len(indptr) - 1, item.width)
         if self.name == "csr":
             return _csr(indptr, columns, values, shape)

@@ -1,18 +1,21 @@
-"""From steps to finished batches: receive, assemble ahead in a thread, and hand over."""
+"""From steps to finished batches: receive, assemble ahead in threads, and hand over."""
 
 import time
 from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 from cellfeed import _checks as check
-from cellfeed._batch.assembler import Assembler, Batch
-from cellfeed._batch.buffers import Buffers
+from cellfeed._batch.assembler import Assembler, Batch, Unpacked
+from cellfeed._batch.buffers import BufferPool, Buffers
+from cellfeed._batch.cores import own_cores
 from cellfeed._batch.layouts import Layout
+from cellfeed._batch.pinned import PendingCopies
 from cellfeed._connection import Connection
 from cellfeed._torch import worker_info
-from cellfeed._transport.prefetch import Prefetch
+from cellfeed._transport.prefetch import Prefetch, RunAhead, next_result
 from cellfeed._transport.receiver import Receiver
 from cellfeed._transport.rows import FrameReader, Rows
 from cellfeed._transport.stats import Stats
@@ -21,7 +24,21 @@ from cellfeed_proto.errors import Error
 from cellfeed_proto.v1 import feed_pb2 as pb
 
 _PREFETCH_CELLS = 1024
-_LEAST_PREFETCH, _MOST_PREFETCH = 2, 32  # Batches.
+_MOST_PREFETCH = 32  # Batches.
+_MOST_THREADS = 8  # By default. More would queue for the GIL.
+_THREADED_BYTES = 1 << 20  # A smaller batch is mostly Python's work, which threads only slow down.
+
+
+class _Begun(NamedTuple):
+    unpacked: Unpacked
+    buffers: Buffers
+    started: float
+
+
+class _Made(NamedTuple):
+    batch: Batch
+    nbytes: int
+    seconds: float
 
 
 @dataclass
@@ -54,48 +71,64 @@ class BatchProducer:
             return
         request = pb.StreamRequest.FromString(self.request)
         request.MergeFrom(pb.StreamRequest(epoch=epoch, runs=deal.runs(rank, steps), trainer=trainer))
-        self.layout.begin(worker_info() is not None)
+        pool, copies = self.layout.begin(worker_info() is not None), PendingCopies()
         receiver = Receiver(self.connection, request, self.reader, self.by_row, stats)
-        assembled = self._assemble_all(receiver, epoch, (deal.bounds(step, rank) for step in steps), stats)
-        depth = self._prefetch_depth(deal.batch)
-        with closing(Prefetch(assembled, depth, receiver.cancel) if depth else assembled) as ready:
-            for _ in steps:
-                yield self._hand_over(ready, receiver, stats)
-
-    def _prefetch_depth(self, batch_size: int) -> int:
-        if self.connection.prefetch is not None:
-            return self.connection.prefetch
-        return min(max(_PREFETCH_CELLS // batch_size, _LEAST_PREFETCH), _MOST_PREFETCH)
-
-    def _assemble_all(
-        self, receiver: Receiver, epoch: int, bounds: Iterator[tuple[int, int]], stats: Stats
-    ) -> Generator[tuple[Batch, int], None, None]:
-        """Each batch with its size in bytes. This runs in the prefetch thread."""
-        buffers = Buffers()
+        rows = _receive_all(receiver, (deal.bounds(step, rank) for step in steps))
+        stages, ahead = (partial(self._unpack, pool), partial(self._finish, epoch)), self._run_ahead(deal.batch)
         with ExitStack() as stack:
-            stack.callback(buffers.trim)
-            stack.callback(receiver.close)
-            for start, stop in bounds:
-                yield self._assemble(receiver.take(start, stop), epoch, buffers, stats)
+            stack.callback(pool.trim)
+            stack.callback(copies.finish)
+            if ahead.depth:
+                prefetch = stack.enter_context(closing(Prefetch(rows, stages, ahead, receiver.cancel)))
+                take, threads = prefetch.__next__, prefetch.threads
+            else:
+                take, threads = partial(next_result, stack.enter_context(closing(rows)), stages), []
+            for _ in steps:
+                yield self._hand_over(self._wait(take, len(threads) or 1, stats), receiver, copies)
 
-    def _assemble(self, rows: Rows, epoch: int, buffers: Buffers, stats: Stats) -> tuple[Batch, int]:
-        before, started = buffers.taken, time.monotonic()
+    def _run_ahead(self, batch_size: int) -> RunAhead:
+        depth, chosen = self.connection.prefetch, self.connection.threads
+        threads = chosen or min(own_cores(), _MOST_THREADS)
+        if depth is None:
+            depth = max(min(_PREFETCH_CELLS // batch_size, _MOST_PREFETCH), threads + 1)
+        return RunAhead(depth, threads, 0 if chosen else _THREADED_BYTES)
+
+    def _unpack(self, pool: BufferPool, rows: Rows) -> _Begun:
+        buffers, started = Buffers(pool), time.monotonic()
         try:
-            batch = self.assembler.batch(rows, epoch, buffers)
+            return _Begun(self.assembler.unpack(rows, buffers), buffers, started)
         except Error as error:
-            raise type(error)(f"dataset {self.name!r}: {error}") from None
-        stats.unpacking += time.monotonic() - started
-        return batch, buffers.taken - before
+            raise self._named(error) from None
 
-    def _hand_over(self, ready: Prefetch | Iterator[tuple[Batch, int]], receiver: Receiver, stats: Stats) -> Any:
-        """Waits for the next batch and finishes it, in the trainer's thread."""
+    def _finish(self, epoch: int, begun: _Begun) -> _Made:
+        try:
+            batch = self.assembler.finish(begun.unpacked, epoch, begun.buffers)
+        except Error as error:
+            raise self._named(error) from None
+        return _Made(batch, begun.buffers.taken, time.monotonic() - begun.started)
+
+    def _named(self, error: Error) -> Error:
+        return type(error)(f"dataset {self.name!r}: {error}")
+
+    def _wait(self, take: Callable[[], _Made], threads: int, stats: Stats) -> Batch:
         stats.waiting_since = started = time.monotonic()
-        batch, _ = next(ready)
+        batch, _, seconds = take()
         stats.last, stats.waiting_since = time.monotonic(), None
         stats.waiting += stats.last - started
+        stats.unpacking += seconds / threads
         stats.batches += 1
         stats.cells += batch["index"].shape[0]
+        return batch
+
+    def _hand_over(self, batch: Batch, receiver: Receiver, copies: PendingCopies) -> Any:
+        """The last steps, in the trainer's thread."""
         while receiver.warnings:
             self.warn(receiver.warnings.popleft())
-        batch = self.layout.arrive(batch)
+        batch = self.layout.deliver(batch, copies)
         return batch if self.transform is None else self.transform(batch)
+
+
+def _receive_all(receiver: Receiver, bounds: Iterator[tuple[int, int]]) -> Generator[Rows, None, None]:
+    with closing(receiver):
+        for start, stop in bounds:
+            yield receiver.take(start, stop)

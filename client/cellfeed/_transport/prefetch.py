@@ -1,11 +1,11 @@
-"""A bounded run-ahead in a thread."""
+"""A bounded run-ahead in threads, whose results come out in order."""
 
 import os
 import threading
-from collections.abc import Callable, Generator
-from contextlib import closing, suppress
+from collections.abc import Callable, Generator, Sequence
+from contextlib import suppress
 from queue import Empty, SimpleQueue
-from typing import Any
+from typing import Any, NamedTuple
 
 from cellfeed._transport import forks
 from cellfeed_proto.scheduling import schedule_as_batch
@@ -13,65 +13,137 @@ from cellfeed_proto.scheduling import schedule_as_batch
 _MOST_BYTES = 256 << 20
 _CHECK_SECONDS = 1.0
 
+Stages = Sequence[Callable[[Any], Any]]
+
+
+class RunAhead(NamedTuple):
+    depth: int  # Results that are ready or being made.
+    threads: int = 1
+    least_bytes: int = 0  # Results smaller than this are left to one thread.
+
+
+def next_result(items: Generator[Any, None, None], stages: Stages) -> Any:
+    """With no thread."""
+    item = next(items)
+    for stage in stages:
+        item = stage(item)
+    return item
+
 
 class Prefetch:
-    """Runs a generator of (item, bytes) up to `depth` items ahead. `cancel` must make a blocked one raise."""
+    """Threads take turns at `items`, and each puts the item that it took through `stages`.
 
-    def __init__(self, items: Generator[tuple[Any, int], None, None], depth: int, cancel: Callable[[], None]) -> None:
-        self._depth, self._cancel, self._owner = depth, cancel, os.getpid()
-        self._ready: SimpleQueue[tuple[Any, int] | BaseException] = SimpleQueue()
-        self._taken: SimpleQueue[int] = SimpleQueue()  # The size of each item that has left `_ready`.
-        self._closed = False
-        self._thread = threading.Thread(target=self._run, args=(items,), name="cellfeed-prefetch", daemon=True)
-        self._thread.start()
+    So no item waits in a queue, and each stage's input is dropped when it returns. The last stage gives something with
+    `nbytes`. `cancel` must make a blocked `items` raise.
+    """
+
+    def __init__(
+        self, items: Generator[Any, None, None], stages: Stages, ahead: RunAhead, cancel: Callable[[], None]
+    ) -> None:
+        self._items, self._stages, self._ahead, self._cancel, self._owner = items, stages, ahead, cancel, os.getpid()
+        self._turn = threading.Lock()  # Guards `items`, `_begun` and `_outstanding`.
+        self._begun = self._outstanding = self._delivered = self._result_bytes = 0
+        self._finished: SimpleQueue[tuple[int, Any]] = SimpleQueue()  # Results and exceptions, with their numbers.
+        self._early: dict[int, Any] = {}  # Those that have left `_finished`, until it is their turn.
+        self._taken: SimpleQueue[None] = SimpleQueue()  # An entry for each result that was delivered.
+        self._closed = self._ended = False
+        self.threads: list[threading.Thread] = []
+        with self._turn:
+            self._start_thread()
         forks.PREFETCHES.add(self)
 
-    def _run(self, items: Generator[tuple[Any, int], None, None]) -> None:
-        count = size = 0
+    def _start_thread(self) -> None:
+        thread = threading.Thread(target=self._run, name="cellfeed-prefetch", daemon=True)
+        thread.start()
+        self.threads.append(thread)
+
+    def _run(self) -> None:
         schedule_as_batch()
+        while self._make_one():
+            pass
+        if self._closed:
+            self._cancel()
+        with self._turn:
+            self._items.close()
+
+    def _make_one(self) -> bool:
+        """False once there is no more to do."""
         try:
-            with closing(items):
-                for entry in items:
-                    count, size = count + 1, size + entry[1]
-                    self._ready.put(entry)
-                    del entry
-                    while not self._closed and (count >= self._depth or size > _MOST_BYTES):
-                        count, size = count - 1, size - self._taken.get()
-                    if self._closed:
-                        return
+            with self._turn:
+                number, self._begun = self._begun, self._begun + 1
+                if not self._wait_for_room():
+                    return False
+                item = next(self._items)
+                if self._needs_a_thread():
+                    with suppress(RuntimeError):  # The system allows no more.
+                        self._start_thread()
+            for stage in self._stages:
+                item = stage(item)
+            self._result_bytes = item.nbytes
         except BaseException as error:
-            self._ready.put(error)
+            self._ended = True
+            if not isinstance(error, StopIteration):
+                self._finished.put((number, error))
+            return False
+        self._finished.put((number, item))
+        return True
 
-    def __next__(self) -> tuple[Any, int]:
-        """The caller knows how many items there are. Those made before a failure come before it."""
-        entry = self._wait()
-        if isinstance(entry, BaseException):
+    def _room(self) -> int:
+        """How many results may be outstanding, if they are as large as the latest."""
+        return min(self._ahead.depth, _MOST_BYTES // (self._result_bytes or 1) or 1)
+
+    def _wait_for_room(self) -> bool:
+        while not self._closed and self._outstanding >= self._room():
+            self._taken.get()
+            self._outstanding -= 1
+        self._outstanding += 1
+        return not self._closed
+
+    def _needs_a_thread(self) -> bool:
+        return self._result_bytes >= self._ahead.least_bytes and len(self.threads) < min(
+            self._ahead.threads, self._room(), self._begun
+        )
+
+    def __next__(self) -> Any:
+        """The caller knows how many items there are. Those before a failure come before it."""
+        while self._delivered not in self._early:
+            self._collect()
+        result = self._early.pop(self._delivered)
+        self._delivered += 1
+        if isinstance(result, BaseException):
             try:
-                raise entry
+                raise result
             finally:
-                del entry
-        self._taken.put(entry[1])
-        return entry
+                del result
+        self._taken.put(None)
+        return result
 
-    def _wait(self) -> tuple[Any, int] | BaseException:
-        """With no memory left, the thread can die without a word."""
-        while self._thread.is_alive() or not self._ready.empty():
-            with suppress(Empty):
-                return self._ready.get(timeout=_CHECK_SECONDS)
-        return MemoryError("cellfeed's prefetch thread died; raise this process's memory limit (ulimit -v)")
+    def _collect(self) -> None:
+        """With no memory left, a thread can die without a word."""
+        try:
+            number, result = self._finished.get(timeout=_CHECK_SECONDS)
+            self._early[number] = result
+        except Empty:
+            alive = [thread.is_alive() for thread in self.threads]
+            if not (any(alive) if self._ended else all(alive)) and self._finished.empty():
+                raise MemoryError(
+                    "cellfeed's prefetch thread died; raise this process's memory limit (ulimit -v)"
+                ) from None
 
     def close(self) -> None:
         if os.getpid() != self._owner or self._closed:
             return  # A forked child must leave its parent's connection alone.
         self._closed = True
-        # The garbage collector may end a pass from any thread, this one too.
-        if self._thread is threading.current_thread():
+        self._taken.put(None)
+        # The garbage collector may end a pass from any thread. One of these cancels on its way out.
+        if threading.current_thread() in self.threads:
             return
-        self._taken.put(0)
         self._cancel()
         if threading.current_thread().name.startswith("cellfeed-"):
-            return  # The prefetch thread may be waiting for this one.
-        self._thread.join()
+            return  # A prefetch thread may be waiting for this one.
+        for thread in self.threads:
+            thread.join()
+        self._early.clear()
         with suppress(Empty):
             while True:
-                self._ready.get_nowait()
+                self._finished.get_nowait()
