@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 import click
 
 from cellfeed_proto.errors import Error, need
+from cellfeed_server import startup
 
 if TYPE_CHECKING:
     from cellfeed_server.config.settings import Config
@@ -72,7 +73,7 @@ def _options(options: list[tuple[str, str, dict[str, Any]]]) -> Callable[[Any], 
 
 def _configure(paths: tuple[str, ...], flags: dict[str, Any]) -> "Config":
     """The config file, if any, with the flags laid over it."""
-    for module in ("h5py", "hdf5plugin", "imagecodecs", "pydantic", "uvloop", "grpc_health", "prometheus_client"):
+    for module in ("h5py", "hdf5plugin", "imagecodecs", "pydantic", "uvloop", "grpc_health"):
         need(module, "server", "serving data")
     from cellfeed_server.config.settings import Config, DatasetConfig, ServerConfig, read_config, validated
 
@@ -115,8 +116,9 @@ def _configure(paths: tuple[str, ...], flags: dict[str, Any]) -> "Config":
 @click.pass_obj
 def serve(terminal: Terminal, /, paths: tuple[str, ...], log_level: str, parent: int | None, **flags: Any) -> None:
     """Serve files, stores, folders, globs or s3:// URIs."""
-    _configure(paths, flags)
-    from cellfeed_server.service import logs, server
+    with startup.importing():
+        _configure(paths, flags)
+        from cellfeed_server.service import logs, server
 
     logs.configure(log_level)
     server.run(lambda: _configure(paths, flags), parent, terminal.progress)

@@ -4,7 +4,6 @@ import os
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from cellfeed_proto.errors import DataError, nearest, some
 from cellfeed_proto.native import Array
@@ -83,6 +82,8 @@ class ObsFile:
 
 def _read_table(path: str, key: str | None) -> tuple[dict[str, pa.Array], pa.Array, str]:
     """The other columns, the cells' names, and the delimiter or "" for Parquet."""
+    import pyarrow.parquet as pq
+
     with open(path, "rb") as file:
         parquet = file.read(4) == b"PAR1"
     table, delimiter = (pq.read_table(path).unify_dictionaries(), "") if parquet else read_sheet(path)

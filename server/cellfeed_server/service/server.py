@@ -1,7 +1,6 @@
 """The server's life: start, reload on SIGHUP, drain on SIGTERM."""
 
 import asyncio
-import gc
 import logging
 import os
 import signal
@@ -18,13 +17,12 @@ from grpc_reflection.v1alpha import reflection
 
 from cellfeed_proto import limits
 from cellfeed_proto.channel import SERVER_OPTIONS, SERVICE
-from cellfeed_proto.errors import Error
+from cellfeed_proto.errors import Error, need
 from cellfeed_proto.scheduling import schedule_as_batch
 from cellfeed_server.config.settings import Config, DatasetConfig
 from cellfeed_server.dataset.dataset import Dataset
 from cellfeed_server.service import access, host
 from cellfeed_server.service.housekeeping import Housekeeper
-from cellfeed_server.service.metrics import serve_metrics
 from cellfeed_server.service.servicer import Service, TokenCheck
 from cellfeed_server.service.threads import THREADS
 from cellfeed_server.sources.tiledb.tiled import allow_reads
@@ -43,7 +41,6 @@ def run(load: Callable[[], Config], parent: int | None, progress: ProgressBar) -
     schedule_as_batch()
     # Arrow's own allocator would keep a second store of freed memory, outside the one that is tuned and trimmed.
     pa.set_memory_pool(pa.system_memory_pool())
-    gc.freeze()  # So that no later collection walks the libraries' objects while it holds the GIL.
     uvloop.run(_Server(load, parent, progress).serve())
 
 
@@ -88,7 +85,7 @@ class _Server:
         except RuntimeError:
             raise Error(f"cannot listen on {settings.listen}; choose another address with --listen") from None
         service.rings.port = port
-        metrics = settings.metrics and serve_metrics(settings.metrics, service.readings)
+        metrics = settings.metrics and _serve_metrics(settings.metrics, service)
         servers = [server]
         if settings.health is not None:
             access.check_free(access.side_address(settings.health), "--health")
@@ -189,6 +186,13 @@ class _Server:
         self._housekeeper.retire(retired)
         service.interrupt_outdated()
         log.info("reloaded", extra={"datasets": list(datasets), "tokens": len(service.tokens)})
+
+
+def _serve_metrics(address: str, service: Service) -> str:
+    need("prometheus_client", "server", "--metrics")
+    from cellfeed_server.service.prometheus import serve_metrics
+
+    return serve_metrics(address, service.readings)
 
 
 def _in_thread(function: Callable[[], Result]) -> "asyncio.Future[Result]":

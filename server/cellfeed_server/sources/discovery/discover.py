@@ -18,6 +18,7 @@ from cellfeed_server.sources.hdf5.formats import open_hdf5
 from cellfeed_server.sources.notes import Notes
 from cellfeed_server.sources.storage.files import PinnedFile
 from cellfeed_server.sources.storage.folders import Folder, is_s3, open_folder
+from cellfeed_server.startup import use_pandas
 
 # In a folder, a file named like this is a source even if it is damaged, so that the damage is reported.
 _SUFFIXES = (".h5ad", ".h5", ".hdf5", ".zarr.zip")
@@ -135,10 +136,12 @@ def opening(spec: SourceSpec) -> Iterator[Source]:
     elif kind == "soma":
         from cellfeed_server.sources.tiledb.soma import open_soma
 
+        use_pandas()
         yield open_soma(uri, spec)
     elif kind is not None:
         from cellfeed_server.sources.tiledb.arrays import open_array, open_cellarr
 
+        use_pandas()
         yield open_array(uri, spec) if kind == "tiledb" else open_cellarr(uri, folder, spec)
     else:
         raise DataError("HDF5 files are not read from S3; copy it to a disk, or mount the bucket")
