@@ -45,6 +45,14 @@ def attach(dispatcher: Any) -> None:
         hooks.save_overload = functools.partial(_save, function)
 
 
+def start_runtime() -> None:
+    """All that cached kernels need. numba's own cache also imports all that a compilation may, which takes far longer.
+
+    Only `hash` needs more, for its secret, so no kernel may use it, a dict or a set.
+    """
+    numba.core.runtime.rtsys.initialize(numba.core.registry.cpu_target.target_context)
+
+
 @contextlib.contextmanager
 def _optional(action: str) -> Iterator[None]:
     try:
@@ -77,7 +85,7 @@ def _load(function: FunctionType, signature: Any, context: Any) -> Any:
         content = path.read_bytes()
         checksum, payload = content[:_CHECKSUM_BYTES], content[_CHECKSUM_BYTES:]
         if checksum == _checksum(path, payload):
-            context.refresh()
+            start_runtime()
             return numba.core.compiler.CompileResult._rebuild(context, *pickle.loads(payload))
     return None
 
