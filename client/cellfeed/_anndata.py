@@ -4,13 +4,14 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from scipy import sparse
 
 from cellfeed_proto.errors import Error, need
 
 
 def _plain(value: Any) -> Any:
     """A tensor of any layout, on any device, as a NumPy array or SciPy CSR."""
+    from scipy import sparse
+
     if not hasattr(value, "detach"):
         return value
     value, layout = value.detach().cpu(), str(value.layout)

@@ -1,5 +1,6 @@
 """A server in a child process."""
 
+import importlib
 import json
 import os
 import subprocess
@@ -60,6 +61,7 @@ class LocalServer:
         # `cellfeed.local(path).address` must not stop the server that it names.
         _RUNNING.add(self)
         try:
+            _get_ready_for_batches()
             line = next((line for line in self._process.stdout if line.startswith("listening on ")), None)
             if line is None:
                 self.close()
@@ -91,6 +93,13 @@ class LocalServer:
 
 
 _RUNNING: set[LocalServer] = set()
+
+
+def _get_ready_for_batches() -> None:
+    """The client's own start-up, done while the server starts. torch is left to whoever needs it."""
+    for module in ("cellfeed._client", "cellfeed._batch.producer"):
+        importlib.import_module(module)
+    importlib.import_module("cellfeed_proto.kernel_cache").start_runtime()
 
 
 def _relay(stream: IO[str], ready: threading.Event, early: deque[str]) -> None:
