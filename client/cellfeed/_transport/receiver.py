@@ -3,6 +3,7 @@
 import threading
 import time
 from collections import deque
+from functools import cache
 
 import numpy as np
 from google.protobuf.message import DecodeError
@@ -19,6 +20,16 @@ from cellfeed_proto.errors import DataError
 from cellfeed_proto.v1 import feed_pb2 as pb
 
 _FAIL_BACK_SECONDS = 30.0  # Until a part tries its own replica again. The wait doubles each time.
+_HEAP_BLOCK_BYTES = 14 << 20  # A larger one saves a few more faults, but each thread's heap keeps up to twice its size.
+
+
+@cache
+def _keep_freed_frames() -> None:
+    """glibc gives freed memory back to the system until it has seen a larger block freed.
+
+    Left so, every frame that gRPC allocates is paid for in page faults, which halves the rate.
+    """
+    np.empty(_HEAP_BLOCK_BYTES, np.uint8)
 
 
 class PassClosed(Exception):
@@ -46,10 +57,7 @@ class Receiver:
         self, connection: Connection, request: pb.StreamRequest, reader: FrameReader, by_row: bool, stats: Stats
     ) -> None:
         self._connection, self._request, self._reader, self._stats = connection, request, reader, stats
-        # glibc gives freed memory back to the system until it has seen a larger block freed. Left so, every frame
-        # that gRPC allocates is paid for in page faults, which halves the rate. This block is never touched.
-        # A larger one saves a few more faults, but each thread's heap then keeps up to twice its size.
-        np.empty(5 << 20, np.uint8)
+        _keep_freed_frames()
         self._stop, self._by_row = threading.Event(), by_row
         self._endpoints = endpoints(connection)
         self._parts = [_Part(index, Retries(connection, self._stop)) for index in range(len(self._endpoints))]
