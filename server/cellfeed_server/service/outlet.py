@@ -47,7 +47,8 @@ class Outlet:
         """The size of the next frame. None if the ring has stayed full for a heartbeat's wait."""
         assert self._room is not None
         ring = self._ring if self._ring is not None and (self._ring.attached or self._ring.wait_for_slot(0)) else None
-        room = self._budget.frame_room(self._room, self._least)
+        copies = policy.FRAME_COPIES if ring is None else policy.RING_SLOTS
+        room = self._budget.frame_room(self._room, self._least, copies)
         self._by_ring = ring is not None and policy.suits_a_ring(room)
         if ring is not None:
             if not ring.wait_for_slot(HEARTBEAT_SECONDS * self._by_ring) and self._by_ring:

@@ -150,9 +150,10 @@ class Budget:
             self._streams, self._least_for_frames = self._streams - 1, self._least_for_frames - least
             self.resize(grant, 0)
 
-    def frame_room(self, grant: Grant, least: int) -> int:
+    def frame_room(self, grant: Grant, least: int, copies: int = policy.FRAME_COPIES) -> int:
         """The room for a stream's next frames. Its grant follows its share, as far as the cache has made way."""
-        share = max(policy.frame_room(self.limit, self._streams, self._used[Use.FRAMES] - grant.size), least)
+        held_by_others = self._used[Use.FRAMES] - grant.size
+        share = max(policy.frame_room(self.limit, self._streams, held_by_others, copies), least)
         if share != grant.size or self._owed_to_frames:
             with self.lock:
                 self.make_room(max(share - grant.size, self._owed_to_frames))
