@@ -31,7 +31,6 @@ HEADLINES = [
     ("First epoch, plain H5AD", PLAIN, SCDATASET_PLAIN),
     ("First epoch, gzip H5AD", GZIP, SCDATASET_GZIP),
 ]
-TUNING_CELLS = 6 * 16_384  # Whole windows, which divide evenly among two or three workers.
 Peer = tuple["partial[Figures]", Figures]  # Its trial at its best settings, and what was noted on the way.
 
 
@@ -79,7 +78,7 @@ def scdataset(source: Path) -> Peer:
     base = trial("peer_scdataset", path=source)
     choices = [{"workers": workers, "slices": True} for workers in (0, 2)]
     choices += [{"workers": workers, "slices": False} for workers in (2, 0, 3)]
-    settings = best(f"scdataset-{source.name}", partial(base, most=TUNING_CELLS), choices)
+    settings = best(f"scdataset-{source.name}", base, choices)
     return partial(base, **settings), {"settings": settings}
 
 

@@ -48,13 +48,13 @@ def cut(window: Any, rows: Any) -> Any:
     return torch.sparse_csr_tensor(*tensors, x.shape), torch.from_numpy(window[1][rows])
 
 
-def run(path: str, workers: int, slices: bool, most: int | None = None) -> dict[str, float]:
+def run(path: str, workers: int, slices: bool) -> dict[str, float]:
     opened = time.perf_counter()
     cells = scDataset(H5adFiles(path, slices), BlockShuffling(block_size=64), 512, fetch_factor=32, batch_callback=cut)
     loader = torch.utils.data.DataLoader(
         cells, batch_size=None, num_workers=workers, prefetch_factor=33 if workers else None
     )
-    return timed((len(labels) for _, labels in loader), opened, most)
+    return timed((len(labels) for _, labels in loader), opened)
 
 
 if __name__ == "__main__":
