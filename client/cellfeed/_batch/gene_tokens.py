@@ -5,11 +5,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from cellfeed._batch.buffers import Buffers
-from cellfeed._batch.sparse import Csr
-from cellfeed._batch.tokens import RowSorter, TokenIds, refuse_negative
+from cellfeed._batch.sorting import SLOTS, slot_of, sorted_values
+from cellfeed._batch.sparse import Csr, write_row
+from cellfeed._batch.tokens import TokenIds, fill, refuse_negative, write_mask
 from cellfeed._preprocess.gene_tokens import GeneTokens
 from cellfeed_proto.keyed import below, draw, uniform
 from cellfeed_proto.native import Array, Pointer, keep_alive, kernel, ptr
+from cellfeed_proto.rowcodec.lines import fence
 
 
 class GeneTokeniser:
@@ -26,34 +28,19 @@ class GeneTokeniser:
         room = room if step.max_length is None else min(room, step.max_length - lead)
         if step.bins:
             refuse_negative(values, "GeneTokens(bins=...)")
-        sorter = RowSorter(self._lengths_to_sort(lengths, room), values.dtype, buffers)
-        _lay_out(matrix.indptr, values, sorter.starts, sorter.widths, sorter.flat)
-        sorter.sort()
+        flat, starts = sorted_values(matrix._replace(values=values), self._rows_to_sort(lengths, room), buffers)
         shape = (len(lengths), room + lead)
         out = {"gene_ids": buffers.empty(shape, np.int64), "values": buffers.empty(shape, values.dtype)}
         out["mask"] = buffers.empty(shape, np.bool_)
         options = (step.keep == "random", step.bins or 0, lead, step.cls or 0, step.pad, step.pad_value)
-        _tokens(matrix.indptr, matrix.columns, values, ids, keys, sorter.starts, sorter.flat, *options, *out.values())
+        _tokens(matrix.indptr, matrix.columns, values, ids, keys, starts, flat, *options, *out.values())
         return out
 
-    def _lengths_to_sort(self, lengths: Array, room: int) -> Array:
-        """Zero for a row that needs no sorting. Bins need every row sorted, and keep="top" the rows that it cuts."""
-        if self._step.bins:
-            return lengths
-        if self._step.keep == "top":
-            return np.where(lengths > room, lengths, 0)
-        return np.zeros_like(lengths)
-
-
-@kernel
-def _lay_out(indptr: Array, values: Array, starts: Array, widths: Array, flat: Array) -> None:
-    for row in range(len(starts)):
-        if widths[row]:
-            n, source, target = indptr[row + 1] - indptr[row], ptr(values, indptr[row]), ptr(flat, starts[row])
-            for i in range(n):
-                target[i] = source[i] if source[i] == source[i] else -np.inf
-            for i in range(n, widths[row]):
-                target[i] = np.inf
+    def _rows_to_sort(self, lengths: Array, room: int) -> Array:
+        """Bins need every row sorted, and keep="top" the rows that it cuts."""
+        if self._step.keep == "top" and not self._step.bins:
+            return lengths > room
+        return np.full(len(lengths), bool(self._step.bins))
 
 
 @kernel
@@ -81,23 +68,46 @@ def _choose(
 
 
 @kernel
-def _bin(values: Pointer, count: int, ordered: Pointer, n: int, edges: Array, key: np.uint64) -> None:
-    """Replaces values by their bins among the quantiles of `ordered`. A value that equals several edges draws one."""
-    steps = len(edges) - 1
-    for k in range(len(edges)):
+def _quantiles(ordered: Pointer, n: int, edges: Pointer, n_edges: int) -> None:
+    steps = n_edges - 1
+    for k in range(n_edges):
         place, part = divmod(k * (n - 1), steps)
         low, high = np.float64(ordered[place]), np.float64(ordered[min(place + 1, n - 1)])
         edges[k] = low if low == high or part == 0 else low + (high - low) * part / steps
-    # Cells have few distinct values, so the searches are remembered.
-    seen, found = np.full(64, np.nan), np.empty((64, 2), np.int64)
+
+
+@kernel
+def _edge_span(edges: Pointer, n_edges: int, value: float) -> int:
+    """The number of edges at or below `value`, and above its 16 bits, the number that equal it."""
+    under, through, left = 0, 0, n_edges
+    while left > 1:
+        half = left >> 1
+        under += half * (edges[under + half - 1] < value)
+        through += half * (edges[through + half - 1] <= value)
+        left -= half
+    under, through = under + (edges[under] < value), through + (edges[through] <= value)
+    return (through - under) << 16 | through
+
+
+@kernel
+def _bin(
+    values: Pointer, count: int, edges: Pointer, n_edges: int, key: np.uint64, seen: Pointer, found: Pointer
+) -> None:
+    """Replaces values by their bins. A value that equals several edges draws one.
+
+    Cells have few distinct values, so searches are remembered in `seen` and `found`. The latter has `count` more room.
+    """
+    spans = ptr(found, SLOTS)
+    fill(seen, 0, SLOTS, np.nan)
     for i in range(count):
-        value = np.float64(values[i])
-        slot = np.int64((value.view(np.uint64) * np.uint64(0x9E3779B97F4A7C15)) >> np.uint64(58))
+        value = values[i]
+        slot = slot_of(value)
         if seen[slot] != value:
-            seen[slot] = value
-            found[slot, 0], found[slot, 1] = np.searchsorted(edges, value), np.searchsorted(edges, value, side="right")
-        under, through = found[slot, 0], found[slot, 1]
-        values[i] = through - np.int64(uniform(key, i) * (through - under))
+            seen[slot], found[slot] = value, _edge_span(edges, n_edges, np.float64(value))
+        spans[i] = found[slot]
+    for i in range(count):  # A loop of its own, so that it is vectorised.
+        span = np.int64(spans[i])
+        values[i] = (span & 0xFFFF) - np.int64(uniform(key, i) * (span >> 16))
 
 
 @kernel
@@ -106,13 +116,14 @@ def _tokens(
     random: bool, bins: int, lead: int, cls: int, pad: int, pad_value: float,
     out_ids: Array, out_values: Array, mask: Array,
 ) -> None:  # fmt: skip
-    width, edges = out_ids.shape[1], np.empty(max(bins - 1, 0))
-    order = np.empty(len(ids) + 1, np.int32)
-    chosen, token = ptr(order, 0), ptr(ids, 0)
+    width, n_edges = out_ids.shape[1], max(bins - 1, 0)
+    order, edges = np.empty(len(ids) + 1, np.int32), np.empty(n_edges)
+    seen, found = np.empty(SLOTS, data.dtype), np.empty(SLOTS + width, np.uint32)
+    id_line, value_line = np.full(width, cls, np.int64), np.full(width, pad_value, data.dtype)
+    chosen, token, row_ids, row_values = ptr(order, 0), ptr(ids, 0), ptr(id_line, lead), ptr(value_line, lead)
     for row in range(len(keys)):
         n, genes, values = indptr[row + 1] - indptr[row], ptr(columns, indptr[row]), ptr(data, indptr[row])
         count, ordered = min(n, width - lead), ptr(flat, starts[row])
-        row_ids, row_values = ptr(out_ids, row * width + lead), ptr(out_values, row * width + lead)
         if count == n:
             for i in range(n):
                 row_ids[i], row_values[i] = token[genes[i]], values[i]
@@ -121,11 +132,12 @@ def _tokens(
             for i in range(count):
                 row_ids[i], row_values[i] = token[genes[chosen[i]]], values[chosen[i]]
         if bins and n:
-            _bin(row_values, count, ordered, n, edges, draw(keys[row], 1))
-        for i in range(count, width - lead):
-            row_ids[i], row_values[i] = pad, pad_value
-        if lead:
-            out_ids[row, 0], out_values[row, 0] = cls, pad_value
-        for i in range(width):
-            mask[row, i] = i < count + lead
-    keep_alive((order, edges))
+            _quantiles(ordered, n, ptr(edges, 0), n_edges)
+            _bin(row_values, count, ptr(edges, 0), n_edges, draw(keys[row], 1), ptr(seen, 0), ptr(found, 0))
+        fill(row_ids, count, width - lead, pad)
+        fill(row_values, count, width - lead, pad_value)
+        write_row(ptr(out_ids, 0), row, width, ptr(id_line, 0))
+        write_row(ptr(out_values, 0), row, width, ptr(value_line, 0))
+        write_mask(ptr(mask, 0), row, width, count + lead)
+    fence()
+    keep_alive((order, edges, seen, found, id_line, value_line))

@@ -6,19 +6,20 @@ from typing import NamedTuple
 import numpy as np
 
 from cellfeed._batch.buffers import Buffers
-from cellfeed._batch.sparse import Csr
-from cellfeed._batch.tokens import RowSorter, TokenIds, refuse_negative
+from cellfeed._batch.sorting import RADIX_COUNTERS, UNSORTED_BITS, radix_sort, shell_sort
+from cellfeed._batch.sparse import Csr, write_row
+from cellfeed._batch.tokens import TokenIds, fill, refuse_negative, write_mask
 from cellfeed._preprocess.rank_tokens import RankTokens
 from cellfeed_proto.errors import Error, some
 from cellfeed_proto.native import Array, Pointer, keep_alive, kernel, ptr
 from cellfeed_proto.rowcodec.lanes import FIND_SLACK, find_outside
+from cellfeed_proto.rowcodec.lines import fence
 
 
 class _RankedGenes(NamedTuple):
-    """Each gene's median, its token, and that token's place in `tokens`, which ascend."""
+    """Each gene's median and token, and that token's place in `tokens`, which ascend."""
 
-    medians: Array
-    ids: Array
+    pairs: Array  # The bits of the median, then the token: one read from memory fetches both.
     ranks: Array
     tokens: Array
     rank_bits: np.uint64
@@ -39,75 +40,58 @@ class RankTokeniser:
         tokens, ranks = np.unique(self.token_ids.ids, return_inverse=True)
         medians = np.array([step.medians[name] if name in vocab else 1.0 for name in names])
         rank_bits = np.uint64((1 << len(tokens).bit_length()) - 1)
-        self._known = _RankedGenes(medians, self.token_ids.ids, ranks.astype(np.uint64), tokens, rank_bits)
+        pairs = np.column_stack((medians.astype(np.float64).view(np.int64), self.token_ids.ids))
+        self._known = _RankedGenes(pairs, ranks.astype(np.uint64), tokens, rank_bits)
         self._ends = np.array([vocab["<cls>"], vocab["<eos>"]] if step.version == 2 else [], np.int64)
         self._pad, self._max_length = vocab.get("<pad>", 0), step.max_length
 
     def tokenise(self, matrix: Csr, keys: Array, buffers: Buffers) -> dict[str, Array]:
         known, ends = self._known, self._ends
         refuse_negative(matrix.values, "RankTokens")
-        lengths = np.diff(matrix.indptr)
-        longest, sorter = int(lengths.max(initial=0)), RowSorter(lengths, np.uint32, buffers)
-        _rough_keys(*matrix, known.medians, longest.bit_length(), sorter.starts, sorter.widths, sorter.flat)
-        sorter.sort()
-        shape = (len(lengths), min(longest + len(ends), self._max_length))
+        longest = int(np.diff(matrix.indptr).max(initial=0))
+        shape = (len(keys), min(longest + len(ends), self._max_length))
         out = {"gene_ids": buffers.empty(shape, np.int64), "mask": buffers.empty(shape, np.bool_)}
-        _emit(*matrix, known, longest.bit_length(), sorter.starts, sorter.flat, ends, self._pad, *out.values())
+        _rank(*matrix, known, max(longest.bit_length(), UNSORTED_BITS), ends, self._pad, *out.values())
         return out
 
 
 @kernel
-def _rough_keys(
-    indptr: Array, columns: Array, data: Array, medians: Array, place_bits: int,
-    starts: Array, widths: Array, flat: Array,
-) -> None:  # fmt: skip
-    """Keys of 32 bits sort more than twice as fast as keys of 64. Each is a rounded score, then a place in the row."""
-    median = ptr(medians, 0)
-    for row in range(len(starts)):
-        n, keys = indptr[row + 1] - indptr[row], ptr(flat, starts[row])
-        genes, values = ptr(columns, indptr[row]), ptr(data, indptr[row])
-        for i in range(n):
-            # A positive float's bits sort as it does.
-            keys[i] = np.float64(values[i] / median[genes[i]]).view(np.uint64) >> np.uint64(32)
-        low, high, shift = np.uint32(0xFFFFFFFF), np.uint32(0), 0
-        for i in range(n):
-            low, high = min(low, keys[i]), max(high, keys[i])
-        while n and (np.int64(high) - np.int64(low)) >> shift >> 32 - place_bits:
-            shift += 1
-        down, up = np.uint32(shift & 31), np.uint32(place_bits & 31)
-        for i in range(n):
-            keys[i] = np.uint32(np.uint32(high - keys[i]) >> down) << up | np.uint32(i)
-        for i in range(n, widths[row]):
-            keys[i] = 0xFFFFFFFF
+def _rough_keys(scores: Pointer, n: int, place_bits: int, keys: Pointer) -> None:
+    """Keys of 32 bits, each a rounded score and then a place in the row. The highest score gets the lowest key."""
+    low, high, shift = np.uint32(0xFFFFFFFF), np.uint32(0), 0
+    for i in range(n):
+        keys[i] = np.float64(scores[i]).view(np.uint64) >> np.uint64(32)  # A positive float's bits sort as it does.
+    for i in range(n):
+        low, high = min(low, keys[i]), max(high, keys[i])
+    while n and (np.int64(high) - np.int64(low)) >> shift >> 32 - place_bits:
+        shift += 1
+    down, up = np.uint32(shift & 31), np.uint32(place_bits & 31)
+    for i in range(n):
+        keys[i] = np.uint32(np.uint32(high - keys[i]) >> down) << up | np.uint32(i)
 
 
 @kernel
-def _shell_sort(keys: Pointer, n: int) -> None:
-    gap = n
-    while gap > 1:
-        gap = max(gap * 5 // 11, 1)
-        for i in range(gap, n):
-            key, place = keys[i], i
-            while place >= gap and keys[place - gap] > key:
-                keys[place] = keys[place - gap]
-                place -= gap
-            keys[place] = key
-
-
-@kernel
-def _emit(
-    indptr: Array, columns: Array, data: Array, known: _RankedGenes, place_bits: int, starts: Array, flat: Array,
-    ends: Array, pad: int, out: Array, mask: Array,
+def _rank(
+    indptr: Array, columns: Array, data: Array, known: _RankedGenes, place_bits: int, ends: Array, pad: int,
+    out: Array, mask: Array,
 ) -> None:  # fmt: skip
     width, lead, places = out.shape[1], len(ends) // 2, (1 << place_bits) - 1
-    exact, ties = np.empty(places, np.uint64), np.empty(places + FIND_SLACK, np.int32)
-    row_tokens, flags = np.empty(places, np.int64), np.empty(places + FIND_SLACK, np.uint8)
-    for row in range(len(starts)):
-        token, tokens, equals_next = ptr(known.ids, 0), ptr(row_tokens, 0), ptr(flags, 0)
-        n, keys, ids = indptr[row + 1] - indptr[row], ptr(flat, starts[row]), ptr(out, row * width + lead)
-        genes, values, count = ptr(columns, indptr[row]), ptr(data, indptr[row]), min(n, width - 2 * lead)
+    size = places + FIND_SLACK
+    narrow, wide = np.empty((2, size), np.uint32), np.empty(size + width, np.int64)
+    counters, exact, ties = np.empty(RADIX_COUNTERS, np.uint32), np.empty(size, np.uint64), np.empty(size, np.int32)
+    row_scores, flags = np.empty(size, np.float64), np.empty(size, np.uint8)
+    keys, spare, tokens, line = ptr(narrow, 0), ptr(narrow, size), ptr(wide, 0), ptr(wide, size)
+    pairs, scores, equals_next, ids = ptr(known.pairs, 0), ptr(row_scores, 0), ptr(flags, 0), ptr(line, lead)
+    for row in range(len(indptr) - 1):
+        n, genes, values = indptr[row + 1] - indptr[row], ptr(columns, indptr[row]), ptr(data, indptr[row])
+        count = min(n, width - 2 * lead)
         for i in range(n):
-            tokens[i] = token[genes[i]]
+            pair = ptr(pairs, 2 * np.int64(genes[i]))
+            scores[i], tokens[i] = np.int64(pair[0]).view(np.float64), pair[1]
+        for i in range(n):
+            scores[i] = values[i] / scores[i]
+        _rough_keys(scores, n, place_bits, keys)
+        radix_sort(keys, n, spare, ptr(counters, 0))
         for i in range(count):
             ids[i] = tokens[keys[i] & places]
         for i in range(n - 1):
@@ -123,15 +107,14 @@ def _emit(
                 last += 1
             for i in range(last + 1 - first):
                 place = keys[first + i] & places
-                score = np.float64(values[place] / known.medians[genes[place]])
-                exact[i] = (~score.view(np.uint64) & ~known.rank_bits) | known.ranks[genes[place]]
-            _shell_sort(ptr(exact, 0), last + 1 - first)
+                exact[i] = (~np.float64(scores[place]).view(np.uint64) & ~known.rank_bits) | known.ranks[genes[place]]
+            shell_sort(ptr(exact, 0), last + 1 - first)
             for i in range(first, min(last + 1, count)):
                 ids[i] = known.tokens[np.int64(exact[i - first] & known.rank_bits)]
-        for i in range(count, width - lead):
-            ids[i] = pad
+        fill(ids, count, width - lead, pad)
         if lead:
-            out[row, 0], ids[count] = ends[0], ends[1]
-        for i in range(width):
-            mask[row, i] = i < count + 2 * lead
-    keep_alive((exact, ties, row_tokens, flags))
+            line[0], ids[count] = ends[0], ends[1]
+        write_row(ptr(out, 0), row, width, line)
+        write_mask(ptr(mask, 0), row, width, count + 2 * lead)
+    fence()
+    keep_alive((narrow, wide, counters, exact, ties, row_scores, flags))

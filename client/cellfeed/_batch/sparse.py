@@ -7,9 +7,10 @@ import numpy as np
 from cellfeed._batch.buffers import Buffers
 from cellfeed._transport.rows import malformed
 from cellfeed_proto.errors import Error
-from cellfeed_proto.native import Array, kernel, ptr
+from cellfeed_proto.native import Array, Pointer, brief_kernel, item_size, keep_alive, kernel, ptr, start_of
 from cellfeed_proto.rowcodec.decoder import decode_rows, decode_scratch
 from cellfeed_proto.rowcodec.forms import count_rows
+from cellfeed_proto.rowcodec.lines import copy_nontemporal, fence
 from cellfeed_proto.rowcodec.scaling import UNSCALED, Scaling
 
 
@@ -45,10 +46,10 @@ def unpack(
 ) -> Csr:
     """Packed rows, whose wide values are of type `packed`, with values of `dtype`. Only float32 may be scaled."""
     indptr = np.empty(len(sizes) + 1, np.int64)
-    if count_rows(addresses, sizes, indptr):
-        shape = (int(indptr[-1]),)
-        matrix = Csr(indptr, buffers.empty(shape, np.int32), buffers.empty(shape, dtype))
-        like, scratch = np.empty(0, packed), decode_scratch(np.diff(indptr).max(initial=0))
+    entries, longest = _measure(addresses, sizes, indptr)
+    if entries >= 0:
+        matrix = Csr(indptr, buffers.empty((entries,), np.int32), buffers.empty((entries,), dtype))
+        like, scratch = np.empty(0, packed), decode_scratch(longest)
         sound, zeros = decode_rows(addresses, sizes, like, width, *matrix, scratch, by, nontemporal=True)
         if sound:
             return matrix.without_zeros() if zeros else matrix
@@ -78,14 +79,35 @@ def cast(values: Array, dtype: str, what: str) -> Array:
     return result
 
 
+@brief_kernel
+def _measure(addresses: Array, sizes: Array, indptr: Array) -> tuple[int, int]:
+    """Fills `indptr`. Gives the number of entries, or -1 if a row is malformed, and the most in a row."""
+    if not count_rows(addresses, sizes, indptr):
+        return -1, 0
+    longest = 0
+    for row in range(len(sizes)):
+        longest = max(longest, indptr[row + 1] - indptr[row])
+    return indptr[len(sizes)], longest
+
+
 @kernel
-def _scatter(indptr: Array, columns: Array, values: Array, out: Array) -> None:
+def write_row(out: Pointer, row: int, width: int, source: Pointer) -> None:
+    """Around the processor's caches, which a dense batch is too large for. The caller ends with `fence`."""
+    copy_nontemporal(start_of(ptr(out, row * width)), start_of(source), width * item_size(out))
+
+
+@kernel
+def _scatter(indptr: Array, all_columns: Array, all_values: Array, out: Array) -> None:
+    memory = np.zeros(out.shape[1], out.dtype)
+    line, columns, values = ptr(memory, 0), ptr(all_columns, 0), ptr(all_values, 0)
     for row in range(out.shape[0]):
-        target = ptr(out, row * out.shape[1])
-        for column in range(out.shape[1]):
-            target[column] = 0
         for i in range(indptr[row], indptr[row + 1]):
-            target[columns[i]] = values[i]
+            line[columns[i]] = values[i]
+        write_row(ptr(out, 0), row, out.shape[1], line)
+        for i in range(indptr[row], indptr[row + 1]):
+            line[columns[i]] = 0
+    fence()
+    keep_alive(memory)
 
 
 @kernel

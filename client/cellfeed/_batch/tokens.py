@@ -1,16 +1,14 @@
-"""What both tokenisers share: from genes to token ids, and sorting every row of a batch."""
+"""What both tokenisers share: from genes to token ids, and writing rows out."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from cellfeed._batch.buffers import Buffers
 from cellfeed._batch.sparse import Csr
 from cellfeed_proto.errors import Error, some
-from cellfeed_proto.native import Array, kernel, ptr
+from cellfeed_proto.native import Array, Pointer, at, kernel, ptr, start_of
 
-_BANDS = 8
 # A vocabulary may be a panel, or cover several species. One that matches less than this is a mistake.
 _FEW_OF_THE_SHORTER, _FEW_OF_THE_GENES = 0.2, 0.001
 
@@ -68,27 +66,17 @@ def _select(indptr: Array, all_columns: Array, all_values: Array, targets: Array
     return kept, cancelled
 
 
-class RowSorter:
-    """Room for rows of many lengths, sorted by NumPy's vector sort a band of like lengths at a time.
+@kernel
+def fill(target: Pointer, start: int, stop: int, value: Any) -> None:
+    for i in range(start, stop):
+        target[i] = value
 
-    Row r is `flat[starts[r]:][:lengths[r]]`, followed by padding up to `widths[r]` that must sort last.
-    """
 
-    def __init__(self, lengths: Array, dtype: Any, buffers: Buffers) -> None:
-        self.starts, self.widths = np.zeros(len(lengths), np.int64), np.zeros(len(lengths), np.int64)
-        self._bands, size = [], 0
-        order = np.argsort(lengths)
-        for rows in np.array_split(order[lengths[order] > 0], _BANDS):
-            if len(rows):
-                width = int(lengths[rows[-1]])
-                self.starts[rows], self.widths[rows] = size + np.arange(len(rows)) * width, width
-                self._bands.append((size, len(rows), width))
-                size += len(rows) * width
-        self.flat = buffers.empty((size,), dtype)
-
-    def sort(self) -> None:
-        for start, rows, width in self._bands:
-            self.flat[start : start + rows * width].reshape(rows, width).sort()
+@kernel
+def write_mask(mask: Pointer, row: int, width: int, count: int) -> None:
+    flags = at(start_of(mask) + row * width, np.uint8)
+    fill(flags, 0, count, 1)
+    fill(flags, count, width, 0)
 
 
 def refuse_negative(values: Array, step: str) -> None:
