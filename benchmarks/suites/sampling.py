@@ -14,7 +14,8 @@ from benchmarks.harness import Figures, alternate, ratio, trial
 from benchmarks.markdown import grid, median_of, spread, times
 from benchmarks.suites.variants import shares, warm
 
-LENGTH = 2_048
+LENGTH, BINS = 2_048, 51
+TOKENS = ("gene tokens", "gene tokens, 51 bins", "rank tokens")
 ORDERS = {
     "shuffle": ("Shuffle", 64, 16_384),
     "sequential": ("Sequential",),
@@ -23,7 +24,14 @@ ORDERS = {
 }
 
 
-def per_cell(medians: np.ndarray | None) -> Callable[[Any], Any]:
+def binned(counts: np.ndarray, random: np.random.Generator) -> np.ndarray:
+    """scGPT's bins for one cell's non-zero values."""
+    edges = np.quantile(counts, np.linspace(0, 1, BINS - 1))
+    through, under = np.digitize(counts, edges), np.digitize(counts, edges, right=True)
+    return np.ceil(through - random.random(len(counts)) * (through - under))
+
+
+def per_cell(medians: np.ndarray | None, bins: bool = False) -> Callable[[Any], Any]:
     """The tokenisers as one writes them with NumPy, on the same stream."""
 
     def tokenise(batch: Any) -> Any:
@@ -35,14 +43,15 @@ def per_cell(medians: np.ndarray | None) -> Callable[[Any], Any]:
             if medians is not None:
                 genes = genes[np.argsort(-counts / medians[genes])[:LENGTH]]
             else:
+                found = binned(counts, random) if bins and len(counts) else counts
                 if len(genes) > LENGTH:
                     kept = np.sort(np.argpartition(-counts, LENGTH)[:LENGTH])
-                    genes, counts = genes[kept], counts[kept]
-                values[row, : len(genes)] = counts
+                    genes, found = genes[kept], found[kept]
+                values[row, : len(genes)] = found
             ids[row, : len(genes)], mask[row, : len(genes)] = vocab[genes], True
         return {"index": batch["index"], "gene_ids": ids, "values": values, "mask": mask}
 
-    vocab = np.arange(data.GENES) + 1
+    vocab, random = np.arange(data.GENES) + 1, np.random.default_rng(0)
     return tokenise
 
 
@@ -61,7 +70,10 @@ def run() -> Figures:
             "gene tokens": warm(address, **slow, preprocess=[cellfeed.GeneTokens(vocab, max_length=LENGTH)]),
             "gene tokens, per-cell NumPy": warm(address, **slow, layout="scipy", transform=per_cell(None)),
             "gene tokens, 51 bins": warm(
-                address, **slow, preprocess=[cellfeed.GeneTokens(vocab, max_length=LENGTH, bins=51)]
+                address, **slow, preprocess=[cellfeed.GeneTokens(vocab, max_length=LENGTH, bins=BINS)]
+            ),
+            "gene tokens, 51 bins, per-cell NumPy": warm(
+                address, **slow, layout="scipy", transform=per_cell(None, bins=True)
             ),
             "rank tokens": warm(address, **slow, preprocess=[ranks]),
             "rank tokens, per-cell NumPy": warm(address, **slow, layout="scipy", transform=per_cell(medians)),
@@ -73,7 +85,7 @@ def run() -> Figures:
     cold = {name: trial("ours", path=data.plain(), server=tenth, order=order) for name, order in ORDERS.items()}
     return {
         "warm": found,
-        "over_numpy": {name: ratio(found, name, f"{name}, per-cell NumPy") for name in ("gene tokens", "rank tokens")},
+        "over_numpy": {name: ratio(found, name, f"{name}, per-cell NumPy") for name in TOKENS},
         "plate_entropy": {key: round(mixing[key], 4) for key in ("entropy", "true_shuffle_entropy", "entropy_ratio")},
         "first_epoch_with_a_tenth_cached": alternate(cold, 3),
     }
