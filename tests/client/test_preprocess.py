@@ -104,6 +104,24 @@ def test_rank_tokens_equal_a_plain_reference(real, version, length):
         assert got.tolist() == (ranked[:2048] if version == 1 else [1, *ranked[: (length or 4096) - 2], 2])
 
 
+def test_tokens_of_long_cells_with_few_or_many_distinct_values(tmp_path):
+    random, lengths = np.random.default_rng(0), [1, 2, 255, 256, 257, 4_095, 4_096, 9_000]
+    x = np.zeros((2 * len(lengths), 9_000), np.float32)
+    for row, n in enumerate(lengths):
+        x[row, :n], x[len(lengths) + row, :n] = random.integers(1, 200, n), random.lognormal(0, 3, n)
+    genes = [f"g{i}" for i in range(x.shape[1])]
+    anndata.AnnData(x, var=pd.DataFrame(index=genes)).write_h5ad(tmp_path / "a.h5ad")
+    with Server(tmp_path) as server:
+        for rows in np.split(np.arange(len(x)), 2):
+            ranked, top = (
+                unpadded(whole(server.address, rows=rows, preprocess=[step])[1], "gene_ids")
+                for step in (RankTokens(genes, dict.fromkeys(genes, 2.0)), GeneTokens(genes, max_length=100))
+            )
+            for values, n, got_ranked, got_top in zip(x[rows], lengths, ranked, top, strict=True):
+                order = np.argsort(-values[:n], kind="stable")
+                assert (got_ranked.tolist(), got_top.tolist()) == (order[:2048].tolist(), sorted(order[:100]))
+
+
 def test_odd_cells_have_defined_results(tmp_path):
     x = np.float32([[0, 0, 0, 0], [1, np.nan, 3, 0], [-4, 1, 0, 0], [2, 0, 1, 5], [-0.5, 0, 2.5, 0]])
     anndata.AnnData(x, var=pd.DataFrame(index=["b", "A", "C", "old"])).write_h5ad(tmp_path / "a.h5ad")
