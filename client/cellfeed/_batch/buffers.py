@@ -50,8 +50,8 @@ class BufferPool:
 
     def give_back(self, allocation: _Allocation) -> None:
         self._free.append(allocation)
-        if len(self._free) > self._FEW:
-            del self._free[: -self._MOST]
+        del self._free[: -self._MOST]
+        if len(self._free) * allocation.size > self._SPARE_BYTES:  # An estimate, since this runs for every array.
             self.trim(self._SPARE_BYTES, self._FEW)
 
     def trim(self, most_bytes: int = _KEPT_BYTES, spared: int = 0) -> None:
