@@ -21,7 +21,7 @@ from cellfeed_proto.v1 import feed_pb2 as pb
 Batch = dict[str, Any]
 
 
-class Unpacked(NamedTuple):
+class UnpackedBatch(NamedTuple):
     """A batch that needs its frames no longer."""
 
     columns: dict[str, Array]
@@ -57,7 +57,7 @@ class Assembler:
     def batch(self, rows: Rows, epoch: int, buffers: Buffers) -> Batch:
         return self.finish(self.unpack(rows, buffers), epoch, buffers)
 
-    def unpack(self, rows: Rows, buffers: Buffers) -> Unpacked:
+    def unpack(self, rows: Rows, buffers: Buffers) -> UnpackedBatch:
         """A step of its own, so that a frame in shared memory goes back to the server before the slower work."""
         columns, matrices = rows.columns, {}
         for prefix in self._prefixes:
@@ -69,15 +69,15 @@ class Assembler:
                     matrices[prefix + name] = self._pipeline.matrix(unpack, totals, len(sizes), working, dtype)
                 else:
                     matrices[prefix + name] = unpack()
-        return Unpacked(columns, matrices, None if self._pipeline.one_hot is None else rows)
+        return UnpackedBatch(columns, matrices, None if self._pipeline.one_hot is None else rows)
 
-    def finish(self, unpacked: Unpacked, epoch: int, buffers: Buffers) -> Batch:
+    def finish(self, unpacked: UnpackedBatch, epoch: int, buffers: Buffers) -> Batch:
         batch = self._cells(unpacked, "", epoch, buffers)
         if self._paired:
             batch["controls"] = self._cells(unpacked, frames.CONTROLS, epoch, buffers)
         return batch
 
-    def _cells(self, unpacked: Unpacked, prefix: str, epoch: int, buffers: Buffers) -> Batch:
+    def _cells(self, unpacked: UnpackedBatch, prefix: str, epoch: int, buffers: Buffers) -> Batch:
         layout, pipeline, columns = self._layout, self._pipeline, unpacked.columns
         batch: Batch = {}
         keys = np.empty(len(columns["position"]), np.uint64)

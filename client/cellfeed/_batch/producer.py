@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from cellfeed import _checks as check
-from cellfeed._batch.assembler import Assembler, Batch, Unpacked
+from cellfeed._batch.assembler import Assembler, Batch, UnpackedBatch
 from cellfeed._batch.buffers import BufferPool, Buffers
 from cellfeed._batch.cores import own_cores
 from cellfeed._batch.layouts import Layout
@@ -30,7 +30,7 @@ _THREADED_BYTES = 1 << 20  # A smaller batch is mostly Python's work, which thre
 
 
 class _Begun(NamedTuple):
-    unpacked: Unpacked
+    unpacked: UnpackedBatch
     buffers: Buffers
     started: float
 

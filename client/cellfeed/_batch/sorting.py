@@ -57,7 +57,7 @@ def _lay_out(indptr: Array, values: Array, starts: Array, widths: Array, flat: A
 def slot_of(value: float) -> int:
     """A place in a hash table of SLOTS."""
     bits = np.float64(value).view(np.uint64)
-    return np.int64((bits * np.uint64(0x9E3779B97F4A7C15)) >> np.uint64(64 - _SLOT_BITS))
+    return int(np.int64((bits * np.uint64(0x9E3779B97F4A7C15)) >> np.uint64(64 - _SLOT_BITS)))
 
 
 @kernel
