@@ -24,7 +24,7 @@ _MEASURED_ROWS = 64
 
 
 def is_worth_caching(cut: Array) -> bool:
-    return np.count_nonzero(cut >= 0) <= _MOST_SHARE * len(cut)
+    return int(np.count_nonzero(cut >= 0)) <= _MOST_SHARE * len(cut)
 
 
 class GeneSubset:

@@ -76,7 +76,7 @@ def in_file(dtype: Any, height: int, offsets: Array, sizes: Array, gzip: bool, s
 
 
 def in_memory(entries: Array) -> ChunkLayout:
-    return ChunkLayout(1, _NO_CHUNKS, _NO_CHUNKS, False, 0, 0, 0, np.require(entries, requirements="CW"))
+    return ChunkLayout(1, _NO_CHUNKS, _NO_CHUNKS, False, 0, 0, 0, np.require(entries, requirements=["C", "W"]))
 
 
 def _call(builder: Any, result: Any, function: Any, *words: Any) -> Any:

@@ -64,7 +64,7 @@ class Unchunked(Stored):
 
 def with_small_chunks(array: Stored) -> Stored:
     """For one of a sparse matrix's arrays."""
-    return Unchunked(array) if array.chunk > _MOST_CHUNK_ENTRIES and math.prod(array.shape) else array
+    return Unchunked(array) if array.chunk > _MOST_CHUNK_ENTRIES and 0 not in array.shape else array
 
 
 def band_fits_a_page(array: Stored, row_entries: float) -> bool:

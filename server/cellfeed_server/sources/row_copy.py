@@ -44,7 +44,8 @@ class CopiedByRow(Matrix):
         self.prepare()
         assert self._copy is not None
         scratch, offsets = self._copy
-        entries = scratch.read(self._entry, *(offsets[edges] for edges in runs(rows)))
+        starts, stops = runs(rows)
+        entries = scratch.read(self._entry, offsets[starts], offsets[stops])
         return CsrRows(offsets_of(offsets[rows + 1] - offsets[rows]), entries["column"].copy(), entries["value"].copy())
 
     def _write_copy(self) -> tuple[Scratch, Array]:
