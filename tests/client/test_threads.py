@@ -72,7 +72,7 @@ def test_a_failure_comes_after_the_slower_results_before_it():
 
 
 @pytest.mark.parametrize(
-    ("nbytes", "made", "threads"), [(10, 9, 1), (1 << 20, 9, 8), (100 << 20, 2, 2), (1 << 30, 1, 1)]
+    ("nbytes", "made", "threads"), [(10, 9, 1), (1 << 20, 9, 8), (70 << 20, 2, 2), (1 << 30, 1, 1)]
 )
 def test_threads_and_run_ahead_suit_the_size_of_results(nbytes, made, threads):
     begun = []

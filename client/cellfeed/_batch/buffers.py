@@ -46,6 +46,7 @@ class BufferPool:
                 except ValueError:  # Another thread was quicker.
                     continue
                 return allocation
+        self.trim()  # What is spare did not fit, and should not pile up beside new memory.
         return _Allocation(self._allocate(size))
 
     def give_back(self, allocation: _Allocation) -> None:

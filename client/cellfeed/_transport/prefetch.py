@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from cellfeed._transport import forks
 from cellfeed_proto.scheduling import schedule_as_batch
 
-_MOST_BYTES = 256 << 20
+_MOST_BYTES = 160 << 20
 _CHECK_SECONDS = 1.0
 
 Stages = Sequence[Callable[[Any], Any]]
