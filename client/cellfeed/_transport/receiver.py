@@ -20,7 +20,7 @@ from cellfeed_proto.errors import DataError
 from cellfeed_proto.v1 import feed_pb2 as pb
 
 _FAIL_BACK_SECONDS = 30.0  # Until a part tries its own replica again. The wait doubles each time.
-_HEAP_BLOCK_BYTES = 14 << 20  # A larger one saves a few more faults, but each thread's heap keeps up to twice its size.
+_HEAP_BLOCK_BYTES = 12 << 20  # A larger one saves a few more faults, but each thread's heap keeps up to twice its size.
 
 
 @cache
