@@ -64,7 +64,8 @@ def matrix_segment(member: Member, layer: str, axis: Axis, dtype: np.dtype[Any])
     file = member.cache_file("matrix", layer, genes.digest, axis.digest, str(dtype))
     sizes = sample.row_bytes, sample.row_entries, matrix.chunk_rows
     prepare = _once(member, matrix.prepare)
-    return Segment(member.n_cells, read, file, *sizes, matrix.aligned, prepare, kernel_reads, matrix.whole_bands)
+    flags = kernel_reads, matrix.whole_bands, matrix.whole_pass
+    return Segment(member.n_cells, read, file, *sizes, matrix.aligned, prepare, *flags)
 
 
 def array_segment(member: Member, name: str, dtype: np.dtype[Any]) -> Segment:

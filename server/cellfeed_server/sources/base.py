@@ -133,6 +133,7 @@ class Matrix:
     chunk_rows: float = 1.0  # Rows that can only be read together, on average.
     aligned: bool = True  # Whether chunks begin where rows do.
     whole_bands: bool = False  # Whether a page spans a band of chunks, however many numbers that stores.
+    whole_pass: bool = False  # Whether no row can be had without reading them all.
     decode_bytes: int = 0  # The largest chunk that must be decoded whole.
     fast: bool = False
     kernel_reads: bool = False  # Whether `read_into` can be expected to leave the reading to a kernel.

@@ -22,6 +22,8 @@ class LooseEntries(NamedTuple):
 
 
 class CopiedByRow(Matrix):
+    whole_pass = True
+
     def __init__(self, shape: tuple[int, int], dtype: np.dtype[Any]) -> None:
         self.shape, self.dtype = shape, dtype
         self._entry = np.dtype([("row", np.int32), ("column", np.int32), ("value", dtype)])
