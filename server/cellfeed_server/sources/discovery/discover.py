@@ -12,6 +12,7 @@ from cellfeed_server.config.options import SourceSpec
 from cellfeed_server.naming import naming
 from cellfeed_server.sources.anndata.groups import only_anndata, split_at_file
 from cellfeed_server.sources.base import Source
+from cellfeed_server.sources.discovery.newer import NEWER_SUFFIXES, older_or_newer
 from cellfeed_server.sources.discovery.vendors import passed_over
 from cellfeed_server.sources.hdf5.file import HdfFile, is_hdf5
 from cellfeed_server.sources.hdf5.formats import open_hdf5
@@ -21,7 +22,7 @@ from cellfeed_server.sources.storage.folders import Folder, is_s3, open_folder
 from cellfeed_server.startup import use_pandas
 
 # In a folder, a file named like this is a source even if it is damaged, so that the damage is reported.
-_SUFFIXES = (".h5ad", ".h5", ".hdf5", ".zarr.zip")
+_SUFFIXES = (".h5ad", ".h5", ".hdf5", ".zarr.zip", *NEWER_SUFFIXES)
 _LISTED = 20
 
 
@@ -36,11 +37,13 @@ def expand(spec: SourceSpec, notes: Notes | None = None) -> list[SourceSpec]:
             raise DataError("only local paths and s3:// are read; copy or mount it")
         matches = _matches(path, spec)
         found = [inner for match in matches for inner in _contents(match, spec, set(), match == path)]
-        if found != [path] and (passed := passed_over(found, set(matches))):
-            found = [inner for inner in found if inner not in passed]
-            if not found:
+        if found != [path]:
+            passed = passed_over(found, set(matches))
+            found, newer = older_or_newer([inner for inner in found if inner not in passed], spec)
+            passed |= newer
+            if passed and not found:
                 raise DataError(f"no source of cells is there, only {_listed(passed, path)}; check the path")
-            if notes is not None:
+            if passed and notes is not None:
                 notes.add(f"{spec.path}: passed over {_listed(passed, path)}; to serve such a matrix, name its file")
         if not found:
             raise DataError("no H5AD, HDF5, Zarr, SOMA or TileDB source is there; check the path")

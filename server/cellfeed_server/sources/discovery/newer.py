@@ -1,0 +1,33 @@
+"""Formats that the first release did not read. A folder or glob that it served must serve the same sources today, so
+these are taken only from one that holds none of the older formats.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from cellfeed_server.config.options import SourceSpec
+
+
+class NewerFormat(NamedTuple):
+    name: str
+    suffixes: tuple[str, ...]  # In lower case. A folder's files are known by these alone.
+    # Which of the files with those suffixes are sources. It keeps damaged ones, so that the damage is reported.
+    sources: Callable[[list[str], SourceSpec], list[str]] = lambda paths, spec: paths
+
+
+NEWER_FORMATS: tuple[NewerFormat, ...] = (
+    # One line for each.
+)
+NEWER_SUFFIXES = tuple(suffix for newer in NEWER_FORMATS for suffix in newer.suffixes)
+
+
+def older_or_newer(found: list[str], spec: SourceSpec) -> tuple[list[str], dict[str, str]]:
+    """The sources among what a folder or glob holds, in the same order; and those that give way, each with why."""
+    older = [path for path in found if not path.lower().endswith(NEWER_SUFFIXES)]
+    formats: dict[str, str] = {}
+    for newer in NEWER_FORMATS:
+        if paths := [path for path in found if path.lower().endswith(newer.suffixes)]:
+            formats |= dict.fromkeys(newer.sources(paths, spec), newer.name)
+    if older:
+        return older, {path: f"{name}, beside sources of another format" for path, name in formats.items()}
+    return [path for path in found if path in formats], {}
