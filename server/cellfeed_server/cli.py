@@ -36,6 +36,11 @@ _DATASET_OPTIONS: list[tuple[str, str, dict[str, Any]]] = [
     ("--s3-endpoint", "The URL of an S3-compatible server.", {}),
     ("--s3-region", "The bucket's region.", {}),
     ("--s3-anonymous", "Read a public bucket without credentials.", _FLAG),
+    (
+        "--requester-pays",
+        "Pay for reading a bucket: the project to bill on Google Cloud, or true on S3.",
+        {"metavar": "PROJECT|true"},
+    ),
 ]
 _SERVER_OPTIONS: list[tuple[str, str, dict[str, Any]]] = [
     ("--listen", "Port 0 picks a free one. [default: 127.0.0.1:50051]", {"metavar": "HOST:PORT"}),
@@ -115,7 +120,7 @@ def _configure(paths: tuple[str, ...], flags: dict[str, Any]) -> "Config":
 @click.option("--parent", type=int, hidden=True, help="Stop when this process, the parent, is gone.")
 @click.pass_obj
 def serve(terminal: Terminal, /, paths: tuple[str, ...], log_level: str, parent: int | None, **flags: Any) -> None:
-    """Serve files, stores, folders, globs or s3:// URIs."""
+    """Serve files, stores, folders, globs or URLs."""
     with startup.importing():
         _configure(paths, flags)
         from cellfeed_server.service import logs, server

@@ -2,7 +2,9 @@
 
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+
+from cellfeed_server.config.urls import UrlSecrets, split_secrets
 
 
 class Strict(BaseModel):
@@ -29,11 +31,17 @@ class SourceOptions(Strict):
     s3_endpoint: str | None = None
     s3_region: str | None = None
     s3_anonymous: bool = False
+    requester_pays: bool | str = Field(default=False, union_mode="left_to_right")
 
     @field_validator("feature_types", "numeric", mode="before")
     @classmethod
     def _one_or_many(cls, value: Any, info: Any) -> Any:
         return "all" if info.field_name == "feature_types" and listed(value) == ["all"] else listed(value)
+
+    @field_validator("requester_pays", mode="before")
+    @classmethod
+    def _project_number(cls, value: Any) -> Any:
+        return str(value) if type(value) is int else value
 
     @field_validator("tiledb_config", mode="before")
     @classmethod
@@ -53,3 +61,19 @@ class SourceOptions(Strict):
 class SourceSpec(SourceOptions):
     path: str = Field(min_length=1)
     id: str | None = Field(default=None, min_length=1)
+    _secrets: UrlSecrets = UrlSecrets()
+
+    @property
+    def secrets(self) -> UrlSecrets:
+        """What was taken out of `path`."""
+        return self._secrets
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _without_secrets(cls, data: Any, validate: Any) -> Any:
+        if not isinstance(data, dict) or not isinstance(data.get("path"), str):
+            return validate(data)
+        path, secrets = split_secrets(data["path"])
+        spec = validate({**data, "path": path})
+        spec._secrets = secrets
+        return spec

@@ -10,10 +10,10 @@ from cellfeed_proto.errors import DataError, Error, Unavailable, nearest, some
 from cellfeed_proto.keyed import digest
 from cellfeed_proto.native import Array
 from cellfeed_server.config.options import SourceSpec
+from cellfeed_server.config.urls import in_bucket, is_s3
 from cellfeed_server.dataset.text import as_text, text_digest
 from cellfeed_server.sources.base import Layer, Source, SourceTable
 from cellfeed_server.sources.notes import Notes, Subject
-from cellfeed_server.sources.storage.folders import is_s3
 
 _GENES = "Gene Expression"
 _GENOME = "genome"
@@ -130,7 +130,8 @@ def unused_options(spec: SourceSpec, source: Source, tables: list[SourceTable]) 
         "measurement": kind == "soma",
         "attribute": kind in ("tiledb", "cellarr"),
         **dict.fromkeys(("timestamp", "tiledb_config"), tiled),
-        **dict.fromkeys(("s3_endpoint", "s3_region", "s3_anonymous"), is_s3(spec.path)),
+        **dict.fromkeys(("s3_endpoint", "s3_region"), is_s3(spec.path)),
+        **dict.fromkeys(("s3_anonymous", "requester_pays"), in_bucket(spec.path)),
     }
     unused = [name for name, applied in applies.items() if getattr(spec, name) and not applied]
     return frozenset(unused + [f"numeric {name!r}" for name in spec.numeric if name not in source.obs.columns])

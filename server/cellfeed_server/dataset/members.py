@@ -12,6 +12,7 @@ from cellfeed_proto.errors import DataError, Unavailable
 from cellfeed_proto.keyed import digest
 from cellfeed_server.config.options import SourceSpec
 from cellfeed_server.config.sheets import as_numbers
+from cellfeed_server.config.urls import is_url
 from cellfeed_server.dataset.features import Genes, apply_options, unused_options
 from cellfeed_server.dataset.rewrites import Sighting, Watch, cached_version
 from cellfeed_server.dataset.survey import FEWEST_RUNS, MOST_RUNS, Sample, survey_digests, take_survey
@@ -21,7 +22,6 @@ from cellfeed_server.naming import naming
 from cellfeed_server.sources.base import Layer, LocalFiles, Matrix, Source, SourceTable, Values
 from cellfeed_server.sources.discovery.discover import opening
 from cellfeed_server.sources.storage.files import PinnedFile
-from cellfeed_server.sources.storage.folders import is_s3
 from cellfeed_server.store.disk import Disk, file_name
 
 
@@ -95,7 +95,7 @@ class Member:
 
 def _place(spec: SourceSpec) -> str:
     """Which data a spec reads, apart from its version."""
-    path = spec.path if is_s3(spec.path) else os.path.realpath(spec.path)
+    path = spec.path if is_url(spec.path) else os.path.realpath(spec.path)
     return repr((path, spec.s3_endpoint, spec.measurement, spec.timestamp))
 
 
@@ -109,7 +109,7 @@ def open_member(
 ) -> Member:
     """`runs` is the number of places sampled; `known` gathers the gene lists seen so far."""
     with naming(spec.path):
-        file = PinnedFile(spec.path) if not is_s3(spec.path) and os.path.isfile(spec.path) else None
+        file = PinnedFile(spec.path) if not is_url(spec.path) and os.path.isfile(spec.path) else None
         with opening(spec) as source:
             layers, genes = apply_options(source, spec, known)
             files = file or source.files

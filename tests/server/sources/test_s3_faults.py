@@ -15,7 +15,7 @@ from cellfeed_proto.errors import DataError, Unavailable
 from cellfeed_server.config.options import SourceOptions, SourceSpec
 from cellfeed_server.dataset.members import open_member
 from cellfeed_server.naming import naming
-from cellfeed_server.sources.storage.s3 import S3Folder
+from cellfeed_server.sources.storage.buckets import BucketFolder
 from tests.server.sources.test_stores import s3  # noqa: F401  (a fixture)
 from tests.server.sources.writers import write
 from tests.support import Server, assert_rows, eventually, make_cells, whole
@@ -124,13 +124,13 @@ def test_a_role_of_a_pod_or_task_needs_no_instance_lookup(tmp_path, front, monke
     monkeypatch.delenv("AWS_ACCESS_KEY_ID")
     monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
     with pytest.raises(DataError, match="no S3 credentials"):
-        S3Folder("s3://cells", options)
+        BucketFolder("s3://cells", options)
     with monkeypatch.context() as web_identity:
         web_identity.setenv("AWS_WEB_IDENTITY_TOKEN_FILE", str(token))
         web_identity.setenv("AWS_ROLE_ARN", "arn:aws:iam::123456789012:role/reader")
         web_identity.setenv("AWS_ENDPOINT_URL_STS", front.url)
-        S3Folder("s3://cells", options)  # It is not refused. Nothing is asked of STS before a read.
+        BucketFolder("s3://cells", options)  # It is not refused. Nothing is asked of STS before a read.
     monkeypatch.setenv("AWS_CONTAINER_CREDENTIALS_FULL_URI", f"{front.url}/credentials")
     monkeypatch.setenv("AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE", str(token))
-    assert S3Folder("s3://cells", options).children() == ["a"]
+    assert BucketFolder("s3://cells", options).children() == ["a"]
     assert "Credential=pod-key/" in front.signed

@@ -1,6 +1,5 @@
 """From what a user typed to open sources. Formats are recognised by content."""
 
-import fnmatch
 import glob
 import os
 import zipfile
@@ -9,16 +8,18 @@ from contextlib import contextmanager
 
 from cellfeed_proto.errors import DataError, nearest
 from cellfeed_server.config.options import SourceSpec
+from cellfeed_server.config.urls import in_bucket, is_url
 from cellfeed_server.naming import naming
 from cellfeed_server.sources.anndata.groups import only_anndata, split_at_file
 from cellfeed_server.sources.base import Source
+from cellfeed_server.sources.discovery.bucket_globs import bucket_matches
 from cellfeed_server.sources.discovery.newer import NEWER_SUFFIXES, older_or_newer
 from cellfeed_server.sources.discovery.vendors import passed_over
 from cellfeed_server.sources.hdf5.file import HdfFile, is_hdf5
 from cellfeed_server.sources.hdf5.formats import open_hdf5
 from cellfeed_server.sources.notes import Notes
 from cellfeed_server.sources.storage.files import PinnedFile
-from cellfeed_server.sources.storage.folders import Folder, is_s3, open_folder
+from cellfeed_server.sources.storage.folders import Folder, open_folder
 from cellfeed_server.startup import use_pandas
 
 # In a folder, a file named like this is a source even if it is damaged, so that the damage is reported.
@@ -31,10 +32,10 @@ def expand(spec: SourceSpec, notes: Notes | None = None) -> list[SourceSpec]:
 
     What a vendor writes beside its filtered matrix is passed over, and `notes` is told.
     """
-    path = spec.path if is_s3(spec.path) else os.path.expanduser(spec.path.removeprefix("file://"))
+    path = spec.path if is_url(spec.path) else os.path.expanduser(spec.path.removeprefix("file://"))
     with naming(spec.path):
-        if "://" in path and not is_s3(path):
-            raise DataError("only local paths and s3:// are read; copy or mount it")
+        if "://" in path and not is_url(path):
+            raise DataError("only local paths, s3://, gs://, https:// and http:// are read; copy or mount it")
         matches = _matches(path, spec)
         found = [inner for match in matches for inner in _contents(match, spec, set(), match == path)]
         if found != [path]:
@@ -64,11 +65,12 @@ def _listed(reasons: dict[str, str], top: str) -> str:
 
 
 def _matches(path: str, spec: SourceSpec) -> list[str]:
-    if is_s3(path):
-        parent, _, pattern = path.rstrip("/").rpartition("/")
-        if not glob.has_magic(pattern):
-            return [path]
-        return [f"{parent}/{name}" for name in sorted(fnmatch.filter(open_folder(parent, spec).children(), pattern))]
+    if in_bucket(path) and glob.has_magic(path):
+        return bucket_matches(path, spec)
+    if is_url(path):
+        if "*" in path:
+            raise DataError("a web server cannot be listed, so a glob matches nothing; list the URLs in a manifest")
+        return [path]
     if os.path.exists(path) or split_at_file(path)[1]:
         return [path]
     if glob.has_magic(path):
@@ -79,15 +81,18 @@ def _matches(path: str, spec: SourceSpec) -> list[str]:
 
 
 def _contents(path: str, spec: SourceSpec, seen: set[str], named: bool) -> Iterator[str]:
-    if not is_s3(path) and not os.path.isdir(path):
+    if is_url(path) and (not in_bucket(path) or path.lower().endswith(_SUFFIXES)):
+        yield path  # With no listing, which a reader of a public bucket may be refused.
+        return
+    if not is_url(path) and not os.path.isdir(path):
         readable = os.path.isfile(path) and os.access(path, os.R_OK)
         if named or path.lower().endswith(_SUFFIXES) or (readable and is_hdf5(path)):
             yield path
         return
     folder = open_folder(path, spec)
-    if _store_kind(folder) or (is_s3(path) and path.lower().endswith(_SUFFIXES)):
+    if _store_kind(folder):
         yield path.rstrip("/")
-    elif (real := path if is_s3(path) else os.path.realpath(path)) not in seen:
+    elif (real := path if is_url(path) else os.path.realpath(path)) not in seen:
         for name in sorted(folder.children()):
             if not name.startswith("."):
                 yield from _contents(f"{path.rstrip('/')}/{name}", spec, seen | {real}, False)
@@ -109,8 +114,8 @@ def _store_kind(folder: Folder) -> str | None:
 @contextmanager
 def opening(spec: SourceSpec) -> Iterator[Source]:
     """The source at a path. Small reads are cheap inside the block, and the source outlives it."""
-    path, group = (spec.path, "") if is_s3(spec.path) else split_at_file(spec.path)
-    if not is_s3(path) and not os.path.isdir(path):
+    path, group = (spec.path, "") if is_url(spec.path) else split_at_file(spec.path)
+    if not is_url(path) and not os.path.isdir(path):
         if not os.path.isfile(path):
             raise DataError("it is not a regular file, or is a broken link; check the path")
         if is_hdf5(path):
@@ -121,7 +126,7 @@ def opening(spec: SourceSpec) -> Iterator[Source]:
         if not zipfile.is_zipfile(path):
             raise DataError(_unrecognised(path))
     folder = open_folder(path, spec)
-    kind, uri = _store_kind(folder), path if is_s3(path) else os.path.abspath(path)
+    kind, uri = _store_kind(folder), path if is_url(path) else os.path.abspath(path)
     # Each backend is imported only when a source needs it.
     if kind == "zarr":
         from cellfeed_server.sources.zarr.store import open_zarr, zarr_children

@@ -1,1 +1,1 @@
-"""Where bytes lie: local files, folders, zip archives and S3."""
+"""Where bytes lie: local files, folders, zip archives, buckets and web servers."""

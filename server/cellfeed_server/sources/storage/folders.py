@@ -1,4 +1,4 @@
-"""Folders of files: local, zipped or on S3."""
+"""Folders of files: local, zipped or in a bucket."""
 
 import os
 import struct
@@ -7,6 +7,7 @@ import zlib
 
 from cellfeed_proto.errors import DataError
 from cellfeed_server.config.options import SourceOptions
+from cellfeed_server.config.urls import in_bucket, is_url
 from cellfeed_server.sources.storage.files import FileStatus, PinnedFile
 
 _ZIP_HEADER = struct.Struct("<4s22xHH")  # Before each member: a signature, then the lengths of two fields that follow.
@@ -114,13 +115,11 @@ def _damaged(member: zipfile.ZipInfo) -> DataError:
     return DataError(f"its member {member.filename} is damaged; copy or write the archive again")
 
 
-def is_s3(path: str) -> bool:
-    return path.startswith("s3://")
-
-
 def open_folder(path: str, options: SourceOptions) -> Folder:
-    if is_s3(path):
-        from cellfeed_server.sources.storage.s3 import S3Folder
+    if in_bucket(path):
+        from cellfeed_server.sources.storage.buckets import BucketFolder
 
-        return S3Folder(path, options)
+        return BucketFolder(path, options)
+    if is_url(path):
+        raise DataError("a web server's folders cannot be listed; give each file's URL, or the s3:// or gs:// path")
     return LocalFolder(path) if os.path.isdir(path) else ZipFolder(path)

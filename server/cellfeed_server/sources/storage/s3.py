@@ -1,16 +1,10 @@
-"""S3: its settings, its folders, and which of its faults may pass."""
+"""S3's settings and credentials."""
 
 import os
-import re
-from collections.abc import Iterator
-from contextlib import contextmanager
-from datetime import timedelta
 from typing import Any
 
-from cellfeed_proto.errors import DataError, Error, Unavailable
+from cellfeed_proto.errors import DataError
 from cellfeed_server.config.options import SourceOptions
-from cellfeed_server.sources.storage.files import FileStatus
-from cellfeed_server.sources.storage.folders import Folder
 
 # Each is a set of variables that gives credentials with no look-up of the instance's role: keys, EKS's web identity,
 # an ECS task's role, and EKS's pod identity.
@@ -20,12 +14,6 @@ _CREDENTIALS = (
     ("AWS_CONTAINER_CREDENTIALS_RELATIVE_URI",),
     ("AWS_CONTAINER_CREDENTIALS_FULL_URI", "AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE"),
 )
-# obstore and TileDB give a fault's kind only in its text.
-_STATUS = re.compile(r"(?:status code:|HTTP Response Code:|with status) (\d{3})\b")
-_PASSING_STATUSES = {"408", "429", *map(str, range(500, 600))} - {"501", "505"}
-_BUSY = re.compile(r"\b(?:SlowDown|RequestTimeout|InternalError|ServiceUnavailable)\b")
-_CUT = re.compile(r"error sending request|response body|HTTP error: |curlCode: \d+|HTTP Response Code: -1")
-_MISCONFIGURED = re.compile(r"certificate|builder error", re.IGNORECASE)
 
 
 def s3_settings(options: SourceOptions) -> tuple[str | None, str]:
@@ -49,65 +37,16 @@ def _require_credentials() -> None:
         )
 
 
-def _passing_cause(text: str) -> str | None:
-    status, busy = _STATUS.search(text), _BUSY.search(text)
-    if status and (busy or status[1] in _PASSING_STATUSES):
-        return f"S3 answered {status[1]} {busy[0] if busy else ''}".rstrip()
-    refused = status is not None and status[1] >= "300"
-    if not refused and _CUT.search(text) and not _MISCONFIGURED.search(text):
-        return "the connection to S3 failed, was cut or timed out"
-    return None
+def s3_store(bucket: str, options: SourceOptions, client: dict[str, Any], **common: Any) -> Any:
+    from obstore.store import S3Store
 
-
-@contextmanager
-def passing_faults() -> Iterator[None]:
-    """Makes `Unavailable` of a library's error if asking again may help. Clients show only a short message whole."""
-    try:
-        yield
-    except Error:
-        raise
-    except Exception as error:
-        if cause := _passing_cause(str(error)):
-            raise Unavailable(f"its storage is unavailable: {cause}") from None
-        raise
-
-
-class S3Folder(Folder):
-    def __init__(self, uri: str, options: SourceOptions) -> None:
-        from obstore.store import S3Store
-
-        bucket, _, prefix = uri.removeprefix("s3://").strip("/").partition("/")
-        endpoint, region = s3_settings(options)
-        settings: dict[str, Any] = {"region": region, "skip_signature": options.s3_anonymous}
-        if endpoint:
-            settings["endpoint"] = endpoint
-        if not options.s3_anonymous:
-            _require_credentials()
-        self._store = S3Store(
-            bucket,
-            prefix=prefix or None,
-            client_options={"allow_http": bool(endpoint and endpoint.startswith("http://"))},
-            retry_config={"max_retries": 5, "retry_timeout": timedelta(seconds=60)},
-            **settings,
-        )
-
-    @passing_faults()
-    def children(self, under: str = "") -> list[str]:
-        found = self._store.list_with_delimiter(under or None)
-        paths = [*found["common_prefixes"], *(item["path"] for item in found["objects"])]
-        return [path.rpartition("/")[2] for path in paths if path and path != under]
-
-    @passing_faults()
-    def listing(self) -> dict[str, FileStatus]:
-        return {item["path"]: _status(item) for page in self._store.list(chunk_size=1000) for item in page}
-
-    @passing_faults()
-    def read(self, key: str, start: int, stop: int) -> tuple[bytes, FileStatus]:
-        result = self._store.get(key, options={"range": (start, stop)} if stop > start else None)
-        status = _status(result.meta)
-        return bytes(result.bytes()), status
-
-
-def _status(item: Any) -> FileStatus:
-    tag = (item["e_tag"] or str(item["last_modified"])).strip('"')
-    return FileStatus(item["size"], tag, tag)
+    endpoint, region = s3_settings(options)
+    settings: dict[str, Any] = {"region": region, "skip_signature": options.s3_anonymous, **common}
+    if endpoint:
+        settings["endpoint"] = endpoint
+    if options.requester_pays:
+        settings["request_payer"] = True
+    if not options.s3_anonymous:
+        _require_credentials()
+    settings["client_options"] = {**client, "allow_http": bool(endpoint and endpoint.startswith("http://"))}
+    return S3Store(bucket, **settings)

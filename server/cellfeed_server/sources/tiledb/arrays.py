@@ -13,8 +13,8 @@ from cellfeed_server.sources.anndata.tree import to_arrow
 from cellfeed_server.sources.base import Layer, Matrix, MemoryTable, Meter, Source, SourceTable, Values
 from cellfeed_server.sources.dense import DenseMatrix
 from cellfeed_server.sources.notes import Notes, Subject
+from cellfeed_server.sources.storage.faults import passing_faults
 from cellfeed_server.sources.storage.folders import Folder
-from cellfeed_server.sources.storage.s3 import passing_faults
 from cellfeed_server.sources.tiledb.tiled import (
     Entries,
     Ids,

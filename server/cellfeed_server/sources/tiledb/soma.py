@@ -15,7 +15,7 @@ from cellfeed_server.sources.base import Layer, Matrix, Meter, Source, SourceTab
 from cellfeed_server.sources.dense import DenseMatrix
 from cellfeed_server.sources.matrices import Densified
 from cellfeed_server.sources.notes import Notes, Subject
-from cellfeed_server.sources.storage.s3 import passing_faults
+from cellfeed_server.sources.storage.faults import passing_faults
 from cellfeed_server.sources.tiledb.soma_gaps import SomaGaps
 from cellfeed_server.sources.tiledb.tiled import (
     Entries,

@@ -12,10 +12,12 @@ from cellfeed_proto.errors import DataError, Error
 from cellfeed_proto.keyed import digest
 from cellfeed_proto.native import Array
 from cellfeed_server.config.options import SourceOptions
+from cellfeed_server.config.urls import is_s3
 from cellfeed_server.sources.base import CsrRows, Matrix, Meter, Stored, changed, read_by_slices, runs
 from cellfeed_server.sources.matrices import from_entries, numeric
-from cellfeed_server.sources.storage.folders import is_s3, open_folder
-from cellfeed_server.sources.storage.s3 import passing_faults, s3_settings
+from cellfeed_server.sources.storage.faults import passing_faults
+from cellfeed_server.sources.storage.folders import open_folder
+from cellfeed_server.sources.storage.s3 import s3_settings
 
 Handle = TypeVar("Handle")
 Result = TypeVar("Result")
@@ -41,6 +43,7 @@ def context_config(uri: str, options: SourceOptions) -> dict[str, str]:
         endpoint, config["vfs.s3.region"] = s3_settings(options)
         config["vfs.s3.request_timeout_ms"] = "30000"
         config["vfs.s3.no_sign_request"] = str(options.s3_anonymous).lower()
+        config["vfs.s3.requester_pays"] = str(bool(options.requester_pays)).lower()
         if endpoint:
             config["vfs.s3.scheme"], config["vfs.s3.endpoint_override"] = endpoint.rstrip("/").split("://", 1)
             config["vfs.s3.use_virtual_addressing"] = "false"

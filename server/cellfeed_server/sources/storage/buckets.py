@@ -1,0 +1,61 @@
+"""Buckets on S3 and Google Cloud, and the folders in them."""
+
+from datetime import timedelta
+from typing import Any
+
+from cellfeed_proto.errors import DataError
+from cellfeed_server.config.options import SourceOptions
+from cellfeed_server.config.urls import is_s3
+from cellfeed_server.sources.storage.faults import passing_faults
+from cellfeed_server.sources.storage.files import FileStatus
+from cellfeed_server.sources.storage.folders import Folder
+from cellfeed_server.sources.storage.gcs import gcs_store
+from cellfeed_server.sources.storage.s3 import s3_store
+
+
+def split_bucket(url: str) -> tuple[str, str]:
+    """The bucket's own URL, and the key within it."""
+    scheme, _, rest = url.partition("://")
+    bucket, _, key = rest.strip("/").partition("/")
+    return f"{scheme}://{bucket}", key
+
+
+def bucket_store(bucket_url: str, options: SourceOptions, client: dict[str, Any], **common: Any) -> Any:
+    """obstore's store. `client` and `common` are its client options and other arguments."""
+    if options.requester_pays and options.s3_anonymous:
+        raise DataError("requester_pays needs credentials to bill; leave out s3_anonymous")
+    return (s3_store if is_s3(bucket_url) else gcs_store)(bucket_url.partition("://")[2], options, client, **common)
+
+
+class BucketFolder(Folder):
+    def __init__(self, url: str, options: SourceOptions) -> None:
+        bucket, prefix = split_bucket(url)
+        retries = {"max_retries": 5, "retry_timeout": timedelta(seconds=60)}
+        self._store = bucket_store(bucket, options, {}, prefix=prefix or None, retry_config=retries)
+
+    @passing_faults()
+    def entries(self) -> tuple[list[str], list[str]]:
+        """The names of the folders, and of the files, directly inside."""
+        found = self._store.list_with_delimiter(None)
+        return [path for path in found["common_prefixes"] if path], [o["path"] for o in found["objects"] if o["path"]]
+
+    @passing_faults()
+    def children(self, under: str = "") -> list[str]:
+        found = self._store.list_with_delimiter(under or None)
+        paths = [*found["common_prefixes"], *(item["path"] for item in found["objects"])]
+        return [path.rpartition("/")[2] for path in paths if path and path != under]
+
+    @passing_faults()
+    def listing(self) -> dict[str, FileStatus]:
+        return {item["path"]: _status(item) for page in self._store.list(chunk_size=1000) for item in page}
+
+    @passing_faults()
+    def read(self, key: str, start: int, stop: int) -> tuple[bytes, FileStatus]:
+        result = self._store.get(key, options={"range": (start, stop)} if stop > start else None)
+        status = _status(result.meta)
+        return bytes(result.bytes()), status
+
+
+def _status(item: Any) -> FileStatus:
+    tag = (item["e_tag"] or str(item["last_modified"])).strip('"')
+    return FileStatus(item["size"], tag, tag)
