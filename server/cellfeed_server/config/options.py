@@ -16,6 +16,9 @@ def listed(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
+PARQUET_OPTIONS = ("gene_column", "value_column", "name_column", "gene_table", "token_column", "marker_token")
+
+
 class SourceOptions(Strict):
     """docs/configuration.md describes each."""
 
@@ -26,6 +29,12 @@ class SourceOptions(Strict):
     measurement: str | None = None
     timestamp: int | None = Field(default=None, gt=0)
     attribute: str | None = None
+    gene_column: str | None = None
+    value_column: str | None = None
+    name_column: str | None = None
+    gene_table: str | None = Field(default=None, min_length=1, repr=False)  # It may be a signed URL.
+    token_column: str | None = None
+    marker_token: int | Literal["none"] | None = None
     numeric: list[str] = []
     tiledb_config: dict[str, str] = Field(default={}, repr=False)
     s3_endpoint: str | None = None

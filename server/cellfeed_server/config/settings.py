@@ -22,6 +22,7 @@ _PATH_KEYS = {
     "paths",
     "manifest",
     "obs_file",
+    "gene_table",
     "cache_dir",
     "token_file",
     "tls_cert",

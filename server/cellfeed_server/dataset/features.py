@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from cellfeed_proto.errors import DataError, Error, Unavailable, nearest, some
 from cellfeed_proto.keyed import digest
 from cellfeed_proto.native import Array
-from cellfeed_server.config.options import SourceSpec
+from cellfeed_server.config.options import PARQUET_OPTIONS, SourceSpec
 from cellfeed_server.config.urls import in_bucket, is_s3
 from cellfeed_server.dataset.text import as_text, text_digest
 from cellfeed_server.sources.base import Layer, Source, SourceTable
@@ -127,6 +127,7 @@ def unused_options(spec: SourceSpec, source: Source, tables: list[SourceTable]) 
         "gene_key": bool(tables),
         # Before features had types, 10x files kept a matrix for each genome.
         "genome": any(_GENOME in var.columns for var in tables) or (kind == "10x" and not typed_features),
+        **dict.fromkeys(PARQUET_OPTIONS, kind == "parquet"),
         "measurement": kind == "soma",
         "attribute": kind in ("tiledb", "cellarr"),
         **dict.fromkeys(("timestamp", "tiledb_config"), tiled),

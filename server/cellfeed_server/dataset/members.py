@@ -57,7 +57,7 @@ class Member:
         return unused_options(self.spec, self.source, [view.var for view in self.views.values()])
 
     def cache_file(self, *content: str) -> str:
-        return _cache_file(self.spec, self.n_cells, self.cache_version, *content)
+        return _cache_file(self.spec, self.n_cells, self.cache_version, *content, *self.source.reading)
 
     def check(self) -> None:
         """Raises if the source is no longer the one that was opened."""
@@ -149,7 +149,7 @@ def _sighting_and_survey(
     survey = cache(partial(take_survey, source, layers))
 
     def survey_file(version: str, runs: int) -> str:
-        return _cache_file(spec, source.obs.length, version, "samples", str(runs), *layers)
+        return _cache_file(spec, source.obs.length, version, "samples", str(runs), *layers, *source.reading)
 
     def same_rows(version: str) -> bool | None:
         assert disk is not None

@@ -43,7 +43,7 @@ def take_survey(source: Source, layers: dict[str, Layer], runs: int) -> dict[str
     samples = {matrix: sample_matrix(matrix, rows) for matrix in {layer.matrix for layer in layers.values()}}
     # The first release reads this record too, and takes four values for each layer.
     return {
-        "names": digest(*names),
+        "names": digest(*names, *source.reading),
         "layers": {name: samples[layer.matrix][:4] for name, layer in layers.items()},
         "ranges": {name: samples[layer.matrix][4:] for name, layer in layers.items()},
     }

@@ -219,6 +219,8 @@ class Source:
     notes: Notes = field(default_factory=Notes)
     session: Callable[[], AbstractContextManager[Any]] = nullcontext  # Makes a series of small reads cheaper.
     files: LocalFiles | None = None  # Set by a local folder whose files may be rewritten.
+    # What else decides the rows that the stored bytes give. It is part of the fingerprint and the disk cache's names.
+    reading: tuple[str, ...] = ()
 
 
 def changed(how: str) -> DataError:

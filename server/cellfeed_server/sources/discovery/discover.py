@@ -14,6 +14,7 @@ from cellfeed_server.sources.anndata.groups import only_anndata, split_at_file
 from cellfeed_server.sources.base import Source
 from cellfeed_server.sources.discovery.bucket_globs import bucket_matches
 from cellfeed_server.sources.discovery.newer import NEWER_SUFFIXES, older_or_newer
+from cellfeed_server.sources.discovery.parquet_files import is_parquet, parquet_source
 from cellfeed_server.sources.discovery.vendors import passed_over
 from cellfeed_server.sources.hdf5.file import HdfFile, is_hdf5
 from cellfeed_server.sources.hdf5.formats import open_hdf5
@@ -114,6 +115,9 @@ def _store_kind(folder: Folder) -> str | None:
 @contextmanager
 def opening(spec: SourceSpec) -> Iterator[Source]:
     """The source at a path. Small reads are cheap inside the block, and the source outlives it."""
+    if is_parquet(spec.path):
+        yield parquet_source(spec)
+        return
     path, group = (spec.path, "") if is_url(spec.path) else split_at_file(spec.path)
     if not is_url(path) and not os.path.isdir(path):
         if not os.path.isfile(path):

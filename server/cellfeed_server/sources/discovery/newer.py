@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from cellfeed_server.config.options import SourceSpec
+from cellfeed_server.sources.discovery.parquet_files import NOT_CELLS, PARQUET_SUFFIXES, parquet_sources
 
 
 class NewerFormat(NamedTuple):
@@ -13,10 +14,12 @@ class NewerFormat(NamedTuple):
     suffixes: tuple[str, ...]  # In lower case. A folder's files are known by these alone.
     # Which of the files with those suffixes are sources. It keeps damaged ones, so that the damage is reported.
     sources: Callable[[list[str], SourceSpec], list[str]] = lambda paths, spec: paths
+    others: str = ""  # What the rest are. It is said only if there is no source at all.
 
 
 NEWER_FORMATS: tuple[NewerFormat, ...] = (
     # One line for each.
+    NewerFormat("Parquet", PARQUET_SUFFIXES, parquet_sources, NOT_CELLS),
 )
 NEWER_SUFFIXES = tuple(suffix for newer in NEWER_FORMATS for suffix in newer.suffixes)
 
@@ -25,9 +28,11 @@ def older_or_newer(found: list[str], spec: SourceSpec) -> tuple[list[str], dict[
     """The sources among what a folder or glob holds, in the same order; and those that give way, each with why."""
     older = [path for path in found if not path.lower().endswith(NEWER_SUFFIXES)]
     formats: dict[str, str] = {}
+    others: dict[str, str] = {}
     for newer in NEWER_FORMATS:
         if paths := [path for path in found if path.lower().endswith(newer.suffixes)]:
             formats |= dict.fromkeys(newer.sources(paths, spec), newer.name)
+            others |= dict.fromkeys(paths if newer.others else (), newer.others)
     if older:
         return older, {path: f"{name}, beside sources of another format" for path, name in formats.items()}
-    return [path for path in found if path in formats], {}
+    return [path for path in found if path in formats], {} if formats else others
