@@ -160,7 +160,7 @@ class Dataset:
 
     def matrix_track(self, name: str) -> Track:
         layer = self.layer(name)
-        segment = partial(tracks.matrix_segment, layer=name, axis=layer.axis, dtype=layer.dtype)
+        segment = partial(tracks.matrix_segment, layer=name, axis=layer.axis, dtype=layer.dtype, store=self.store)
         return self._track(("layer", name), segment, sum_rows=partial(packing.totals, dtype=layer.dtype))
 
     def gene_subset(self, name: str, cut: Array, width: int, work: Work) -> GeneSubset:

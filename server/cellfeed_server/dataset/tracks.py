@@ -1,8 +1,9 @@
 """A dataset's matrices, arrays and texts, as tracks for the cache."""
 
 import math
-from collections.abc import Callable
-from functools import cache
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -13,11 +14,13 @@ from cellfeed_proto.native import Array
 from cellfeed_proto.rowcodec.forms import carrier
 from cellfeed_server.dataset.genes import Axis
 from cellfeed_server.dataset.members import Member
-from cellfeed_server.sources.base import CsrRows, UnreadRows
+from cellfeed_server.sources.base import CsrRows, Matrix, UnreadRows
 from cellfeed_server.sources.large_chunks import Unchunked, band_fits_a_page
 from cellfeed_server.store import packing
 from cellfeed_server.store.records import Records
+from cellfeed_server.store.store import Store
 from cellfeed_server.store.track import Segment
+from cellfeed_server.store.whole_pass import WholePass
 
 _TEXT_ROWS = 4096
 _TEXT_BYTES = 256 << 10
@@ -46,7 +49,7 @@ def _once(member: Member, prepare: Callable[[], None]) -> Callable[[], None]:
     return run
 
 
-def matrix_segment(member: Member, layer: str, axis: Axis, dtype: np.dtype[Any]) -> Segment:
+def matrix_segment(member: Member, layer: str, axis: Axis, dtype: np.dtype[Any], store: Store) -> Segment:
     if layer not in member.views:
         return Segment(member.n_cells, None)
     matrix, _, genes, sample = member.views[layer]
@@ -63,9 +66,24 @@ def matrix_segment(member: Member, layer: str, axis: Axis, dtype: np.dtype[Any])
 
     file = member.cache_file("matrix", layer, genes.digest, axis.digest, str(dtype))
     sizes = sample.row_bytes, sample.row_entries, matrix.chunk_rows
+    if matrix.whole_pass:
+        bands, guard = partial(_packed_bands, member, matrix, pack), partial(_passing, member, store)
+        whole = WholePass(bands, guard, store.disk, file, member.n_cells, sample.row_bytes)
+        return Segment(member.n_cells, whole.read, file, *sizes, prepare=whole.prepare, whole_pass=True)
     prepare = _once(member, matrix.prepare)
-    flags = kernel_reads, matrix.whole_bands, matrix.whole_pass
-    return Segment(member.n_cells, read, file, *sizes, matrix.aligned, prepare, *flags)
+    return Segment(member.n_cells, read, file, *sizes, matrix.aligned, prepare, kernel_reads, matrix.whole_bands)
+
+
+@contextmanager
+def _passing(member: Member, store: Store) -> Iterator[None]:
+    with store.passes, member.reading():
+        yield
+
+
+def _packed_bands(member: Member, matrix: Matrix, pack: Callable[[CsrRows], Records]) -> Iterator[Records]:
+    bands = matrix.bands()
+    member.check()  # Before any row reaches the disk cache.
+    return map(pack, bands)
 
 
 def array_segment(member: Member, name: str, dtype: np.dtype[Any]) -> Segment:

@@ -147,6 +147,10 @@ class Matrix:
         """The rows, which are ascending, distinct and at least one."""
         raise NotImplementedError
 
+    def bands(self) -> Iterator[CsrRows]:
+        """For `whole_pass`: every row in order, in parts of bounded size. The call itself does all of the reading."""
+        raise NotImplementedError
+
     def prepare(self) -> None:
         """Does any slow work that the first read would."""
 

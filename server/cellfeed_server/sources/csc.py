@@ -1,4 +1,4 @@
-"""CSC matrices, transposed once into a scratch file when their rows are first wanted."""
+"""CSC matrices, transposed in one pass when their rows are first wanted."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -31,21 +31,17 @@ class CscMatrix(CopiedByRow):
         columns = with_small_chunks(self._indices).read(starts, stops).astype(np.int64) % self.shape[1]
         return CsrRows(np.arange(len(data) + 1), columns, data)
 
-    def _in_steps(self, array: Stored) -> Iterator[Array]:
-        array = with_small_chunks(array)
-        array.prepare()
-        for start in range(0, self._count, STEP):
-            yield array.slice(start, min(start + STEP, self._count))
-
-    def entry_rows(self) -> Iterator[Array]:
-        for rows in self._in_steps(self._indices):
+    def entries(self) -> Iterator[LooseEntries]:
+        indices, data = with_small_chunks(self._indices), with_small_chunks(self._data)
+        indices.prepare()
+        data.prepare()
+        column_starts = self._indptr.slice(0, self.shape[1] + 1).astype(np.int64)
+        chunk = max(indices.chunk, data.chunk)
+        step = max(1, STEP // chunk) * chunk
+        for start in range(0, self._count, step):
+            stop = min(start + step, self._count)
+            rows = indices.slice(start, stop)
             if rows.min() < 0 or rows.max() >= self.shape[0]:
                 raise DataError(f"{self._name} has a cell index outside its {self.shape[0]:,} cells; it is corrupt")
-            yield rows.astype(np.int64)
-
-    def entries(self) -> Iterator[LooseEntries]:
-        column_starts, start = self._indptr.slice(0, self.shape[1] + 1).astype(np.int64), 0
-        for rows, values in zip(self.entry_rows(), self._in_steps(self._data), strict=True):
-            lengths = np.diff(column_starts.clip(start, start + len(rows)))
-            yield LooseEntries(rows, np.repeat(np.arange(self.shape[1], dtype=np.int32), lengths), values)
-            start += len(rows)
+            columns = np.repeat(np.arange(self.shape[1], dtype=np.int32), np.diff(column_starts.clip(start, stop)))
+            yield LooseEntries(rows.astype(np.int64), columns, data.slice(start, stop))

@@ -1,20 +1,23 @@
-"""Matrices that cannot be read by row where they lie. Their entries are sorted by row, once, in a scratch file."""
+"""Matrices that cannot be read by row where they lie. One pass over their entries sorts them by row."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from cellfeed_proto.native import Array
-from cellfeed_server.sources.base import CsrRows, Matrix, offsets_of, runs
-from cellfeed_server.sources.matrices import from_entries
-from cellfeed_server.sources.scratch import COPYING, Scratch
+from cellfeed_proto.rowcodec.forms import carrier
+from cellfeed_server.sources.base import CsrRows, Matrix
+from cellfeed_server.sources.matrices import as_carrier, from_entries
+from cellfeed_server.sources.sorted_runs import SortedRuns
 
 STEP = 1 << 20  # Entries handled at a time, which bounds the memory used.
+_ROWS_AN_ENTRY = 4  # Sorting a run walks every row, so runs grow with a matrix that has very many.
 
 
 class LooseEntries(NamedTuple):
-    """In any order. Rows are int64, and inside the matrix."""
+    """In any order. Rows are int64 and columns int32, and both are inside the matrix."""
 
     rows: Array
     columns: Array
@@ -22,62 +25,50 @@ class LooseEntries(NamedTuple):
 
 
 class CopiedByRow(Matrix):
+    """Layers are taken by `bands`. `read` is for an obsm array, and keeps the sorted entries in scratch."""
+
     whole_pass = True
+    _copy: SortedRuns | None = None
 
     def __init__(self, shape: tuple[int, int], dtype: np.dtype[Any]) -> None:
         self.shape, self.dtype = shape, dtype
-        self._entry = np.dtype([("row", np.int32), ("column", np.int32), ("value", dtype)])
-        self._copy: tuple[Scratch, Array] | None = None
 
     def entries(self) -> Iterator[LooseEntries]:
-        """All of the matrix, about `STEP` entries at a time."""
+        """All of the matrix, at most about `STEP` entries at a time."""
         raise NotImplementedError
 
-    def entry_rows(self) -> Iterator[Array]:
-        """Only the rows of `entries`, which may cost less."""
-        return (part.rows for part in self.entries())
+    def bands(self) -> Iterator[CsrRows]:
+        runs = self._runs()
+        first, is_all = next(runs)
+        if is_all:
+            return iter([first])
+        return self._sorted(chain([first], (run for run, _ in runs))).bands(STEP)
 
     def prepare(self) -> None:
         if self._copy is None:
-            with COPYING:
-                self._copy = self._copy or self._write_copy()
+            self._copy = self._sorted(run for run, _ in self._runs())
 
     def read(self, rows: Array) -> CsrRows:
         self.prepare()
         assert self._copy is not None
-        scratch, offsets = self._copy
-        starts, stops = runs(rows)
-        entries = scratch.read(self._entry, offsets[starts], offsets[stops])
-        return CsrRows(offsets_of(offsets[rows + 1] - offsets[rows]), entries["column"].copy(), entries["value"].copy())
+        return self._copy.read(rows)
 
-    def _write_copy(self) -> tuple[Scratch, Array]:
-        """Deals the entries into buckets of rows, each small enough to sort in memory, then sorts each in place."""
-        counts = np.zeros(self.shape[0], np.int64)
-        for rows in self.entry_rows():
-            np.add.at(counts, rows, 1)
-        offsets = offsets_of(counts)
-        edges = np.unique([0, *np.searchsorted(offsets, np.arange(STEP, offsets[-1], STEP)), self.shape[0]])
-        scratch = Scratch(int(offsets[-1]) * self._entry.itemsize)
-        self._deal(scratch, edges, offsets[edges[:-1]])
-        for bucket in range(len(edges) - 1):
-            low, high = edges[bucket : bucket + 1], edges[bucket + 1 : bucket + 2]
-            entries = scratch.read(self._entry, offsets[low], offsets[high])
-            _, entries = _sorted_by(entries["row"] - low.astype(np.int64), int(high[0] - low[0]), entries)
-            scratch.write(entries, int(offsets[low[0]]) * self._entry.itemsize)
-        return scratch, offsets
+    def _sorted(self, runs: Iterable[CsrRows]) -> SortedRuns:
+        return SortedRuns(self.shape[0], carrier(self.dtype), runs)
 
-    def _deal(self, scratch: Scratch, edges: Array, cursors: Array) -> None:
-        """Bucket i holds the rows from `edges[i]` on, and is written from entry `cursors[i]` on."""
-        for rows, columns, values in self.entries():
-            entries = np.empty(len(rows), self._entry)
-            entries["row"], entries["column"], entries["value"] = rows, columns, values
-            cuts, entries = _sorted_by(np.searchsorted(edges, rows, "right") - 1, len(cursors), entries)
-            for bucket in np.flatnonzero(np.diff(cuts)).tolist():
-                scratch.write(entries[cuts[bucket] : cuts[bucket + 1]], int(cursors[bucket]) * entries.itemsize)
-            cursors += np.diff(cuts)
+    def _runs(self) -> Iterator[tuple[CsrRows, bool]]:
+        """One or more matrices that add up to this one, each with whether it is the last."""
+        parts, count, size = list[LooseEntries](), 0, max(STEP, self.shape[0] // _ROWS_AN_ENTRY)
+        for part in self.entries():
+            if parts and count + len(part.rows) > size:
+                yield self._by_row(parts), False
+                parts, count = [], 0
+            parts.append(part)
+            count += len(part.rows)
+        yield self._by_row(parts), True
 
-
-def _sorted_by(keys: Array, n_keys: int, entries: Array) -> tuple[Array, Array]:
-    order = np.arange(len(keys))
-    block = from_entries(n_keys, keys, order, order)
-    return block.indptr, entries[block.data]
+    def _by_row(self, parts: list[LooseEntries]) -> CsrRows:
+        if not parts:
+            return CsrRows(np.zeros(self.shape[0] + 1, np.int64), np.empty(0, np.int32), np.empty(0, self.dtype))
+        rows, columns, values = parts[0] if len(parts) == 1 else map(np.concatenate, zip(*parts, strict=True))
+        return from_entries(self.shape[0], rows, columns, as_carrier(values, self.dtype))

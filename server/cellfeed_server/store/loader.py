@@ -18,7 +18,7 @@ from cellfeed_server.store.page import Page, locate
 from cellfeed_server.store.page_load import PageLoad
 from cellfeed_server.store.pinned import PinnedRows
 from cellfeed_server.store.policy import Place
-from cellfeed_server.store.track import Tally, Track
+from cellfeed_server.store.track import Segment, Tally, Track
 
 Task = Callable[[], None]
 
@@ -141,11 +141,14 @@ class RowLoader:
         pages_a_read = self._track.read_rows[segments] // self._track.page_rows[segments]
         return _split(chosen, segments, (np.arange(len(chosen)) - np.searchsorted(segments, segments)) // pages_a_read)
 
-    def tasks(self) -> Iterator[Task]:
-        track, write = self._track, self._trust < DiskTrust.READ_ONLY
+    def segments_to_read(self) -> list[Segment]:
+        """Those with rows that neither cache has."""
         from_source = self._numbers[(self._addresses == 0) & ~self._on_disk]
-        for segment in np.unique(track.page_segment[from_source]).tolist():
-            track.segments[segment].prepare()
+        return [self._track.segments[number] for number in np.unique(self._track.page_segment[from_source]).tolist()]
+
+    def tasks(self) -> Iterator[Task]:
+        """Prepare `segments_to_read` first."""
+        track, write = self._track, self._trust < DiskTrust.READ_ONLY
         for load in self.loads:
             yield partial(load.run, self._arena, self._disk, write)
         if self._in_window.any():

@@ -17,13 +17,15 @@ from cellfeed_server.store.disk import Disk
 from cellfeed_server.store.loader import DiskTrust, RowLoader, Task
 from cellfeed_server.store.pinned import Damaged, PinnedRows
 from cellfeed_server.store.records import Records
-from cellfeed_server.store.track import Track
+from cellfeed_server.store.track import Segment, Track
 
 _MOST_THREADS = 64
 _SCAN_BYTES = 32 << 20
 _PIECE_BYTES = 1 << 20
 _INDEX_BYTES = 64  # For each row that is pinned.
 _POLL_SECONDS = 0.2
+_BUDGET_A_PASS = 256 << 20  # Whole passes are outside the budget, so a small one is taken as a sign of a small machine.
+_FEWEST_PASSES = 2
 
 
 class Cancelled(Exception):
@@ -35,6 +37,7 @@ class Store:
         self._cache, self._arena, self.disk = PageCache(memory), Arena(), disk
         self.budget = self._cache.budget
         self.threads = threads or min(CORES + 1, _MOST_THREADS)
+        self.passes = threading.Semaphore(max(min(self.threads, memory // _BUDGET_A_PASS), _FEWEST_PASSES))
         # Twice what one caller may use, so that one stuck on slow storage leaves threads for the rest.
         self._readers = ThreadPoolExecutor(2 * self.threads, "read")
         # All start now, so that the server's thread count is steady.
@@ -72,6 +75,7 @@ class Store:
         while True:
             loader = RowLoader(self._cache, self._arena, self.disk, track, rows, trust, with_totals)
             loader.claim(force)
+            self._prepare(loader.segments_to_read(), stop)
             self._run(loader.tasks(), stop)
             while wait([load.loaded for load in loader.loads], _POLL_SECONDS).not_done:
                 if stop.is_set():
@@ -88,6 +92,8 @@ class Store:
         for trust in DiskTrust:
             loader = RowLoader(self._cache, self._arena, self.disk, track, rows, trust, with_totals=True)
             loader.claim(force=True, admit=admit)
+            for segment in loader.segments_to_read():
+                segment.prepare()
             for task in loader.tasks():
                 task()
             with suppress(Damaged):
@@ -95,7 +101,16 @@ class Store:
                     return pinned.gather(np.arange(len(rows)))
         raise AssertionError("without the disk cache, rows always arrive")
 
-    def _run(self, tasks: Iterable[Task], stop: threading.Event) -> None:
+    def _prepare(self, segments: list[Segment], stop: threading.Event) -> None:
+        """Whole passes run side by side. They may take minutes, so they have threads of their own."""
+        if sum(segment.whole_pass for segment in segments) > 1:
+            with ThreadPoolExecutor(self.threads, "pass") as pool:
+                self._run((segment.prepare for segment in segments), stop, pool)
+        else:
+            for segment in segments:
+                segment.prepare()
+
+    def _run(self, tasks: Iterable[Task], stop: threading.Event, pool: ThreadPoolExecutor | None = None) -> None:
         """Only a few tasks are queued at a time, so callers take turns."""
         running: set[Future[None]] = set()
         try:
@@ -106,7 +121,7 @@ class Store:
                         future.result()
                 if stop.is_set():
                     raise Cancelled
-                running.add(self._readers.submit(task))
+                running.add((pool or self._readers).submit(task))
         finally:
             wait(running)
         for future in running:

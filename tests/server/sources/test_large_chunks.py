@@ -11,6 +11,7 @@ from cellfeed_server.dataset.genes import Axis
 from cellfeed_server.sources import base, dense, large_chunks
 from cellfeed_server.sources.hdf5 import direct
 from cellfeed_server.store import packing, track
+from cellfeed_server.store.store import Store
 from tests.server.sources.opened import opened
 from tests.support import make_cells
 
@@ -55,7 +56,9 @@ def pages(segment):
 
 
 def matrix_by_pages(member):
-    segment = tracks.matrix_segment(member, "X", Axis([member.views["X"].genes], False), DENSE.dtype)
+    store = Store(1 << 20, threads=1)
+    store.close()  # Only the pass is wanted of it.
+    segment = tracks.matrix_segment(member, "X", Axis([member.views["X"].genes], False), DENSE.dtype, store)
     parts = (packing.unpack(page, 90, DENSE.dtype) for page in pages(segment))
     return sparse.vstack([sparse.csr_matrix(part[::-1], (len(part.indptr) - 1, 90)) for part in parts]).toarray()
 
