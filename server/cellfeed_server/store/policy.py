@@ -130,10 +130,7 @@ def suits_a_ring(room: int) -> bool:
 
 
 def frame_room(budget: int, streams: int, held_by_others: int, copies: int = FRAME_COPIES) -> int:
-    """Streams share a sixteenth of the budget equally, or up to half of it where frames would otherwise be small.
-
-    One that holds more `copies` of a frame gets more room, so that its frames are as large as the others'.
-    """
-    frame = min(max(budget * _FRAME_SHARE / streams / FRAME_COPIES, _EFFICIENT_FRAME), LARGEST_FRAME)
+    """Streams share a sixteenth of the budget equally, or up to half of it where frames would otherwise be small."""
+    share = max(budget * _FRAME_SHARE / streams, FRAME_COPIES * _EFFICIENT_FRAME)
     most = budget * _MOST_FRAME_SHARE
-    return int(min(copies * frame, most / streams, most - held_by_others))
+    return int(min(share, copies * LARGEST_FRAME, most / streams, most - held_by_others))
