@@ -28,6 +28,7 @@ _FEWEST_READS = 4
 _reads = threading.BoundedSemaphore(_FEWEST_READS)
 _BUDGETS = {"soma.init_buffer_bytes": str(32 << 20), "sm.mem.total_budget": str(_READ_BYTES)}
 _MERGED_ROWS = 4096
+_FEW_ROWS = 64  # Fewer are asked for one by one, in one query.
 _STAMPED = re.compile(r"__(\d+)_(\d+)_")
 
 
@@ -178,26 +179,39 @@ class TiledMatrix(Matrix):
         self.storage = f"sparse, tiles of {self._tile:,} rows"
 
     def read(self, rows: Array) -> CsrRows:
-        starts, stops = runs(rows)
-        if len(starts) > 64 and rows[-1] - rows[0] < 4 * _MERGED_ROWS:
-            # Tiles are read whole in any case, and TileDB is slow to test entries against many ranges.
-            band = min(self._tile, _MERGED_ROWS)
-            apart = np.flatnonzero(starts[1:] // band > (stops[:-1] - 1) // band)
-            starts, stops = starts[np.r_[0, apart + 1]], stops[np.r_[apart, -1]]
-        cell_ids, gene_ids, data = self._fetch(self._cells.at(starts), self._cells.at(stops - 1))
         self._meter.add(self._tile_bytes * len(np.unique(rows // self._tile)))
-        cells, genes = self._cells.rows(cell_ids), self._genes.rows(gene_ids)
-        if rows[-1] - rows[0] + 1 == len(rows):
-            places = cells - rows[0]
-        else:
-            among = np.full(rows[-1] - rows[0] + 2, -1, np.int64)
-            among[rows - rows[0]] = np.arange(len(rows))
-            places = among[(cells - rows[0]).clip(-1)]
+        starts, stops = runs(rows)
+        if len(rows) < _FEW_ROWS:
+            return from_entries(len(rows), *self._entries(rows, starts, stops))
+        # Tiles are read whole for each query, and TileDB is slow to test entries against many ranges.
+        band = min(self._tile, _MERGED_ROWS)
+        apart = np.flatnonzero(starts[1:] // band > (stops[:-1] - 1) // band)
+        spans = zip(starts[np.r_[0, apart + 1], None], stops[np.r_[apart, -1], None], strict=True)
+        parts = [self._entries(rows, *span) for span in spans]
+        return from_entries(
+            len(rows), *(parts[0] if len(parts) == 1 else map(np.concatenate, zip(*parts, strict=True)))
+        )
+
+    def _entries(self, rows: Array, starts: Array, stops: Array) -> Entries:
+        """Those in some ranges that belong to `rows`: each one's place among them, its gene and its value."""
+        cell_ids, gene_ids, data = self._fetch(self._cells.at(starts), self._cells.at(stops - 1))
+        places, genes = _places(self._cells.rows(cell_ids), rows, starts[0], stops[-1]), self._genes.rows(gene_ids)
         if len(data) and (places.min() < 0 or genes.min() < 0):
             # Entries of cells or genes that the tables do not list belong to no row, as in a SOMA query.
             kept = (places >= 0) & (genes >= 0)
             places, genes, data = places[kept], genes[kept], data[kept]
-        return from_entries(len(rows), places, genes, data)
+        return places, genes, data
+
+
+def _places(cells: Array, rows: Array, start: int, stop: int) -> Array:
+    """The place among `rows`, or -1, of cells that are from `start` to `stop`, or are -1."""
+    low, high = np.searchsorted(rows, [start, stop])
+    if stop - start > len(cells):
+        found = np.searchsorted(rows, cells).clip(max=len(rows) - 1)
+        return np.where(rows[found] == cells, found, -1)
+    among = np.full(stop - start + 1, -1, np.int64)
+    among[rows[low:high] - start] = np.arange(low, high)
+    return among[(cells - start).clip(-1)]
 
 
 class TiledDense(Stored):
