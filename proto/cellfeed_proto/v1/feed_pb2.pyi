@@ -203,6 +203,22 @@ class Order(google.protobuf.message.Message):
         def ClearField(self, field_name: typing.Literal["block_size", b"block_size", "window", b"window"]) -> None: ...
 
     @typing.final
+    class AutoShuffle(google.protobuf.message.Message):
+        """A Shuffle whose numbers suit the sources' chunks. Prepared gives them, to be used in its place from then on."""
+
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        WINDOW_FIELD_NUMBER: builtins.int
+        window: builtins.int
+        """0: chosen too."""
+        def __init__(
+            self,
+            *,
+            window: builtins.int = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["window", b"window"]) -> None: ...
+
+    @typing.final
     class Weighted(google.protobuf.message.Message):
         DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -299,6 +315,7 @@ class Order(google.protobuf.message.Message):
     SHUFFLE_FIELD_NUMBER: builtins.int
     WEIGHTED_FIELD_NUMBER: builtins.int
     GROUPED_FIELD_NUMBER: builtins.int
+    AUTO_SHUFFLE_FIELD_NUMBER: builtins.int
     @property
     def sequential(self) -> global___Order.Sequential: ...
     @property
@@ -307,6 +324,8 @@ class Order(google.protobuf.message.Message):
     def weighted(self) -> global___Order.Weighted: ...
     @property
     def grouped(self) -> global___Order.Grouped: ...
+    @property
+    def auto_shuffle(self) -> global___Order.AutoShuffle: ...
     def __init__(
         self,
         *,
@@ -314,10 +333,11 @@ class Order(google.protobuf.message.Message):
         shuffle: global___Order.Shuffle | None = ...,
         weighted: global___Order.Weighted | None = ...,
         grouped: global___Order.Grouped | None = ...,
+        auto_shuffle: global___Order.AutoShuffle | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["grouped", b"grouped", "kind", b"kind", "sequential", b"sequential", "shuffle", b"shuffle", "weighted", b"weighted"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["grouped", b"grouped", "kind", b"kind", "sequential", b"sequential", "shuffle", b"shuffle", "weighted", b"weighted"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["sequential", "shuffle", "weighted", "grouped"] | None: ...
+    def HasField(self, field_name: typing.Literal["auto_shuffle", b"auto_shuffle", "grouped", b"grouped", "kind", b"kind", "sequential", b"sequential", "shuffle", b"shuffle", "weighted", b"weighted"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["auto_shuffle", b"auto_shuffle", "grouped", b"grouped", "kind", b"kind", "sequential", b"sequential", "shuffle", b"shuffle", "weighted", b"weighted"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["sequential", "shuffle", "weighted", "grouped", "auto_shuffle"] | None: ...
 
 global___Order = Order
 
@@ -567,6 +587,8 @@ class FetchRequest(google.protobuf.message.Message):
         """The genes of `query.layer`."""
         GENE_STATS: FetchRequest._Table.ValueType  # 2
         """Mean, variance and detected count of each gene over the selected cells."""
+        PRESENCE: FetchRequest._Table.ValueType  # 3
+        """Of a Census: `dataset_id`, and `measured`, a bit for each gene, most significant first."""
 
     class Table(_Table, metaclass=_TableEnumTypeWrapper): ...
     OBS: FetchRequest.Table.ValueType  # 0
@@ -575,6 +597,8 @@ class FetchRequest(google.protobuf.message.Message):
     """The genes of `query.layer`."""
     GENE_STATS: FetchRequest.Table.ValueType  # 2
     """Mean, variance and detected count of each gene over the selected cells."""
+    PRESENCE: FetchRequest.Table.ValueType  # 3
+    """Of a Census: `dataset_id`, and `measured`, a bit for each gene, most significant first."""
 
     QUERY_FIELD_NUMBER: builtins.int
     TABLE_FIELD_NUMBER: builtins.int
@@ -737,6 +761,7 @@ class Prepared(google.protobuf.message.Message):
     READ_FACTOR_FIELD_NUMBER: builtins.int
     NEGATIVE_SOURCES_FIELD_NUMBER: builtins.int
     LOGGED_SOURCES_FIELD_NUMBER: builtins.int
+    SHUFFLE_FIELD_NUMBER: builtins.int
     dataset: builtins.str
     dataset_cells: builtins.int
     selected_cells: builtins.int
@@ -772,6 +797,10 @@ class Prepared(google.protobuf.message.Message):
 
     @property
     def logged_sources(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    @property
+    def shuffle(self) -> global___Order.Shuffle:
+        """What was chosen for an AutoShuffle."""
+
     def __init__(
         self,
         *,
@@ -790,8 +819,10 @@ class Prepared(google.protobuf.message.Message):
         read_factor: builtins.float = ...,
         negative_sources: collections.abc.Iterable[builtins.str] | None = ...,
         logged_sources: collections.abc.Iterable[builtins.str] | None = ...,
+        shuffle: global___Order.Shuffle | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["dataset", b"dataset", "dataset_cells", b"dataset_cells", "digests", b"digests", "epoch_length", b"epoch_length", "fields", b"fields", "genes", b"genes", "logged_sources", b"logged_sources", "measured", b"measured", "negative_sources", b"negative_sources", "paging", b"paging", "read_factor", b"read_factor", "selected_cells", b"selected_cells", "source_axis", b"source_axis", "sources", b"sources", "warnings", b"warnings"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["shuffle", b"shuffle"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["dataset", b"dataset", "dataset_cells", b"dataset_cells", "digests", b"digests", "epoch_length", b"epoch_length", "fields", b"fields", "genes", b"genes", "logged_sources", b"logged_sources", "measured", b"measured", "negative_sources", b"negative_sources", "paging", b"paging", "read_factor", b"read_factor", "selected_cells", b"selected_cells", "shuffle", b"shuffle", "source_axis", b"source_axis", "sources", b"sources", "warnings", b"warnings"]) -> None: ...
 
 global___Prepared = Prepared
 
