@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from cellfeed import _checks as check
@@ -16,6 +17,7 @@ from cellfeed._transport.endpoints import Endpoint
 from cellfeed_proto import frames
 from cellfeed_proto.errors import DataError
 from cellfeed_proto.messages import plain
+from cellfeed_proto.native import Array
 from cellfeed_proto.v1 import feed_pb2 as pb
 
 
@@ -63,20 +65,6 @@ class Client:
             "counters": {name: sum(answer["counters"].get(name, 0) for answer in answers.values()) for name in names},
         }
 
-    def _fetch(self, query: pb.Query, table: Any, title: str) -> pa.Table:
-        def ask(endpoint: Endpoint) -> pa.Table:
-            pieces, warnings, request = [], [], pb.FetchRequest(query=query, table=table)
-            with progress(title) as advance:
-                for reply in calls.replies(self.connection, endpoint, "Fetch", request, pb.FetchResponse):
-                    advance(reply.progress.done, reply.progress.total)
-                    pieces += [frames.read_table(reply.table)] if reply.table else []
-                    warnings += reply.warnings
-            for warning in warnings:
-                check.warn(warning)
-            return pa.concat_tables(pieces)
-
-        return calls.ask_any(self.connection, ask)
-
     def obs(
         self, dataset: str | None = None, columns: Sequence[str] | None = None, *, where: str | None = None,
         rows: Any = None, split: Split | None = None, layer: str | None = "X",
@@ -84,11 +72,11 @@ class Client:
         """The selected cells in ascending order: `feed_index`, then `columns`, or the name and every stored column."""
         query = _query.query(dataset, layer, where, rows, split)
         query.obs.extend(check.texts("columns", columns))
-        return self._fetch(query, pb.FetchRequest.OBS, "obs")
+        return fetch(self.connection, query, pb.FetchRequest.OBS, "obs")
 
     def var(self, dataset: str | None = None, *, layer: str = "X") -> pa.Table:
         """The genes of a layer in order: `feed_gene`, then the stored columns."""
-        return self._fetch(_query.query(dataset, layer), pb.FetchRequest.VAR, "var")
+        return fetch(self.connection, _query.query(dataset, layer), pb.FetchRequest.VAR, "var")
 
     def gene_stats(
         self, dataset: str | None = None, *, layer: str = "X", where: str | None = None, rows: Any = None,
@@ -96,7 +84,28 @@ class Client:
     ) -> pa.Table:  # fmt: skip
         """`gene`, `mean`, `variance` (over n - 1) and `detected`, computed on the server over the selected cells."""
         query = _query.query(dataset, layer, where, rows, split, genes)
-        return self._fetch(query, pb.FetchRequest.GENE_STATS, "gene statistics")
+        return fetch(self.connection, query, pb.FetchRequest.GENE_STATS, "gene statistics")
+
+
+def fetch(connection: Connection, query: pb.Query, table: Any, title: str) -> pa.Table:
+    def ask(endpoint: Endpoint) -> pa.Table:
+        pieces, warnings, request = [], [], pb.FetchRequest(query=query, table=table)
+        with progress(title) as advance:
+            for reply in calls.replies(connection, endpoint, "Fetch", request, pb.FetchResponse):
+                advance(reply.progress.done, reply.progress.total)
+                pieces += [frames.read_table(reply.table)] if reply.table else []
+                warnings += reply.warnings
+        for warning in warnings:
+            check.warn(warning)
+        return pa.concat_tables(pieces)
+
+    return calls.ask_any(connection, ask)
+
+
+def fetch_presence(connection: Connection, query: pb.Query, n_genes: int) -> dict[str, Array]:
+    table = fetch(connection, query, pb.FetchRequest.PRESENCE, "presence").to_pydict()
+    masks = (np.unpackbits(np.frombuffer(bits, np.uint8), count=n_genes).view(np.bool_) for bits in table["measured"])
+    return dict(zip(table["dataset_id"], masks, strict=True))
 
 
 def prepare(connection: Connection, query: pb.Query) -> pb.Prepared:

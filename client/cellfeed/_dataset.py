@@ -17,7 +17,7 @@ from cellfeed._batch.columns import BatchColumn, field_name, wanted_columns
 from cellfeed._batch.layouts import Layout, quietly
 from cellfeed._batch.pipeline import Pipeline
 from cellfeed._batch.producer import BatchProducer
-from cellfeed._client import prepare
+from cellfeed._client import fetch_presence, prepare
 from cellfeed._connection import Address, connection_of
 from cellfeed._epochs import saved
 from cellfeed._epochs.dealer import Dealer
@@ -102,6 +102,9 @@ class RemoteDataset(IterableDataset[Any]):
 
         prepared = prepare(connection, query)
         query.dataset = self._name = prepared.dataset
+        if prepared.HasField("shuffle"):
+            order = Shuffle(prepared.shuffle.block_size, prepared.shuffle.window)
+            _query.set_order(query, order, seed)
         fields = {field.name: field for field in prepared.fields}
         self.n_cells: int = prepared.selected_cells
         self.genes: list[str] = list(prepared.genes)
@@ -150,6 +153,13 @@ class RemoteDataset(IterableDataset[Any]):
         axes, of_source = self._measured
         masks = [np.unpackbits(np.frombuffer(axis, np.uint8), count=len(self.genes)) for axis in axes]
         return np.array(masks, np.bool_)[of_source]
+
+    @cached_property
+    def presence(self) -> dict[str, Array]:
+        """Of a Census: for each `dataset_id`, which of `genes` it measured. The server is asked at first use."""
+        return fetch_presence(
+            self._producer.connection, pb.StreamRequest.FromString(self._producer.request).query, len(self.genes)
+        )
 
     def __iter__(self) -> Iterator[Any]:
         wrapped, number = check_loader(), self._position.new_iterator()

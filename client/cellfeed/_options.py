@@ -13,14 +13,19 @@ from cellfeed_proto.errors import Error, nearest, short, some
 
 @dataclass(frozen=True)
 class Shuffle:
-    """Permutes blocks of consecutive selected rows over the whole dataset, then the rows within each window."""
+    """Permutes blocks of consecutive selected rows over the whole dataset, then the rows within each window.
 
-    block_size: int = 64
+    `block_size="auto"` suits the block to the sources' chunks, and the window too if it is left at its default.
+    """
+
+    block_size: int | Literal["auto"] = 64
     window: int = 65_536
 
     def __post_init__(self) -> None:
-        block_size = check.whole("block_size", self.block_size, 1, limits.EPOCH_LENGTH)
-        check.settle(self, block_size=block_size, window=check.whole("window", self.window, 1, limits.WINDOW))
+        if not (isinstance(self.block_size, str) and self.block_size == "auto"):
+            name = "block_size (a number, or 'auto')" if isinstance(self.block_size, str) else "block_size"
+            check.settle(self, block_size=check.whole(name, self.block_size, 1, limits.EPOCH_LENGTH))
+        check.settle(self, window=check.whole("window", self.window, 1, limits.WINDOW))
 
 
 @dataclass(frozen=True)

@@ -78,6 +78,8 @@ def _order_message(order: Order) -> pb.Order:
     if isinstance(order, Sequential):
         return pb.Order(sequential=pb.Order.Sequential())
     if isinstance(order, Shuffle):
+        if order.block_size == "auto":
+            return pb.Order(auto_shuffle=pb.Order.AutoShuffle(window=order.window * (order.window != Shuffle.window)))
         return pb.Order(shuffle=pb.Order.Shuffle(block_size=order.block_size, window=order.window))
     if isinstance(order, Weighted):
         column, shares = (order.weights, None) if isinstance(order.weights, str) else (None, order.weights)

@@ -86,6 +86,9 @@ def _audit(
         batches = list(islice(open_stream(obs=list(labels), order=how, batch_size=size), -(-most // size)))
         return {name: np.concatenate([batch["obs"][name] for batch in batches]) + 1 for name in labels}
 
+    if isinstance(order, Shuffle) and order.block_size == "auto":
+        chosen = open_stream(order=order, layer=matrix).state_dict()["order"]
+        order = Shuffle(chosen["block_size"], chosen["window"])
     asked = open_stream(order=order, world_size=world_size, drop_last=drop_last)
     length = len(open_stream(order=order, batch_size=getattr(order, "size", 1))) * getattr(order, "size", 1)
     streamed, shuffled = draw(order), draw(Shuffle(1))
@@ -96,6 +99,7 @@ def _audit(
     per_epoch = len(asked) * batch_size * world_size if drop_last else length
     return {
         "dataset": about["name"],
+        "order": repr(order),
         "cells": {
             "in_dataset": about["n_cells"],
             "selected": plain.n_cells,
@@ -157,6 +161,7 @@ def _coverage(open_stream: Any, layer: str, path: str | None) -> dict[str, float
 
 
 def _show(found: dict[str, Any]) -> None:
+    report.show(f"order: {found['order']}", "")
     report.show(
         report.table(("cells", ""), ((name.replace("_", " "), count) for name, count in found["cells"].items()))
     )

@@ -62,10 +62,10 @@ def ordered(command: Command) -> Any:
 
     @functools.wraps(command)
     def with_order(
-        *arguments: Any, order: str, block_size: int, window: int, by: tuple[str, ...], size: int, **rest: Any
+        *arguments: Any, order: str, block_size: str, window: int, by: tuple[str, ...], size: int, **rest: Any
     ) -> None:
         orders: dict[str, Callable[[], Order]] = {
-            "shuffle": lambda: Shuffle(block_size, window),
+            "shuffle": lambda: Shuffle(_block_size(block_size), window),
             "sequential": Sequential,
             "weighted": lambda: Weighted(by),
             "grouped": lambda: Grouped(by, size),
@@ -77,11 +77,17 @@ def ordered(command: Command) -> Any:
     return _decorated(
         with_order,
         click.option("--order", type=click.Choice(["shuffle", "sequential", "weighted", "grouped"]), default="shuffle"),
-        click.option("--block-size", default=Shuffle.block_size, show_default=True, help="Of the shuffle."),
+        click.option(
+            "--block-size", default=str(Shuffle.block_size), show_default=True, help="Of the shuffle, or auto."
+        ),
         click.option("--window", default=Shuffle.window, show_default=True, help="Of the shuffle."),
         click.option("--by", multiple=True, metavar="COLUMN", help="What to balance, or to group by."),
         click.option("--size", default=1, help="The cells in a grouped set."),
     )
+
+
+def _block_size(text: str) -> Any:
+    return int(text) if text.lstrip("+-").isdecimal() else text
 
 
 def parts_of(text: str) -> Any:

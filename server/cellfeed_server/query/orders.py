@@ -1,6 +1,6 @@
 """From the order that a query names to a plan, by way of the columns it samples on."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from cellfeed_server.plan.grouped import GroupedPlan
 from cellfeed_server.plan.groups import Groups
 from cellfeed_server.plan.shuffle import SequentialPlan, ShufflePlan
 from cellfeed_server.plan.weighted import WeightedPlan
+from cellfeed_server.query.auto_shuffle import choose_shuffle
 from cellfeed_server.query.classes import number_classes, widened_digest
 from cellfeed_server.query.grouping import Grouping, group
 from cellfeed_server.query.selection import Selection, Selector
@@ -32,6 +33,7 @@ class Planned:
     sampling: str = ""  # A hash of the column values that it depends on.
     nbytes: int = 0
     grouping: Grouping | None = None
+    chosen: pb.Order.Shuffle | None = None  # For an order that left its numbers open.
 
     @property
     def controls(self) -> Selection | None:
@@ -47,6 +49,11 @@ def plan_order(selector: Selector, query: pb.Query, selection: Selection) -> Pla
             return Planned(SequentialPlan(len(selection), selection.listed), len(selection))
         case "shuffle":
             return _shuffled(order.shuffle, selection)
+        case "auto_shuffle":
+            limits.within("window", order.auto_shuffle.window, limits.WINDOW)
+            track = selector.dataset.matrix_track(query.layer) if query.HasField("layer") else None
+            chosen = choose_shuffle(track, selection, order.auto_shuffle.window)
+            return replace(_shuffled(chosen, selection), chosen=chosen)
         case "weighted":
             key = ("weights", selection.key, digest(order.SerializeToString(deterministic=True)))
             results = selector.dataset.results

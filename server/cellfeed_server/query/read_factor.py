@@ -32,7 +32,7 @@ def predict_reads(
     return factor, (
         f"each epoch will read the source about {factor:.1f} times over: its chunks hold up to {chunk:,} rows and the "
         f"server cannot cache its {size_text(needed)}. Give the server more --memory or a --cache-dir, or use "
-        f"Shuffle(block_size={1 << chunk.bit_length()}) with a window that fits"
+        'Shuffle(block_size="auto"), with a smaller window if it has to be'
     )
 
 

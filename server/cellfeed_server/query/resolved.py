@@ -74,6 +74,7 @@ class Resolved:
             dataset_cells=dataset.n_cells,
             selected_cells=planned.n_cells,
             epoch_length=self.plan.length,
+            shuffle=planned.chosen,
             fields=[field.about for field in self.fields],
             paging=self.tracks[0].paging if self.tracks else "",
             warnings=dict.fromkeys([*about_filters, *fields.warnings, *about_data]),
