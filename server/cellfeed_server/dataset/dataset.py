@@ -67,6 +67,7 @@ class Dataset:
         self.obs = ObsTable(self.members, config, self.notes, self.results, self.row_sums)
 
         self.fingerprint = f"{FINGERPRINT_FORMAT}-{digest(*self._identity())}"
+        self._add_default_layer()  # After the fingerprint, which covers stored layers alone.
         versions = [member.spec.model_dump_json() + member.id + member.version for member in self.members]
         self.version = digest(repr(config), *versions, *(table.version for table in self.obs.annotations.values()))
         self.tally = Tally()
@@ -76,6 +77,13 @@ class Dataset:
         self._checked_until = 0.0
         if store.disk is not None:
             store.disk.drop_stale([(member.place, member.cache_version) for member in self.members])
+
+    def _add_default_layer(self) -> None:
+        name = self.members[0].source.default_layer
+        if name and "X" not in self.layers and all(name in member.views for member in self.members):
+            self.layers = {"X": self.layers[name], **self.layers}
+            for member in self.members:
+                member.views["X"] = member.views[name]
 
     def _count_note(self) -> None:
         self.notes_found += 1
@@ -160,6 +168,7 @@ class Dataset:
 
     def matrix_track(self, name: str) -> Track:
         layer = self.layer(name)
+        name = layer.name  # A default layer shares its track with the layer that it stands for.
         segment = partial(tracks.matrix_segment, layer=name, axis=layer.axis, dtype=layer.dtype, store=self.store)
         return self._track(("layer", name), segment, sum_rows=partial(packing.totals, dtype=layer.dtype))
 

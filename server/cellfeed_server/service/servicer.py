@@ -19,6 +19,7 @@ from cellfeed_server.dataset.dataset import Dataset
 from cellfeed_server.dataset.work import Work
 from cellfeed_server.query import tables
 from cellfeed_server.query.describe import describe
+from cellfeed_server.query.presence import presence
 from cellfeed_server.query.resolved import about, resolve
 from cellfeed_server.service import stream
 from cellfeed_server.service.access import Tokens, bearer
@@ -37,6 +38,7 @@ _TABLES = {
     pb.FetchRequest.OBS: tables.obs,
     pb.FetchRequest.VAR: tables.var,
     pb.FetchRequest.GENE_STATS: tables.gene_stats,
+    pb.FetchRequest.PRESENCE: presence,
 }
 _CODES: list[tuple[type[Exception], Any]] = [
     (Unavailable, grpc.StatusCode.UNAVAILABLE),

@@ -199,6 +199,13 @@ class Layer(NamedTuple):
     var: SourceTable
 
 
+class Presence(NamedTuple):
+    """Which of its genes each part of a source measured."""
+
+    dataset_ids: list[str]
+    measured: Array  # bool [dataset, gene]
+
+
 class LocalFiles(Protocol):
     """A source's files, where they can be rewritten with no change of size or modification time."""
 
@@ -225,6 +232,8 @@ class Source:
     files: LocalFiles | None = None  # Set by a local folder whose files may be rewritten.
     # What else decides the rows that the stored bytes give. It is part of the fingerprint and the disk cache's names.
     reading: tuple[str, ...] = ()
+    default_layer: str | None = None  # Stands for X in a dataset that has none.
+    presence: Callable[[], Presence] | None = None
 
 
 def changed(how: str) -> DataError:

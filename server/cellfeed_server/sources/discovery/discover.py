@@ -94,6 +94,9 @@ def _contents(path: str, spec: SourceSpec, seen: set[str], named: bool) -> Itera
     if _store_kind(folder):
         yield path.rstrip("/")
     elif (real := path if is_url(path) else os.path.realpath(path)) not in seen:
+        if {"census_data", "census_info"} <= set(folder.children()):
+            organisms = sorted(f"census_data/{name}" for name in folder.children("census_data") if name[0].isalpha())
+            raise DataError(f"it is the root of a Census; add one organism to the path: {', '.join(organisms)}")
         for name in sorted(folder.children()):
             if not name.startswith("."):
                 yield from _contents(f"{path.rstrip('/')}/{name}", spec, seen | {real}, False)

@@ -1,7 +1,9 @@
 """TileDB-SOMA experiments."""
 
 import json
-from functools import cache
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -11,11 +13,22 @@ from cellfeed_proto.errors import DataError, nearest, need, some
 from cellfeed_proto.keyed import digest
 from cellfeed_proto.native import Array
 from cellfeed_server.config.options import SourceOptions
-from cellfeed_server.sources.base import Layer, Matrix, Meter, Source, SourceTable, Stored, Values, expand_ranges
+from cellfeed_server.sources.base import (
+    Layer,
+    Matrix,
+    Meter,
+    Presence,
+    Source,
+    SourceTable,
+    Stored,
+    Values,
+    expand_ranges,
+)
 from cellfeed_server.sources.dense import DenseMatrix
 from cellfeed_server.sources.matrices import Densified
 from cellfeed_server.sources.notes import Notes, Subject
 from cellfeed_server.sources.storage.faults import passing_faults
+from cellfeed_server.sources.tiledb import census
 from cellfeed_server.sources.tiledb.soma_gaps import SomaGaps
 from cellfeed_server.sources.tiledb.tiled import (
     Entries,
@@ -32,7 +45,7 @@ from cellfeed_server.sources.tiledb.unwritten import Rows, note_unwritten
 soma = need("tiledbsoma", "soma", "reading a SOMA store")
 _JOINID = "soma_joinid"
 _RECORDED_INDEX = "soma_dataframe_original_index_name"
-_NAMES_SAMPLED = 1000
+_NAMES_SAMPLED, _LISTED_IDS = 1000, 1024
 _DISTINCT_SHARE = 0.9  # Names may repeat, as gene symbols do, but labels repeat far more.
 
 
@@ -68,6 +81,7 @@ class _Opening:
                 raise DataError(f"it has no measurement {name!r}; {nearest(name, experiment.ms)}")
             obs, measurement = self._table(experiment.obs, "obs_id"), experiment.ms[name]
             layers = self._layers(measurement, obs)
+            presence = self._presence(measurement) if census.PRESENCE in measurement else None
             if "X" not in layers and ("data" in layers or len(layers) == 1):
                 layers["X"] = layers.get("data") or next(iter(layers.values()))
             if name != "raw" and "raw" in experiment.ms and (raw := self._layers(experiment.ms["raw"], obs)):
@@ -77,7 +91,20 @@ class _Opening:
         version, check = watch(self._snapshots)
         if own_names := [table.index for table in self._tables if table.own_index]:
             version = digest(version, *own_names)  # A disk cache may hold the names that other columns gave.
-        return Source("soma", obs, layers, obsm, version, check, self._meter, self._notes(obs, layers, obsm))
+        source = Source("soma", obs, layers, obsm, version, check, self._meter, self._notes(obs, layers, obsm))
+        source.default_layer, source.presence = census.default_layer(layers), presence
+        return source
+
+    def _presence(self, measurement: Any) -> Callable[[], Presence]:
+        """For the measurement whose var was opened last."""
+
+        def open_array(uri: str) -> Any:
+            with suppress(soma.DoesNotExistError):
+                return soma.open(uri, "r", **self._how)
+            return None
+
+        matrix, genes = measurement[census.PRESENCE].uri, self._tables[-1].ids
+        return partial(census.read_presence, self._uri, matrix, genes, open_array)
 
     def _notes(self, obs: "_SomaTable", layers: dict[str, Layer], obsm: dict[str, Stored]) -> Notes:
         notes, uri = Notes(), obs.snapshot.handle.uri
@@ -142,7 +169,7 @@ class _Opening:
 
         def entries(firsts: Array, lasts: Array) -> Entries:
             def read(handle: Any) -> list[pa.Table]:
-                if len(firsts) > 1 and (lasts - firsts).sum() < 1024:
+                if len(firsts) > 1 and (lasts - firsts).sum() < _LISTED_IDS:
                     return list(handle.read((expand_ranges(firsts, lasts + 1),)).tables())
                 ranges = map(slice, firsts.tolist(), lasts.tolist())
                 return [table for rows in ranges for table in handle.read((rows,)).tables()]
