@@ -17,7 +17,7 @@ from cellfeed_server.dataset.members import Member
 from cellfeed_server.sources.base import CsrRows, Matrix, UnreadRows
 from cellfeed_server.sources.large_chunks import Unchunked, band_fits_a_page
 from cellfeed_server.store import packing
-from cellfeed_server.store.records import Records
+from cellfeed_server.store.records import Records, joined
 from cellfeed_server.store.store import Store
 from cellfeed_server.store.track import Segment
 from cellfeed_server.store.whole_pass import WholePass
@@ -62,7 +62,9 @@ def matrix_segment(member: Member, layer: str, axis: Axis, dtype: np.dtype[Any],
 
     def read(rows: Array) -> Records:
         with member.reading():
-            return matrix.read_into(pack, rows) if kernel_reads else pack(matrix.read(rows))
+            if kernel_reads:
+                return matrix.read_into(pack, rows)
+            return joined([pack(block) for block in matrix.read_in_parts(rows)])
 
     file = member.cache_file("matrix", layer, genes.digest, axis.digest, str(dtype))
     sizes = sample.row_bytes, sample.row_entries, matrix.chunk_rows

@@ -147,6 +147,10 @@ class Matrix:
         """The rows, which are ascending, distinct and at least one."""
         raise NotImplementedError
 
+    def read_in_parts(self, rows: Array) -> Iterator[CsrRows]:
+        """`read`, perhaps a few rows at a time, so that each part is packed while it is in the processor's cache."""
+        yield self.read(rows)
+
     def bands(self) -> Iterator[CsrRows]:
         """For `whole_pass`: every row in order, in parts of bounded size. The call itself does all of the reading."""
         raise NotImplementedError

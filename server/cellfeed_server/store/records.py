@@ -2,7 +2,10 @@
 
 from typing import NamedTuple
 
+import numpy as np
+
 from cellfeed_proto.native import Array
+from cellfeed_server.sources.base import offsets_of
 
 
 class Records(NamedTuple):
@@ -17,3 +20,11 @@ class Records(NamedTuple):
         return Records(
             self.offsets[start : stop + 1], self.data, None if self.totals is None else self.totals[start:stop]
         )
+
+
+def joined(parts: list[Records]) -> Records:
+    """One or more parts end to end. Their offsets start at 0."""
+    if len(parts) == 1:
+        return parts[0]
+    sizes = np.concatenate([np.diff(part.offsets) for part in parts])
+    return Records(offsets_of(sizes), np.concatenate([part.data[: part.offsets[-1]] for part in parts]))

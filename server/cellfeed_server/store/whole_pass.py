@@ -11,7 +11,7 @@ from cellfeed_proto.native import Array
 from cellfeed_server.sources.base import offsets_of, runs
 from cellfeed_server.sources.scratch import GrowingScratch
 from cellfeed_server.store.disk import Disk
-from cellfeed_server.store.records import Records
+from cellfeed_server.store.records import Records, joined
 from cellfeed_server.store.track import Segment, Track
 
 _ON_DISK = -1
@@ -75,10 +75,7 @@ class WholePass:
             if part is None:
                 return None
             parts.append(part)
-        if len(parts) == 1:
-            return parts[0]
-        sizes = np.concatenate([np.diff(part.offsets) for part in parts])
-        return Records(offsets_of(sizes), np.concatenate([part.data for part in parts]))
+        return joined(parts)
 
     def _pass(self, failed: _Bands | None, disk: Disk | None) -> None:
         """Does nothing if another thread has replaced the bands that `failed`."""

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from cellfeed_proto.errors import DataError, short
-from cellfeed_proto.native import Array, kernel
+from cellfeed_proto.native import Array, copy, kernel, start_of
 from cellfeed_server.sources.base import CsrRows, offsets_of
 from cellfeed_server.sources.parquet.genes import GeneTable
 from cellfeed_server.sources.parquet.layouts import CellColumns
@@ -24,17 +24,22 @@ def to_csr(batch: pa.RecordBatch, rows: Array, columns: CellColumns, genes: Gene
         _refuse(rows[cell], f"has {lengths[cell]:,} tokens but {value_lengths[cell]:,} values; {_REWRITE}")
     offsets, values = offsets_of(lengths), entries.to_numpy(zero_copy_only=False)
     marked = _begin_with_marker(tokens, values, offsets, rows, columns)
-    indptr, (keys, lookup) = offsets_of(lengths - marked), genes.keys(tokens)
-    block, bits = CsrRows(indptr, np.empty(indptr[-1], np.int32), np.empty(indptr[-1], values.dtype)), values.itemsize
-    stray = _look_up(
-        keys, values.view(f"u{bits}"), offsets[:-1] + marked, lookup, indptr, block.indices, block.data.view(f"u{bits}")
-    )
-    if stray >= 0:
-        row, token = rows[np.searchsorted(offsets, stray, "right") - 1], tokens[stray].as_py()
+    indptr, starts, (keys, lookup) = offsets_of(lengths - marked), offsets[:-1] + marked, genes.keys(tokens)
+    indices = np.empty(indptr[-1], np.int32)
+    if not _look_up(keys, starts, lookup, indptr, indices):
+        first = int(indices.argmin())
+        cell = np.searchsorted(indptr, first, "right") - 1
+        row, token = rows[cell], tokens[int(starts[cell] + first - indptr[cell])].as_py()
         if token == columns.marker:
             _refuse(row, f"has the marker token {token} after its start; if that is a gene, set marker_token to none")
         _refuse(row, f"has the token {short(token)}, which {genes.name} lacks; check gene_table and marker_token")
-    return block
+    return CsrRows(indptr, indices, _without_markers(values, starts, indptr) if marked.any() else values)
+
+
+def _without_markers(values: Array, starts: Array, indptr: Array) -> Array:
+    kept, size = np.empty(indptr[-1], values.dtype), values.itemsize
+    _copy_cells(values.view(np.uint8), starts * size, indptr * size, kept.view(np.uint8))
+    return kept
 
 
 def _refuse(row: int, fault: str) -> NoReturn:
@@ -73,13 +78,20 @@ def _begin_with_marker(tokens: pa.Array, values: Array, offsets: Array, rows: Ar
 
 
 @kernel
-def _look_up(keys: Array, bits: Array, starts: Array, lookup: Array, indptr: Array, columns: Array, out: Array) -> int:
-    """Copies each cell from its start on. Gives the place of the first key that has no column, or -1."""
+def _look_up(keys: Array, starts: Array, lookup: Array, indptr: Array, columns: Array) -> bool:
+    """Each cell's columns, from its start on. False if one is -1, as the last in `lookup` must be."""
+    last, signs = np.uint64(len(lookup) - 1), np.int32(0)
     for cell in range(len(starts)):
-        start, first = np.uint64(starts[cell]), np.uint64(indptr[cell])
-        for i in range(np.uint64(indptr[cell + 1] - indptr[cell])):
-            key = np.uint64(keys[start + i])  # A negative one becomes huge.
-            if key >= np.uint64(len(lookup)) or lookup[key] < 0:
-                return np.int64(start + i)
-            columns[first + i], out[first + i] = lookup[key], bits[start + i]
-    return -1
+        own, out = keys[starts[cell] :], columns[indptr[cell] : indptr[cell + 1]]
+        for i in range(len(out)):
+            out[i] = lookup[min(np.uint64(own[i]), last)]  # A negative key becomes huge.
+        for i in range(len(out)):
+            signs |= out[i]
+    return bool(signs >= 0)
+
+
+@kernel
+def _copy_cells(values: Array, starts: Array, offsets: Array, out: Array) -> None:
+    """All in bytes."""
+    for cell in range(len(starts)):
+        copy(start_of(out) + offsets[cell], start_of(values) + starts[cell], offsets[cell + 1] - offsets[cell])

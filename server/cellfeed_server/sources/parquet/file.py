@@ -120,8 +120,11 @@ class _Fetched(RangeCursor):
         self._starts, stops = [start for start, _ in extents], [stop for _, stop in extents]
         self._parts = file.read_ranges(self._starts, stops) if extents else []
 
+    def read(self, size: int = -1) -> Any:
+        """Arrow takes any buffer for bytes, which spares two copies."""
+        return self.read_buffer(self._file.size if size < 0 else size)
+
     def read_buffer(self, size: int) -> pa.Buffer:
-        """Arrow prefers this to `read`, and copies nothing."""
         start, stop = (min(self._position + offset, self._file.size) for offset in (0, size))
         self._position, number = stop, bisect_right(self._starts, start) - 1
         if number >= 0 and stop - self._starts[number] <= len(self._parts[number]):

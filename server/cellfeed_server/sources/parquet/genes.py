@@ -52,11 +52,11 @@ class GeneTable(MemoryTable):
             raise DataError(f"its tokens are {tokens}, and those of {self.name} {self._tokens.type}; set token_column")
 
     def keys(self, tokens: pa.Array) -> tuple[Array, Array]:
-        """A whole number for each token; and for each number, its gene or -1."""
+        """A whole number for each token; and for each number, its gene or -1. The last is -1."""
         if self._lookup is not None:
             return tokens.to_numpy(), self._lookup
         genes = pc.index_in(tokens.cast(self._tokens.type), value_set=self._tokens)
-        return genes.fill_null(-1).to_numpy(), np.arange(self.length, dtype=np.int32)
+        return genes.fill_null(-1).to_numpy(), np.append(np.arange(self.length), -1).astype(np.int32)
 
 
 def _check_tokens(tokens: pa.Array, column: str) -> None:
@@ -83,7 +83,7 @@ def _lookup(tokens: pa.Array) -> Array | None:
     numbers = tokens.to_numpy()
     if numbers.min(initial=0) < 0 or numbers.max(initial=0) > _MOST_LISTED_TOKEN:
         return None
-    lookup = np.full(numbers.max(initial=0) + 1, -1, np.int32)
+    lookup = np.full(numbers.max(initial=0) + 2, -1, np.int32)
     lookup[numbers] = np.arange(len(numbers))
     return lookup
 

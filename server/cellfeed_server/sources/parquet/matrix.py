@@ -36,7 +36,10 @@ class ListMatrix(Matrix):
         self.storage = f"lists, {codec}, row groups of up to {sizes.max(initial=0):,} cells"
 
     def read(self, rows: Array) -> CsrRows:
-        return _joined(list(self._blocks(rows, _PASS_BUFFER if self.whole_pass else 0)))
+        return _joined(list(self.read_in_parts(rows)))
+
+    def read_in_parts(self, rows: Array) -> Iterator[CsrRows]:
+        return self._blocks(rows, _PASS_BUFFER if self.whole_pass else 0)
 
     def bands(self) -> Iterator[CsrRows]:
         """Nothing is read ahead: each read of the file checks its version."""
