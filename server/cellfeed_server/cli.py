@@ -87,6 +87,7 @@ def _configure(paths: tuple[str, ...], flags: dict[str, Any]) -> "Config":
     for module in ("h5py", "hdf5plugin", "imagecodecs", "pydantic", "uvloop", "grpc_health"):
         need(module, "server", "serving data")
     from cellfeed_server.config.settings import Config, DatasetConfig, ServerConfig, read_config, validated
+    from cellfeed_server.config.urls import split_secrets
 
     given: dict[str, Any] = {
         name: list(value) if isinstance(value, tuple) else value
@@ -105,7 +106,8 @@ def _configure(paths: tuple[str, ...], flags: dict[str, Any]) -> "Config":
     data = read_config(file) if file else {}
     datasets = dict(data.get("datasets", {}))
     if paths or "manifest" in given:
-        stem = os.path.basename(os.path.abspath(paths[0] if paths else given["manifest"])).split(".")[0]
+        first, _ = split_secrets(paths[0] if paths else given["manifest"])
+        stem = os.path.basename(os.path.abspath(first)).split(".")[0]
         name = name or (stem if len(paths) < 2 and stem and not any(char in stem for char in "*?[") else "default")
         if name in datasets:
             raise Error(f"{file} already has a dataset {name!r}; give the paths another --name")

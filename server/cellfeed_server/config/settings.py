@@ -12,6 +12,7 @@ from cellfeed_proto.errors import Error, nearest, short
 from cellfeed_proto.text import read_text
 from cellfeed_server.config.options import SourceOptions, SourceSpec, Strict, listed
 from cellfeed_server.config.sheets import plain_header, read_sheet
+from cellfeed_server.config.urls import is_url, split_secrets
 from cellfeed_server.naming import naming
 
 FORMAT = 1
@@ -54,14 +55,18 @@ class DatasetConfig(SourceOptions):
         entries = []
         for path in self.paths:
             is_manifest = path.lower().endswith((".csv", ".tsv", ".json")) and os.path.isfile(path)
-            entries += _listed_in(path) if is_manifest else [Entry(validated(SourceSpec, {"path": path}, "PATH"), path)]
+            entries += _listed_in(path) if is_manifest else [_alone(validated(SourceSpec, {"path": path}, "PATH"))]
         entries += _listed_in(self.manifest) if self.manifest else []
-        entries += [Entry(spec, spec.path) for spec in self.sources]
+        entries += map(_alone, self.sources)
         shared = {name: getattr(self, name) for name in self.model_fields_set & set(SourceOptions.model_fields)}
         return [
             Entry(spec.model_copy(update={k: v for k, v in shared.items() if k not in spec.model_fields_set}), root)
             for spec, root in entries
         ]
+
+
+def _alone(spec: SourceSpec) -> Entry:
+    return Entry(spec, spec.path)
 
 
 def _listed_in(manifest: str) -> list[Entry]:
@@ -108,11 +113,8 @@ def validated(model: type[Model], data: Any, where: str) -> Model:
     if problem["type"] == "missing":
         raise Error(f"{where}: {name!r} is missing; every source needs one")
     hint = "; give a size of 1MiB or more, such as 8GiB" if location[-1:] in (["memory"], ["cache_size"]) else ""
-    shown = (
-        ""
-        if "tiledb_config" in location or isinstance(problem["input"], dict | list)
-        else f" = {short(problem['input'])}"
-    )
+    given = split_secrets(problem["input"])[0] if isinstance(problem["input"], str) else problem["input"]
+    shown = "" if "tiledb_config" in location or isinstance(given, dict | list) else f" = {short(given)}"
     raise Error(f"{where}: {name or 'the entry'}{shown} is wrong: {problem['msg'].lower()}{hint}")
 
 
@@ -142,7 +144,9 @@ def read_config(path: str) -> dict[str, Any]:
 
 
 def read_manifest(path: str) -> list[SourceSpec]:
-    with naming(path):
+    with naming(split_secrets(path)[0]):
+        if is_url(path):
+            raise Error("a manifest is a local file, though it may list URLs; download it")
         entries = _json_entries(path) if path.lower().endswith(".json") else _sheet_entries(path)
         if not entries:
             raise Error("it lists no sources; add a row for each")
@@ -171,7 +175,8 @@ def _sheet_entries(path: str) -> list[Any]:
     table, _ = read_sheet(path)
     names = [plain_header(name) for name in table.column_names]
     if "path" not in names or len(set(names)) < len(names):
-        raise Error(f"its first line, {short(table.column_names)}, must be a header with one column 'path'")
+        first_line = [split_secrets(name)[0] for name in table.column_names]
+        raise Error(f"its first line, {short(first_line)}, must be a header with one column 'path'")
     entries: list[dict[str, Any]] = []
     for row in table.rename_columns(names).to_pylist():
         entry = {name: value for name, value in row.items() if value}

@@ -46,7 +46,9 @@ class InFile(NamedTuple):
     """What a kernel needs to read an array by itself."""
 
     layout: ChunkLayout
-    descriptor: Callable[[], AbstractContextManager[int]]
+    byte_ranges: Callable[[Array, Array], tuple[Array, Array]]  # Where in the file some ranges of entries lie.
+    # Takes what gives the byte ranges to be read, which only a remote file needs to know.
+    descriptor: Callable[[Callable[[], tuple[Array, Array]]], AbstractContextManager[int]]
     meter: Meter
 
 
@@ -238,6 +240,7 @@ class Source:
     reading: tuple[str, ...] = ()
     default_layer: str | None = None  # Stands for X in a dataset that has none.
     presence: Callable[[], Presence] | None = None
+    remote: bool = False  # Whether its reads are small and spend their time waiting, so that many should run at once.
 
 
 def changed(how: str) -> DataError:

@@ -107,7 +107,13 @@ class CsrMatrix(Matrix):
         if self._in_file is None:
             return pack(self.read(rows))
         indices, data = self._in_file
-        with data.descriptor() as descriptor:  # A matrix's arrays are in one file.
+
+        def wanted() -> tuple[Array, Array]:
+            entries = [self._offsets[edges].astype(np.int64) for edges in runs(rows)]
+            starts, stops = np.hstack((indices.byte_ranges(*entries), data.byte_ranges(*entries)))
+            return starts, stops
+
+        with data.descriptor(wanted) as descriptor:  # A matrix's arrays are in one file.
             return pack(UnreadRows(rows, self._offsets, indices.layout, data.layout, descriptor, data.meter))
 
     def sample(self, rows: Array) -> CsrRows:

@@ -8,19 +8,22 @@ from contextlib import contextmanager
 
 from cellfeed_proto.errors import DataError, nearest
 from cellfeed_server.config.options import SourceSpec
-from cellfeed_server.config.urls import in_bucket, is_url
+from cellfeed_server.config.urls import in_bucket, is_s3, is_url
 from cellfeed_server.naming import naming
 from cellfeed_server.sources.anndata.groups import only_anndata, split_at_file
 from cellfeed_server.sources.base import Source
 from cellfeed_server.sources.discovery.bucket_globs import bucket_matches
 from cellfeed_server.sources.discovery.newer import NEWER_SUFFIXES, older_or_newer
 from cellfeed_server.sources.discovery.parquet_files import is_parquet, parquet_source
+from cellfeed_server.sources.discovery.unrecognised import HEAD_BYTES, unrecognised
+from cellfeed_server.sources.discovery.urls import NotesOfVersion, file_and_group, opening_remote
 from cellfeed_server.sources.discovery.vendors import passed_over
 from cellfeed_server.sources.hdf5.file import HdfFile, is_hdf5
 from cellfeed_server.sources.hdf5.formats import open_hdf5
 from cellfeed_server.sources.notes import Notes
 from cellfeed_server.sources.storage.files import PinnedFile
 from cellfeed_server.sources.storage.folders import Folder, open_folder
+from cellfeed_server.sources.storage.opening import RangedFile
 from cellfeed_server.startup import use_pandas
 
 # In a folder, a file named like this is a source even if it is damaged, so that the damage is reported.
@@ -97,7 +100,10 @@ def _contents(path: str, spec: SourceSpec, seen: set[str], named: bool) -> Itera
         if {"census_data", "census_info"} <= set(folder.children()):
             organisms = sorted(f"census_data/{name}" for name in folder.children("census_data") if name[0].isalpha())
             raise DataError(f"it is the root of a Census; add one organism to the path: {', '.join(organisms)}")
-        for name in sorted(folder.children()):
+        names = sorted(folder.children())
+        if named and not names and is_url(path) and path.count("/") > 2 and not path.endswith("/"):
+            yield path  # It may be a file of any name.
+        for name in names:
             if not name.startswith("."):
                 yield from _contents(f"{path.rstrip('/')}/{name}", spec, seen | {real}, False)
 
@@ -116,10 +122,14 @@ def _store_kind(folder: Folder) -> str | None:
 
 
 @contextmanager
-def opening(spec: SourceSpec) -> Iterator[Source]:
+def opening(spec: SourceSpec, notes: NotesOfVersion | None = None) -> Iterator[Source]:
     """The source at a path. Small reads are cheap inside the block, and the source outlives it."""
     if is_parquet(spec.path):
         yield parquet_source(spec)
+        return
+    if is_url(spec.path) and (found := _remote_file(spec)) is not None:
+        with opening_remote(*found, spec, notes) as source:
+            yield source
         return
     path, group = (spec.path, "") if is_url(spec.path) else split_at_file(spec.path)
     if not is_url(path) and not os.path.isdir(path):
@@ -131,7 +141,8 @@ def opening(spec: SourceSpec) -> Iterator[Source]:
                 yield open_hdf5(file, group, spec)
             return
         if not zipfile.is_zipfile(path):
-            raise DataError(_unrecognised(path))
+            with open(path, "rb") as stream:
+                raise DataError(unrecognised(stream.read(HEAD_BYTES)))
     folder = open_folder(path, spec)
     kind, uri = _store_kind(folder), path if is_url(path) else os.path.abspath(path)
     # Each backend is imported only when a source needs it.
@@ -148,27 +159,33 @@ def opening(spec: SourceSpec) -> Iterator[Source]:
         yield source
     elif os.path.isfile(path):
         raise DataError("it is a zip archive that holds no Zarr store; unpack it")
+    elif kind is None:
+        raise DataError("it is a folder that holds no Zarr, SOMA or TileDB store; check the path")
+    elif is_url(path) and not is_s3(path):
+        raise DataError("SOMA and TileDB stores are read from a disk or S3; copy it, or mount the bucket")
     elif kind == "soma":
         from cellfeed_server.sources.tiledb.soma import open_soma
 
         use_pandas()
         yield open_soma(uri, spec)
-    elif kind is not None:
+    else:
         from cellfeed_server.sources.tiledb.arrays import open_array, open_cellarr
 
         use_pandas()
         yield open_array(uri, spec) if kind == "tiledb" else open_cellarr(uri, folder, spec)
-    else:
-        raise DataError("HDF5 files are not read from S3; copy it to a disk, or mount the bucket")
 
 
-def _unrecognised(path: str) -> str:
-    with open(path, "rb") as file:
-        head = file.read(512)
-    if not head:
-        return "the file is empty, not HDF5; copy or write it again"
-    if head.startswith(b"\x1f\x8b") or head[257:262] == b"ustar":
-        return "it is a compressed archive, which cannot be read in place; unpack it"
-    if head.startswith(b"version https://git-lfs"):
-        return "it is a Git LFS pointer, not an HDF5 file; fetch the data with git lfs pull"
-    return "it is not an HDF5 file (H5AD, 10x or a table) or a Zarr, SOMA or TileDB store; check the path"
+def _remote_file(spec: SourceSpec) -> tuple[RangedFile, str] | None:
+    """None for a store in a bucket. One that is named like a file is tried as a file first, which takes no listing."""
+
+    def is_store() -> bool:
+        return in_bucket(spec.path) and _store_kind(open_folder(spec.path, spec)) is not None
+
+    if not spec.path.lower().endswith(_SUFFIXES) and is_store():
+        return None
+    try:
+        return file_and_group(spec)
+    except FileNotFoundError:
+        if is_store():
+            return None
+        raise

@@ -9,6 +9,7 @@ import re
 from contextlib import suppress
 
 from cellfeed_proto.errors import DataError
+from cellfeed_server.config.urls import is_url
 from cellfeed_server.sources.hdf5.file import HdfFile
 
 _MATRIX = re.compile(r"(_bc_matrix|_bc_matrices|feature_cell_matrix|cell_feature_matrix)[^/]*\.h5$")
@@ -92,7 +93,7 @@ class _Output:
     def _before_cellbender_filtered(self, path: str) -> str | None:
         """Anyone may name two files X.h5 and X_filtered.h5, so the second must show that it is CellBender's."""
         filtered = re.sub(r"(_posterior)?\.h5$", "_filtered.h5", path)
-        if filtered != path and filtered in self._paths:
+        if filtered != path and filtered in self._paths and not is_url(path):
             with suppress(DataError, OSError), HdfFile(filtered).open() as root:
                 marks = ("droplet_latents", "matrix/latent_cell_probability")
                 if any(root.get(mark) is not None for mark in marks):

@@ -5,7 +5,6 @@ h5py supplies the chunk table once. After that a read is `pread` and a decompres
 
 import ctypes
 import math
-import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -19,10 +18,11 @@ import numpy as np
 
 from cellfeed_proto.errors import DataError, one_line
 from cellfeed_proto.native import Array, address, kernel, ptr
-from cellfeed_server.posix import read_pieces
+from cellfeed_server.posix import read_fully, read_pieces
 from cellfeed_server.sources import chunk_reader
 from cellfeed_server.sources.base import TILE_BYTES, Meter, Tile, expand_ranges, offsets_of
-from cellfeed_server.sources.hdf5.inflating import inflate_in_steps
+from cellfeed_server.sources.hdf5.inflating import ReadAt, inflate_in_steps
+from cellfeed_server.sources.storage.extents import Ranges
 
 _SHUFFLE = 2
 _GZIP_FILTERS = ([1], [_SHUFFLE, 1])
@@ -95,6 +95,48 @@ def inflates_in_steps(dataset: Any, filters: list[int]) -> bool:
     return math.prod(dataset.chunks) * dataset.dtype.itemsize > _STEPWISE_BYTES
 
 
+def listing(numbers: Any, rank: int) -> Array:
+    """A row for each chunk: its offset, size and filter mask, and the coordinates of its first entry."""
+    return np.asarray(numbers, np.int64).reshape(-1, 3 + rank)
+
+
+def list_chunks(dataset: Any) -> Array:
+    """The `listing` of the chunks that were written. A contiguous dataset is one chunk."""
+    found: list[tuple[int, ...]] = []
+
+    def add(chunk: Any) -> None:
+        found.append((chunk.byte_offset, chunk.size, chunk.filter_mask, *chunk.chunk_offset))
+
+    if dataset.chunks and hasattr(dataset.id, "chunk_iter"):
+        dataset.id.chunk_iter(add)
+    elif dataset.chunks:
+        for number in range(dataset.id.get_num_chunks()):
+            add(dataset.id.get_chunk_info(number))
+    elif dataset.id.get_offset() is not None and dataset.id.get_storage_size():
+        found.append((dataset.id.get_offset(), dataset.id.get_storage_size(), 0, *(0 for _ in dataset.shape)))
+    return listing(found, len(dataset.shape))
+
+
+def listed_ranges(dataset: Any, listed: Array, starts: Array, stops: Array) -> Ranges:
+    """The bytes that HDF5 will read for ascending ranges of rows, whatever the dataset's type and filters."""
+    offsets, sizes, first_rows = listed[:, 0], listed[:, 1], listed[:, 3]
+    if len(listed) and not dataset.chunks:
+        row = sizes[0] // dataset.shape[0]
+        return offsets[0] + starts * row, offsets[0] + stops * row
+    height = dataset.chunks[0] if dataset.chunks else 0
+    touched = stops.searchsorted(first_rows, "right") < starts.searchsorted(first_rows + height)
+    return offsets[touched], (offsets + sizes)[touched]
+
+
+def offsets_are_true(dataset: Any, listed: Array, descriptor: int) -> bool:
+    """They have left out the user block in some HDF5 releases."""
+    smallest = listed[listed[:, 1].argmin()]
+    if not dataset.chunks or (smallest[1] > _COMPARED_BYTES and not dataset.file.userblock_size):
+        return True
+    expected = dataset.id.read_direct_chunk(tuple(smallest[3:].tolist()))[1]
+    return _bytes_at(descriptor, int(smallest[0]), int(smallest[1])).tobytes() == expected
+
+
 @dataclass(frozen=True)
 class ChunkTable:
     """Where a dataset's chunks lie in its file. A contiguous dataset is one chunk."""
@@ -109,32 +151,18 @@ class ChunkTable:
     masks: Array
 
     @classmethod
-    def of(cls, dataset: Any, dtype: np.dtype[Any], descriptor: int) -> "ChunkTable | None":
-        """The table, or None if anything about the layout is in doubt."""
+    def of(cls, dataset: Any, dtype: np.dtype[Any], listed: Array) -> "ChunkTable | None":
+        """The table of a dataset that is `understood`, or None if anything about its listing is in doubt."""
         filters, shape = filter_ids(dataset), dataset.shape
-        if not understood(dataset, filters) or not math.prod(shape):
+        if not len(listed) or not math.prod(shape):
             return None
         chunks = dataset.chunks or shape
         grid = tuple(-(-size // chunk) for size, chunk in zip(shape, chunks, strict=True))
-        found: list[tuple[int, ...]] = []
-        if dataset.chunks:
-            dataset.id.chunk_iter(lambda c: found.append((c.byte_offset, c.size, c.filter_mask, *c.chunk_offset)))
-        elif dataset.id.get_offset() is not None and dataset.id.get_storage_size():
-            found.append((dataset.id.get_offset(), dataset.id.get_storage_size(), 0, *(0 for _ in shape)))
-        if not found:
-            return None
-        listed = np.array(found, np.int64)
         corners = listed[:, 3:]
         if (corners % chunks).any() or (corners >= shape).any():
             return None
         if not filters and (listed[:, 1] != math.prod(chunks) * dtype.itemsize).any():
             return None
-        smallest = listed[listed[:, 1].argmin()]
-        # Offsets have left out the user block in some HDF5 releases.
-        if dataset.chunks and (smallest[1] <= _COMPARED_BYTES or dataset.file.userblock_size):
-            expected = dataset.id.read_direct_chunk(tuple(smallest[3:].tolist()))[1]
-            if _bytes_at(descriptor, int(smallest[0]), int(smallest[1])).tobytes() != expected:
-                return None
         columns = np.full((3, *grid), -1, np.int64)
         columns[(slice(None), *(corners // chunks).T)] = listed[:, :3].T
         fill = np.zeros((), dtype) if dtype.names else dataset.fillvalue
@@ -156,7 +184,7 @@ class ChunkTable:
         shape = (self.shape[0], last - first, *self.shape[2:])
         return replace(self, shape=shape, offsets=self.offsets[part], sizes=self.sizes[part], masks=self.masks[part])
 
-    def tiles(self, descriptor: int, start: int, stop: int, meter: Meter) -> Iterator[Tile]:
+    def tiles(self, read_at: ReadAt, start: int, stop: int, meter: Meter) -> Iterator[Tile]:
         """`Stored.tiles`, for a regular table of gzip chunks."""
         band, row_bytes = start // self.chunks[0], math.prod(self.chunks[1:]) * self.dtype.itemsize
         sizes = self.chunks[0] * row_bytes, max(1, TILE_BYTES // row_bytes) * row_bytes
@@ -164,7 +192,7 @@ class ChunkTable:
         chunks = zip(np.ravel(self.offsets[band]).tolist(), np.ravel(self.sizes[band]).tolist(), strict=True)
         for number, (offset, size) in enumerate(chunks):
             row, column = band * self.chunks[0], number * self.chunks[1] if number else 0
-            for data in inflate_in_steps(descriptor, offset, size, *sizes, planes, meter):
+            for data in inflate_in_steps(read_at, offset, size, *sizes, planes, meter):
                 values = data.view(self.dtype).reshape(-1, *self.chunks[1:])
                 wanted = values[max(start - row, 0) : max(stop - row, 0)]
                 wanted = wanted[:, : self.shape[1] - column] if wanted.ndim > 1 else wanted
@@ -172,14 +200,29 @@ class ChunkTable:
                     yield Tile(max(start, row), column, wanted.astype(self.dtype.newbyteorder("="), copy=False))
                 row += len(values)
 
-    def read(self, descriptor: int, starts: Array, stops: Array, meter: Meter) -> Array:
-        """`Stored.read`."""
+    def _pieces(self, starts: Array, stops: Array) -> tuple[Array, Array, Array]:
+        """A piece is the part of one range that lies in one band of chunks. Gives each one's band, and rows there."""
         height = self.chunks[0]
         first, last = starts // height, (stops - 1) // height + 1
-        # A piece is the part of one range that lies in one band of chunks.
         band = expand_ranges(first, last)
         low = np.maximum(np.repeat(starts, last - first) - band * height, 0)
         high = np.minimum(np.repeat(stops, last - first) - band * height, height)
+        return band, low, high
+
+    def byte_ranges(self, starts: Array, stops: Array) -> Ranges:
+        """What `read` or a kernel takes from the file for ranges of rows."""
+        band, low, high = self._pieces(starts[stops > starts], stops[stops > starts])
+        if self.filters or self.chunks[1:] != self.shape[1:]:
+            bands = np.unique(band)
+            offsets, skipped, ends = self.offsets[bands].ravel(), 0, self.sizes[bands].ravel()
+        else:
+            row = math.prod(self.shape[1:]) * self.dtype.itemsize
+            offsets, skipped, ends = self.offsets.reshape(-1)[band], low * row, high * row
+        return (offsets + skipped)[offsets >= 0], (offsets + ends)[offsets >= 0]
+
+    def read(self, descriptor: int, starts: Array, stops: Array, meter: Meter) -> Array:
+        """`Stored.read`."""
+        height, (band, low, high) = self.chunks[0], self._pieces(starts, stops)
         places = offsets_of(high - low)
         out = np.empty((places[-1], *self.shape[1:]), self.dtype)
         whole_rows = self.chunks[1:] == self.shape[1:]
@@ -263,7 +306,7 @@ def _decoding() -> Iterator[None]:
 
 def _bytes_at(descriptor: int, offset: int, size: int) -> Array:
     data = np.empty(size, np.uint8)
-    if os.preadv(descriptor, [data.data], offset) != size:
+    if not read_fully(descriptor, address(data), size, offset):
         raise DataError(chunk_reader.FAULTS[chunk_reader.CUT_SHORT])
     return data
 

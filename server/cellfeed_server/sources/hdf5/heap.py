@@ -4,20 +4,30 @@ Through h5py, a file's 60,000 gene names cost more than all the rest of opening 
 the address of a heap ("GCOL") and an object number there. Anything unexpected gives None, and h5py takes over.
 """
 
-import os
-
 import numpy as np
 import pyarrow as pa
 
-from cellfeed_proto.native import Array, at, copy, kernel, start_of
-from cellfeed_server.posix import read_fully
+from cellfeed_proto.native import Array, address, at, copy, kernel, start_of
+from cellfeed_server.posix import read_fully, read_pieces
 
 POINTER = np.dtype([("size", "<u4"), ("heap", "<i8"), ("number", "<u4")])
 _SIGNATURE = int.from_bytes(b"GCOL\x01\0\0\0", "little")
+_HEADER_BYTES = 16
+USUAL_BYTES = 64 << 10  # A heap grows no further, unless it holds a longer string.
 
 
-def read_strings(descriptor: int, pointers: Array) -> pa.Array | None:
-    file_size = os.fstat(descriptor).st_size
+def heap_addresses(pointers: Array, file_size: int) -> Array:
+    found = np.unique(pointers["heap"][pointers["size"] > 0])
+    return found[(found > 0) & (found < file_size - _HEADER_BYTES)]
+
+
+def heap_sizes(descriptor: int, addresses: Array) -> Array:
+    headers, sizes = np.zeros((len(addresses), 2), np.int64), np.full(len(addresses), _HEADER_BYTES)
+    read_pieces(descriptor, address(headers) + np.arange(len(addresses)) * _HEADER_BYTES, sizes, addresses)
+    return np.where(headers[:, 0] == _SIGNATURE, headers[:, 1], 0)
+
+
+def read_strings(descriptor: int, file_size: int, pointers: Array) -> pa.Array | None:
     offsets = np.empty(len(pointers) + 1, np.int64)
     in_order = _lay_out(pointers, offsets)
     if offsets[-1] > file_size:

@@ -1,8 +1,7 @@
 """Decodes a gzip chunk a little at a time. libdeflate is faster, but needs all of a chunk in memory, twice."""
 
-import os
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -12,16 +11,17 @@ from cellfeed_server.sources.base import Meter
 from cellfeed_server.sources.chunk_reader import CUT_SHORT, FAULTS, UNDECODABLE
 
 _STEP = 1 << 20
+ReadAt = Callable[[int, int], bytes]  # Takes a size and an offset, as `os.pread` does.
 
 
 class _GzipStream:
-    def __init__(self, descriptor: int, offset: int, size: int, meter: Meter) -> None:
-        self._descriptor, self._offset, self._end, self._meter = descriptor, offset, offset + size, meter
+    def __init__(self, read_at: ReadAt, offset: int, size: int, meter: Meter) -> None:
+        self._read_at, self._offset, self._end, self._meter = read_at, offset, offset + size, meter
         self._inflater = zlib.decompressobj()
 
     def fork(self) -> "_GzipStream":
         """Another stream, at the same place."""
-        other = _GzipStream(self._descriptor, self._offset, self._end - self._offset, self._meter)
+        other = _GzipStream(self._read_at, self._offset, self._end - self._offset, self._meter)
         other._inflater = self._inflater.copy()
         return other
 
@@ -41,7 +41,7 @@ class _GzipStream:
 
     def _more_input(self) -> bytes:
         size = min(_STEP, self._end - self._offset)
-        if len(source := os.pread(self._descriptor, size, self._offset)) < size:
+        if len(source := self._read_at(size, self._offset)) < size:
             raise DataError(FAULTS[CUT_SHORT])
         self._offset += size
         self._meter.add(size)
@@ -65,10 +65,10 @@ class _GzipStream:
 
 
 def inflate_in_steps(
-    descriptor: int, offset: int, size: int, decoded_size: int, step: int, planes: int, meter: Meter
+    read_at: ReadAt, offset: int, size: int, decoded_size: int, step: int, planes: int, meter: Meter
 ) -> Iterator[Array]:
     """A chunk's bytes, `step` at a time. After HDF5's shuffle filter, it has a plane for each byte of a number."""
-    streams = [_GzipStream(descriptor, offset, size, meter)]
+    streams = [_GzipStream(read_at, offset, size, meter)]
     for _ in range(1, planes):
         streams.append(streams[-1].fork())
         streams[-1].skip(decoded_size // planes)

@@ -7,10 +7,12 @@ import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
+from dataclasses import dataclass
 from datetime import timedelta
 from functools import cache
 from typing import Any, NamedTuple
 from urllib.parse import unquote_to_bytes, urlsplit
+from weakref import WeakValueDictionary
 
 import numpy as np
 from cachetools import LRUCache, cached
@@ -63,14 +65,27 @@ class _Request(NamedTuple):
     pieces: list[tuple[int, int, int]]  # Each one's start and stop in the file, and its place in the result.
 
 
+@dataclass
+class _Access:
+    """Shared by all who opened one version of a file, so that a newly signed URL renews it for running jobs too."""
+
+    options: SourceOptions
+
+
+_accesses: WeakValueDictionary[tuple[str, str], _Access] = WeakValueDictionary()
+
+
 class RemoteFile(RangedFile):
     def __init__(self, url: str, options: SourceOptions) -> None:
-        self.path, self.meter, self._options = url, Meter(), options
+        self.path, self.meter, self._access = url, Meter(), _Access(options)
         self.head, self._identity = self._first_bytes()
         self.size = self._identity.size
         self._sample = "" if self.versioned else self._take_sample()
         # One path may give several files, by its query, and two files' tags may be alike.
         self.version = digest(repr(tuple(self._identity)), self.head, self._sample)
+        if not in_bucket(url):
+            self._access = _accesses.setdefault((url, self.version), self._access)
+            self._access.options = options
 
     @property
     def versioned(self) -> bool:
@@ -83,6 +98,9 @@ class RemoteFile(RangedFile):
         except _PastTheEnd:
             return b"", _Identity(0, "empty")
         return bytes(data), identity
+
+    def read(self, start: int, stop: int) -> bytes:
+        return self.head[start:stop] if stop <= len(self.head) else super().read(start, stop)
 
     def check(self) -> None:
         if self.size:
@@ -101,8 +119,9 @@ class RemoteFile(RangedFile):
         return digest(out)
 
     def _read_to(self, out: Array, places: Array, starts: Array, stops: Array) -> None:
-        self._fetch(out, places, starts, stops)
-        self._check_sample()
+        if len(out):
+            self._fetch(out, places, starts, stops)
+            self._check_sample()
 
     def _fetch(self, out: Array, places: Array, starts: Array, stops: Array) -> None:
         target, failures = out.data, list[Exception]()
@@ -152,7 +171,7 @@ class RemoteFile(RangedFile):
     def _get_once(self, start: int, stop: int) -> tuple[memoryview, _Identity]:
         try:
             with passing_faults():
-                store, key = _store_and_key(self.path, self._options)
+                store, key = _store_and_key(self.path, self._access.options)
                 result = store.get(key, options={"range": (start, stop)})
                 identity = _Identity.of(result.meta)
                 return memoryview(result.bytes()), identity
