@@ -10,6 +10,7 @@ import pyarrow as pa
 from cellfeed_proto.errors import Error, nearest, short
 from cellfeed_server.config.settings import DatasetConfig
 from cellfeed_server.dataset import columns
+from cellfeed_server.dataset.ahead import in_order
 from cellfeed_server.dataset.builds import BUILDS
 from cellfeed_server.dataset.columns import JoinedColumn, Piece
 from cellfeed_server.dataset.members import Member
@@ -109,17 +110,22 @@ class ObsTable:
             return self._sources() if name == SOURCE else columns.join(name, self._pieces(name, work))
 
     def _pieces(self, name: str, work: Work) -> Iterator[Piece]:
-        for member, first in zip(self._members, self._starts.tolist(), strict=False):
-            for start in range(0, max(member.n_cells, 1), _PIECE):
-                work.advance(first + start, self._n_cells)
-                stop = min(start + _PIECE, member.n_cells)
-                if name in self.annotations:
-                    yield self.annotations[name].read(name, first + start, first + stop)
-                elif name == NAME:
-                    values = member.column(None, start, stop)
-                    yield values._replace(array=as_text(values.array))
-                else:
-                    yield member.column(name, start, stop) if name in member.source.obs.columns else stop - start
+        def read(member: Member, first: int, start: int) -> Piece:
+            stop = min(start + _PIECE, member.n_cells)
+            if name in self.annotations:
+                return self.annotations[name].read(name, first + start, first + stop)
+            if name == NAME:
+                values = member.column(None, start, stop)
+                return values._replace(array=as_text(values.array))
+            return member.column(name, start, stop) if name in member.source.obs.columns else stop - start
+
+        def steps() -> Iterator[tuple[bool, Callable[[], Piece]]]:
+            for member, first in zip(self._members, self._starts.tolist(), strict=False):
+                for start in range(0, max(member.n_cells, 1), _PIECE):
+                    work.advance(first + start, self._n_cells)
+                    yield member.source.remote and name not in self.annotations, partial(read, member, first, start)
+
+        return in_order(steps())
 
     def _sources(self) -> JoinedColumn:
         ids = [member.id for member in self._members]

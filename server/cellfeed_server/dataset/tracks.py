@@ -73,7 +73,8 @@ def matrix_segment(member: Member, layer: str, axis: Axis, dtype: np.dtype[Any],
         whole = WholePass(bands, guard, store.disk, file, member.n_cells, sample.row_bytes)
         return Segment(member.n_cells, whole.read, file, *sizes, prepare=whole.prepare, whole_pass=True)
     prepare = _once(member, matrix.prepare)
-    return Segment(member.n_cells, read, file, *sizes, matrix.aligned, prepare, kernel_reads, matrix.whole_bands)
+    layout = matrix.aligned, prepare, kernel_reads, matrix.whole_bands
+    return Segment(member.n_cells, read, file, *sizes, *layout, remote=member.source.remote)
 
 
 @contextmanager
@@ -103,7 +104,9 @@ def array_segment(member: Member, name: str, dtype: np.dtype[Any]) -> Segment:
 
     file = member.cache_file("obsm", name, str(dtype))
     sizes = entries * dtype.itemsize, entries, max(1, min(array.chunk, member.n_cells))
-    return Segment(member.n_cells, read, file, *sizes, prepare=_once(member, array.prepare))
+    return Segment(
+        member.n_cells, read, file, *sizes, prepare=_once(member, array.prepare), remote=member.source.remote
+    )
 
 
 def text_segment(member: Member, name: str | None, row_bytes: float, get: TextReader) -> Segment:
@@ -117,7 +120,8 @@ def text_segment(member: Member, name: str | None, row_bytes: float, get: TextRe
         _, offsets, data = pc.binary_join_element_wise(mark, texts, nothing).fill_null("").buffers()
         return Records(np.frombuffer(offsets, np.int64, len(rows) + 1), np.frombuffer(data or b"", np.uint8))
 
-    return Segment(member.n_cells, read, member.cache_file("text", repr(name)), row_bytes, row_bytes, chunk)
+    file = member.cache_file("text", repr(name))
+    return Segment(member.n_cells, read, file, row_bytes, row_bytes, chunk, remote=member.source.remote)
 
 
 def texts_of(records: Records) -> pa.Array:

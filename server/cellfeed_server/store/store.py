@@ -26,6 +26,8 @@ _INDEX_BYTES = 64  # For each row that is pinned.
 _POLL_SECONDS = 0.2
 _BUDGET_A_PASS = 256 << 20  # Whole passes are outside the budget, so a small one is taken as a sign of a small machine.
 _FEWEST_PASSES = 2
+_WAITING_READS = 12  # Beyond `threads`, for a job whose reads wait on a network.
+_BUDGET_A_REMOTE_READ = 32 << 20  # These too are outside the budget.
 
 
 class Cancelled(Exception):
@@ -40,12 +42,15 @@ class Store:
         self.passes = threading.Semaphore(max(min(self.threads, memory // _BUDGET_A_PASS), _FEWEST_PASSES))
         # Twice what one caller may use, so that one stuck on slow storage leaves threads for the rest.
         self._readers = ThreadPoolExecutor(2 * self.threads, "read")
-        # All start now, so that the server's thread count is steady.
+        self._remote_reads = max(self.threads, min(self.threads + _WAITING_READS, memory // _BUDGET_A_REMOTE_READ))
+        self._remote_readers = ThreadPoolExecutor(2 * self._remote_reads, "remote")
+        # The local readers all start now, so that the server's thread count is steady.
         all_started = threading.Barrier(2 * self.threads)
         wait([self._readers.submit(all_started.wait) for _ in range(all_started.parties)])
 
     def close(self) -> None:
-        self._readers.shutdown(wait=False, cancel_futures=True)
+        for pool in (self._readers, self._remote_readers):
+            pool.shutdown(wait=False, cancel_futures=True)
 
     @contextmanager
     def using(self, *tracks: Track) -> Iterator[None]:
@@ -75,8 +80,8 @@ class Store:
         while True:
             loader = RowLoader(self._cache, self._arena, self.disk, track, rows, trust, with_totals)
             loader.claim(force)
-            self._prepare(loader.segments_to_read(), stop)
-            self._run(loader.tasks(), stop)
+            self._prepare(segments := loader.segments_to_read(), stop)
+            self._run(loader.tasks(), stop, self._remote_readers if any(s.remote for s in segments) else None)
             while wait([load.loaded for load in loader.loads], _POLL_SECONDS).not_done:
                 if stop.is_set():
                     raise Cancelled
@@ -113,9 +118,10 @@ class Store:
     def _run(self, tasks: Iterable[Task], stop: threading.Event, pool: ThreadPoolExecutor | None = None) -> None:
         """Only a few tasks are queued at a time, so callers take turns."""
         running: set[Future[None]] = set()
+        at_once = self._remote_reads if pool is self._remote_readers else self.threads
         try:
             for task in tasks:
-                if len(running) >= self.threads:
+                if len(running) >= at_once:
                     done, running = wait(running, return_when=FIRST_COMPLETED)
                     for future in done:
                         future.result()

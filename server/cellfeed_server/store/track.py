@@ -33,6 +33,7 @@ class Segment:
     kernel_reads: bool = False  # Whether rows are packed as they are read, so that a long read needs little room.
     whole_bands: bool = False  # Whether a page holds all the rows of its chunks, however many entries they have.
     whole_pass: bool = False  # Whether the source is read whole for the first of its rows.
+    remote: bool = False  # Whether its reads spend their time waiting, so that many should run at once.
 
     def paging(self, track_rows: int) -> tuple[int, int]:
         """Rows in a page, and the most rows worth reading at once."""
