@@ -78,8 +78,8 @@ def write_csr(path, matrix, index_type="i4", **options):
 def pack_in_the_kernel(path, matrix, rows):
     with HdfFile(str(path)).open() as root:
         indices, values = root["indices"].stored(), root["data"].stored()
-    (first, opening, meter), second, width = indices.in_file(), values.in_file().layout, matrix.shape[1]
-    with opening() as descriptor:
+    (first, _, opening, meter), second, width = indices.in_file(), values.in_file().layout, matrix.shape[1]
+    with opening(None) as descriptor:
         block = UnreadRows(rows, matrix.indptr.astype("i8"), first, second, descriptor, meter)
         records = packing.pack(block, width, None, width, matrix.dtype)
     return sparse.csr_matrix(packing.unpack(records, width, matrix.dtype)[::-1], (len(rows), width))
