@@ -112,7 +112,7 @@ def open_member(
         file = PinnedFile(spec.path) if not is_url(spec.path) and os.path.isfile(spec.path) else None
         with opening(spec) as source:
             layers, genes = apply_options(source, spec, known)
-            files = file or source.files
+            files = source.files or file
             leave_out_huge_chunks(source, layers, budget)
             try:
                 seen, found = _sighting_and_survey(spec, source, files, layers, runs, disk)

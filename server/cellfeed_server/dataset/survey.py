@@ -59,7 +59,8 @@ def sample_matrix(matrix: Matrix, rows: Array) -> Sample:
     block, width = matrix.sample(rows), matrix.shape[1]
     records = packing.pack(block, width, None, width, matrix.dtype)
     indptr, columns, values = packing.unpack(records, width, matrix.dtype)
-    entries = len(block.data) / len(rows) if matrix.stored is None else matrix.stored / matrix.shape[0]
+    sampled = len(block.data) / len(rows) / matrix.sampled_share
+    entries = sampled if matrix.stored is None else matrix.stored / matrix.shape[0]
     # A sample of loose entries says nothing of how rows will pack, but their values do.
     counts = bool(((values > 0) & (values == np.floor(values))).all()) if len(values) else None
     if len(indptr) - 1 != len(rows) or not len(values):

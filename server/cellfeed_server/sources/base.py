@@ -136,6 +136,7 @@ class Matrix:
     aligned: bool = True  # Whether chunks begin where rows do.
     whole_bands: bool = False  # Whether a page spans a band of chunks, however many numbers that stores.
     whole_pass: bool = False  # Whether no row can be had without reading them all.
+    sampled_share: float = 1.0  # Of a row's genes, that `sample` covers.
     decode_bytes: int = 0  # The largest chunk that must be decoded whole.
     fast: bool = False
     kernel_reads: bool = False  # Whether `read_into` can be expected to leave the reading to a kernel.

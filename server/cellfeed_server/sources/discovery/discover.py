@@ -13,6 +13,7 @@ from cellfeed_server.naming import naming
 from cellfeed_server.sources.anndata.groups import only_anndata, split_at_file
 from cellfeed_server.sources.base import Source
 from cellfeed_server.sources.discovery.bucket_globs import bucket_matches
+from cellfeed_server.sources.discovery.market_folders import markets_passed_over, matrix_if_web_folder
 from cellfeed_server.sources.discovery.newer import NEWER_SUFFIXES, older_or_newer
 from cellfeed_server.sources.discovery.parquet_files import is_parquet, parquet_source
 from cellfeed_server.sources.discovery.unrecognised import HEAD_BYTES, unrecognised
@@ -20,6 +21,7 @@ from cellfeed_server.sources.discovery.urls import NotesOfVersion, file_and_grou
 from cellfeed_server.sources.discovery.vendors import passed_over
 from cellfeed_server.sources.hdf5.file import HdfFile, is_hdf5
 from cellfeed_server.sources.hdf5.formats import open_hdf5
+from cellfeed_server.sources.matrix_market.names import is_matrix_market
 from cellfeed_server.sources.notes import Notes
 from cellfeed_server.sources.storage.files import PinnedFile
 from cellfeed_server.sources.storage.folders import Folder, open_folder
@@ -43,7 +45,7 @@ def expand(spec: SourceSpec, notes: Notes | None = None) -> list[SourceSpec]:
         matches = _matches(path, spec)
         found = [inner for match in matches for inner in _contents(match, spec, set(), match == path)]
         if found != [path]:
-            passed = passed_over(found, set(matches))
+            passed = passed_over(found, set(matches)) | markets_passed_over(found, set(matches))
             found, newer = older_or_newer([inner for inner in found if inner not in passed], spec)
             passed |= newer
             if passed and not found:
@@ -51,7 +53,9 @@ def expand(spec: SourceSpec, notes: Notes | None = None) -> list[SourceSpec]:
             if passed and notes is not None:
                 notes.add(f"{spec.path}: passed over {_listed(passed, path)}; to serve such a matrix, name its file")
         if not found:
-            raise DataError("no H5AD, HDF5, Zarr, SOMA or TileDB source is there; check the path")
+            raise DataError(
+                "no H5AD, HDF5, Zarr, SOMA, TileDB, Parquet or Matrix Market source is there; check the path"
+            )
         if spec.id is not None and len(found) > 1:
             raise DataError(f"it holds {len(found):,} sources, and the id {spec.id!r} can name only one; leave it out")
     return [spec.model_copy(update={"path": inner}) for inner in found]
@@ -74,7 +78,7 @@ def _matches(path: str, spec: SourceSpec) -> list[str]:
     if is_url(path):
         if "*" in path:
             raise DataError("a web server cannot be listed, so a glob matches nothing; list the URLs in a manifest")
-        return [path]
+        return [path if in_bucket(path) else matrix_if_web_folder(path, spec)]
     if os.path.exists(path) or split_at_file(path)[1]:
         return [path]
     if glob.has_magic(path):
@@ -126,6 +130,11 @@ def opening(spec: SourceSpec, notes: NotesOfVersion | None = None) -> Iterator[S
     """The source at a path. Small reads are cheap inside the block, and the source outlives it."""
     if is_parquet(spec.path):
         yield parquet_source(spec)
+        return
+    if is_matrix_market(spec.path):
+        from cellfeed_server.sources.matrix_market.source import open_matrix_market
+
+        yield open_matrix_market(spec)
         return
     if is_url(spec.path) and (found := _remote_file(spec)) is not None:
         with opening_remote(*found, spec, notes) as source:

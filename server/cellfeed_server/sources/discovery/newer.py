@@ -6,7 +6,9 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from cellfeed_server.config.options import SourceSpec
+from cellfeed_server.sources.discovery.market_folders import of_one_genome
 from cellfeed_server.sources.discovery.parquet_files import NOT_CELLS, PARQUET_SUFFIXES, parquet_sources
+from cellfeed_server.sources.matrix_market.names import MARKET_SUFFIXES
 
 
 class NewerFormat(NamedTuple):
@@ -20,6 +22,8 @@ class NewerFormat(NamedTuple):
 NEWER_FORMATS: tuple[NewerFormat, ...] = (
     # One line for each.
     NewerFormat("Parquet", PARQUET_SUFFIXES, parquet_sources, NOT_CELLS),
+    NewerFormat("Matrix Market", MARKET_SUFFIXES, of_one_genome),
+    NewerFormat("loom", (".loom",)),
 )
 NEWER_SUFFIXES = tuple(suffix for newer in NEWER_FORMATS for suffix in newer.suffixes)
 

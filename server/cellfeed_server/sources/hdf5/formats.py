@@ -1,4 +1,4 @@
-"""The formats that an HDF5 file may hold: AnnData, 10x Genomics, or a plain table."""
+"""The formats that an HDF5 file may hold: AnnData, 10x Genomics, loom, or a plain table."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -12,6 +12,7 @@ from cellfeed_server.sources.anndata.tables import PathTable
 from cellfeed_server.sources.anndata.tree import Node
 from cellfeed_server.sources.base import Layer, Source, SourceTable, Stored
 from cellfeed_server.sources.hdf5.file import HdfFile
+from cellfeed_server.sources.hdf5.loom import is_loom, read_loom
 from cellfeed_server.sources.hdf5.tenx import read_tenx, tenx_groups
 from cellfeed_server.sources.notes import Notes, Subject
 
@@ -19,7 +20,6 @@ _MOLECULES = "Cell Ranger's molecule_info, whose rows are molecules and not cell
 _SEURAT = "an h5Seurat file, which cellfeed does not read; convert it to H5AD with SeuratDisk's Convert"
 # Formats that could pass for a table, by the names at their root.
 _NOT_TABLES = (
-    ({"row_attrs", "col_attrs"}, "a loom file, which cellfeed does not read; save it as H5AD"),
     ({"assays", "cell.names"}, _SEURAT),
     ({"assays", "meta.data"}, _SEURAT),
     ({"assays", "active.ident"}, _SEURAT),
@@ -43,6 +43,8 @@ def open_hdf5(file: HdfFile, group: str, options: SourceOptions) -> Source:
             kind, (obs, layers["X"]) = "10x", read_tenx(file.open, root, options, notes)
         elif (path := _anndata_path(file, root, group)) is not None:
             kind, (obs, layers, obsm) = "h5ad", read_anndata(file.open, path, notes)
+        elif is_loom(root):
+            kind, (obs, layers, obsm) = "loom", read_loom(file.open, root, notes)
         elif root.get("X") is not None and file.path.endswith(".h5ad"):
             raise DataError("it has X but not obs and var; it was not written to its end, so write it again")
         else:
