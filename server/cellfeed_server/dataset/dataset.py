@@ -3,6 +3,7 @@
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 from weakref import WeakSet
@@ -15,11 +16,12 @@ from cellfeed_proto.keyed import digest
 from cellfeed_proto.native import Array
 from cellfeed_server import host_memory
 from cellfeed_server.config.settings import DatasetConfig
-from cellfeed_server.dataset import columns, tracks
+from cellfeed_server.dataset import columns, records, tracks
 from cellfeed_server.dataset.genes import Axis
 from cellfeed_server.dataset.members import Member
 from cellfeed_server.dataset.obs import NAME, ObsTable, member_texts
 from cellfeed_server.dataset.opening import open_sources
+from cellfeed_server.dataset.remembered_results import RememberedResults
 from cellfeed_server.dataset.results import SharedResults
 from cellfeed_server.dataset.row_sums import RowSums, scan_row_sums
 from cellfeed_server.dataset.subsets import GeneSubset
@@ -34,6 +36,7 @@ from cellfeed_server.store.track import Segment, Tally, Track
 FINGERPRINT_FORMAT = 1
 # Idle results are kept up to this many bytes a cell: enough for 30 jobs' own selections, their columns and totals.
 _KEPT_BYTES_A_CELL, _LEAST_KEPT_BYTES, _MOST_KEPT_SHARE_OF_HOST = 160, 128 << 20, 0.25
+MANY_SOURCES = 1_000  # From here on, a pass over them is work that a job would notice.
 
 
 class JoinedLayer(NamedTuple):
@@ -64,7 +67,10 @@ class Dataset:
         for member in self.members:
             member.source.notes.on_new = self._count_note
         self.results = SharedResults(_room_for_results(self.n_cells))
-        self.obs = ObsTable(self.members, config, self.notes, self.results, self.row_sums)
+        self.remembered: RememberedResults | None = None
+        if store.disk is not None and len(self.members) >= records.FEWEST_SOURCES:
+            self.remembered = RememberedResults(store.disk, self.members, name)
+        self.obs = ObsTable(self.members, config, self.notes, self.results, self.row_sums, self.remembered)
 
         self.fingerprint = f"{FINGERPRINT_FORMAT}-{digest(*self._identity())}"
         self._add_default_layer()  # After the fingerprint, which covers stored layers alone.
@@ -74,7 +80,7 @@ class Dataset:
         self.tracks: dict[tuple[str, str], Track] = {}
         self._subset_tracks = {layer: WeakSet[Track]() for layer in self.layers}
         self._lock = threading.Lock()
-        self._checked_until = 0.0
+        self._checked_until, self._checking = 0.0, threading.Lock()
         if store.disk is not None:
             store.disk.drop_stale([(member.place, member.cache_version) for member in self.members])
 
@@ -115,13 +121,16 @@ class Dataset:
 
     def check(self) -> None:
         """Raises if a source has changed. Where that is slow to tell, an answer holds for a while."""
-        started = time.monotonic()
-        if started >= self._checked_until:
-            for member in self.members:
-                with naming(member.id):
-                    member.check()
-            took = time.monotonic() - started
-            self._checked_until = started + 20 * took if took > 0.05 else 0.0
+        # Jobs that start together share one check of many sources.
+        with self._checking if len(self.members) >= MANY_SOURCES else nullcontext():
+            started = time.monotonic()
+            if started >= self._checked_until:
+                for member in self.members:
+                    if member.watch is None or not member.watch.is_untouched():
+                        with naming(member.id):
+                            member.check()
+                took = time.monotonic() - started
+                self._checked_until = started + 20 * took if took > 0.05 else 0.0
 
     def members_with(self, rows: Sequence[Array] | None) -> list[Member]:
         """The sources of some lists of ascending rows; None stands for all rows."""

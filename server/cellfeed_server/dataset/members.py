@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from typing import Any, NamedTuple
 
 from cellfeed_proto.errors import DataError, Unavailable
@@ -47,9 +47,9 @@ class Member:
     def n_cells(self) -> int:
         return self.source.obs.length
 
-    @property
+    @cached_property
     def place(self) -> str:
-        return _place(self.spec)
+        return place_of(self.spec)
 
     @property
     def unused_options(self) -> frozenset[str]:
@@ -57,7 +57,7 @@ class Member:
         return unused_options(self.spec, self.source, [view.var for view in self.views.values()])
 
     def cache_file(self, *content: str) -> str:
-        return _cache_file(self.spec, self.n_cells, self.cache_version, *content, *self.source.reading)
+        return _cache_file(self.spec, self.place, self.n_cells, self.cache_version, *content, *self.source.reading)
 
     def check(self) -> None:
         """Raises if the source is no longer the one that was opened."""
@@ -93,15 +93,15 @@ class Member:
             return Values(numbers)
 
 
-def _place(spec: SourceSpec) -> str:
+def place_of(spec: SourceSpec) -> str:
     """Which data a spec reads, apart from its version."""
     path = spec.path if is_url(spec.path) else os.path.realpath(spec.path)
     return repr((path, spec.s3_endpoint, spec.measurement, spec.timestamp))
 
 
-def _cache_file(spec: SourceSpec, n_cells: int, version: str, *content: str) -> str:
+def _cache_file(spec: SourceSpec, place: str, n_cells: int, version: str, *content: str) -> str:
     options = (spec.layer, spec.genome, spec.attribute, spec.numeric)
-    return file_name(_place(spec), version, repr((n_cells, *options, content)))
+    return file_name(place, version, repr((n_cells, *options, content)))
 
 
 def open_member(
@@ -127,10 +127,17 @@ def open_member(
         name: View(matrix, var, genes[var], Sample(*found["layers"][name], *found["ranges"][name]))
         for name, (matrix, var) in layers.items()
     }
-    rows_digest = _rows_digest(views, found["names"])
+    return make_member(spec, source_id, source, views, found["names"], files, seen, runs, budget)
+
+
+def make_member(
+    spec: SourceSpec, source_id: str, source: Source, views: dict[str, View], names_digest: str,
+    files: LocalFiles | None, seen: Sighting, runs: int, budget: float,
+) -> Member:  # fmt: skip
+    rows_digest = _rows_digest(views, names_digest)
     version = source.version if files is None else digest(seen.bytes_digest, rows_digest)
     watch = None if files is None else Watch(files, seen, rows_digest, partial(_resample, spec, runs, budget))
-    return Member(source_id, spec, source, views, found["names"], seen.version, version, watch)
+    return Member(source_id, spec, source, views, names_digest, seen.version, version, watch)
 
 
 def _rows_digest(views: dict[str, View], names_digest: str) -> str:
@@ -149,7 +156,8 @@ def _sighting_and_survey(
     survey = cache(partial(take_survey, source, layers))
 
     def survey_file(version: str, runs: int) -> str:
-        return _cache_file(spec, source.obs.length, version, "samples", str(runs), *layers, *source.reading)
+        content = ("samples", str(runs), *layers, *source.reading)
+        return _cache_file(spec, place_of(spec), source.obs.length, version, *content)
 
     def same_rows(version: str) -> bool | None:
         assert disk is not None
@@ -164,7 +172,7 @@ def _sighting_and_survey(
     elif disk is None:
         seen = Sighting(files.stamp(), files.sample_bytes(), source.version)
     else:
-        seen = cached_version(disk, _place(spec), source.version, files, same_rows)
+        seen = cached_version(disk, place_of(spec), source.version, files, same_rows)
     if disk is None:
         return seen, survey(runs)
     if "ranges" not in (found := disk.recall(survey_file(seen.version, runs)) or {}):

@@ -15,6 +15,7 @@ from cellfeed_server.dataset.builds import BUILDS
 from cellfeed_server.dataset.columns import JoinedColumn, Piece
 from cellfeed_server.dataset.members import Member
 from cellfeed_server.dataset.obs_file import ObsFile
+from cellfeed_server.dataset.remembered_results import RememberedResults
 from cellfeed_server.dataset.results import SharedResults
 from cellfeed_server.dataset.row_sums import RowSums
 from cellfeed_server.dataset.text import as_text
@@ -55,8 +56,9 @@ class ObsTable:
 
     def __init__(
         self, members: list[Member], config: DatasetConfig, notes: Notes, results: SharedResults,
-        row_sums: Callable[[str, Work], RowSums],
+        row_sums: Callable[[str, Work], RowSums], remembered: RememberedResults | None,
     ) -> None:  # fmt: skip
+        self._remembered = remembered
         self._members, self._notes, self._results, self._row_sums = members, notes, results, row_sums
         self._starts = offsets_of(np.array([member.n_cells for member in members]))
         self._n_cells = int(self._starts[-1])
@@ -84,7 +86,7 @@ class ObsTable:
                 raise Error(f"{name} is computed from a matrix; give a layer")
             sums = self._row_sums(layer, work)
             return sums.total if name == TOTAL else sums.detected
-        column = self._results.get(("column", name), partial(self._join, name, work), work)
+        column = self._results.get(("column", name), partial(self._recall_or_join, name, work), work)
         if column.mixed_kinds:
             self.note_mixed_kinds(name)
         return column
@@ -103,6 +105,11 @@ class ObsTable:
     def note_mixed_kinds(self, name: str) -> None:
         text = f"column {name!r} holds numbers in some sources and labels in others; it is served as labels"
         self._notes.add(text, Subject("column", name))
+
+    def _recall_or_join(self, name: str, work: Work) -> JoinedColumn:
+        if self._remembered is None or name in BUILT_IN or name in self.annotations:
+            return self._join(name, work)
+        return self._remembered.column(name, partial(self._join, name, work))
 
     def _join(self, name: str, work: Work) -> JoinedColumn:
         size = (_UNIQUE_TEXT_BYTES if self._looks_unique(name) else _COLUMN_BYTES) * self._n_cells

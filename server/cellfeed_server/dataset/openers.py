@@ -10,14 +10,16 @@ import threading
 from collections.abc import Callable, Generator
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from functools import partial
 
 from cellfeed_proto.errors import Error
 from cellfeed_proto.scheduling import CORES
 from cellfeed_server.config.options import SourceSpec
+from cellfeed_server.dataset import records
 from cellfeed_server.dataset.features import Genes
 from cellfeed_server.dataset.members import Member, open_member
+from cellfeed_server.dataset.remembered import RememberedMembers
 from cellfeed_server.dataset.survey import FEWEST_RUNS, MOST_RUNS
 from cellfeed_server.sources.hdf5.file import is_hdf5
 from cellfeed_server.store.store import Store
@@ -30,14 +32,38 @@ _BUDGET_A_HELPER = 1 << 30  # Helpers are outside the budget, so a small one is 
 Job = tuple[SourceSpec, str]
 
 
-def open_members(specs: list[SourceSpec], ids: list[str], store: Store) -> Generator[Member | Error, None, None]:
-    """In order. Close the iterator to end the helpers."""
+def open_members(
+    specs: list[SourceSpec], ids: list[str], store: Store
+) -> Generator[tuple[int, Member | Error], None, None]:
+    """Each with its place in `specs`. Those that the disk cache remembers come first. Close it to end the helpers."""
     # Fewer samples from each of many sources keep start-up short.
     runs = min(max(32 // max(len(specs), 1), FEWEST_RUNS), MOST_RUNS)
-    open_one = partial(open_member, runs=runs, disk=store.disk, budget=store.budget.limit)
-    if store.disk is not None:
-        store.disk.recount()
     jobs, known = list(zip(specs, ids, strict=True)), dict[str, Genes]()
+    if store.disk is None or len(jobs) < records.FEWEST_SOURCES:
+        with closing(_open_all(jobs, store, runs, known)) as opened:
+            yield from enumerate(opened)
+        return
+    remembered, unknown = RememberedMembers(store.disk, runs, store.budget.limit, known), []
+    for number, job in enumerate(jobs):
+        if (recalled := remembered.recall(*job)) is None:
+            unknown.append(number)
+        else:
+            yield number, recalled
+    with closing(_open_all([jobs[number] for number in unknown], store, runs, known)) as opened:
+        for number, member in zip(unknown, opened, strict=True):
+            if isinstance(member, Member):
+                remembered.keep(member)
+            yield number, member
+
+
+def _open_all(
+    jobs: list[Job], store: Store, runs: int, known: dict[str, Genes]
+) -> Generator[Member | Error, None, None]:
+    """In order."""
+    open_one = partial(open_member, runs=runs, disk=store.disk, budget=store.budget.limit)
+    if jobs and store.disk is not None:
+        store.disk.recount()
+    specs = [spec for spec, _ in jobs]
     tasks = [jobs[start : start + _FILES_A_TASK] for start in range(0, len(jobs), _FILES_A_TASK)]
     with ExitStack() as stack:
         shared = _share_out(tasks, _count_processes(specs, store), open_one, stack)

@@ -48,15 +48,16 @@ def open_sources(
         for spec, source in zip(specs, ids, strict=True)
         if config.ids != "path" and not spec.id and "/" in source
     }
-    members: list[Member] = []
+    found: dict[int, Member] = {}
     advance(0, len(specs))
     with closing(open_members(specs, ids, store)) as opened:
-        for member in opened:
+        for done, (number, member) in enumerate(opened, 1):
             if isinstance(member, Error):
                 skip(member)
             else:
-                members.append(member)
-            advance(len(members), len(specs))
+                found[number] = member
+            advance(done, len(specs))
+    members = [found[number] for number in sorted(found)]
     if not members and skipped:
         raise skipped[0]
     if not members:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from cellfeed_proto.errors import DataError
 from cellfeed_server.sources.base import LocalFiles, changed
+from cellfeed_server.sources.storage.files import PinnedFile
 from cellfeed_server.store.disk import Disk, record_name
 
 
@@ -24,15 +25,20 @@ class Watch:
     """`resample` opens the source afresh, and gives what `rows_digest` would be now. Any thread may check."""
 
     def __init__(self, files: LocalFiles, seen: Sighting, rows_digest: str, resample: Callable[[], str]) -> None:
-        self._files, self._seen, self._rows_digest, self._resample = files, seen, rows_digest, resample
+        self.files, self.seen, self._rows_digest, self._resample = files, seen, rows_digest, resample
         self._verdict = (seen.stamp, True)
         self._lock = threading.Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Watch, (self._files, self._seen, self._rows_digest, self._resample)
+        return Watch, (self.files, self.seen, self._rows_digest, self._resample)
+
+    def is_untouched(self) -> bool:
+        """True only if the source is one file that `check` would pass, and far quicker to tell."""
+        stamp, sound = self._verdict
+        return sound and isinstance(self.files, PinnedFile) and self.files.has_stamp(stamp)
 
     def check(self) -> None:
-        stamp = self._files.stamp()
+        stamp = self.files.stamp()
         with self._lock:
             if stamp != self._verdict[0]:
                 self._verdict = (stamp, self._samples_are_equal())
@@ -40,13 +46,18 @@ class Watch:
                 raise changed("was changed or replaced")
 
     def _samples_are_equal(self) -> bool:
-        if self._files.sample_bytes() != self._seen.bytes_digest:
+        if self.files.sample_bytes() != self.seen.bytes_digest:
             return False
         try:
             return self._resample() == self._rows_digest
         except DataError as error:
             # It may pass, so it is no verdict.
             raise changed(f"was touched and cannot be opened again ({error})") from None
+
+
+def last_sighting(disk: Disk, place: str) -> Sighting | None:
+    stored = disk.recall(record_name(place))
+    return None if stored is None else Sighting(*stored)
 
 
 def cached_version(
@@ -57,8 +68,7 @@ def cached_version(
     `version` is the source's own. `same_rows` says whether the survey cached under a version agrees with the files as
     they are now, or gives None if there is no such survey.
     """
-    stamp, stored = files.stamp(), disk.recall(record_name(place))
-    last = None if stored is None else Sighting(*stored)
+    stamp, last = files.stamp(), last_sighting(disk, place)
     if last is not None and last.stamp == stamp:
         return last
     bytes_digest = files.sample_bytes()

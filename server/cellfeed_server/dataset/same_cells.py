@@ -43,12 +43,16 @@ class _Cell(NamedTuple):
 
 
 def pairs_with_the_same_cells(dataset: Dataset, work: Work) -> list[tuple[str, str]]:
-    def find() -> _Found:
+    def search() -> list[Pair]:
         originals, pairs = _copies(dataset.members)
         comparable = [number for number in originals if "X" in dataset.members[number].views]
         if 1 < len(comparable) <= _MOST_SOURCES:
             pairs |= _confirmed(dataset, _namesakes(dataset, comparable, work), work)
-        return _Found([(dataset.members[one].id, dataset.members[other].id) for one, other in sorted(pairs)])
+        return sorted(pairs)
+
+    def find() -> _Found:
+        pairs = search() if dataset.remembered is None else dataset.remembered.facts("same cells", search)
+        return _Found([(dataset.members[one].id, dataset.members[other].id) for one, other in pairs])
 
     return dataset.results.get("same cells", find, work).pairs
 

@@ -3,7 +3,8 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache, partial
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -38,15 +39,19 @@ def text_size(members: list[Member], name: str | None, get: TextReader) -> float
     return max(sizes) + 1
 
 
-def _once(member: Member, prepare: Callable[[], None]) -> Callable[[], None]:
+@dataclass(slots=True)
+class _Once:
     """Calls do nothing once one has succeeded."""
 
-    @cache
-    def run() -> None:
-        with member.reading():
-            prepare()
+    member: Member
+    prepare: Callable[[], None]
+    done: bool = False
 
-    return run
+    def __call__(self) -> None:
+        if not self.done:
+            with self.member.reading():
+                self.prepare()
+            self.done = True
 
 
 def matrix_segment(member: Member, layer: str, axis: Axis, dtype: np.dtype[Any], store: Store) -> Segment:
@@ -72,7 +77,7 @@ def matrix_segment(member: Member, layer: str, axis: Axis, dtype: np.dtype[Any],
         bands, guard = partial(_packed_bands, member, matrix, pack), partial(_passing, member, store)
         whole = WholePass(bands, guard, store.disk, file, member.n_cells, sample.row_bytes)
         return Segment(member.n_cells, whole.read, file, *sizes, prepare=whole.prepare, whole_pass=True)
-    prepare = _once(member, matrix.prepare)
+    prepare = _Once(member, matrix.prepare)
     layout = matrix.aligned, prepare, kernel_reads, matrix.whole_bands
     return Segment(member.n_cells, read, file, *sizes, *layout, remote=member.source.remote)
 
@@ -105,7 +110,7 @@ def array_segment(member: Member, name: str, dtype: np.dtype[Any]) -> Segment:
     file = member.cache_file("obsm", name, str(dtype))
     sizes = entries * dtype.itemsize, entries, max(1, min(array.chunk, member.n_cells))
     return Segment(
-        member.n_cells, read, file, *sizes, prepare=_once(member, array.prepare), remote=member.source.remote
+        member.n_cells, read, file, *sizes, prepare=_Once(member, array.prepare), remote=member.source.remote
     )
 
 

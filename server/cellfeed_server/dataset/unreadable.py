@@ -8,12 +8,12 @@ from cellfeed_server.naming import naming
 from cellfeed_server.sources.base import Layer, Source
 from cellfeed_server.sources.notes import Subject
 
-_ORDINARY_CHUNK = 128 << 20  # Allowed under any budget.
+ORDINARY_CHUNK = 128 << 20  # Allowed under any budget.
 
 
 def leave_out_huge_chunks(source: Source, layers: dict[str, Layer], budget: float) -> None:
     """Decoding a chunk takes at least twice its size."""
-    largest = max(_ORDINARY_CHUNK, budget / 2)
+    largest = max(ORDINARY_CHUNK, budget / 2)
 
     for name, (matrix, _) in list(layers.items()):
         if matrix.decode_bytes > largest:

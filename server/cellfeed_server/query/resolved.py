@@ -2,16 +2,17 @@
 
 import copy
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from cellfeed_proto import frames
 from cellfeed_proto.errors import Error
 from cellfeed_proto.keyed import digest
 from cellfeed_proto.v1 import feed_pb2 as pb
-from cellfeed_server.dataset.dataset import Dataset
+from cellfeed_server.dataset.dataset import MANY_SOURCES, Dataset
 from cellfeed_server.dataset.work import Work
 from cellfeed_server.query import cautions
 from cellfeed_server.query.fields import Fields, as_stored, totals
+from cellfeed_server.query.gene_choice import choose_genes
 from cellfeed_server.query.orders import plan_order
 from cellfeed_server.query.read_factor import predict_reads
 from cellfeed_server.query.selection import Selector, rows_of
@@ -28,6 +29,16 @@ def about(dataset: Dataset) -> Iterator[None]:
 
 def layer_of(query: pb.Query) -> str | None:
     return query.layer if query.HasField("layer") else None
+
+
+def get_ready(dataset: Dataset) -> None:
+    """Does for many sources what nearly every query needs, so that the first job does not wait for it."""
+    if len(dataset.members) >= MANY_SOURCES and "X" in dataset.layers:
+        track = dataset.matrix_track("X")
+        if dataset.store.disk is not None:
+            dataset.store.disk.files(track)
+        with suppress(Error):  # The query that meets it gets it.
+            choose_genes(dataset, pb.Query(), "X", Work())
 
 
 def resolve(dataset: Dataset, query: pb.Query, work: Work) -> "Resolved":

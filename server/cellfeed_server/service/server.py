@@ -4,6 +4,7 @@ import asyncio
 import logging
 import os
 import signal
+import sys
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
@@ -21,6 +22,7 @@ from cellfeed_proto.errors import Error, need
 from cellfeed_proto.scheduling import schedule_as_batch
 from cellfeed_server.config.settings import Config, DatasetConfig
 from cellfeed_server.dataset.dataset import Dataset
+from cellfeed_server.query.resolved import get_ready
 from cellfeed_server.service import access, host
 from cellfeed_server.service.housekeeping import Housekeeper
 from cellfeed_server.service.servicer import Service, TokenCheck
@@ -33,6 +35,7 @@ log = logging.getLogger("cellfeed")
 Result = TypeVar("Result")
 ProgressBar = Callable[[str], AbstractContextManager[Callable[[int, int], None]]]
 _TICK_SECONDS = 1.0
+_PROGRESS_SECONDS = 5.0
 
 
 def run(load: Callable[[], Config], parent: int | None, progress: ProgressBar) -> None:
@@ -117,7 +120,9 @@ class _Server:
 
     def _open(self, name: str, config: DatasetConfig) -> Dataset:
         with self._progress(f"opening {name}") as advance:
-            return Dataset(name, config, self._service.store, advance)
+            dataset = Dataset(name, config, self._service.store, advance if sys.stderr.isatty() else _logged(name))
+            get_ready(dataset)
+            return dataset
 
     def _announce(self, address: str, metrics: str | None) -> None:
         service = self._service
@@ -197,6 +202,19 @@ def _serve_metrics(address: str, service: Service) -> str:
 
 def _in_thread(function: Callable[[], Result]) -> "asyncio.Future[Result]":
     return asyncio.wrap_future(THREADS.submit(function))
+
+
+def _logged(name: str) -> Callable[[int, int], None]:
+    """Progress as log lines, for where a bar cannot be drawn. An opening that is over quickly writes none."""
+    due = time.monotonic() + _PROGRESS_SECONDS
+
+    def advance(done: int, total: int) -> None:
+        nonlocal due
+        if time.monotonic() >= due:
+            due = time.monotonic() + _PROGRESS_SECONDS
+            log.info("opening", extra={"dataset": name, "opened": done, "sources": total})
+
+    return advance
 
 
 def _log_dataset(dataset: Dataset) -> None:

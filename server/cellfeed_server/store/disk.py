@@ -34,6 +34,11 @@ _IN_USE_SECONDS = 60.0
 _LEASE_SHARE, _LARGEST_LEASE = 1 / 64, 256 << 20
 _LONGEST_READ = 1 << 30
 _RECORD = "place-record"
+_LEARNT = ".learnt"
+# What was learnt of sources saves far more time for its size than rows do, so a share of the cache is kept for it.
+_LEARNT_SHARE, _LARGEST_LEARNT = 1 / 10, 1 << 30
+_SWEEP_SECONDS, _SWEEP_REST = 5.0, 20  # Sweeps are so many seconds apart, or so many times as long as one takes.
+_TOUCH_SECONDS, _FEWEST_TOUCHED = _IN_USE_SECONDS / 3, 1_000
 
 
 def file_name(place: str, version: str, content: str) -> str:
@@ -46,6 +51,10 @@ def record_name(place: str) -> str:
     return f"{digest(place)}-{_RECORD}"
 
 
+def learnt_name(place: str, version: str, content: str) -> str:
+    return file_name(place, version, content) + _LEARNT
+
+
 class Disk:
     def __init__(self, folder: str, limit: int) -> None:
         self.folder, self.limit = os.path.join(os.path.abspath(folder), f"v{disk_rows.FORMAT}"), limit
@@ -53,7 +62,10 @@ class Disk:
         self._leased, self._lease_lock = 0, threading.Lock()
         self.faults = 0
         self._versions: set[str] = set()
-        self._paused_until = self._swept_at = self._touched_at = -float("inf")
+        self._paused_until = self._next_sweep = self._round_began = -float("inf")
+        self._learnt_bytes = 0  # At the last sweep.
+        self._round: list[str] = []  # Files in use, of which the first `_touched` have had their times renewed.
+        self._touched = 0
         self._files: weakref.WeakKeyDictionary[Track, Files] = weakref.WeakKeyDictionary()
         self._files_lock = threading.Lock()
         with self._tolerant():
@@ -116,12 +128,14 @@ class Disk:
             files = sorted(self._listing(), key=lambda file: file[1].st_mtime)
             self._counted, self._leased = sum(status.st_size for _, status in files), 0
             self._versions = {name.rpartition("-")[0] for name, _ in files}
+            self._learnt_bytes = sum(status.st_size for name, status in files if name.endswith(_LEARNT))
             left = Counter(name.partition("-")[0] for name, _ in files)
-            for name, status in sorted(files, key=lambda file: file[0].endswith(_RECORD)):
+            for name, status in sorted(files, key=lambda file: (file[0].endswith(_RECORD), file[0].endswith(_LEARNT))):
                 place = name.partition("-")[0]
                 if (left[place] == 1 or not name.endswith(_RECORD)) and remove(name, status, self.used):
                     os.unlink(os.path.join(self.folder, name))
                     self._counted -= status.st_size
+                    self._learnt_bytes -= status.st_size if name.endswith(_LEARNT) else 0
                     left[place] -= 1
 
     def recount(self) -> None:
@@ -148,15 +162,17 @@ class Disk:
         if self.paused:
             return 0
         with self._tolerant():
-            if self.limit - self.used < wanted and time.monotonic() - self._swept_at > 5:
-                self._swept_at, recent = time.monotonic(), time.time() - _IN_USE_SECONDS
+            if self.limit - self.used < wanted and (started := time.monotonic()) > self._next_sweep:
+                self._next_sweep, recent = started + _SWEEP_SECONDS, time.time() - _IN_USE_SECONDS
                 busy = self._files_in_use()
 
                 def unused(name: str, status: os.stat_result, used: int) -> bool:
                     idle = name not in busy and status.st_mtime < recent
-                    return idle and self.limit - used < wanted
+                    spared = name.endswith(_LEARNT) and self._learnt_bytes <= self.limit * _LEARNT_SHARE
+                    return idle and not spared and self.limit - used < wanted
 
                 self._sweep(unused)
+                self._next_sweep = started + max(_SWEEP_SECONDS, _SWEEP_REST * (time.monotonic() - started))
             return self.limit - self.used
         return 0
 
@@ -170,13 +186,21 @@ class Disk:
             names = [segment.file for segment in track.segments]
             with self._files_lock:
                 self._files[track] = Files.of(self.folder, names, track.segment_starts)
-        if time.monotonic() - self._touched_at > _IN_USE_SECONDS / 3:
-            # Other servers judge from its time whether a file is in use.
-            self._touched_at = time.monotonic()
-            for name in self._files_in_use():
-                with suppress(OSError):
-                    os.utime(os.path.join(self.folder, name))
+        for name in self._due_for_a_touch():
+            with suppress(OSError):
+                os.utime(os.path.join(self.folder, name))
         return self._files[track]
+
+    def _due_for_a_touch(self) -> list[str]:
+        """Other servers judge from its time whether a file is in use. Many files are spread evenly over each round."""
+        now = time.monotonic()
+        if now - self._round_began > _TOUCH_SECONDS and self._touched >= len(self._round):
+            self._round_began, self._touched, self._round = now, 0, list(self._files_in_use())
+        with self._files_lock:
+            share = min((now - self._round_began) / _TOUCH_SECONDS, 1)
+            due = self._round[self._touched : _FEWEST_TOUCHED + int(share * len(self._round))]
+            self._touched += len(due)
+        return due
 
     def look_up(self, track: Track, rows: Array, prefetch: bool = False) -> Array:
         """The entries of ascending rows."""
@@ -259,17 +283,27 @@ class Disk:
 
     def recall(self, name: str) -> Any:
         """A small JSON value, or None if it is absent or damaged."""
-        with suppress(OSError, ValueError):
-            with open(os.path.join(self.folder, name), encoding="ascii") as file:
-                checksum, text = file.read(1 << 20).split(" ", 1)
-            if checksum == digest(name, text):
-                return json.loads(text)
+        stored = self.recall_bytes(name)
+        return None if stored is None else json.loads(stored)
+
+    def recall_bytes(self, name: str) -> bytes | None:
+        with suppress(OSError), open(os.path.join(self.folder, name), "rb", buffering=0) as file:
+            checksum, _, data = file.read(min(os.fstat(file.fileno()).st_size, 2 * _LARGEST_LEARNT)).partition(b" ")
+            if checksum == digest(name, data).encode():
+                return data
         return None
 
     def keep(self, name: str, value: Any) -> None:
         """Stores a small JSON value, if there is room, in place of any other of that name."""
-        text = json.dumps(value)
-        stored = f"{digest(name, text)} {text}".encode()
+        self._keep_bytes(name, json.dumps(value).encode())
+
+    def keep_learnt(self, name: str, data: bytes) -> None:
+        """`keep`, for a `learnt_name`. Nothing is stored that would take most of the share of such files."""
+        if len(data) <= min(self.limit * _LEARNT_SHARE / 4, _LARGEST_LEARNT):
+            self._keep_bytes(name, data)
+
+    def _keep_bytes(self, name: str, data: bytes) -> None:
+        stored = f"{digest(name, data)} ".encode() + data
         with suppress(OSError):
             os.unlink(os.path.join(self.folder, name))
         with self._tolerant():

@@ -47,7 +47,7 @@ def test_a_helper_takes_its_share_and_leaves_errors_to_the_server(files, tmp_pat
     monkeypatch.setattr(members_module, "opening", lambda spec: here.append(Path(spec.path).stem) or opening(spec))
     with closing(Store(2 << 30)) as store:
         specs = [SourceSpec(path=str(path)) for path in paths]
-        *members, error = openers.open_members(specs, [path.stem for path in paths], store)
+        *members, error = dict(openers.open_members(specs, [path.stem for path in paths], store)).values()
     assert here == ["000", "002", "004", "006", "008", "010", "bad"]
     assert isinstance(error, cellfeed.Error) and "bad.h5ad" in str(error)
     assert len({id(member.views["X"].genes) for member in members}) == 2

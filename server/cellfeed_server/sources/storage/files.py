@@ -66,6 +66,14 @@ class PinnedFile:
     def stamp(self) -> str:
         return self._now(None).stamp
 
+    def has_stamp(self, stamp: str) -> bool:
+        """Each new job asks this of every file, so it does no more than it must."""
+        try:
+            now = os.stat(self.path)
+        except OSError:
+            return False
+        return stamp == f"{now.st_size}:{now.st_mtime_ns}:{now.st_ino}:{now.st_ctime_ns}"
+
     def sample_bytes(self) -> str:
         with self.descriptor() as descriptor:
             sample = sample_bytes(lambda start, stop: os.pread(descriptor, stop - start, start), self.status.size)

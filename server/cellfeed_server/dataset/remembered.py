@@ -1,0 +1,148 @@
+"""Keeps what opening learns of a file in the disk cache, and makes the member again from that, with the file closed."""
+
+import dataclasses
+import os
+from contextlib import suppress
+from typing import Any
+
+import pyarrow as pa
+
+from cellfeed_server.config.options import SourceSpec
+from cellfeed_server.dataset import records
+from cellfeed_server.dataset.deferred import DeferredArray, DeferredMatrix, DeferredSource, DeferredTable, facts_of
+from cellfeed_server.dataset.features import Genes
+from cellfeed_server.dataset.members import Member, View, make_member, place_of
+from cellfeed_server.dataset.rewrites import Sighting, last_sighting
+from cellfeed_server.dataset.survey import Sample
+from cellfeed_server.dataset.unreadable import ORDINARY_CHUNK
+from cellfeed_server.sources.base import Layer, Source, SourceTable
+from cellfeed_server.sources.notes import Subject
+from cellfeed_server.sources.storage.files import PinnedFile
+from cellfeed_server.store.disk import Disk, learnt_name
+
+# What opening learns must follow from one file and these options. An option that names another file cannot be here.
+_FORMATS = {"h5ad", "10x", "hdf5 table", "loom"}
+_OPTIONS = {"path", "id", "layer", "gene_key", "feature_types", "genome", "numeric"}
+_RECORDED_FIELDS = {"format", "obs", "layers", "obsm", "version", "check", "meter", "notes", "session", "files"}
+_OTHER_FIELDS = [field for field in dataclasses.fields(Source) if field.name not in _RECORDED_FIELDS]
+
+
+class RememberedMembers:
+    """For one opening of one dataset. `runs`, `budget` and `known` are as in `open_member`."""
+
+    def __init__(self, disk: Disk, runs: int, budget: float, known: dict[str, Genes]) -> None:
+        self._disk, self._runs, self._budget, self._known = disk, runs, budget, known
+        self._genes_on_disk: set[str] = set()
+        self._column_lists: dict[tuple[str, ...], list[str]] = {}
+
+    def _name(self, spec: SourceSpec, place: str, seen: Sighting) -> str | None:
+        options = spec.model_dump(exclude_defaults=True, exclude={"id"})
+        if not options.keys() <= _OPTIONS:
+            return None
+        return learnt_name(place, seen.version, repr((options, self._runs)))
+
+    def keep(self, member: Member) -> None:
+        if member.watch is None or not isinstance(file := member.watch.files, PinnedFile):
+            return
+        seen = member.watch.seen
+        name = self._name(member.spec, member.place, seen)
+        # The stamps differ if the file was touched while it was being opened.
+        if name is not None and file.status.stamp == seen.stamp and _is_repeatable(member):
+            for view in member.views.values():
+                self._keep_genes(view.genes)
+            records.keep(self._disk, name, seen.stamp, _record(member))
+
+    def recall(self, spec: SourceSpec, source_id: str) -> Member | None:
+        """None unless the file is untouched since it was kept."""
+        with suppress(OSError):
+            if os.path.isfile(spec.path):
+                file, place = PinnedFile(spec.path), place_of(spec)
+                if (seen := last_sighting(self._disk, place)) is not None and seen.stamp == file.status.stamp:
+                    name = self._name(spec, place, seen)
+                    if name is not None and (found := records.recall(self._disk, name, seen.stamp)) is not None:
+                        return self._member(spec, source_id, file, place, seen, found[0])
+        return None
+
+    def _member(
+        self, spec: SourceSpec, source_id: str, file: PinnedFile, place: str, seen: Sighting, record: dict[str, Any]
+    ) -> Member | None:
+        source, views = self._source(DeferredSource(spec, file), file, record), {}
+        for name, (stored, mark, sample) in record["views"].items():
+            if (genes := self._recall_genes(mark)) is None:
+                return None
+            views[name] = View(*source.layers[stored], genes, Sample(*sample))
+        member = make_member(spec, source_id, source, views, record["names"], file, seen, self._runs, self._budget)
+        member.place = place
+        return member
+
+    def _source(self, deferred: DeferredSource, file: PinnedFile, record: dict[str, Any]) -> Source:
+        def table(layer: str | None, length: int, columns: list[str]) -> SourceTable:
+            return DeferredTable(deferred, layer, length, self._column_lists.setdefault(tuple(columns), columns))
+
+        tables = {layer: table(layer, *shape) for layer, shape in record["vars"].items()}
+        layers = {
+            name: Layer(DeferredMatrix(deferred, name, facts, paged), tables[var])
+            for name, (facts, paged, var) in record["layers"].items()
+        }
+        obsm = {name: DeferredArray(deferred, name, facts) for name, facts in record["obsm"].items()}
+        for text, subject in record["notes"]:
+            deferred.notes.add(text, subject and Subject(*subject))
+        return Source(
+            record["format"], table(None, *record["obs"]), layers, {**obsm}, file.version, file.check,
+            deferred.meter, deferred.notes, deferred.session, file,
+        )  # fmt: skip
+
+    def _keep_genes(self, genes: Genes) -> None:
+        """Each list is kept once, for all the sources that have it."""
+        if genes.digest not in self._genes_on_disk:
+            self._genes_on_disk.add(genes.digest)
+            kept = {} if genes.kept is None else {"kept": pa.array(genes.kept)}
+            records.keep(self._disk, _genes_name(genes.digest), genes.digest, None, {"names": genes.names, **kept})
+
+    def _recall_genes(self, mark: str) -> Genes | None:
+        if mark not in self._known and (found := records.recall(self._disk, _genes_name(mark), mark)) is not None:
+            arrays = found[1]
+            self._known[mark] = Genes(arrays["names"], arrays["kept"].to_numpy() if "kept" in arrays else None, mark)
+            self._genes_on_disk.add(mark)
+        return self._known.get(mark)
+
+
+def _genes_name(mark: str) -> str:
+    return learnt_name(f"genes {mark}", "", "")
+
+
+def _is_repeatable(member: Member) -> bool:
+    """Whether any later opening would find the same, and a record would hold all of it."""
+    source = member.source
+    if source.format not in _FORMATS or any(getattr(source, field.name) != field.default for field in _OTHER_FIELDS):
+        return False
+    # The budget decides whether huge chunks are served, and what could not be read may be readable next time.
+    sizes = [layer.matrix.decode_bytes for layer in source.layers.values()]
+    sizes += [array.decode_bytes for array in source.obsm.values()]
+    served = {"layer": member.views, "obsm": source.obsm}
+    subjects = (note.subject for note in source.notes if note.subject is not None and note.subject.kind in served)
+    return max(sizes, default=0) <= ORDINARY_CHUNK and all(name in served[kind] for kind, name in subjects)
+
+
+def _record(member: Member) -> dict[str, Any]:
+    """A matrix or a var is known by the name of the first layer that has it."""
+    source = member.source
+    stored_as = {layer.matrix: name for name, layer in reversed(source.layers.items())}
+    var_names = {layer.var: name for name, layer in reversed(source.layers.items())}
+    paged = {view.matrix: view.matrix.for_paging(view.sample.row_bytes) for view in member.views.values()}
+    paged_facts = {matrix: facts_of(other) for matrix, other in paged.items() if other is not matrix}
+    return {
+        "format": source.format,
+        "obs": [int(source.obs.length), source.obs.columns],
+        "vars": {name: [int(var.length), var.columns] for var, name in var_names.items()},
+        "layers": {
+            name: [facts_of(matrix), paged_facts.get(matrix), var_names[var]]
+            for name, (matrix, var) in source.layers.items()
+        },
+        "obsm": {name: facts_of(array) for name, array in source.obsm.items()},
+        "notes": list(source.notes),
+        "views": {
+            name: [stored_as[matrix], genes.digest, sample] for name, (matrix, _, genes, sample) in member.views.items()
+        },
+        "names": member.names_digest,
+    }
