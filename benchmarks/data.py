@@ -112,6 +112,20 @@ def many_files() -> Path:
     return _copies("many", one, 2_000)
 
 
+def small_csc_files(count: int) -> Path:
+    """Each of 200 cells and 2,000 genes, in gzip. They are links to ten, since a file can have only so many."""
+
+    def ten() -> list[Path]:
+        paths = [WORK / f"csc-{count}-{number}.h5ad" for number in range(10)]
+        for number, path in enumerate(paths):
+            cells = plate(number, 200, 2_000, 50)
+            cells.X = cells.X.tocsc()
+            cells.write_h5ad(path, compression="gzip")
+        return paths
+
+    return _copies(f"csc-{count}", ten, count // 10)
+
+
 def thin() -> Path:
     """20 million cells with four non-zeros each."""
 
