@@ -15,6 +15,7 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -73,7 +74,7 @@ class Disk:
             self._sweep(lambda name, status, used: used > limit)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Disk, (os.path.dirname(self.folder), self.limit)
+        return _in_a_helper, (os.path.dirname(self.folder), self.limit)
 
     @property
     def used(self) -> int:
@@ -310,6 +311,12 @@ class Disk:
             if self._take_room(len(stored)):
                 with _opened(os.path.join(self.folder, name), os.O_CREAT) as descriptor:
                     _write(descriptor, stored, 0)
+
+
+@cache
+def _in_a_helper(folder: str, limit: int) -> Disk:
+    """Making a Disk lists the whole folder, so a helper process makes one, and not one for each task."""
+    return Disk(folder, limit)
 
 
 @contextmanager
