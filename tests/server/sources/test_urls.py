@@ -91,7 +91,7 @@ def test_globs_and_folders_in_a_bucket(s3, monkeypatch, tmp_path):  # noqa: F811
         for name, n in (("a", 5), ("b", 7)):
             anndata.io.write_elem(file, name, make_cells(n))
     for key in ("1.h5ad", "p/2.h5ad", "p/q/3.h5ad", "p/notes.txt", "p/bare"):
-        client.upload_file(str(tmp_path / "two"), "cells", f"globs/{key}")
+        client.upload_file(str(tmp_path / "two"), "cells", f"globs/{key}", {"ACL": "public-read"})
 
     def found(pattern):
         specs = expand(SourceSpec(path=f"s3://cells/globs{pattern}", s3_endpoint=endpoint))
@@ -100,6 +100,9 @@ def test_globs_and_folders_in_a_bucket(s3, monkeypatch, tmp_path):  # noqa: F811
     assert found("") == found("/**/*.h5ad") == ["1.h5ad", "p/2.h5ad", "p/q/3.h5ad"]
     assert (found("/?/*.h5ad"), found("/p/bare"), found("/1.h5ad/b")) == (["p/2.h5ad"], ["p/bare"], ["1.h5ad/b"])
     assert member_at("s3://cells/globs/1.h5ad/b", s3_endpoint=endpoint).n_cells == 7
+    monkeypatch.setenv("STORAGE_EMULATOR_HOST", endpoint)  # Google's XML API lists and reads as S3 does.
+    assert [spec.path for spec in expand(SourceSpec(path="gs://cells/globs/p/*.h5ad"))] == ["gs://cells/globs/p/2.h5ad"]
+    assert member_at("gs://cells/globs/p/2.h5ad/a").n_cells == 5
     with pytest.raises(DataError, match=r"globs/4\.h5ad: no such file"):
         member_at("s3://cells/globs/4.h5ad", s3_endpoint=endpoint)
 
