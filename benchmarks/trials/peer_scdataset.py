@@ -18,16 +18,16 @@ from benchmarks.trials import main, timed
 class H5adFiles:
     """With `slices`, each run of rows is one read, which anndata does not arrange for a list of rows."""
 
-    def __init__(self, folder: str, slices: bool) -> None:
-        self.paths, self.slices, codes = sorted(Path(folder).iterdir()), slices, []
+    def __init__(self, paths: list[Any], slices: bool, opener: Any = h5py.File) -> None:
+        self.paths, self.slices, self.opener, codes = paths, slices, opener, []
         for path in self.paths:
-            with h5py.File(path) as file:
+            with opener(path) as file:
                 codes.append(file["obs/cell_type/codes"][:].astype(np.int64))
         self.starts, self.labels = np.cumsum([0, *map(len, codes)]), np.concatenate(codes)
 
     @cached_property
     def matrices(self) -> list[Any]:
-        return [anndata.io.sparse_dataset(h5py.File(path)["X"]) for path in self.paths]
+        return [anndata.io.sparse_dataset(self.opener(path)["X"]) for path in self.paths]
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -50,7 +50,8 @@ def cut(window: Any, rows: Any) -> Any:
 
 def run(path: str, workers: int, slices: bool) -> dict[str, float]:
     opened = time.perf_counter()
-    cells = scDataset(H5adFiles(path, slices), BlockShuffling(block_size=64), 512, fetch_factor=32, batch_callback=cut)
+    files = H5adFiles(sorted(Path(path).iterdir()), slices)
+    cells = scDataset(files, BlockShuffling(block_size=64), 512, fetch_factor=32, batch_callback=cut)
     loader = torch.utils.data.DataLoader(
         cells, batch_size=None, num_workers=workers, prefetch_factor=33 if workers else None
     )
