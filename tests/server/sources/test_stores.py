@@ -10,6 +10,10 @@ import pyarrow as pa
 import pytest
 
 import cellfeed
+from cellfeed_server.config.options import SourceSpec
+from cellfeed_server.sources.discovery.discover import expand
+from tests.server.sources.gene_major_writers import write_market
+from tests.server.sources.opened import matrix, opened
 from tests.server.sources.writers import write
 from tests.support import Server, assert_rows, eventually, free_port, make_cells, run, usable, whole
 
@@ -113,3 +117,13 @@ def test_cells_deleted_from_a_soma_store_make_its_disk_cache_stale(tmp_path):
             experiment.obs_axis_delete(coords=(slice(10, 19),))
         server.reload()
         assert assert_rows([whole(server.address)[1]], cells.X[np.r_[:10, 20:50]]) == [list(range(40))]
+
+
+def test_a_matrix_market_folder_is_read_from_s3(tmp_path, s3, monkeypatch):
+    (client, endpoint, env), cells = s3, make_cells(20)
+    for name, value in env.items():
+        monkeypatch.setenv(name, value)
+    for path in write_market(tmp_path, cells).parent.iterdir():
+        client.upload_file(str(path), "cells", f"geo/GSM1_{path.name}")
+    (spec,) = expand(SourceSpec(path="s3://cells/geo", s3_endpoint=endpoint))
+    np.testing.assert_array_equal(matrix(opened(spec.path, s3_endpoint=endpoint)), cells.X.toarray())
