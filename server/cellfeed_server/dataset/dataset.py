@@ -16,7 +16,9 @@ from cellfeed_proto.keyed import digest
 from cellfeed_proto.native import Array
 from cellfeed_server import host_memory
 from cellfeed_server.config.settings import DatasetConfig
+from cellfeed_server.config.urls import is_url
 from cellfeed_server.dataset import columns, records, tracks
+from cellfeed_server.dataset.ahead import in_order
 from cellfeed_server.dataset.genes import Axis
 from cellfeed_server.dataset.members import Member
 from cellfeed_server.dataset.obs import NAME, ObsTable, member_texts
@@ -44,6 +46,11 @@ class JoinedLayer(NamedTuple):
     axis: Axis
     dtype: np.dtype[Any]
     holders: list[Member]
+
+
+def _check(member: Member) -> None:
+    with naming(member.id):
+        member.check()
 
 
 def _room_for_results(n_cells: int) -> int:
@@ -125,10 +132,8 @@ class Dataset:
         with self._checking if len(self.members) >= MANY_SOURCES else nullcontext():
             started = time.monotonic()
             if started >= self._checked_until:
-                for member in self.members:
-                    if member.watch is None or not member.watch.is_untouched():
-                        with naming(member.id):
-                            member.check()
+                doubtful = (m for m in self.members if m.watch is None or not m.watch.is_untouched())
+                list(in_order((is_url(member.spec.path), partial(_check, member)) for member in doubtful))
                 took = time.monotonic() - started
                 self._checked_until = started + 20 * took if took > 0.05 else 0.0
 

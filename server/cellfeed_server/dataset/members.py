@@ -21,8 +21,9 @@ from cellfeed_server.dataset.unreadable import leave_out_corrupt, leave_out_huge
 from cellfeed_server.naming import naming
 from cellfeed_server.sources.base import Layer, LocalFiles, Matrix, Source, SourceTable, Values
 from cellfeed_server.sources.discovery.discover import opening
+from cellfeed_server.sources.storage.blocks import DiskNotes
 from cellfeed_server.sources.storage.files import PinnedFile
-from cellfeed_server.store.disk import Disk, file_name
+from cellfeed_server.store.disk import Disk, file_name, learnt_name
 
 
 class View(NamedTuple):
@@ -104,13 +105,20 @@ def _cache_file(spec: SourceSpec, place: str, n_cells: int, version: str, *conte
     return file_name(place, version, repr((n_cells, *options, content)))
 
 
+def _disk_notes(disk: Disk, spec: SourceSpec, version: str) -> DiskNotes:
+    name_of = partial(learnt_name, place_of(spec), version)
+    return DiskNotes(
+        lambda name: disk.recall_bytes(name_of(name)), lambda name, data: disk.keep_learnt(name_of(name), data)
+    )
+
+
 def open_member(
     spec: SourceSpec, source_id: str, runs: int, disk: Disk | None, known: dict[str, Genes], budget: float = math.inf
 ) -> Member:
     """`runs` is the number of places sampled; `known` gathers the gene lists seen so far."""
     with naming(spec.path):
         file = PinnedFile(spec.path) if not is_url(spec.path) and os.path.isfile(spec.path) else None
-        with opening(spec) as source:
+        with opening(spec, None if disk is None else partial(_disk_notes, disk, spec)) as source:
             layers, genes = apply_options(source, spec, known)
             files = source.files or file
             leave_out_huge_chunks(source, layers, budget)

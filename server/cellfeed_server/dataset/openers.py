@@ -16,7 +16,9 @@ from functools import partial
 from cellfeed_proto.errors import Error
 from cellfeed_proto.scheduling import CORES
 from cellfeed_server.config.options import SourceSpec
+from cellfeed_server.config.urls import is_url
 from cellfeed_server.dataset import records
+from cellfeed_server.dataset.ahead import in_order
 from cellfeed_server.dataset.features import Genes
 from cellfeed_server.dataset.members import Member, open_member
 from cellfeed_server.dataset.remembered import RememberedMembers
@@ -65,16 +67,22 @@ def _open_all(
         store.disk.recount()
     specs = [spec for spec, _ in jobs]
     tasks = [jobs[start : start + _FILES_A_TASK] for start in range(0, len(jobs), _FILES_A_TASK)]
+
+    def attempt(job: Job, opened: Member | None) -> Member | Error:
+        try:
+            return opened or open_one(*job, known=known.copy() if is_url(job[0].path) else known)
+        except Error as error:
+            return error
+
     with ExitStack() as stack:
         shared = _share_out(tasks, _count_processes(specs, store), open_one, stack)
         for number, task in enumerate(tasks):
             helped = shared.pop(number, None)
             ready = helped.result() if helped is not None and helped.exception() is None else {}
-            for place, (spec, source_id) in enumerate(task):
-                try:
-                    member = ready.get(place) or open_one(spec, source_id, known=known)
-                except Error as error:
-                    yield error
+            steps = ((is_url(job[0].path), partial(attempt, job, ready.get(place))) for place, job in enumerate(task))
+            for member in in_order(steps):
+                if isinstance(member, Error):
+                    yield member
                     continue
                 for name, view in member.views.items():
                     member.views[name] = view._replace(genes=known.setdefault(view.genes.digest, view.genes))

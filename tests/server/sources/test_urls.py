@@ -20,7 +20,7 @@ from cellfeed_server.sources.hdf5.remote_file import RemoteHdfFile
 from cellfeed_server.sources.storage import blocks
 from cellfeed_server.sources.storage.opening import open_file
 from tests.server.sources.test_stores import s3  # noqa: F401  (a fixture)
-from tests.support import Server, assert_rows, labels, make_cells, public, run, whole
+from tests.support import Server, assert_rows, labels, make_cells, public, run, told, whole, write_files
 from tests.web import CUT_BODY, NO_ANSWER, WebServer
 
 SECRET = "hush-hush"
@@ -81,6 +81,15 @@ def test_a_file_gives_the_same_batches_by_path_and_by_every_scheme(web, tmp_path
             np.testing.assert_allclose(batch["obsm"]["pca"], cells.obsm["pca"], rtol=1e-6)
         assert SECRET not in server.log + json.dumps(cellfeed.connect(server.address).describe("web"), default=str)
     assert billed == {None, "lab-7"}
+
+
+def test_many_urls_keep_their_order_and_a_bad_one_can_be_skipped(web, tmp_path):
+    joined = write_files(tmp_path, range(5, 17), "gzip")
+    urls = [f"{web.url}/part{number}.h5ad" for number in (*range(6), 99, *range(6, 12))]
+    with Server(*urls, skip_bad=True) as server, told("left out: .*part99.h5ad: no such file"):
+        feed, batch = whole(server.address, obs=["kind"])
+    assert_rows([batch], joined.X)
+    assert labels(feed, batch, "kind") == list(joined.obs["kind"])
 
 
 def test_globs_and_folders_in_a_bucket(s3, monkeypatch, tmp_path):  # noqa: F811
@@ -197,6 +206,32 @@ def test_faults_that_pass_change_no_batch_and_a_replaced_file_is_named(web, tmp_
             for batch in shuffled(server.address):
                 assert_rows([batch], cells.X)
         assert SECRET not in str(caught.value) + server.log
+
+
+def test_a_newly_signed_url_renews_a_running_server_and_finds_the_disk_cache(web, tmp_path, cells):
+    cells.write_h5ad(tmp_path / "x.h5ad", compression="gzip")
+
+    def sign(signature):
+        web.admits = lambda method, query, headers: query == f"sig={signature}"
+        (tmp_path / "list.csv").write_text(f"path\n{web.url}/x.h5ad?sig={signature}\n")
+
+    sign("first")
+    with Server(tmp_path / "list.csv", cache_dir=tmp_path / "cache") as server:
+        sign("second")
+        with pytest.raises(cellfeed.Error, match=r"x\.h5ad: its server answered 403.*expired"):
+            whole(server.address)
+        server.reload()
+        expected = assert_rows(shuffled(server.address), cells.X)
+        server.kill()
+        sign("third")
+        web.requests.clear()
+        server.start()
+        assert assert_rows(shuffled(server.address), cells.X) == expected
+    with h5py.File(tmp_path / "x.h5ad") as file:
+        chunks = []
+        for array in file["X"].values():
+            array.id.chunk_iter(lambda chunk: chunks.append((chunk.byte_offset, chunk.byte_offset + chunk.size)))
+    assert not any(first < stop and start < last for _, first, last in web.requests for start, stop in chunks)
 
 
 def test_what_cannot_be_read_by_url_is_refused_with_its_cause(web, tmp_path):

@@ -36,4 +36,5 @@ def gcs_store(bucket: str, options: SourceOptions, client: dict[str, Any], **com
         raise DataError("on Google Cloud, requester_pays is the project to bill; give its id")
     if options.requester_pays:
         client = {**client, "default_headers": {"x-goog-user-project": options.requester_pays}}
-    return GCSStore(bucket, **settings | {"client_options": client})
+    settings["client_options"] = client
+    return GCSStore(bucket, **settings)
