@@ -1,4 +1,4 @@
-"""Tens of thousands of small CSC files: two starts on one disk cache, and what a new job costs the server."""
+"""Thousands of small CSC files: two starts on one disk cache, and what a new job costs the server."""
 
 import os
 import tempfile
@@ -17,7 +17,7 @@ from benchmarks.harness import WORK, Figures
 from benchmarks.markdown import grid
 from benchmarks.trials import memory_mb
 
-FILES = int(os.environ.get("CELLFEED_BENCH_FILES", "60000"))
+FILES = int(os.environ.get("CELLFEED_BENCH_FILES", "6000"))
 _ORDER = cellfeed.Shuffle(window=1_024)
 _CHECK_HOLDS, _LONGEST_CHECK = 20, 1.0  # A check of the files holds for so many times as long as it took.
 
