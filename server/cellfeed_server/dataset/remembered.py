@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+from collections.abc import Container
 from contextlib import suppress
 from typing import Any
 
@@ -119,7 +120,7 @@ def _is_repeatable(member: Member) -> bool:
     # The budget decides whether huge chunks are served, and what could not be read may be readable next time.
     sizes = [layer.matrix.decode_bytes for layer in source.layers.values()]
     sizes += [array.decode_bytes for array in source.obsm.values()]
-    served = {"layer": member.views, "obsm": source.obsm}
+    served: dict[str, Container[str]] = {"layer": member.views, "obsm": source.obsm}
     subjects = (note.subject for note in source.notes if note.subject is not None and note.subject.kind in served)
     return max(sizes, default=0) <= ORDINARY_CHUNK and all(name in served[kind] for kind, name in subjects)
 

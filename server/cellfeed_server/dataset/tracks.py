@@ -77,7 +77,7 @@ def matrix_segment(member: Member, layer: str, axis: Axis, dtype: np.dtype[Any],
         bands, guard = partial(_packed_bands, member, matrix, pack), partial(_passing, member, store)
         whole = WholePass(bands, guard, store.disk, file, member.n_cells, sample.row_bytes)
         return Segment(member.n_cells, whole.read, file, *sizes, prepare=whole.prepare, whole_pass=True)
-    prepare = _Once(member, matrix.prepare)
+    prepare: Callable[[], None] = _Once(member, matrix.prepare)
     layout = matrix.aligned, prepare, kernel_reads, matrix.whole_bands
     return Segment(member.n_cells, read, file, *sizes, *layout, remote=member.source.remote)
 
