@@ -214,7 +214,8 @@ class ChunkTable:
         band, low, high = self._pieces(starts[stops > starts], stops[stops > starts])
         if self.filters or self.chunks[1:] != self.shape[1:]:
             bands = np.unique(band)
-            offsets, skipped, ends = self.offsets[bands].ravel(), 0, self.sizes[bands].ravel()
+            offsets, ends = self.offsets[bands].ravel(), self.sizes[bands].ravel()
+            skipped = np.zeros_like(offsets)
         else:
             row = math.prod(self.shape[1:]) * self.dtype.itemsize
             offsets, skipped, ends = self.offsets.reshape(-1)[band], low * row, high * row

@@ -142,7 +142,7 @@ class HdfNode(Node):
         return text(value) if isinstance(value, bytes) else value
 
     def names(self) -> list[str]:
-        return [name for name in self.file.ask(list, self.item) if isinstance(name, str)] if self.is_group else []
+        return self.file.ask(lambda: [name for name in self.item if isinstance(name, str)]) if self.is_group else []
 
     def get(self, path: str, depth: int = 0) -> "HdfNode | None":
         node: HdfNode | None = self
