@@ -106,6 +106,14 @@ def test_a_folder_for_each_genome(tmp_path):
     assert not opened(path, genome="mm10").unused_options
 
 
+@pytest.mark.parametrize("options", [{}, {"genome": "GRCh38"}])
+def test_folders_of_genomes_need_no_choice_beside_an_older_format(tmp_path, options):
+    for genome in ("hg19", "mm10"):
+        write_market(tmp_path / "filtered_gene_bc_matrices" / genome, CELLS, V2_NAMES)
+    (tmp_path / "cells.h5ad").touch()
+    assert served(tmp_path, **options) == ["cells.h5ad"]
+
+
 GZ = "_feature_bc_matrix/matrix.mtx.gz"
 # What is served, and what is passed over.
 OUTPUTS = {

@@ -5,6 +5,7 @@ these are taken only from one that holds none of the older formats.
 from collections.abc import Callable
 from typing import NamedTuple
 
+from cellfeed_proto.errors import DataError
 from cellfeed_server.config.options import SourceSpec
 from cellfeed_server.sources.discovery.market_folders import of_one_genome
 from cellfeed_server.sources.discovery.parquet_files import NOT_CELLS, PARQUET_SUFFIXES, parquet_sources
@@ -35,7 +36,13 @@ def older_or_newer(found: list[str], spec: SourceSpec) -> tuple[list[str], dict[
     others: dict[str, str] = {}
     for newer in NEWER_FORMATS:
         if paths := [path for path in found if path.lower().endswith(newer.suffixes)]:
-            formats |= dict.fromkeys(newer.sources(paths, spec), newer.name)
+            try:
+                sources = newer.sources(paths, spec)
+            except DataError:
+                if not older:
+                    raise
+                sources = paths  # None of them is served, so no choice among them is needed.
+            formats |= dict.fromkeys(sources, newer.name)
             others |= dict.fromkeys(paths if newer.others else (), newer.others)
     if older:
         return older, {path: f"{name}, beside sources of another format" for path, name in formats.items()}
