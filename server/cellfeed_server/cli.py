@@ -27,7 +27,7 @@ _DATASET_OPTIONS: list[tuple[str, str, dict[str, Any]]] = [
     ("--layer", "The stored layer to serve as X.", {}),
     ("--gene-key", "The var column that names genes.", {}),
     ("--feature-types", "A 10x feature type to serve, or all.", _MANY),
-    ("--genome", "The genome of a 10x v2 file.", {}),
+    ("--genome", "The genome of a 10x file or Matrix Market folder.", {}),
     ("--measurement", "The measurement of a SOMA store.", {}),
     ("--timestamp", "Read SOMA and TileDB as of this time, in milliseconds.", {}),
     ("--attribute", "The attribute of a TileDB array.", {}),
@@ -41,7 +41,7 @@ _DATASET_OPTIONS: list[tuple[str, str, dict[str, Any]]] = [
     ("--tiledb-config", "A TileDB setting.", {"metavar": "KEY=VALUE", **_MANY}),
     ("--s3-endpoint", "The URL of an S3-compatible server.", {}),
     ("--s3-region", "The bucket's region.", {}),
-    ("--s3-anonymous", "Read a public bucket without credentials.", _FLAG),
+    ("--s3-anonymous", "Read a public S3 or Google Cloud bucket without credentials.", _FLAG),
     (
         "--requester-pays",
         "Pay for reading a bucket: the project to bill on Google Cloud, or true on S3.",
@@ -128,7 +128,11 @@ def _configure(paths: tuple[str, ...], flags: dict[str, Any]) -> "Config":
 @click.option("--parent", type=int, hidden=True, help="Stop when this process, the parent, is gone.")
 @click.pass_obj
 def serve(terminal: Terminal, /, paths: tuple[str, ...], log_level: str, parent: int | None, **flags: Any) -> None:
-    """Serve files, stores, folders, globs or URLs."""
+    """Serve files, stores, folders, globs or URLs.
+
+    The formats are H5AD, AnnData Zarr, 10x HDF5, Matrix Market, loom, Parquet, HDF5 tables, SOMA, TileDB and cellarr.
+    A URL begins with s3://, gs://, https:// or http://.
+    """
     with startup.importing():
         _configure(paths, flags)
         from cellfeed_server.service import logs, server

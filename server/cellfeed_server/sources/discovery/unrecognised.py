@@ -12,4 +12,7 @@ def unrecognised(head: bytes) -> str:
         return "it is a Git LFS pointer, not an HDF5 file; fetch the data with git lfs pull"
     if head.lstrip().lower().startswith((b"<!doctype html", b"<html")):
         return "it is a web page, not an HDF5 file; use the link that downloads the file itself"
-    return "it is not an HDF5 file (H5AD, 10x or a table) or a Zarr, SOMA or TileDB store; check the path"
+    return (
+        "it is not an HDF5 file (H5AD, 10x, loom or a table), a .parquet or .mtx file, "
+        "or a Zarr, SOMA or TileDB store; check the path"
+    )
