@@ -8,6 +8,7 @@ import pyarrow as pa
 from cellfeed_proto.errors import DataError, nearest, some
 from cellfeed_proto.native import Array
 from cellfeed_server.config.sheets import plain_header, read_sheet, typed
+from cellfeed_server.config.urls import is_url, split_secrets
 from cellfeed_server.dataset.builds import BUILDS
 from cellfeed_server.dataset.genes import places
 from cellfeed_server.dataset.members import Member
@@ -31,7 +32,9 @@ class ObsFile:
     def __init__(self, path: str, key: str | None, members: list[Member], taken: set[str]) -> None:
         """`taken` is the column names that the dataset has already."""
         self.name, self.notes = path.rpartition("/")[2], Notes()
-        with naming(path):
+        with naming(split_secrets(path)[0]):
+            if is_url(path):
+                raise DataError("an obs_file is a local file; download it")
             self.version = PinnedFile(path).stamp()
             with BUILDS.turn("reading the table", _PEAK_FACTOR * os.path.getsize(path), Work()):
                 self._data, self._rows = self._load(path, key, members, taken)
