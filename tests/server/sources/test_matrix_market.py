@@ -88,6 +88,14 @@ def test_tables_with_headings_quotes_and_one_column(tmp_path):
     assert (column(opened(path), None), genes(opened(path))) == (list(CELLS.obs_names), list(CELLS.var_names))
 
 
+@pytest.mark.parametrize(("heading", "first"), [('"x"', 1), ('""\t"x"', 1), ("\t0", 0)])
+def test_row_numbers_from_r_and_pandas_are_not_taken_for_barcodes(tmp_path, heading, first):
+    path = write_market(tmp_path, CELLS)
+    rows = (f"{number}\t{name}" for number, name in enumerate(CELLS.obs_names, first))
+    put(tmp_path / V3_NAMES[1], "\n".join([heading, *rows]))
+    assert column(opened(path), None) == list(CELLS.obs_names)
+
+
 def test_feature_types_ids_and_genomes(tmp_path):
     human = [f"GRCh38_ENSG{n}\tGRCh38_A{n}\tGene Expression" for n in range(20)]
     mouse = [f"mm10___ENSMUSG{n}\tmm10___B{n}\tGene Expression" for n in range(9)]

@@ -39,6 +39,14 @@ def _fields(file: RangedFile, lines: pa.Array, most: int) -> list[pa.Array]:
     return [pc.utf8_trim(pc.list_element(padded, number), '"\r') for number in range(width)]
 
 
+def _has_row_numbers(file: RangedFile, lines: pa.Array) -> bool:
+    """Whether a table with a heading is one column of names, which R or pandas numbered as they do by default."""
+    heading, first_rows = _fields(file, lines[:1], 3), _fields(file, lines[1:3], 3)
+    if len(first_rows) != 2 or not _HEADING.fullmatch(heading[-1][0].as_py().lower()):
+        return False
+    return first_rows[0].to_pylist() in (["0", "1"], ["1", "2"])
+
+
 class BarcodeTable(SourceTable):
     """The names stay in memory, since a gzipped file cannot be read in part. `skipped` lines come before them."""
 
@@ -50,7 +58,8 @@ class BarcodeTable(SourceTable):
         return {**vars(self), "_names": None}
 
     def _parse(self, lines: pa.Array) -> pa.Array:
-        return _fields(self._file, lines[self._skipped :], 1)[0]
+        column = int(self._skipped and _has_row_numbers(self._file, lines))
+        return _fields(self._file, lines[self._skipped :], column + 1)[column]
 
     def read(self, column: str | None, start: int, stop: int) -> Values:
         if self._names is None:
