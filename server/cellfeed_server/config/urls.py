@@ -4,7 +4,8 @@ import re
 from dataclasses import dataclass, field
 
 _BUCKETS, _WEB = ("s3://", "gs://"), ("https://", "http://")
-_WEB_URL = re.compile(r"(https?://)(?:([^/?#]*)@)?([^?#]*)(\?[^#]*)?(?:#.*)?", re.DOTALL)
+# Schemes that are refused match too, so that the refusal shows no secret. In the others, "?" is part of a glob.
+_WEB_URL = re.compile(r"((?!s3:|gs:|file:)\w+://)(?:([^/?#]*)@)?([^?#]*)(\?[^#]*)?(?:#.*)?", re.DOTALL)
 
 
 @dataclass(frozen=True)
