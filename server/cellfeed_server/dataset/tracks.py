@@ -78,8 +78,10 @@ def matrix_segment(member: Member, layer: str, axis: Axis, dtype: np.dtype[Any],
         whole = WholePass(bands, guard, store.disk, file, member.n_cells, sample.row_bytes)
         return Segment(member.n_cells, whole.read, file, *sizes, prepare=whole.prepare, whole_pass=True)
     prepare: Callable[[], None] = _Once(member, matrix.prepare)
-    layout = matrix.aligned, prepare, kernel_reads, matrix.whole_bands
-    return Segment(member.n_cells, read, file, *sizes, *layout, remote=member.source.remote)
+    return Segment(
+        member.n_cells, read, file, *sizes, matrix.aligned, prepare, kernel_reads, matrix.whole_bands,
+        remote=member.source.remote,
+    )  # fmt: skip
 
 
 @contextmanager

@@ -76,7 +76,7 @@ def _put_number(number: int, out: Array, place: int) -> int:
 def _get_number(data: Array, place: int) -> tuple[int, int]:
     number = shift = 0
     while True:
-        byte, place = np.int64(data[place]), place + 1
+        byte, place = int(np.int64(data[place])), place + 1
         number, shift = number | (byte & 0x7F) << shift, shift + 7
         if byte < 0x80:
             return number, place
@@ -100,7 +100,7 @@ def _encode(indptr: Array, columns: Array, values: Array, blocks: Array, out: Ar
                 out[place] = _OTHER_VALUE
                 copy(start_of(out) + place + 1, start_of(values) + i * values.itemsize, values.itemsize)
                 place += 1 + values.itemsize
-            block["last_row"], block["stop"], last_row, last_column = row, place, row, np.int64(columns[i])
+            block["last_row"], block["stop"], last_row, last_column = row, place, row, int(np.int64(columns[i]))
     return place
 
 
