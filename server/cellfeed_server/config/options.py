@@ -77,6 +77,11 @@ class SourceSpec(SourceOptions):
         """What was taken out of `path`."""
         return self._secrets
 
+    def with_secrets(self, secrets: UrlSecrets) -> "SourceSpec":
+        spec = self.model_copy()
+        spec._secrets = secrets
+        return spec
+
     @model_validator(mode="wrap")
     @classmethod
     def _without_secrets(cls, data: Any, validate: Any) -> Any:

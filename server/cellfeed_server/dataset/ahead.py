@@ -9,13 +9,15 @@ _AT_ONCE = 8
 Result = TypeVar("Result")
 
 
-def in_order(steps: Iterable[tuple[bool, Callable[[], Result]]]) -> Generator[Result, None, None]:
+def in_order(
+    steps: Iterable[tuple[bool, Callable[[], Result]]], at_once: int = _AT_ONCE
+) -> Generator[Result, None, None]:
     """Each step comes with whether it waits on a network. The others run in the caller's thread, at their turn."""
-    pool, pending = ThreadPoolExecutor(_AT_ONCE, "ahead"), deque[Callable[[], Result]]()
+    pool, pending = ThreadPoolExecutor(at_once, "ahead"), deque[Callable[[], Result]]()
     try:
         for waits, step in steps:
             pending.append(pool.submit(step).result if waits else step)
-            while len(pending) > (_AT_ONCE if waits else 0):
+            while len(pending) > (at_once if waits else 0):
                 yield pending.popleft()()
         while pending:
             yield pending.popleft()()

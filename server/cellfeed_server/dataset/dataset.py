@@ -2,9 +2,11 @@
 
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from functools import partial
+from itertools import islice
 from typing import Any, NamedTuple
 from weakref import WeakSet
 
@@ -39,6 +41,7 @@ FINGERPRINT_FORMAT = 1
 # Idle results are kept up to this many bytes a cell: enough for 30 jobs' own selections, their columns and totals.
 _KEPT_BYTES_A_CELL, _LEAST_KEPT_BYTES, _MOST_KEPT_SHARE_OF_HOST = 160, 128 << 20, 0.25
 MANY_SOURCES = 1_000  # From here on, a pass over them is work that a job would notice.
+CHECKED_URLS = 32  # For each new job.
 
 
 class JoinedLayer(NamedTuple):
@@ -63,9 +66,11 @@ class Dataset:
         self.name, self.store = name, store
         self.notes = Notes()
         self.notes_found = 0  # Rises when a source gains a note while it is served.
+        self._noted: tuple[int, list[Member]] = (-1, [])
         self.members, self.skipped, self.ids_that_grew = open_sources(name, config, store, self.notes, advance)
         self.starts = offsets_of(np.array([member.n_cells for member in self.members]))
         self.n_cells = int(self.starts[-1])
+        self._with_cells = [member for member in self.members if member.n_cells]
         self.layers = {
             layer: self._join(layer, config.join == "intersection")
             for layer in dict.fromkeys(layer for member in self.members for layer in member.views)
@@ -88,6 +93,9 @@ class Dataset:
         self._subset_tracks = {layer: WeakSet[Track]() for layer in self.layers}
         self._lock = threading.Lock()
         self._checked_until, self._checking = 0.0, threading.Lock()
+        # Every read of a file by URL is pinned to its version, so a check only tells of a change sooner.
+        self._by_turns = deque(m for m in self.members if m.source.stamps and is_url(m.spec.path))
+        self._always = [m for m in self.members if not (m.source.stamps and is_url(m.spec.path))]
         if store.disk is not None:
             store.disk.drop_stale([(member.place, member.cache_version) for member in self.members])
 
@@ -100,6 +108,11 @@ class Dataset:
 
     def _count_note(self) -> None:
         self.notes_found += 1
+
+    def members_with_notes(self) -> list[Member]:
+        if self._noted[0] != (found := self.notes_found):
+            self._noted = found, [member for member in self.members if len(member.source.notes)]
+        return self._noted[1]
 
     def _join(self, name: str, intersection: bool) -> JoinedLayer:
         holders = [member for member in self.members if name in member.views]
@@ -132,14 +145,20 @@ class Dataset:
         with self._checking if len(self.members) >= MANY_SOURCES else nullcontext():
             started = time.monotonic()
             if started >= self._checked_until:
-                doubtful = (m for m in self.members if m.watch is None or not m.watch.is_untouched())
+                doubtful = [m for m in self._always if m.watch is None or not m.watch.is_untouched()]
+                with self._lock:
+                    doubtful += islice(self._by_turns, CHECKED_URLS)
                 list(in_order((is_url(member.spec.path), partial(_check, member)) for member in doubtful))
+                with self._lock:
+                    self._by_turns.rotate(-CHECKED_URLS)  # Not past one that has changed.
                 took = time.monotonic() - started
                 self._checked_until = started + 20 * took if took > 0.05 else 0.0
 
     def members_with(self, rows: Sequence[Array] | None) -> list[Member]:
         """The sources of some lists of ascending rows; None stands for all rows."""
-        edges = [self.starts] if rows is None else [part.searchsorted(self.starts.astype(part.dtype)) for part in rows]
+        if rows is None:
+            return self._with_cells
+        edges = [part.searchsorted(self.starts.astype(part.dtype)) for part in rows]
         return [self.members[number] for number in np.flatnonzero(np.diff(edges).any(axis=0))]
 
     def layer(self, name: str) -> JoinedLayer:

@@ -10,11 +10,15 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from cellfeed_proto.errors import Unavailable
 from cellfeed_server.config.options import SourceSpec
-from cellfeed_server.sources.base import Matrix, Meter, Source, SourceTable, Stored, Values
+from cellfeed_server.config.urls import is_url
+from cellfeed_server.dataset.members import disk_notes
+from cellfeed_server.sources.base import Matrix, Meter, Source, SourceTable, Stored, Values, changed
 from cellfeed_server.sources.discovery.discover import opening
+from cellfeed_server.sources.discovery.stamps import SourceFiles
 from cellfeed_server.sources.notes import Notes
-from cellfeed_server.sources.storage.files import PinnedFile
+from cellfeed_server.store.disk import Disk
 
 Facts = dict[str, Any]  # Plain data.
 Class = TypeVar("Class", bound=type)
@@ -23,12 +27,12 @@ Class = TypeVar("Class", bound=type)
 class DeferredSource:
     """Opens a file once, when it is first needed. What is then noted and read shows in `notes` and `meter`."""
 
-    __slots__ = ("_file", "_lock", "_source", "_spec", "meter", "notes")
+    __slots__ = ("_disk", "_files", "_lock", "_reading", "_source", "_spec", "meter", "notes")
 
-    def __init__(self, spec: SourceSpec, file: PinnedFile) -> None:
-        self._spec, self._file, self._lock = spec, file, threading.Lock()
+    def __init__(self, spec: SourceSpec, files: SourceFiles, reading: tuple[str, ...], disk: Disk) -> None:
+        self._spec, self._files, self._reading, self._disk = spec, files, reading, disk
         self._source: Source | None = None
-        self.meter, self.notes = _RelayedMeter(), Notes()
+        self.meter, self.notes, self._lock = _RelayedMeter(), Notes(), threading.Lock()
 
     def opened(self) -> Source:
         if self._source is None:
@@ -37,10 +41,29 @@ class DeferredSource:
         return self._source
 
     def _open(self) -> Source:
-        with self._file.unchanged(), opening(self._spec) as source:
-            source.notes.on_new = partial(self._copy_notes, source.notes)
+        own = self._files.watched[0].file
+        spec = self._spec if own is None else own.renewed(self._spec)
+        try:
+            with opening(spec, partial(disk_notes, self._disk, spec)) as source:
+                self._refuse_another(source)
+                source.notes.on_new = partial(self._copy_notes, source.notes)
+        except Unavailable:
+            raise
+        except Exception:
+            self._files.check()  # A change explains any failure.
+            raise
         source.meter.total, self.meter.real = 0, source.meter
         return source
+
+    def _refuse_another(self, source: Source) -> None:
+        """From here on, the source itself pins its reads. A local file may be touched, which `Watch` judges."""
+        files = self._files.every
+        for file in files:
+            if not is_url(file.path):
+                file.check()
+        same = all(source.stamps.get(file.path) == file.stamp for file in files if is_url(file.path))
+        if not same or source.reading != self._reading or source.stamps.keys() - {file.path for file in files}:
+            raise changed("was changed or replaced")
 
     def _copy_notes(self, notes: Notes) -> None:
         for note in notes:

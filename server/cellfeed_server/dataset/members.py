@@ -105,7 +105,7 @@ def _cache_file(spec: SourceSpec, place: str, n_cells: int, version: str, *conte
     return file_name(place, version, repr((n_cells, *options, content)))
 
 
-def _disk_notes(disk: Disk, spec: SourceSpec, version: str) -> DiskNotes:
+def disk_notes(disk: Disk, spec: SourceSpec, version: str) -> DiskNotes:
     name_of = partial(learnt_name, place_of(spec), version)
     return DiskNotes(
         lambda name: disk.recall_bytes(name_of(name)), lambda name, data: disk.keep_learnt(name_of(name), data)
@@ -118,7 +118,7 @@ def open_member(
     """`runs` is the number of places sampled; `known` gathers the gene lists seen so far."""
     with naming(spec.path):
         file = PinnedFile(spec.path) if not is_url(spec.path) and os.path.isfile(spec.path) else None
-        with opening(spec, None if disk is None else partial(_disk_notes, disk, spec)) as source:
+        with opening(spec, None if disk is None else partial(disk_notes, disk, spec)) as source:
             layers, genes = apply_options(source, spec, known)
             files = source.files or file
             leave_out_huge_chunks(source, layers, budget)

@@ -29,6 +29,7 @@ from cellfeed_server.store.store import Store
 FILES_A_PROCESS = 200  # Fewer are opened before a helper has started.
 _FILES_A_TASK = 50  # Each task sends its gene lists back once.
 _MOST_PROCESSES = 8
+_LOOKS_AT_ONCE = 64  # Each is one small request at most for a file.
 _BUDGET_A_HELPER = 1 << 30  # Helpers are outside the budget, so a small one is taken as a sign of a small machine.
 
 Job = tuple[SourceSpec, str]
@@ -45,9 +46,10 @@ def open_members(
         with closing(_open_all(jobs, store, runs, known)) as opened:
             yield from enumerate(opened)
         return
-    remembered, unknown = RememberedMembers(store.disk, runs, store.budget.limit, known), []
-    for number, job in enumerate(jobs):
-        if (recalled := remembered.recall(*job)) is None:
+    remembered, unknown = RememberedMembers(specs, store.disk, runs, store.budget.limit, known), []
+    looks = in_order(((is_url(spec.path), partial(remembered.look, spec)) for spec in specs), _LOOKS_AT_ONCE)
+    for number, candidate in enumerate(looks):
+        if candidate is None or (recalled := remembered.recall(*jobs[number], candidate)) is None:
             unknown.append(number)
         else:
             yield number, recalled

@@ -1,14 +1,15 @@
 """Keeps what opening learns of a file in the disk cache, and makes the member again from that, with the file closed."""
 
 import dataclasses
-import os
 from collections.abc import Container
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from cellfeed_server.config.options import SourceSpec
+from cellfeed_proto.errors import Error
+from cellfeed_server.config.options import PARQUET_OPTIONS, SourceSpec
+from cellfeed_server.config.urls import is_url
 from cellfeed_server.dataset import records
 from cellfeed_server.dataset.deferred import DeferredArray, DeferredMatrix, DeferredSource, DeferredTable, facts_of
 from cellfeed_server.dataset.features import Genes
@@ -17,66 +18,87 @@ from cellfeed_server.dataset.rewrites import Sighting, last_sighting
 from cellfeed_server.dataset.survey import Sample
 from cellfeed_server.dataset.unreadable import ORDINARY_CHUNK
 from cellfeed_server.sources.base import Layer, Source, SourceTable
+from cellfeed_server.sources.discovery.stamps import SourceFiles, Stamps
 from cellfeed_server.sources.notes import Subject
 from cellfeed_server.sources.storage.files import PinnedFile
-from cellfeed_server.store.disk import Disk, learnt_name
+from cellfeed_server.store.disk import Disk, learnt_name, record_name
 
-# What opening learns must follow from one file and these options. An option that names another file cannot be here.
-_FORMATS = {"h5ad", "10x", "hdf5 table", "loom"}
-_OPTIONS = {"path", "id", "layer", "gene_key", "feature_types", "genome", "numeric"}
-_RECORDED_FIELDS = {"format", "obs", "layers", "obsm", "version", "check", "meter", "notes", "session", "files"}
+# What opening learns must follow from the stamped files and `_OPTIONS`. The other options only say where files are.
+_FORMATS = {"h5ad", "10x", "hdf5 table", "loom", "parquet", "mtx"}
+_OPTIONS = {"path", "layer", "gene_key", "feature_types", "genome", "numeric", *PARQUET_OPTIONS}
+_NO_BEARING = {"id", "gene_table", "s3_endpoint", "s3_region", "s3_anonymous", "requester_pays"}
+_RECORDED_FIELDS = {
+    "format", "obs", "layers", "obsm", "version", "check", "meter", "notes", "session", "files", "reading", "remote",
+    "stamps",
+}  # fmt: skip
 _OTHER_FIELDS = [field for field in dataclasses.fields(Source) if field.name not in _RECORDED_FIELDS]
+
+
+class Candidate(NamedTuple):
+    """A source that has been opened before."""
+
+    place: str
+    seen: Sighting
+    files: SourceFiles
 
 
 class RememberedMembers:
     """For one opening of one dataset. `runs`, `budget` and `known` are as in `open_member`."""
 
-    def __init__(self, disk: Disk, runs: int, budget: float, known: dict[str, Genes]) -> None:
+    def __init__(self, specs: list[SourceSpec], disk: Disk, runs: int, budget: float, known: dict[str, Genes]) -> None:
         self._disk, self._runs, self._budget, self._known = disk, runs, budget, known
+        self._stamps = Stamps(specs)
         self._genes_on_disk: set[str] = set()
         self._column_lists: dict[tuple[str, ...], list[str]] = {}
 
     def _name(self, spec: SourceSpec, place: str, seen: Sighting) -> str | None:
-        options = spec.model_dump(exclude_defaults=True, exclude={"id"})
+        options = spec.model_dump(exclude_defaults=True, exclude=_NO_BEARING)
         if not options.keys() <= _OPTIONS:
             return None
         return learnt_name(place, seen.version, repr((options, self._runs)))
 
     def keep(self, member: Member) -> None:
-        if member.watch is None or not isinstance(file := member.watch.files, PinnedFile):
+        if not (stamps := _stamps_of(member)) or not _is_repeatable(member):
             return
-        seen = member.watch.seen
-        name = self._name(member.spec, member.place, seen)
-        # The stamps differ if the file was touched while it was being opened.
-        if name is not None and file.status.stamp == seen.stamp and _is_repeatable(member):
+        seen = Sighting("", "", member.cache_version) if member.watch is None else member.watch.seen
+        if (name := self._name(member.spec, member.place, seen)) is not None:
             for view in member.views.values():
                 self._keep_genes(view.genes)
-            records.keep(self._disk, name, seen.stamp, _record(member))
+            records.keep(self._disk, name, repr(stamps), _record(member))
+            if member.watch is None:
+                self._disk.keep(record_name(member.place), seen)
 
-    def recall(self, spec: SourceSpec, source_id: str) -> Member | None:
-        """None unless the file is untouched since it was kept."""
-        with suppress(OSError):
-            if os.path.isfile(spec.path):
-                file, place = PinnedFile(spec.path), place_of(spec)
-                if (seen := last_sighting(self._disk, place)) is not None and seen.stamp == file.status.stamp:
-                    name = self._name(spec, place, seen)
-                    if name is not None and (found := records.recall(self._disk, name, seen.stamp)) is not None:
-                        return self._member(spec, source_id, file, place, seen, found[0])
+    def look(self, spec: SourceSpec) -> Candidate | None:
+        """The part of recalling that may wait on a network. Any thread may call it."""
+        with suppress(OSError, Error):  # Opening it says what is wrong.
+            if (seen := last_sighting(self._disk, place := place_of(spec))) is not None:
+                return Candidate(place, seen, self._stamps.of(spec))
         return None
 
-    def _member(
-        self, spec: SourceSpec, source_id: str, file: PinnedFile, place: str, seen: Sighting, record: dict[str, Any]
-    ) -> Member | None:
-        source, views = self._source(DeferredSource(spec, file), file, record), {}
+    def recall(self, spec: SourceSpec, source_id: str, candidate: Candidate) -> Member | None:
+        """None unless its files are untouched since it was kept."""
+        name, state = self._name(spec, candidate.place, candidate.seen), [one.stamp for one in candidate.files.every]
+        found = None if name is None else records.recall(self._disk, name, repr(state))
+        return None if found is None else self._member(spec, source_id, candidate, found[0])
+
+    def _member(self, spec: SourceSpec, source_id: str, candidate: Candidate, record: dict[str, Any]) -> Member | None:
+        place, seen, files = candidate
+        if seen.stamp != " ".join(one.stamp for one in files.watched if not is_url(one.path)):
+            return None
+        source, views = self._source(spec, files, record), {}
         for name, (stored, mark, sample) in record["views"].items():
             if (genes := self._recall_genes(mark)) is None:
                 return None
             views[name] = View(*source.layers[stored], genes, Sample(*sample))
-        member = make_member(spec, source_id, source, views, record["names"], file, seen, self._runs, self._budget)
+        member = make_member(
+            spec, source_id, source, views, record["names"], source.files, seen, self._runs, self._budget
+        )
         member.place = place
         return member
 
-    def _source(self, deferred: DeferredSource, file: PinnedFile, record: dict[str, Any]) -> Source:
+    def _source(self, spec: SourceSpec, files: SourceFiles, record: dict[str, Any]) -> Source:
+        deferred = DeferredSource(spec, files, reading := tuple(record["reading"]), self._disk)
+
         def table(layer: str | None, length: int, columns: list[str]) -> SourceTable:
             return DeferredTable(deferred, layer, length, self._column_lists.setdefault(tuple(columns), columns))
 
@@ -89,8 +111,9 @@ class RememberedMembers:
         for text, subject in record["notes"]:
             deferred.notes.add(text, subject and Subject(*subject))
         return Source(
-            record["format"], table(None, *record["obs"]), layers, {**obsm}, file.version, file.check,
-            deferred.meter, deferred.notes, deferred.session, file,
+            record["format"], table(None, *record["obs"]), layers, {**obsm}, record["version"], files.check,
+            deferred.meter, deferred.notes, deferred.session, files.local(), reading,
+            stamps={one.path: one.stamp for one in files.every}, remote=record["remote"],
         )  # fmt: skip
 
     def _keep_genes(self, genes: Genes) -> None:
@@ -110,6 +133,14 @@ class RememberedMembers:
 
 def _genes_name(mark: str) -> str:
     return learnt_name(f"genes {mark}", "", "")
+
+
+def _stamps_of(member: Member) -> list[str]:
+    """Of its files, from before they were read. Empty unless each has one, and the spec names a whole file."""
+    stamps = member.source.stamps
+    if not stamps and isinstance(file := member.source.files, PinnedFile):
+        return [file.status.stamp]
+    return list(stamps.values()) if all(stamps.values()) and (member.watch or member.spec.path in stamps) else []
 
 
 def _is_repeatable(member: Member) -> bool:
@@ -134,6 +165,9 @@ def _record(member: Member) -> dict[str, Any]:
     paged_facts = {matrix: facts_of(other) for matrix, other in paged.items() if other is not matrix}
     return {
         "format": source.format,
+        "version": source.version,
+        "reading": source.reading,
+        "remote": source.remote,
         "obs": [int(source.obs.length), source.obs.columns],
         "vars": {name: [int(var.length), var.columns] for var, name in var_names.items()},
         "layers": {

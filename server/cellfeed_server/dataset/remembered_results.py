@@ -56,4 +56,5 @@ class RememberedResults:
 
 def _state(member: Member) -> str:
     stamp = "" if member.watch is None else member.watch.seen.stamp
-    return repr((member.place, member.version, stamp, member.source.reading, member.spec.model_dump_json()))
+    stamps = list(member.source.stamps.values())
+    return repr((member.place, member.version, stamp, member.source.reading, stamps, member.spec.model_dump_json()))

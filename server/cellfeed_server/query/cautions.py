@@ -63,7 +63,7 @@ def noted(dataset: Dataset, reach: Reach) -> list[str]:
     asked = {CELLS, *filtered, *(Subject("column", name) for name in reach.columns)}
     asked |= {Subject("obsm", name) for name in reach.obsm}
     selected, holders = set(reach.members), dict[str, list[str]]()
-    for member in (member for member in dataset.members if len(member.source.notes)):
+    for member in dataset.members_with_notes():
         touched = asked | _matrix_subjects(member, reach.layers) if member in selected else filtered
         for note in member.source.notes:
             if note.subject in touched:

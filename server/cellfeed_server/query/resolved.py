@@ -35,6 +35,7 @@ def get_ready(dataset: Dataset) -> None:
     """Does for many sources what nearly every query needs, so that the first job does not wait for it."""
     if len(dataset.members) >= MANY_SOURCES and "X" in dataset.layers:
         track = dataset.matrix_track("X")
+        dataset.members_with_notes()
         if dataset.store.disk is not None:
             dataset.store.disk.files(track)
         with suppress(Error):  # The query that meets it gets it.

@@ -241,6 +241,8 @@ class Source:
     reading: tuple[str, ...] = ()
     default_layer: str | None = None  # Stands for X in a dataset that has none.
     presence: Callable[[], Presence] | None = None
+    # By path, the `RangedFile.stamp` of each file that opening read, its own first. Empty for stores and local HDF5.
+    stamps: dict[str, str] = field(default_factory=dict)
     remote: bool = False  # Whether its reads are small and spend their time waiting, so that many should run at once.
 
 

@@ -67,7 +67,9 @@ def opened(monkeypatch):
     """The names of the files that get opened."""
     names = []
     for module in (members, deferred):
-        monkeypatch.setattr(module, "opening", lambda spec: names.append(Path(spec.path).stem) or opening(spec))
+        monkeypatch.setattr(
+            module, "opening", lambda spec, *rest: names.append(Path(spec.path).stem) or opening(spec, *rest)
+        )
     return names
 
 

@@ -41,5 +41,5 @@ def opening_remote(file: RangedFile, group: str, spec: SourceSpec, notes: NotesO
     hdf = RemoteHdfFile(file, notes(file.version) if notes else DiskNotes())
     with hdf.first_open():
         source = open_hdf5(hdf, group, spec)
-        source.files, source.remote = None, True
+        source.files, source.remote, source.stamps = None, True, {file.path: file.stamp}
         yield source

@@ -23,12 +23,12 @@ from cellfeed_server.sources.matrix_market.tables import (
 )
 from cellfeed_server.sources.notes import Notes
 from cellfeed_server.sources.storage.folders import open_folder
-from cellfeed_server.sources.storage.opening import RangedFile, is_url, open_file
+from cellfeed_server.sources.storage.opening import Opened, Opener, RangedFile, is_url, open_file
 
 Table = tuple[RangedFile, pa.Array]  # With its lines.
 
 
-class _ThreeFiles:
+class ThreeFiles:
     """A change to any of them is a change to the source."""
 
     def __init__(self, *files: RangedFile) -> None:
@@ -51,17 +51,23 @@ class _ThreeFiles:
 
 def open_matrix_market(spec: SourceSpec) -> Source:
     file, notes = open_file(spec.path, spec), Notes()
-    header, names = read_header(file), _names_beside(file.path, spec)
-    barcodes, features = (_open_table(file.path, names, kind, spec) for kind in (BARCODES, FEATURES))
+    header, (barcodes, features) = read_header(file), tables_beside(file.path, spec, open_file)
     cells, genes = (barcodes, read_lines(barcodes)), (features, feature_lines(features))
     cell_axis = _cell_axis(header, cells, genes)
     if cell_axis == 0:
         notes.add("its matrix is stored as cells by features, as only that fits its tables")
     obs = BarcodeTable(*cells, len(cells[1]) - header.shape[cell_axis])
     var = FeatureTable(features, len(genes[1]) - header.shape[1 - cell_axis])
-    layers, files = {"X": Layer(MarketMatrix(file, header, cell_axis), var)}, _ThreeFiles(file, barcodes, features)
+    layers, files = {"X": Layer(MarketMatrix(file, header, cell_axis), var)}, ThreeFiles(file, barcodes, features)
     local = None if is_url(file.path) else files
-    return Source("mtx", obs, layers, {}, files.version, files.check, file.meter, notes, files=local)
+    stamps = {one.path: one.stamp for one in (file, barcodes, features)}
+    return Source("mtx", obs, layers, {}, files.version, files.check, file.meter, notes, files=local, stamps=stamps)
+
+
+def tables_beside(path: str, spec: SourceSpec, opener: Opener[Opened]) -> list[Opened]:
+    """A matrix's barcodes and features."""
+    names = _names_beside(path, spec)
+    return [_open_table(path, names, kind, spec, opener) for kind in (BARCODES, FEATURES)]
 
 
 def _names_beside(path: str, spec: SourceSpec) -> tuple[str, ...] | None:
@@ -76,16 +82,18 @@ def _names_beside(path: str, spec: SourceSpec) -> tuple[str, ...] | None:
     return None
 
 
-def _open_table(matrix_path: str, names: tuple[str, ...] | None, kind: TableKind, spec: SourceSpec) -> RangedFile:
+def _open_table(
+    matrix_path: str, names: tuple[str, ...] | None, kind: TableKind, spec: SourceSpec, opener: Opener[Opened]
+) -> Opened:
     folder, matrix = posixpath.split(matrix_path)
     usual = usual_names(matrix, kind)
     if names is None:
         for name in usual:
             with suppress(DataError):  # A server that cannot be listed may answer 403 for what it lacks.
-                return open_file(f"{folder}/{name}", spec)
+                return opener(f"{folder}/{name}", spec)
     elif (found := table_among(names, matrix, kind)) is not None:
         with naming(found):
-            return open_file(f"{folder}/{found}", spec)
+            return opener(f"{folder}/{found}", spec)
     raise DataError(f"its table of {kind.what} is missing; put {usual[0]} beside it")
 
 

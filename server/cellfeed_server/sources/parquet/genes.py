@@ -19,7 +19,7 @@ from cellfeed_server.naming import naming
 from cellfeed_server.sources.base import MemoryTable
 from cellfeed_server.sources.parquet.file import RowGroups
 from cellfeed_server.sources.parquet.layouts import CellColumns, is_text, plain_type
-from cellfeed_server.sources.storage.opening import RangedFile, open_file
+from cellfeed_server.sources.storage.opening import Opened, Opener, RangedFile, open_file
 
 _TABLE = "gene_metadata.parquet"
 _TOKEN_COLUMNS = ("token_id", "gene_token_id")
@@ -88,21 +88,25 @@ def _lookup(tokens: pa.Array) -> Array | None:
     return lookup
 
 
-def gene_table(spec: SourceSpec, columns: CellColumns) -> tuple[GeneTable, str]:
-    """The table of a file of cells, and the table's version."""
-    file = _beside(spec) if spec.gene_table is None else _named(spec, spec.gene_table)
+def gene_table(spec: SourceSpec, columns: CellColumns) -> tuple[GeneTable, RangedFile]:
+    """The table of a file of cells, and the table's own file."""
+    file = find_gene_table(spec, open_file)
     with naming(f"its gene table {file.path}"), _READING:
-        return _read(file, spec.token_column, columns), file.version
+        return _read(file, spec.token_column, columns), file
 
 
-def _named(spec: SourceSpec, path: str) -> RangedFile:
+def find_gene_table(spec: SourceSpec, opener: Opener[Opened]) -> Opened:
+    return _beside(spec, opener) if spec.gene_table is None else _named(spec, spec.gene_table, opener)
+
+
+def _named(spec: SourceSpec, path: str, opener: Opener[Opened]) -> Opened:
     own = SourceSpec.model_validate({**spec.model_dump(), "path": path})  # A signed URL has secrets of its own.
     with suppress(FileNotFoundError):
-        return open_file(own.path if is_url(own.path) else os.path.expanduser(own.path), own)
+        return opener(own.path if is_url(own.path) else os.path.expanduser(own.path), own)
     raise DataError(f"its gene table {own.path} does not exist; check gene_table")
 
 
-def _beside(spec: SourceSpec) -> RangedFile:
+def _beside(spec: SourceSpec, opener: Opener[Opened]) -> Opened:
     """Links are not followed: in Hugging Face's cache, each file is a link to a nameless blob."""
     folder = posixpath.dirname(spec.path if is_url(spec.path) else os.path.abspath(spec.path))
     places = [f"{folder}/metadata/{_TABLE}", f"{folder}/{_TABLE}"]
@@ -111,7 +115,7 @@ def _beside(spec: SourceSpec) -> RangedFile:
         places.insert(0 if folder.endswith("/data") else len(places), f"{parent}/metadata/{_TABLE}")
     for path in places:
         with suppress(FileNotFoundError, NotADirectoryError):
-            return open_file(path, spec)
+            return opener(path, spec)
     raise DataError(f"its gene table is missing: there is no {places[0]}; fetch that, or name one with gene_table")
 
 

@@ -26,7 +26,7 @@ def open_parquet(file: RangedFile, spec: SourceSpec) -> Source:
     groups, notes = RowGroups(file), Notes()
     schema = groups.schema()
     columns = cell_columns(schema, spec)
-    genes, genes_version = gene_table(spec, columns)
+    genes, table = gene_table(spec, columns)
     genes.check_kind(schema.field(columns.genes).type.value_type)
     if columns.names is None:
         notes.add("its cells are numbered; the option name_column names them")
@@ -35,8 +35,11 @@ def open_parquet(file: RangedFile, spec: SourceSpec) -> Source:
         notes.add(f"its columns {some(nested)} are left out: they hold more than one value for a cell")
     obs = CellTable(groups, columns, [field.name for field in others if field.name not in nested])
     layers = {"X": Layer(ListMatrix(groups, columns, genes), genes)}
-    version, reading = digest(file.version, genes_version), (repr(tuple(columns)), genes.digest)
-    return Source("parquet", obs, layers, {}, version, file.check, file.meter, notes, files=file.files, reading=reading)
+    version, reading = digest(file.version, table.version), (repr(tuple(columns)), genes.digest)
+    return Source(
+        "parquet", obs, layers, {}, version, file.check, file.meter, notes,
+        files=file.files, reading=reading, stamps={file.path: file.stamp, table.path: table.stamp},
+    )  # fmt: skip
 
 
 class CellTable(SourceTable):

@@ -1,7 +1,11 @@
 """Buckets on S3 and Google Cloud, and the folders in them."""
 
+from contextlib import suppress
 from datetime import timedelta
+from itertools import chain, islice
 from typing import Any
+
+from obstore.exceptions import BaseError
 
 from cellfeed_proto.errors import DataError
 from cellfeed_server.config.options import SourceOptions
@@ -27,6 +31,11 @@ def bucket_store(bucket_url: str, options: SourceOptions, client: dict[str, Any]
     return (s3_store if is_s3(bucket_url) else gcs_store)(bucket_url.partition("://")[2], options, client, **common)
 
 
+def object_stamp(size: int, tag: str) -> str:
+    """The same from a listing as from a read."""
+    return f"{size} " + tag.strip('"')
+
+
 class BucketFolder(Folder):
     def __init__(self, url: str, options: SourceOptions) -> None:
         bucket, prefix = split_bucket(url)
@@ -48,6 +57,14 @@ class BucketFolder(Folder):
     @passing_faults()
     def listing(self) -> dict[str, FileStatus]:
         return {item["path"]: _status(item) for page in self._store.list(chunk_size=1000) for item in page}
+
+    @passing_faults()
+    def stamps(self, most: int) -> dict[str, str]:
+        """Of the first files, at any depth. A reader of a public bucket may be refused a listing, and gets none."""
+        with suppress(BaseError, OSError):
+            items = islice(chain.from_iterable(self._store.list(chunk_size=1000)), most)
+            return {item["path"]: object_stamp(item["size"], item["e_tag"]) for item in items if item["e_tag"]}
+        return {}
 
     @passing_faults()
     def read(self, key: str, start: int, stop: int) -> tuple[bytes, FileStatus]:

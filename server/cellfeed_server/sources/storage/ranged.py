@@ -8,6 +8,7 @@ import numpy as np
 
 from cellfeed_proto.errors import DataError
 from cellfeed_proto.native import Array, address
+from cellfeed_server.config.options import SourceSpec
 from cellfeed_server.posix import read_pieces
 from cellfeed_server.sources.base import Meter, offsets_of
 from cellfeed_server.sources.chunk_reader import CUT_SHORT, FAULTS
@@ -22,8 +23,13 @@ class RangedFile:
     path: str  # Fit to be shown.
     size: int
     version: str
+    stamp: str  # Differs after anything is done to the file. Empty if its server does not tell.
     meter: Meter
     files: PinnedFile | None = None  # What `Source.files` takes. None for a URL.
+
+    def renewed(self, spec: SourceSpec) -> SourceSpec:
+        """The spec, with the newest signature that was given for this file."""
+        return spec
 
     def check(self) -> None:
         raise NotImplementedError
@@ -97,6 +103,7 @@ class LocalFile(RangedFile):
     def __init__(self, path: str) -> None:
         self.files, self.meter = PinnedFile(path), Meter()
         self.path, self.size, self.version = self.files.path, self.files.status.size, self.files.version
+        self.stamp = self.files.status.stamp
 
     def check(self) -> None:
         self.files.check()

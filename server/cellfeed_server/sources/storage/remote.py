@@ -24,7 +24,7 @@ from cellfeed_proto.native import Array
 from cellfeed_server.config.options import SourceOptions, SourceSpec
 from cellfeed_server.config.urls import UrlSecrets, in_bucket
 from cellfeed_server.sources.base import Meter, changed
-from cellfeed_server.sources.storage.buckets import bucket_store, split_bucket
+from cellfeed_server.sources.storage.buckets import bucket_store, object_stamp, split_bucket
 from cellfeed_server.sources.storage.faults import http_status, passing_faults, refusal
 from cellfeed_server.sources.storage.ranged import RangedFile
 
@@ -83,7 +83,10 @@ class RemoteFile(RangedFile):
         self._sample = "" if self.versioned else self._take_sample()
         # One path may give several files, by its query, and two files' tags may be alike.
         self.version = digest(repr(tuple(self._identity)), self.head, self._sample)
-        if not in_bucket(url):
+        self.stamp = self.version if self.versioned else ""
+        if in_bucket(url):
+            self.stamp = self.stamp and object_stamp(*self._identity)
+        else:
             self._access = _accesses.setdefault((url, self.version), self._access)
             self._access.options = options
 
@@ -91,6 +94,12 @@ class RemoteFile(RangedFile):
     def versioned(self) -> bool:
         """Whether its server tells of a change. If not, samples of it are compared after each read."""
         return bool(self._identity.tag)
+
+    def renewed(self, spec: SourceSpec) -> SourceSpec:
+        newest = self._access.options
+        if not isinstance(newest, SourceSpec) or newest.secrets == spec.secrets:
+            return spec
+        return spec.with_secrets(newest.secrets)
 
     def _first_bytes(self) -> tuple[bytes, _Identity]:
         try:
