@@ -56,5 +56,5 @@ class RememberedResults:
 
 def _state(member: Member) -> str:
     stamp = "" if member.watch is None else member.watch.seen.stamp
-    stamps = list(member.source.stamps.values())
-    return repr((member.place, member.version, stamp, member.source.reading, stamps, member.spec.model_dump_json()))
+    beside = list(member.source.stamps.values())[1:]  # Its own file shows in `stamp` or in its version.
+    return repr((member.place, member.version, stamp, member.source.reading, beside, member.spec.model_dump_json()))

@@ -100,7 +100,6 @@ def test_columns_and_their_notes_are_remembered_until_a_file_is_touched(start, o
         joined = [dataset.obs.column(name, None, Work()) for name in ("donor", "score", "flag", "visits")]
         return [column.digest for column in joined], [list(member.source.notes) for member in dataset.members]
 
-    start()
     expected = columns(start())
     assert any("out of range" in note.text for note in expected[1][3])
     assert columns(start()) == expected
