@@ -155,11 +155,19 @@ class Split(google.protobuf.message.Message):
     PARTS_FIELD_NUMBER: builtins.int
     BY_FIELD_NUMBER: builtins.int
     SEED_FIELD_NUMBER: builtins.int
+    ALSO_BY_FIELD_NUMBER: builtins.int
+    MISSING_FIELD_NUMBER: builtins.int
     take: builtins.str
     by: builtins.str
     seed: builtins.int
+    missing: builtins.str
+    """The part for cells that lack a value."""
     @property
     def parts(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Split.Part]: ...
+    @property
+    def also_by(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """A group is then a value of each column, and `groups` lists those end to end."""
+
     def __init__(
         self,
         *,
@@ -167,10 +175,15 @@ class Split(google.protobuf.message.Message):
         parts: collections.abc.Iterable[global___Split.Part] | None = ...,
         by: builtins.str | None = ...,
         seed: builtins.int = ...,
+        also_by: collections.abc.Iterable[builtins.str] | None = ...,
+        missing: builtins.str | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_by", b"_by", "by", b"by"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_by", b"_by", "by", b"by", "parts", b"parts", "seed", b"seed", "take", b"take"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_by", b"_by", "_missing", b"_missing", "by", b"by", "missing", b"missing"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_by", b"_by", "_missing", b"_missing", "also_by", b"also_by", "by", b"by", "missing", b"missing", "parts", b"parts", "seed", b"seed", "take", b"take"]) -> None: ...
+    @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_by", b"_by"]) -> typing.Literal["by"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_missing", b"_missing"]) -> typing.Literal["missing"] | None: ...
 
 global___Split = Split
 
@@ -242,8 +255,11 @@ class Order(google.protobuf.message.Message):
         SHARES_FIELD_NUMBER: builtins.int
         COLUMN_FIELD_NUMBER: builtins.int
         CELLS_FIELD_NUMBER: builtins.int
+        WALK_CLASSES_FIELD_NUMBER: builtins.int
         column: builtins.str
         cells: builtins.int
+        walk_classes: builtins.bool
+        """Without replacement."""
         @property
         def by(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
         @property
@@ -255,9 +271,10 @@ class Order(google.protobuf.message.Message):
             shares: collections.abc.Mapping[builtins.str, builtins.float] | None = ...,
             column: builtins.str | None = ...,
             cells: builtins.int | None = ...,
+            walk_classes: builtins.bool = ...,
         ) -> None: ...
         def HasField(self, field_name: typing.Literal["_cells", b"_cells", "_column", b"_column", "cells", b"cells", "column", b"column"]) -> builtins.bool: ...
-        def ClearField(self, field_name: typing.Literal["_cells", b"_cells", "_column", b"_column", "by", b"by", "cells", b"cells", "column", b"column", "shares", b"shares"]) -> None: ...
+        def ClearField(self, field_name: typing.Literal["_cells", b"_cells", "_column", b"_column", "by", b"by", "cells", b"cells", "column", b"column", "shares", b"shares", "walk_classes", b"walk_classes"]) -> None: ...
         @typing.overload
         def WhichOneof(self, oneof_group: typing.Literal["_cells", b"_cells"]) -> typing.Literal["cells"] | None: ...
         @typing.overload
@@ -399,14 +416,20 @@ class ListResponse(google.protobuf.message.Message):
         def ClearField(self, field_name: typing.Literal["fingerprint", b"fingerprint", "n_cells", b"n_cells", "n_genes", b"n_genes", "n_sources", b"n_sources", "name", b"name"]) -> None: ...
 
     DATASETS_FIELD_NUMBER: builtins.int
+    FEATURES_FIELD_NUMBER: builtins.int
     @property
     def datasets(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ListResponse.Entry]: ...
+    @property
+    def features(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The parts of a Query that it knows and the first release would pass over."""
+
     def __init__(
         self,
         *,
         datasets: collections.abc.Iterable[global___ListResponse.Entry] | None = ...,
+        features: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["datasets", b"datasets"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["datasets", b"datasets", "features", b"features"]) -> None: ...
 
 global___ListResponse = ListResponse
 

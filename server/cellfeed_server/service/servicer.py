@@ -14,6 +14,7 @@ from google.protobuf.message import DecodeError
 from cellfeed_proto import frames
 from cellfeed_proto.channel import SERVICE
 from cellfeed_proto.errors import DataError, Denied, Error, Exhausted, NotFound, Unavailable, nearest, short, some
+from cellfeed_proto.features import FEATURES
 from cellfeed_proto.v1 import feed_pb2 as pb
 from cellfeed_server.dataset.dataset import Dataset
 from cellfeed_server.dataset.work import Work
@@ -162,7 +163,7 @@ class Service:
         raise NotFound(f"there is no dataset {short(name)}; {nearest(name, visible)}")
 
     def _list(self, request: pb.ListRequest, caller: Caller) -> pb.ListResponse:
-        response = pb.ListResponse()
+        response = pb.ListResponse(features=FEATURES)
         for name, dataset in self._visible(caller).items():
             sizes = {"n_cells": dataset.n_cells, "n_genes": dataset.n_genes, "n_sources": len(dataset.members)}
             response.datasets.append(pb.ListResponse.Entry(name=name, fingerprint=dataset.fingerprint, **sizes))

@@ -1,0 +1,16 @@
+"""Parts of a query that an older server would pass over without a word. A client first checks that they are known."""
+
+from collections.abc import Callable
+
+from cellfeed_proto.v1 import feed_pb2 as pb
+
+# By the name that a server lists, and that a message shows.
+FEATURES: dict[str, Callable[[pb.Query], object]] = {
+    "Split(by=[...])": lambda query: query.selection.split.also_by,
+    "Split(missing=)": lambda query: query.selection.split.HasField("missing"),
+    "Weighted(replace=False)": lambda query: query.order.weighted.walk_classes,
+}
+
+
+def used_by(query: pb.Query) -> list[str]:
+    return [name for name, is_used in FEATURES.items() if is_used(query)]
