@@ -3,12 +3,20 @@
 import math
 from collections.abc import Mapping
 from collections.abc import Sequence as Many
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
 from cellfeed import _checks as check
 from cellfeed_proto import labels, limits
 from cellfeed_proto.errors import Error, nearest, short, some
+
+ADDED = {"added": True}  # Marks a field that the first release lacks.
+
+
+def stored_fields(option: Any) -> dict[str, Any]:
+    """For states and records. An added field is left out at its default, so that the first release reads them."""
+    values = ((entry, getattr(option, entry.name)) for entry in fields(option))
+    return {entry.name: value for entry, value in values if entry.metadata != ADDED or value != entry.default}
 
 
 @dataclass(frozen=True)
@@ -35,15 +43,16 @@ class Sequential:
 
 @dataclass(frozen=True)
 class Weighted:
-    """Draws `cells` cells an epoch (by default, as many as are selected), with replacement.
+    """Draws `cells` cells an epoch (by default, as many as are selected).
 
     With `by`, classes get equal shares, or those that the mapping `weights` gives. Without it, `weights` may name a
-    numeric column of weights for each cell.
+    numeric column of weights for each cell. With `replace=False`, each class is walked in a block shuffle of its own.
     """
 
     by: str | Many[str] | None = None
     weights: str | Mapping[Any, float] | None = None
     cells: int | None = None
+    replace: bool = field(default=True, metadata=ADDED)
 
     def __post_init__(self) -> None:
         by, weights = check.texts("by", self.by), self.weights
@@ -56,7 +65,7 @@ class Weighted:
         elif weights is not None and (by or not isinstance(weights, str)):
             raise Error(f"weights={short(weights)} is wrong; give a mapping with by=, or a column's name without it")
         cells = None if self.cells is None else check.whole("cells", self.cells, 1, limits.EPOCH_LENGTH)
-        check.settle(self, by=by, weights=weights, cells=cells)
+        check.settle(self, by=by, weights=weights, cells=cells, replace=check.flag("replace", self.replace))
 
 
 @dataclass(frozen=True)

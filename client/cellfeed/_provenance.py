@@ -1,12 +1,11 @@
 """The record of what a model was trained on, and the options that give the same columns and codes again."""
 
-import dataclasses
 import json
 from collections.abc import Mapping
 from typing import Any
 
 from cellfeed._batch.columns import wanted_columns
-from cellfeed._options import Labels, Sequential, Text
+from cellfeed._options import Labels, Sequential, Text, stored_fields
 from cellfeed._preprocess import STAGES
 from cellfeed_proto.errors import Error, short
 
@@ -16,7 +15,7 @@ _FORM = ("batch_size", "layer", "obs", "layers", "obsm", "preprocess", "layout",
 
 
 def _written(option: Any) -> dict[str, Any]:
-    fields = {field.name: getattr(option, field.name) for field in dataclasses.fields(option)}
+    fields = stored_fields(option)
     if isinstance(option, Labels):
         fields["vocab"] = list(fields["vocab"].items())  # JSON would turn labels that are numbers into text.
     return {"kind": type(option).__name__, **fields}

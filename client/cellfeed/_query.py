@@ -83,7 +83,9 @@ def _order_message(order: Order) -> pb.Order:
         return pb.Order(shuffle=pb.Order.Shuffle(block_size=order.block_size, window=order.window))
     if isinstance(order, Weighted):
         column, shares = (order.weights, None) if isinstance(order.weights, str) else (None, order.weights)
-        return pb.Order(weighted=pb.Order.Weighted(by=order.by, shares=shares, column=column, cells=order.cells))
+        weighted = pb.Order.Weighted(by=order.by, shares=shares, column=column, cells=order.cells)
+        weighted.walk_classes = not order.replace
+        return pb.Order(weighted=weighted)
     if not isinstance(order, Grouped):
         raise Error(f"order={short(order)} is wrong; give Shuffle(), Sequential(), Weighted(...) or Grouped(...)")
     grouped = pb.Order.Grouped(by=order.by, size=order.size, drop_short=order.short == "drop")

@@ -16,6 +16,7 @@ orders = st.one_of(
     st.builds(Shuffle, st.sampled_from([1, 7, 64]), st.sampled_from([1, 50, 65_536])),
     st.just(Sequential()),
     st.sampled_from([Weighted("kind"), Weighted(weights="score", cells=333), Weighted()]),
+    st.sampled_from([Weighted("kind", replace=False), Weighted(["kind", "treatment"], cells=777, replace=False)]),
     st.sampled_from(
         [Grouped("kind", 3), Grouped(["kind", "treatment"], 2, Controls("treatment == 'control'", "kind"))]
     ),

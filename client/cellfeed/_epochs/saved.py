@@ -1,13 +1,12 @@
 """Saved stream states. docs/training.md describes the format."""
 
-import dataclasses
 import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from cellfeed import _checks as check
 from cellfeed._batch.columns import BatchColumn
-from cellfeed._options import Order
+from cellfeed._options import Order, stored_fields
 from cellfeed_proto import limits
 from cellfeed_proto.errors import Error, short
 from cellfeed_proto.keyed import digest
@@ -26,7 +25,7 @@ _MEANINGS = {
 
 def identity(prepared: pb.Prepared, order: Order, seed: int) -> dict[str, Any]:
     """What a position is a position in."""
-    described = json.loads(json.dumps({"kind": type(order).__name__, **dataclasses.asdict(order)}))
+    described = json.loads(json.dumps({"kind": type(order).__name__, **stored_fields(order)}, default=stored_fields))
     digests = prepared.digests
     return {
         "version": FORMAT,

@@ -16,6 +16,7 @@ from cellfeed_server.dataset.text import as_text
 from cellfeed_server.plan import Plan
 from cellfeed_server.plan.grouped import GroupedPlan
 from cellfeed_server.plan.groups import Groups
+from cellfeed_server.plan.mixture import MixturePlan
 from cellfeed_server.plan.shuffle import SequentialPlan, ShufflePlan
 from cellfeed_server.plan.weighted import WeightedPlan
 from cellfeed_server.query.auto_shuffle import choose_shuffle
@@ -77,6 +78,8 @@ def _weighted(selector: Selector, order: pb.Order.Weighted, selection: Selection
     limits.within("cells", length, limits.EPOCH_LENGTH)
     if not length or (order.HasField("column") and order.by) or (order.shares and len(order.by) != 1):
         raise Error("Weighted takes cells above 0, and either by= with shares for its labels or a weights column")
+    if order.walk_classes and order.HasField("column"):
+        raise Error("replace=False walks classes, and a column of weights makes none; pass by=, or replace=True")
     column, by = selector.column(order.column) if order.HasField("column") else None, selector.label_columns(order.by)
     if column is not None and column.labels is not None:
         raise Error(f"weights column {order.column!r} holds labels, not numbers; pass it as by=")
@@ -97,7 +100,11 @@ def _weighted(selector: Selector, order: pb.Order.Weighted, selection: Selection
             raise Error(
                 f"the weights in {what} must be present, finite, not negative and not all 0; filter or mend them"
             )
-        plan = WeightedPlan(length, rows, classes, weights, 0)
+        plan: MixturePlan | WeightedPlan
+        if order.walk_classes and classes is not None:
+            plan = MixturePlan(length, classes, weights)
+        else:
+            plan = WeightedPlan(length, rows, classes, weights, 0)
     return Planned(plan, n, mark, plan.nbytes)
 
 
