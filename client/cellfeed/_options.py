@@ -111,19 +111,29 @@ Order = Shuffle | Sequential | Weighted | Grouped
 
 @dataclass(frozen=True)
 class Split:
-    """Part `name` of disjoint `parts`: all shares, or all lists of values of `by` with at most one "rest"."""
+    """Part `name` of disjoint `parts`: all shares, or all lists of values of `by` with at most one "rest".
+
+    With several columns in `by`, a group is a tuple of their values. Cells that lack one go to the part `missing`.
+    """
 
     name: str
     parts: Mapping[str, Any]
-    by: str | None = None
+    by: str | Many[str] | None = None
     seed: int = 0
+    missing: str | None = field(default=None, metadata=ADDED)
 
     def __post_init__(self) -> None:
+        columns = check.texts("by", self.by)
+        if len(set(columns)) < len(columns) or (self.by is not None and not columns):
+            raise Error(f"by={short(self.by)} is wrong; name one column or more, each once")
         if not isinstance(self.parts, Mapping):
             raise Error(f"parts={short(self.parts)} is wrong; give a mapping such as {{'train': 0.9, 'val': 0.1}}")
         names = check.texts("parts", list(self.parts))
-        if self.name not in names:
-            raise Error(f"the split has no part {short(self.name)}; {nearest(str(self.name), names)}")
+        for name in (self.name,) if self.missing is None else (self.name, self.missing):
+            if name not in names:
+                raise Error(f"the split has no part {short(name)}; {nearest(str(name), names)}")
+        if self.missing is not None and not columns:
+            raise Error("missing= is for cells with no value in by; pass by=, or leave it out")
         parts: dict[str, Any] = {}
         for name, part in self.parts.items():
             if isinstance(check.scalar(part) if not hasattr(part, "__len__") else part, int | float):
@@ -131,7 +141,7 @@ class Split:
             else:
                 groups = sorted(part, key=str) if isinstance(part, set | frozenset) else check.items(name, part)
                 is_rest = isinstance(part, str) and part == "rest"
-                parts[name] = "rest" if is_rest else [*dict.fromkeys(map(labels.spelling, groups))]
+                parts[name] = "rest" if is_rest else [*dict.fromkeys(_group(group, columns) for group in groups)]
         shares = [part for part in parts.values() if isinstance(part, float)]
         if shares and (len(shares) < len(parts) or not all(shares) or not math.isclose(sum(shares), 1, abs_tol=1e-6)):
             raise Error(
@@ -139,8 +149,17 @@ class Split:
             )
         if not shares and (self.by is None or list(parts.values()).count("rest") > 1):
             raise Error("parts that list their groups need by=, and at most one of them may be 'rest'")
-        by = None if self.by is None else check.text("by", self.by)
+        by = columns if len(columns) > 1 else next(iter(columns), None)
         check.settle(self, parts=parts, by=by, seed=check.whole("seed", self.seed, 0, 2**64 - 1))
+
+
+def _group(values: Any, columns: tuple[str, ...]) -> str | tuple[str, ...]:
+    spelled = tuple(map(labels.spelling, check.items("a group", values)))
+    if len(columns) <= 1:
+        return spelled[0] if len(spelled) == 1 else labels.spelling(values)
+    if len(spelled) != len(columns):
+        raise Error(f"the group {short(values)} is wrong; give a tuple with a value for each of {some(columns)}")
+    return spelled
 
 
 @dataclass(frozen=True)

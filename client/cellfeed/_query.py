@@ -1,5 +1,6 @@
 """From Python arguments to a Query."""
 
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -34,13 +35,22 @@ def query(
     if split is not None:
         if not isinstance(split, Split):
             raise Error(f"split={short(split)} is wrong; give Split(name, parts)")
-        result.selection.split.CopyFrom(pb.Split(take=split.name, by=split.by, seed=split.seed))
-        for name, part in split.parts.items():
-            entry = (
-                {"share": part} if isinstance(part, float) else {"rest": True} if part == "rest" else {"groups": part}
-            )
-            result.selection.split.parts.add(name=name, **entry)
+        result.selection.split.CopyFrom(_split_message(split))
     return result
+
+
+def _split_message(split: Split) -> pb.Split:
+    columns = check.texts("by", split.by)
+    by, also_by = next(iter(columns), None), columns[1:]
+    message = pb.Split(take=split.name, by=by, also_by=also_by, seed=split.seed, missing=split.missing)
+    for name, part in split.parts.items():
+        if isinstance(part, float):
+            message.parts.add(name=name, share=part)
+        elif part == "rest":
+            message.parts.add(name=name, rest=True)
+        else:
+            message.parts.add(name=name, groups=chain.from_iterable(part) if also_by else part)
+    return message
 
 
 def _rows(rows: Any) -> bytes:

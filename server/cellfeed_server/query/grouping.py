@@ -13,6 +13,7 @@ from cellfeed_server.dataset.columns import JoinedColumn
 from cellfeed_server.dataset.text import as_text
 from cellfeed_server.dataset.work import Work
 from cellfeed_server.plan.groups import Groups
+from cellfeed_server.query import splits
 from cellfeed_server.query.classes import number_classes, widened_digest
 from cellfeed_server.query.selection import Selection, Selector
 
@@ -58,8 +59,8 @@ def _candidates(selector: Selector, selected: pb.Selection, controls: pb.Order.C
     if not controls.cross_split:
         wanted.CopyFrom(selected)
     wanted.where = controls.where
-    if wanted.HasField("split") and wanted.split.HasField("by"):
-        wanted.where = f"(\n{controls.where}\n) and attr({wanted.split.by!r}) != None"
+    if (by := splits.columns_of(wanted.split)) and not wanted.split.HasField("missing"):
+        wanted.where = " and ".join([f"(\n{controls.where}\n)", *(f"attr({name!r}) != None" for name in by)])
     try:
         return selector.select(wanted)
     except Error as error:

@@ -20,6 +20,7 @@ from cellfeed_server.query.comparisons import Texts
 from cellfeed_server.query.filters import Filter
 
 _DIGEST_ROWS = 1 << 20  # Saved states hold hashes that are made of so many rows at a time.
+_SAMPLED = 1 << 16  # Cells whose groups a message draws on.
 _BYTES_A_CELL, _BYTES_A_LISTED_ROW = 6, 16  # At the peak of a build.
 
 
@@ -133,13 +134,17 @@ class Selector:
         def assigned_to(part: int) -> Array | None:
             return self._kept(rows, lambda cells: parts.of_cell[cells] == part)
 
-        if parts.by is not None and parts.of_cell.min() < 0:
+        if parts.by and parts.of_cell.min() < 0:
             # Some cell is in each part, so neither kind is ever every cell.
             if (lacking := assigned_to(splits.NO_VALUE)) is not None and len(lacking):
-                remedy = f'leave them out with where="attr({split.by!r}) != None"'
-                raise Error(f"{len(lacking):,} selected cells have no {split.by!r} to split by; {remedy}")
+                name = next(name for name, column in parts.by.items() if (column.values[lacking] < 0).any())
+                remedy = f'leave them out with where="attr({name!r}) != None", or give them a part with missing='
+                raise Error(f"{len(lacking):,} selected cells have no {name!r} to split by; {remedy}")
             if (unlisted := assigned_to(splits.UNLISTED)) is not None and len(unlisted):
-                labels = parts.by.decoded(unlisted).unique().to_pylist()
+                groups = zip(
+                    *(column.decoded(unlisted[:_SAMPLED]).to_pylist() for column in parts.by.values()), strict=True
+                )
+                labels = dict.fromkeys(group if len(group) > 1 else group[0] for group in groups)
                 raise Error(f"no part of the split lists {some(labels)}; list them, or make one part 'rest'")
         if (mine := assigned_to(splits.part_names(split).index(split.take))) is not None and not len(mine):
             raise Error(f"part {short(split.take)} of the split is empty among the selected cells; loosen the filter")
