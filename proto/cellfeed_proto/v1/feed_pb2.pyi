@@ -612,6 +612,8 @@ class FetchRequest(google.protobuf.message.Message):
         """Mean, variance and detected count of each gene over the selected cells."""
         PRESENCE: FetchRequest._Table.ValueType  # 3
         """Of a Census: `dataset_id`, and `measured`, a bit for each gene, most significant first."""
+        NAMED: FetchRequest._Table.ValueType  # 4
+        """`feed_index` and `feed_name` of the selected cells that have one of `names`."""
 
     class Table(_Table, metaclass=_TableEnumTypeWrapper): ...
     OBS: FetchRequest.Table.ValueType  # 0
@@ -622,20 +624,26 @@ class FetchRequest(google.protobuf.message.Message):
     """Mean, variance and detected count of each gene over the selected cells."""
     PRESENCE: FetchRequest.Table.ValueType  # 3
     """Of a Census: `dataset_id`, and `measured`, a bit for each gene, most significant first."""
+    NAMED: FetchRequest.Table.ValueType  # 4
+    """`feed_index` and `feed_name` of the selected cells that have one of `names`."""
 
     QUERY_FIELD_NUMBER: builtins.int
     TABLE_FIELD_NUMBER: builtins.int
+    NAMES_FIELD_NUMBER: builtins.int
     table: global___FetchRequest.Table.ValueType
     @property
     def query(self) -> global___Query: ...
+    @property
+    def names(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     def __init__(
         self,
         *,
         query: global___Query | None = ...,
         table: global___FetchRequest.Table.ValueType = ...,
+        names: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["query", b"query"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["query", b"query", "table", b"table"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["names", b"names", "query", b"query", "table", b"table"]) -> None: ...
 
 global___FetchRequest = FetchRequest
 
@@ -785,6 +793,7 @@ class Prepared(google.protobuf.message.Message):
     NEGATIVE_SOURCES_FIELD_NUMBER: builtins.int
     LOGGED_SOURCES_FIELD_NUMBER: builtins.int
     SHUFFLE_FIELD_NUMBER: builtins.int
+    ROW_ENTRIES_FIELD_NUMBER: builtins.int
     dataset: builtins.str
     dataset_cells: builtins.int
     selected_cells: builtins.int
@@ -794,6 +803,8 @@ class Prepared(google.protobuf.message.Message):
     """Equal on replicas that cut their pages alike."""
     read_factor: builtins.float
     """Predicted source bytes read in an epoch, over those of one plain pass."""
+    row_entries: builtins.float
+    """The non-zeros of a cell in `X`, estimated."""
     @property
     def genes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     @property
@@ -843,9 +854,10 @@ class Prepared(google.protobuf.message.Message):
         negative_sources: collections.abc.Iterable[builtins.str] | None = ...,
         logged_sources: collections.abc.Iterable[builtins.str] | None = ...,
         shuffle: global___Order.Shuffle | None = ...,
+        row_entries: builtins.float = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["shuffle", b"shuffle"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["dataset", b"dataset", "dataset_cells", b"dataset_cells", "digests", b"digests", "epoch_length", b"epoch_length", "fields", b"fields", "genes", b"genes", "logged_sources", b"logged_sources", "measured", b"measured", "negative_sources", b"negative_sources", "paging", b"paging", "read_factor", b"read_factor", "selected_cells", b"selected_cells", "shuffle", b"shuffle", "source_axis", b"source_axis", "sources", b"sources", "warnings", b"warnings"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["dataset", b"dataset", "dataset_cells", b"dataset_cells", "digests", b"digests", "epoch_length", b"epoch_length", "fields", b"fields", "genes", b"genes", "logged_sources", b"logged_sources", "measured", b"measured", "negative_sources", b"negative_sources", "paging", b"paging", "read_factor", b"read_factor", "row_entries", b"row_entries", "selected_cells", b"selected_cells", "shuffle", b"shuffle", "source_axis", b"source_axis", "sources", b"sources", "warnings", b"warnings"]) -> None: ...
 
 global___Prepared = Prepared
 
@@ -910,6 +922,8 @@ class StreamRequest(google.protobuf.message.Message):
         WORLD_SIZE_FIELD_NUMBER: builtins.int
         INSTANCE_FIELD_NUMBER: builtins.int
         PEEKED_FIELD_NUMBER: builtins.int
+        NAME_FIELD_NUMBER: builtins.int
+        USER_FIELD_NUMBER: builtins.int
         job: builtins.str
         rank: builtins.int
         world_size: builtins.int
@@ -917,6 +931,10 @@ class StreamRequest(google.protobuf.message.Message):
         """Random, and new when the rank's program starts."""
         peeked: builtins.bool
         """Its last pass was left after one batch."""
+        name: builtins.str
+        """The user's own name for the job."""
+        user: builtins.str
+        """The login that the client gives, which nothing checks. Set if it reports `reached`."""
         def __init__(
             self,
             *,
@@ -925,8 +943,10 @@ class StreamRequest(google.protobuf.message.Message):
             world_size: builtins.int = ...,
             instance: builtins.int = ...,
             peeked: builtins.bool = ...,
+            name: builtins.str = ...,
+            user: builtins.str = ...,
         ) -> None: ...
-        def ClearField(self, field_name: typing.Literal["instance", b"instance", "job", b"job", "peeked", b"peeked", "rank", b"rank", "world_size", b"world_size"]) -> None: ...
+        def ClearField(self, field_name: typing.Literal["instance", b"instance", "job", b"job", "name", b"name", "peeked", b"peeked", "rank", b"rank", "user", b"user", "world_size", b"world_size"]) -> None: ...
 
     @typing.final
     class Neighbour(google.protobuf.message.Message):
@@ -1198,18 +1218,26 @@ class StatusResponse(google.protobuf.message.Message):
         CELLS_PER_SECOND_FIELD_NUMBER: builtins.int
         HIT_RATE_FIELD_NUMBER: builtins.int
         LIMIT_FIELD_NUMBER: builtins.int
+        USER_FIELD_NUMBER: builtins.int
+        CLIENT_FIELD_NUMBER: builtins.int
+        STATE_FIELD_NUMBER: builtins.int
         name: builtins.str
         dataset: builtins.str
         streams: builtins.int
         world_size: builtins.int
         epoch: builtins.int
         position: builtins.int
-        """Sent, not yet trained on."""
+        """That the trainer has reached or, if it does not say, that has been sent."""
         epoch_length: builtins.int
         cells_per_second: builtins.float
         hit_rate: builtins.float
         limit: builtins.str
         """"storage", "server CPU", "network" or "trainer"."""
+        user: builtins.str
+        client: builtins.str
+        """The hosts that its streams come from."""
+        state: builtins.str
+        """"running", "idle" or "finished"."""
         def __init__(
             self,
             *,
@@ -1223,8 +1251,11 @@ class StatusResponse(google.protobuf.message.Message):
             cells_per_second: builtins.float = ...,
             hit_rate: builtins.float = ...,
             limit: builtins.str = ...,
+            user: builtins.str = ...,
+            client: builtins.str = ...,
+            state: builtins.str = ...,
         ) -> None: ...
-        def ClearField(self, field_name: typing.Literal["cells_per_second", b"cells_per_second", "dataset", b"dataset", "epoch", b"epoch", "epoch_length", b"epoch_length", "hit_rate", b"hit_rate", "limit", b"limit", "name", b"name", "position", b"position", "streams", b"streams", "world_size", b"world_size"]) -> None: ...
+        def ClearField(self, field_name: typing.Literal["cells_per_second", b"cells_per_second", "client", b"client", "dataset", b"dataset", "epoch", b"epoch", "epoch_length", b"epoch_length", "hit_rate", b"hit_rate", "limit", b"limit", "name", b"name", "position", b"position", "state", b"state", "streams", b"streams", "user", b"user", "world_size", b"world_size"]) -> None: ...
 
     @typing.final
     class CountersEntry(google.protobuf.message.Message):
@@ -1244,19 +1275,25 @@ class StatusResponse(google.protobuf.message.Message):
 
     JOBS_FIELD_NUMBER: builtins.int
     COUNTERS_FIELD_NUMBER: builtins.int
+    EARLIER_JOBS_FIELD_NUMBER: builtins.int
     @property
     def jobs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___StatusResponse.Job]: ...
     @property
     def counters(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.float]:
         """The Prometheus metrics, summed over the caller's datasets."""
 
+    @property
+    def earlier_jobs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___StatusResponse.Job]:
+        """Those that left in the last ten minutes."""
+
     def __init__(
         self,
         *,
         jobs: collections.abc.Iterable[global___StatusResponse.Job] | None = ...,
         counters: collections.abc.Mapping[builtins.str, builtins.float] | None = ...,
+        earlier_jobs: collections.abc.Iterable[global___StatusResponse.Job] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["counters", b"counters", "jobs", b"jobs"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["counters", b"counters", "earlier_jobs", b"earlier_jobs", "jobs", b"jobs"]) -> None: ...
 
 global___StatusResponse = StatusResponse
 
@@ -1267,19 +1304,32 @@ class ReportRequest(google.protobuf.message.Message):
     DATASET_FIELD_NUMBER: builtins.int
     INSTANCE_FIELD_NUMBER: builtins.int
     LIMIT_FIELD_NUMBER: builtins.int
+    REACHED_FIELD_NUMBER: builtins.int
+    EPOCH_FIELD_NUMBER: builtins.int
+    LEFT_FIELD_NUMBER: builtins.int
     dataset: builtins.str
     instance: builtins.int
     """As in StreamRequest.Trainer."""
     limit: builtins.str
     """As in StatusResponse.Job."""
+    reached: builtins.int
+    """After the batch that the trainer took last, counted from the start of `epoch`."""
+    epoch: builtins.int
+    left: builtins.bool
+    """The pass is over, at its end or not."""
     def __init__(
         self,
         *,
         dataset: builtins.str = ...,
         instance: builtins.int = ...,
         limit: builtins.str = ...,
+        reached: builtins.int | None = ...,
+        epoch: builtins.int = ...,
+        left: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["dataset", b"dataset", "instance", b"instance", "limit", b"limit"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_reached", b"_reached", "reached", b"reached"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_reached", b"_reached", "dataset", b"dataset", "epoch", b"epoch", "instance", b"instance", "left", b"left", "limit", b"limit", "reached", b"reached"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_reached", b"_reached"]) -> typing.Literal["reached"] | None: ...
 
 global___ReportRequest = ReportRequest
 
