@@ -42,12 +42,16 @@ class Query(google.protobuf.message.Message):
     ORDER_FIELD_NUMBER: builtins.int
     SEED_FIELD_NUMBER: builtins.int
     LABELS_FIELD_NUMBER: builtins.int
+    SOURCES_FIELD_NUMBER: builtins.int
+    SOURCE_MARKS_FIELD_NUMBER: builtins.int
     dataset: builtins.str
     """May be empty when the server has one."""
     layer: builtins.str
     """Unset: no matrix."""
     zero_unknown_genes: builtins.bool
     seed: builtins.int
+    source_marks: builtins.bytes
+    """Optional, from Prepared. They find each of `sources` even after its id has grown."""
     @property
     def layers(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     @property
@@ -72,6 +76,10 @@ class Query(google.protobuf.message.Message):
     def labels(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Sent as label codes, even if they are numbers."""
 
+    @property
+    def sources(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Ids. The dataset is then as if only these were served."""
+
     def __init__(
         self,
         *,
@@ -87,9 +95,11 @@ class Query(google.protobuf.message.Message):
         order: global___Order | None = ...,
         seed: builtins.int = ...,
         labels: collections.abc.Iterable[builtins.str] | None = ...,
+        sources: collections.abc.Iterable[builtins.str] | None = ...,
+        source_marks: builtins.bytes = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_layer", b"_layer", "layer", b"layer", "order", b"order", "selection", b"selection"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_layer", b"_layer", "dataset", b"dataset", "genes", b"genes", "labels", b"labels", "layer", b"layer", "layers", b"layers", "obs", b"obs", "obsm", b"obsm", "order", b"order", "seed", b"seed", "selection", b"selection", "text", b"text", "zero_unknown_genes", b"zero_unknown_genes"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_layer", b"_layer", "dataset", b"dataset", "genes", b"genes", "labels", b"labels", "layer", b"layer", "layers", b"layers", "obs", b"obs", "obsm", b"obsm", "order", b"order", "seed", b"seed", "selection", b"selection", "source_marks", b"source_marks", "sources", b"sources", "text", b"text", "zero_unknown_genes", b"zero_unknown_genes"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_layer", b"_layer"]) -> typing.Literal["layer"] | None: ...
 
 global___Query = Query
@@ -793,6 +803,8 @@ class Prepared(google.protobuf.message.Message):
     NEGATIVE_SOURCES_FIELD_NUMBER: builtins.int
     LOGGED_SOURCES_FIELD_NUMBER: builtins.int
     SHUFFLE_FIELD_NUMBER: builtins.int
+    SERVED_IDS_FIELD_NUMBER: builtins.int
+    SOURCE_MARKS_FIELD_NUMBER: builtins.int
     ROW_ENTRIES_FIELD_NUMBER: builtins.int
     dataset: builtins.str
     dataset_cells: builtins.int
@@ -803,6 +815,8 @@ class Prepared(google.protobuf.message.Message):
     """Equal on replicas that cut their pages alike."""
     read_factor: builtins.float
     """Predicted source bytes read in an epoch, over those of one plain pass."""
+    source_marks: builtins.bytes
+    """Opaque, and equally long for each source."""
     row_entries: builtins.float
     """The non-zeros of a cell in `X`, estimated."""
     @property
@@ -835,6 +849,12 @@ class Prepared(google.protobuf.message.Message):
     def shuffle(self) -> global___Order.Shuffle:
         """What was chosen for an AutoShuffle."""
 
+    @property
+    def served_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """What a later Query gives as `sources` and `source_marks` to get this data again, however the dataset has grown.
+        Empty if they are `sources`.
+        """
+
     def __init__(
         self,
         *,
@@ -854,10 +874,12 @@ class Prepared(google.protobuf.message.Message):
         negative_sources: collections.abc.Iterable[builtins.str] | None = ...,
         logged_sources: collections.abc.Iterable[builtins.str] | None = ...,
         shuffle: global___Order.Shuffle | None = ...,
+        served_ids: collections.abc.Iterable[builtins.str] | None = ...,
+        source_marks: builtins.bytes = ...,
         row_entries: builtins.float = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["shuffle", b"shuffle"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["dataset", b"dataset", "dataset_cells", b"dataset_cells", "digests", b"digests", "epoch_length", b"epoch_length", "fields", b"fields", "genes", b"genes", "logged_sources", b"logged_sources", "measured", b"measured", "negative_sources", b"negative_sources", "paging", b"paging", "read_factor", b"read_factor", "row_entries", b"row_entries", "selected_cells", b"selected_cells", "shuffle", b"shuffle", "source_axis", b"source_axis", "sources", b"sources", "warnings", b"warnings"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["dataset", b"dataset", "dataset_cells", b"dataset_cells", "digests", b"digests", "epoch_length", b"epoch_length", "fields", b"fields", "genes", b"genes", "logged_sources", b"logged_sources", "measured", b"measured", "negative_sources", b"negative_sources", "paging", b"paging", "read_factor", b"read_factor", "row_entries", b"row_entries", "selected_cells", b"selected_cells", "served_ids", b"served_ids", "shuffle", b"shuffle", "source_axis", b"source_axis", "source_marks", b"source_marks", "sources", b"sources", "warnings", b"warnings"]) -> None: ...
 
 global___Prepared = Prepared
 
@@ -993,10 +1015,13 @@ class StreamRequest(google.protobuf.message.Message):
     TRAINER_FIELD_NUMBER: builtins.int
     ZSTD_FIELD_NUMBER: builtins.int
     NEIGHBOUR_FIELD_NUMBER: builtins.int
+    CAN_LIST_SOURCES_FIELD_NUMBER: builtins.int
     epoch: builtins.int
     skip_before: builtins.int
     """Positions below this are left out: the last `through` seen, on a retry."""
     zstd: builtins.bool
+    can_list_sources: builtins.bool
+    """Asks for `wants_sources`, not an error, if the dataset has another fingerprint."""
     @property
     def query(self) -> global___Query: ...
     @property
@@ -1027,9 +1052,10 @@ class StreamRequest(google.protobuf.message.Message):
         trainer: global___StreamRequest.Trainer | None = ...,
         zstd: builtins.bool = ...,
         neighbour: global___StreamRequest.Neighbour | None = ...,
+        can_list_sources: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["neighbour", b"neighbour", "part", b"part", "query", b"query", "trainer", b"trainer"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["digests", b"digests", "epoch", b"epoch", "neighbour", b"neighbour", "part", b"part", "query", b"query", "runs", b"runs", "skip_before", b"skip_before", "trainer", b"trainer", "zstd", b"zstd"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["can_list_sources", b"can_list_sources", "digests", b"digests", "epoch", b"epoch", "neighbour", b"neighbour", "part", b"part", "query", b"query", "runs", b"runs", "skip_before", b"skip_before", "trainer", b"trainer", "zstd", b"zstd"]) -> None: ...
 
 global___StreamRequest = StreamRequest
 
@@ -1090,12 +1116,15 @@ class StreamResponse(google.protobuf.message.Message):
     TIMES_FIELD_NUMBER: builtins.int
     RING_FIELD_NUMBER: builtins.int
     SLOT_FIELD_NUMBER: builtins.int
+    WANTS_SOURCES_FIELD_NUMBER: builtins.int
     frame: builtins.bytes
     """An Arrow IPC stream with one record batch."""
     through: builtins.int
     """Every row due at a lower position has now been sent."""
     warning: builtins.str
     """It may repeat one that was given before."""
+    wants_sources: builtins.bool
+    """The only message: ask again, with `sources` and `source_marks` in the query."""
     @property
     def times(self) -> global___Times: ...
     @property
@@ -1115,9 +1144,10 @@ class StreamResponse(google.protobuf.message.Message):
         times: global___Times | None = ...,
         ring: global___StreamResponse.Ring | None = ...,
         slot: global___StreamResponse.Slot | None = ...,
+        wants_sources: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["ring", b"ring", "slot", b"slot", "times", b"times"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["frame", b"frame", "ring", b"ring", "slot", b"slot", "through", b"through", "times", b"times", "warning", b"warning"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["frame", b"frame", "ring", b"ring", "slot", b"slot", "through", b"through", "times", b"times", "wants_sources", b"wants_sources", "warning", b"warning"]) -> None: ...
 
 global___StreamResponse = StreamResponse
 
