@@ -67,6 +67,10 @@ def show_description(data: dict[str, Any]) -> None:
             )
             for x in data["sources"]
         ],
+        ("option", "matched", "not matched, such as"): [
+            (x["option"], f"{x['matched']:,} of {x['total']:,} {x['of']}", some(x["unmatched"][:5]))
+            for x in data["matches"]
+        ],
     }
     for headings, rows in sections.items():
         if rows:

@@ -564,6 +564,38 @@ class DescribeResponse(google.protobuf.message.Message):
         ) -> None: ...
         def ClearField(self, field_name: typing.Literal["fast_path", b"fast_path", "format", b"format", "gene_overlap", b"gene_overlap", "id", b"id", "n_cells", b"n_cells", "n_genes", b"n_genes", "storage", b"storage"]) -> None: ...
 
+    @typing.final
+    class Match(google.protobuf.message.Message):
+        """How much of something a harmonising option found."""
+
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        OPTION_FIELD_NUMBER: builtins.int
+        OF_FIELD_NUMBER: builtins.int
+        MATCHED_FIELD_NUMBER: builtins.int
+        TOTAL_FIELD_NUMBER: builtins.int
+        UNMATCHED_FIELD_NUMBER: builtins.int
+        option: builtins.str
+        """With its table or column, such as "gene_map orthologs.csv"."""
+        of: builtins.str
+        """"genes", "labels", "cells", "sources", or the table's "rows"."""
+        matched: builtins.int
+        total: builtins.int
+        @property
+        def unmatched(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+            """The first few."""
+
+        def __init__(
+            self,
+            *,
+            option: builtins.str = ...,
+            of: builtins.str = ...,
+            matched: builtins.int = ...,
+            total: builtins.int = ...,
+            unmatched: collections.abc.Iterable[builtins.str] | None = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["matched", b"matched", "of", b"of", "option", b"option", "total", b"total", "unmatched", b"unmatched"]) -> None: ...
+
     NAME_FIELD_NUMBER: builtins.int
     N_CELLS_FIELD_NUMBER: builtins.int
     N_GENES_FIELD_NUMBER: builtins.int
@@ -573,6 +605,7 @@ class DescribeResponse(google.protobuf.message.Message):
     OBSM_FIELD_NUMBER: builtins.int
     SOURCES_FIELD_NUMBER: builtins.int
     WARNINGS_FIELD_NUMBER: builtins.int
+    MATCHES_FIELD_NUMBER: builtins.int
     name: builtins.str
     n_cells: builtins.int
     n_genes: builtins.int
@@ -587,6 +620,8 @@ class DescribeResponse(google.protobuf.message.Message):
     def sources(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___DescribeResponse.Source]: ...
     @property
     def warnings(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    @property
+    def matches(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___DescribeResponse.Match]: ...
     def __init__(
         self,
         *,
@@ -599,8 +634,9 @@ class DescribeResponse(google.protobuf.message.Message):
         obsm: collections.abc.Iterable[global___DescribeResponse.Array] | None = ...,
         sources: collections.abc.Iterable[global___DescribeResponse.Source] | None = ...,
         warnings: collections.abc.Iterable[builtins.str] | None = ...,
+        matches: collections.abc.Iterable[global___DescribeResponse.Match] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["columns", b"columns", "fingerprint", b"fingerprint", "layers", b"layers", "n_cells", b"n_cells", "n_genes", b"n_genes", "name", b"name", "obsm", b"obsm", "sources", b"sources", "warnings", b"warnings"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["columns", b"columns", "fingerprint", b"fingerprint", "layers", b"layers", "matches", b"matches", "n_cells", b"n_cells", "n_genes", b"n_genes", "name", b"name", "obsm", b"obsm", "sources", b"sources", "warnings", b"warnings"]) -> None: ...
 
 global___DescribeResponse = DescribeResponse
 
