@@ -61,7 +61,10 @@ class Client:
         answers = calls.ask_each(self.connection, lambda endpoint, _: ask(endpoint))
         names = next(iter(answers.values()))["counters"]
         return {
-            "jobs": [{"server": server, **job} for server, answer in answers.items() for job in answer["jobs"]],
+            **{
+                kind: [{"server": server, **job} for server, answer in answers.items() for job in answer[kind]]
+                for kind in ("jobs", "earlier_jobs")
+            },
             "counters": {name: sum(answer["counters"].get(name, 0) for answer in answers.values()) for name in names},
         }
 

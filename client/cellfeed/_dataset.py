@@ -77,6 +77,7 @@ class RemoteDataset(IterableDataset[Any]):
         dtype: Any = "float32",
         device: Any = None,
         transform: Callable[[Batch], Any] | None = None,
+        job: str | None = None,
     ) -> None:
         connection, form = connection_of(address), Layout(layout, dtype, device)
         batch_size, seed = (
@@ -90,6 +91,8 @@ class RemoteDataset(IterableDataset[Any]):
             raise Error(f"transform={short(transform)} cannot be called; give a function of the batch")
         allow_empty, self._repeat = check.flag("allow_empty", allow_empty), check.flag("repeat", repeat)
         drop_last, fixed_rank = check.flag("drop_last", drop_last), given_rank(rank, world_size)
+        job = "" if job is None else check.text("job", job)
+        limits.within("the length of job", len(job), limits.NAME_CHARS, "give a shorter name")
         wanted, pipeline = wanted_columns(obs), Pipeline(preprocess, layer is not None)
 
         query = _query.query(dataset, layer, where, rows, split, genes)
@@ -129,7 +132,7 @@ class RemoteDataset(IterableDataset[Any]):
             self._name, connection, request.SerializeToString(), reader, by_row, assembler, form, transform
         )
         self._dealer = Dealer(self._name, prepared.epoch_length, batch_size, unit, drop_last, self._repeat, allow_empty)
-        self._position, self._stats = EpochPosition(self._dealer, fixed_rank), Stats()
+        self._position, self._stats = EpochPosition(self._dealer, fixed_rank, job), Stats()
         self._made_in_worker = worker_info() is not None
         self._identity = saved.identity(prepared, order, seed)
         self._label_marks = saved.label_marks(self._columns)

@@ -62,4 +62,4 @@ def test_a_dead_grpc_thread_is_an_error_and_the_process_still_exits(atlas):
 def test_a_prefetch_thread_that_dies_without_a_word_is_an_error(monkeypatch):
     monkeypatch.setattr(Prefetch, "_run", lambda self: None)
     with pytest.raises(MemoryError, match="prefetch thread"):
-        next(Prefetch(iter(()), (), RunAhead(2), threading.Event().set))
+        next(Prefetch(iter(()), (), RunAhead(1, 2), threading.Event().set))

@@ -74,7 +74,8 @@ class BatchProducer:
         pool, copies = self.layout.begin(worker_info() is not None), PendingCopies()
         receiver = Receiver(self.connection, request, self.reader, self.by_row, stats)
         rows = _receive_all(receiver, (deal.bounds(step, rank) for step in steps))
-        stages, ahead = (partial(self._unpack, pool), partial(self._finish, epoch)), self._run_ahead(deal.batch)
+        stages = partial(self._unpack, pool), partial(self._finish, epoch)
+        ahead = self._run_ahead(len(steps), deal.batch)
         with ExitStack() as stack:
             stack.callback(pool.trim)
             stack.callback(copies.finish)
@@ -86,12 +87,12 @@ class BatchProducer:
             for _ in steps:
                 yield self._hand_over(self._wait(take, len(threads) or 1, stats), receiver, copies)
 
-    def _run_ahead(self, batch_size: int) -> RunAhead:
+    def _run_ahead(self, count: int, batch_size: int) -> RunAhead:
         depth, chosen = self.connection.prefetch, self.connection.threads
         threads = chosen or min(own_cores(), _MOST_THREADS)
         if depth is None:
             depth = max(min(_PREFETCH_CELLS // batch_size, _MOST_PREFETCH), threads + 1)
-        return RunAhead(depth, threads, 0 if chosen else _THREADED_BYTES)
+        return RunAhead(count, depth, threads, 0 if chosen else _THREADED_BYTES)
 
     def _unpack(self, pool: BufferPool, rows: Rows) -> _Begun:
         buffers, started = Buffers(pool), time.monotonic()

@@ -39,7 +39,7 @@ def describe(connection: Connection, dataset: str | None, as_json: bool) -> None
 @remote
 @click.option("--watch", is_flag=True, help="Refresh every second; with --json, one object a line.")
 def status(connection: Connection, watch: bool, as_json: bool) -> None:
-    """Show each job's position, rate, cache hits and limit."""
+    """Show who runs each job, and its state, position, rate, cache hits and limit."""
     client = Client(connection)
     while True:
         found = client.status()
@@ -56,17 +56,21 @@ def status(connection: Connection, watch: bool, as_json: bool) -> None:
 
 def _show_status(found: dict[str, Any]) -> None:
     size = {name: size_text(value) for name, value in found["counters"].items()}
+    jobs = [*found["jobs"], *found["earlier_jobs"]]
+    servers = ["server"] * (len({job["server"] for job in jobs}) > 1)
     rows = [
         (
-            *(job[key] for key in ("name", "server", "dataset", "streams", "epoch")),
+            job["name"],
+            "@".join(filter(None, (job["user"], job["client"]))),
+            *(job[key] for key in ("state", *servers, "dataset", "streams", "epoch")),
             f"{job['position']:,} of {job['epoch_length']:,}",
             round(job["cells_per_second"]),
             f"{job['hit_rate']:.0%}",
             job["limit"],
         )
-        for job in found["jobs"]
+        for job in jobs
     ]
-    headings = ("job", "server", "dataset", "streams", "epoch", "position", "cells/s", "hits", "limit")
+    headings = ("job", "user", "state", *servers, "dataset", "streams", "epoch", "position", "cells/s", "hits", "limit")
     report.show(
         f"memory: {size['ram_cache_bytes']} cached, {size['reserved_bytes']} in use, of {size['memory_limit_bytes']}",
         f"disk cache: {size['disk_cache_bytes']} of {size['disk_cache_limit_bytes']}",

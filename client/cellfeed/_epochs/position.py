@@ -8,6 +8,7 @@ their parent, so the first of them to begin records the pass in the shared state
 from typing import Any, NamedTuple
 
 from cellfeed._epochs.dealer import Dealer
+from cellfeed._epochs.ranks import user_name
 from cellfeed._epochs.shared import SharedState
 from cellfeed._torch import worker_info
 from cellfeed_proto.deal import Deal
@@ -27,7 +28,8 @@ class Pass(NamedTuple):
 class EpochPosition:
     """Part of it is this process's own, and part is shared with the dataset's DataLoader workers."""
 
-    def __init__(self, dealer: Dealer, rank: tuple[int, int] | None) -> None:
+    def __init__(self, dealer: Dealer, rank: tuple[int, int] | None, name: str) -> None:
+        self._name, self._user = name, user_name()
         self._dealer, self._length, self._repeat = dealer, dealer.length, dealer.repeat
         # "next" at the end of an epoch means the epoch after, unless "finish" asks for the empty rest of this one.
         self._shared = SharedState({"next": [0, 0], "finish": False, "loaded": None, "last": None, "passes": []}, rank)
@@ -123,7 +125,13 @@ class EpochPosition:
                 state["last"] = {"start": [epoch, position], "world": world, "workers": info is not None}
             peeked = info is None and self._batches == 1 and deal.steps > 1
             trainer = pb.StreamRequest.Trainer(
-                job=job, rank=rank, world_size=world, instance=state["instance"], peeked=peeked
+                job=job,
+                rank=rank,
+                world_size=world,
+                instance=state["instance"],
+                peeked=peeked,
+                name=self._name,
+                user=self._user,
             )
         first, stride = (0, 1) if info is None else ((info.id - record["first"]) % info.num_workers, info.num_workers)
         self._yielded, self._left, self._batches = self._place(epoch, deal, 0), deal.steps, 0

@@ -1,5 +1,6 @@
 """Which rank this process is, and of which job."""
 
+import getpass
 import os
 import socket
 import sys
@@ -71,6 +72,13 @@ def job_name(rank: int, world_size: int) -> str:
         if processes > world_size:
             return f"{name[:180]} shard {(process - rank * (processes // world_size)) % processes}".lstrip()
     return name[:200]
+
+
+def user_name() -> str:
+    """A container's user may have only a number."""
+    with suppress(OSError, KeyError):
+        return getpass.getuser().encode(errors="replace").decode()[:200]
+    return str(os.getuid())
 
 
 def given_rank(rank: int | None, world_size: int | None) -> tuple[int, int] | None:

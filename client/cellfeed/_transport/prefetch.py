@@ -17,6 +17,7 @@ Stages = Sequence[Callable[[Any], Any]]
 
 
 class RunAhead(NamedTuple):
+    count: int  # Of the items. They stay open after the last, until the results have been taken.
     depth: int  # Results that are ready or being made.
     threads: int = 1
     least_bytes: int = 0  # Results smaller than this are left to one thread.
@@ -63,15 +64,16 @@ class Prefetch:
             pass
         if self._closed:
             self._cancel()
-        with self._turn:
-            self._items.close()
+            with self._turn:
+                self._items.close()
 
     def _make_one(self) -> bool:
         """False once there is no more to do."""
         try:
             with self._turn:
                 number, self._begun = self._begun, self._begun + 1
-                if not self._wait_for_room():
+                self._ended |= number >= self._ahead.count
+                if number >= self._ahead.count or not self._wait_for_room():
                     return False
                 item = next(self._items)
                 if self._needs_a_thread():
@@ -143,6 +145,7 @@ class Prefetch:
             return  # A prefetch thread may be waiting for this one.
         for thread in self.threads:
             thread.join()
+        self._items.close()
         self._early.clear()
         with suppress(Empty):
             while True:

@@ -3,6 +3,7 @@
 import threading
 import time
 from collections import deque
+from collections.abc import Callable
 from functools import cache
 
 import numpy as np
@@ -101,8 +102,13 @@ class Receiver:
             request.neighbour.CopyFrom(introduction(endpoint))
         part.rpc, part.times = Rpc(self._connection, endpoint, "Stream", request), (0.0, 0.0)
         if request.trainer.world_size:
-            stats, about = self._stats, {"dataset": request.query.dataset, "instance": request.trainer.instance}
-            part.rpc.report = lambda: pb.ReportRequest(limit=stats.recent_limit(), **about)  # type: ignore[arg-type]
+            part.rpc.report = self._reporter(left=False)
+
+    def _reporter(self, left: bool) -> Callable[[], pb.ReportRequest]:
+        """It does not refer to this receiver, so a call's threads keep nothing of it alive."""
+        stats, request = self._stats, self._request
+        about = {"dataset": request.query.dataset, "instance": request.trainer.instance, "epoch": request.epoch}
+        return lambda: pb.ReportRequest(limit=stats.recent_limit(), reached=stats.reached, left=left, **about)  # type: ignore[arg-type]
 
     def _receive(self, part: _Part) -> None:
         if part.failovers and not part.retries.failures and time.monotonic() > part.fail_back_at:
@@ -183,5 +189,7 @@ class Receiver:
 
     def close(self) -> None:
         for part in self._parts:
+            if part.rpc is not None and self._request.trainer.world_size:
+                part.rpc.last_report = self._reporter(left=True)()
             self._close_rpc(part)
             part.pieces.clear()

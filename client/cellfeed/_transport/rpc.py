@@ -48,6 +48,7 @@ class Rpc:
         self._silence_limit = _silence_limit(connection.retry_for, streaming)
         self._closed = threading.Event()
         self.report: Callable[[], Message | None] = lambda: None
+        self.last_report: Message | None = None  # Sent as the call closes.
         self._read: SimpleQueue[bytes | tuple[str, str] | None] = SimpleQueue()
         self._wanted: SimpleQueue[bool] = SimpleQueue()
         self._channel: Any = None
@@ -88,10 +89,8 @@ class Rpc:
         """Sends reports while the call is open, and then closes the channel."""
         try:
             while not self._closed.wait(HEARTBEAT_SECONDS):
-                with suppress(grpc.RpcError, ValueError, MemoryError):
-                    if (report := self.report()) is not None:
-                        send = self._channel.unary_unary(f"/{SERVICE}/Report")
-                        send(report.SerializeToString(), metadata=self._metadata, timeout=HEARTBEAT_SECONDS / 4)
+                self._send(self.report)
+            self._send(lambda: self.last_report)
         finally:
             if self._reader.is_alive():
                 self._reader.join()
@@ -100,6 +99,12 @@ class Rpc:
             self._channel = self._replies = None
             forks.last_rpc_closed = time.monotonic()
             forks.OPEN_RPCS.discard(self)
+
+    def _send(self, make_report: Callable[[], Message | None]) -> None:
+        with suppress(grpc.RpcError, ValueError, MemoryError):
+            if (report := make_report()) is not None:
+                send = self._channel.unary_unary(f"/{SERVICE}/Report")
+                send(report.SerializeToString(), metadata=self._metadata, timeout=HEARTBEAT_SECONDS / 4)
 
     def receive(self) -> bytes | None:
         """The next reply, or None after the last."""

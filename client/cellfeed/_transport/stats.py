@@ -13,6 +13,7 @@ class Stats:
         self.started = self.last = time.monotonic()
         self.batches = self.cells = self.bytes = self.reconnects = 0
         self.shared_bytes = 0  # Those of `bytes` that came through shared memory.
+        self.reached = 0  # The position after the batch that the trainer took last.
         self.waiting = 0.0  # The trainer, for a batch.
         self.waiting_since: float | None = None
         self.receiving = self.unpacking = 0.0  # The prefetch thread.

@@ -9,15 +9,18 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import NamedTuple
 
+from cachetools import TTLCache
+
 from cellfeed_proto.v1 import feed_pb2 as pb
 from cellfeed_server.dataset.dataset import Dataset
 from cellfeed_server.query.resolved import Resolved
+from cellfeed_server.service.progress import Progress
 from cellfeed_server.service.windows import SharedWindows, WindowIterator
 from cellfeed_server.store.budget import Budget
 
 _KEEP_JOB_SECONDS = 10
 _STALLED_SECONDS = 3
-_REPORT_SECONDS = 5
+_EARLIER_JOBS, _EARLIER_SECONDS, _SHOWN_HOSTS = 200, 600, 4
 _HISTORY_TICKS = 6
 
 
@@ -83,7 +86,10 @@ class JobRecord:
     position: int = 0  # Of the last of those.
     idle_since: float = field(default_factory=time.monotonic)
     history: deque[tuple[float, Traffic]] = field(default_factory=lambda: deque(maxlen=_HISTORY_TICKS))
-    reported: tuple[str, float] = ("", -float("inf"))  # A trainer's own word on what limits it, and when it came.
+    hosts: set[str] = field(default_factory=set)
+
+    def __post_init__(self) -> None:
+        self.progress = Progress(self.query.plan.length)
 
     def traffic(self) -> Traffic:
         return self.ended.plus(*(stream.traffic() for stream in self.streams))
@@ -96,10 +102,13 @@ class JobRecord:
             "server CPU": traffic.cpu - before.cpu,
         }
         furthest = max((stream.windows.position for stream in self.streams), default=self.position)
-        epoch, position = divmod(furthest, self.query.plan.length)
+        epoch, position = self.progress.place(furthest)
         asked = tally.ram + tally.disk + tally.source
         return pb.StatusResponse.Job(
-            name=self.trainer.job or self.query.identity[:8],
+            name=self.trainer.name or self.trainer.job or self.query.identity[:8],
+            user=self.trainer.user,
+            client=", ".join(sorted(self.hosts)[:_SHOWN_HOSTS]) + ", ..." * (len(self.hosts) > _SHOWN_HOSTS),
+            state=self.progress.state(bool(self.streams), furthest),
             dataset=self.query.dataset.name,
             streams=len(self.streams),
             world_size=max(self.trainer.world_size, 1),
@@ -108,7 +117,7 @@ class JobRecord:
             epoch_length=self.query.plan.length,
             cells_per_second=(traffic.cells - before.cells) / max(now - then, 1e-3),
             hit_rate=1 - tally.source / asked if asked else 0.0,
-            limit=self.reported[0] if now - self.reported[1] < _REPORT_SECONDS else max(waits, key=waits.__getitem__),
+            limit=self.progress.limit or max(waits, key=waits.__getitem__),
         )
 
 
@@ -119,6 +128,7 @@ class Activity:
         self._budget, self._lock = budget, threading.Lock()
         self._jobs: dict[Hashable, JobRecord] = {}
         self._ended: dict[str, Traffic] = defaultdict(Traffic)  # For each dataset.
+        self._earlier = TTLCache[Hashable, pb.StatusResponse.Job](_EARLIER_JOBS, _EARLIER_SECONDS)
 
     @contextmanager
     def streaming(
@@ -128,6 +138,7 @@ class Activity:
         own_key = object() if key is None else key
         with self._lock:
             if own_key not in self._jobs:
+                self._earlier.pop(own_key, None)
                 self._jobs[own_key] = new_job()
                 self._jobs[own_key].history.append((time.monotonic(), Traffic()))
             job = self._jobs[own_key]
@@ -161,11 +172,15 @@ class Activity:
         with self._lock:
             return [job.status() for job in self._jobs.values()]
 
-    def report(self, dataset: str, instance: int, limit: str) -> None:
+    def earlier_statuses(self) -> list[pb.StatusResponse.Job]:
+        with self._lock:
+            return list(self._earlier.values())
+
+    def report(self, dataset: str, report: pb.ReportRequest) -> None:
         with self._lock:
             for job in self._jobs.values():
-                if instance in job.instances and job.query.dataset.name == dataset:
-                    job.reported = limit, time.monotonic()
+                if report.instance in job.instances and job.query.dataset.name == dataset:
+                    job.progress.take(report)
 
     def by_dataset(self) -> tuple[dict[str, Traffic], Counter[str]]:
         """All traffic so far, and the number of open streams."""
@@ -190,4 +205,5 @@ class Activity:
                     job.windows.stop_waiting()
                 if not job.streams and (short or now - job.idle_since > _KEEP_JOB_SECONDS):
                     job.windows.stop_waiting()
-                    del self._jobs[key]
+                    if not job.progress.in_a_pass:
+                        self._earlier[key] = self._jobs.pop(key).status()

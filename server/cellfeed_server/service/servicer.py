@@ -2,22 +2,20 @@
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
 import grpc
 from google.protobuf.message import DecodeError
 
-from cellfeed_proto import frames
+from cellfeed_proto import frames, limits
 from cellfeed_proto.channel import SERVICE
 from cellfeed_proto.errors import DataError, Denied, Error, Exhausted, NotFound, Unavailable, nearest, short, some
 from cellfeed_proto.features import FEATURES
 from cellfeed_proto.v1 import feed_pb2 as pb
 from cellfeed_server.dataset.dataset import Dataset
-from cellfeed_server.dataset.work import Work
 from cellfeed_server.query import tables
 from cellfeed_server.query.describe import describe
 from cellfeed_server.query.presence import presence
@@ -25,14 +23,13 @@ from cellfeed_server.query.resolved import about, resolve
 from cellfeed_server.service import stream
 from cellfeed_server.service.access import Tokens, bearer
 from cellfeed_server.service.activity import Activity
+from cellfeed_server.service.caller import Caller
 from cellfeed_server.service.epoch_check import EpochCheck
 from cellfeed_server.service.metrics import Reading
 from cellfeed_server.service.ring import Rings
-from cellfeed_server.service.threads import with_heartbeats
 from cellfeed_server.store.store import Cancelled, Store
 
 log = logging.getLogger("cellfeed")
-Result = TypeVar("Result")
 _LIMITS = ("storage", "server CPU", "network", "trainer")
 _STATUS_BYTES = 2000  # A status travels in HTTP/2 headers, which clients cap at a few kilobytes.
 _TABLES = {
@@ -49,19 +46,6 @@ _CODES: list[tuple[type[Exception], Any]] = [
     (DataError, grpc.StatusCode.FAILED_PRECONDITION),
     (Error, grpc.StatusCode.INVALID_ARGUMENT),
 ]
-
-
-@dataclass
-class Caller:
-    token: str | None
-    work: Work = field(default_factory=Work)  # Stopped when the call ends.
-
-    def progress(self) -> pb.Progress:
-        return pb.Progress(done=self.work.done, total=self.work.total)
-
-    def wait_for(self, function: Callable[[], Result], kind: Any = None) -> Generator[bytes, None, Result]:
-        """Yields heartbeats while `function` runs. Those of a `kind` of response carry its progress."""
-        return with_heartbeats(function, lambda: kind(progress=self.progress()).SerializeToString() if kind else b"")
 
 
 class TokenCheck(grpc.ServerInterceptor):
@@ -117,7 +101,7 @@ class Service:
 
     @contextmanager
     def _call(self, method: Any, context: Any) -> Iterator[Caller]:
-        caller = Caller(bearer(context.invocation_metadata()))
+        caller = Caller(bearer(context.invocation_metadata()), context.peer())
         if not context.add_callback(caller.work.stop.set):
             caller.work.stop.set()
         if self.closed is not None and method.name not in ("Status", "Report"):
@@ -209,7 +193,7 @@ class Service:
             due = stream.check_request(request)
             query = yield from caller.wait_for(lambda: resolve(dataset, request.query, caller.work))
             with self.rings.ring_for(request.neighbour) as ring:
-                yield from stream.responses(query, request, due, caller.token, self.activity, self._epochs, ring)
+                yield from stream.responses(query, request, due, caller, self.activity, self._epochs, ring)
 
     def _warm(self, request: pb.WarmRequest, caller: Caller) -> Iterator[bytes]:
         dataset = self._dataset(request.query.dataset, caller)
@@ -225,13 +209,16 @@ class Service:
             if dataset is None or dataset in visible:
                 counters[name] += value  # type: ignore[assignment]
         jobs = [job for job in self.activity.statuses() if job.dataset in visible]
-        return pb.StatusResponse(jobs=jobs, counters=counters)
+        earlier = [job for job in self.activity.earlier_statuses() if job.dataset in visible]
+        return pb.StatusResponse(jobs=jobs, earlier_jobs=earlier, counters=counters)
 
     def _report(self, request: pb.ReportRequest, caller: Caller) -> pb.ReportResponse:
         name = self._dataset(request.dataset, caller).name
         if request.limit not in _LIMITS:
             raise Error(f"limit {short(request.limit)} is unknown; {nearest(request.limit, _LIMITS)}")
-        self.activity.report(name, request.instance, request.limit)
+        limits.within("the epoch", request.epoch, limits.EPOCHS)
+        limits.within("the position", request.reached, limits.POSITION)
+        self.activity.report(name, request)
         return pb.ReportResponse()
 
     def readings(self) -> Iterator[Reading]:

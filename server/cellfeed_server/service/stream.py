@@ -13,6 +13,7 @@ from cellfeed_server.query.replicas import check_part
 from cellfeed_server.query.resolved import Resolved
 from cellfeed_server.service import framing
 from cellfeed_server.service.activity import Activity, JobRecord, StreamMeter, Wait
+from cellfeed_server.service.caller import Caller
 from cellfeed_server.service.epoch_check import EpochCheck
 from cellfeed_server.service.outlet import Outlet
 from cellfeed_server.service.positions import DuePositions
@@ -31,14 +32,16 @@ def check_request(request: pb.StreamRequest) -> DuePositions:
     check_part(request.part)
     limits.within("the epoch", request.epoch, limits.EPOCHS)
     limits.within("the world size", trainer.world_size, limits.WORLD_SIZE)
-    limits.within("the length of the job's name", len(trainer.job), limits.NAME_CHARS)
+    limits.within(
+        "the length of the job's name", max(map(len, (trainer.job, trainer.name, trainer.user))), limits.NAME_CHARS
+    )
     if trainer.rank >= max(trainer.world_size, 1):
         raise Error(f"rank {trainer.rank} of {trainer.world_size} does not exist; count ranks from 0")
     return DuePositions(request.runs)
 
 
 def responses(
-    query: Resolved, request: pb.StreamRequest, due: DuePositions, token: str | None, activity: Activity,
+    query: Resolved, request: pb.StreamRequest, due: DuePositions, caller: Caller, activity: Activity,
     epochs: EpochCheck, ring: Ring | None,
 ) -> Iterator[bytes]:  # fmt: skip
     """Serialised StreamResponses, made as fast as they are taken."""
@@ -50,10 +53,11 @@ def responses(
         if begins_a_pass and (warning := epochs.arrive((*job, request.part.index), trainer, request.epoch)):
             yield pb.StreamResponse(warning=warning).SerializeToString()
         try:
-            with store.using(*query.tracks), _join_job(query, request, due, token, activity) as meter:
+            with store.using(*query.tracks), _join_job(query, request, due, caller, activity) as meter:
                 yield from _Sender(query, request, due, meter, outlet).responses(request.skip_before)
         finally:
-            details = {"dataset": query.dataset.name, "job": trainer.job, "rank": trainer.rank, "epoch": request.epoch}
+            job_name = trainer.name or trainer.job
+            details = {"dataset": query.dataset.name, "job": job_name, "rank": trainer.rank, "epoch": request.epoch}
             log.info("stream ended", extra={**details, "seconds": round(time.monotonic() - started, 3)})
 
 
@@ -127,11 +131,11 @@ def _check_digests(query: Resolved, request: pb.StreamRequest) -> None:
 
 
 def _job_name(query: Resolved, trainer: pb.StreamRequest.Trainer) -> tuple[Hashable, ...]:
-    return query.dataset.version, query.dataset.name, query.identity, trainer.job, trainer.world_size
+    return query.dataset.version, query.dataset.name, query.identity, trainer.job, trainer.name, trainer.world_size
 
 
 def _join_job(
-    query: Resolved, request: pb.StreamRequest, due: DuePositions, token: str | None, activity: Activity
+    query: Resolved, request: pb.StreamRequest, due: DuePositions, caller: Caller, activity: Activity
 ) -> AbstractContextManager[StreamMeter]:
     """Ranks share a job. So do the workers of a lone trainer; a request with no trainer shares with nobody."""
     trainer, base = request.trainer, request.epoch * query.plan.length
@@ -152,6 +156,9 @@ def _join_job(
     def new_stream(job: JobRecord) -> StreamMeter:
         job.instances.add(trainer.instance)
         start = following(base + request.skip_before) or base
-        return StreamMeter(query.dataset, token, WindowIterator(job.windows, trainer.rank, start, following))
+        job.hosts.add(caller.host)
+        if trainer.user and not job.streams and not (request.skip_before and job.progress.reached):
+            job.progress.begin(request.epoch, start)
+        return StreamMeter(query.dataset, caller.token, WindowIterator(job.windows, trainer.rank, start, following))
 
     return activity.streaming(key if trainer.world_size else None, new_job, new_stream)

@@ -1,0 +1,30 @@
+"""Who made a call, and the work that is under way for it."""
+
+from collections.abc import Callable, Generator
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+from urllib.parse import unquote
+
+from cellfeed_proto.v1 import feed_pb2 as pb
+from cellfeed_server.dataset.work import Work
+from cellfeed_server.service.threads import with_heartbeats
+
+Result = TypeVar("Result")
+
+
+@dataclass
+class Caller:
+    token: str | None
+    peer: str  # As gRPC spells it, such as "ipv4:10.0.0.7:41234".
+    work: Work = field(default_factory=Work)  # Stopped when the call ends.
+
+    @property
+    def host(self) -> str:
+        return unquote(self.peer.partition(":")[2].rpartition(":")[0])
+
+    def progress(self) -> pb.Progress:
+        return pb.Progress(done=self.work.done, total=self.work.total)
+
+    def wait_for(self, function: Callable[[], Result], kind: Any = None) -> Generator[bytes, None, Result]:
+        """Yields heartbeats while `function` runs. Those of a `kind` of response carry its progress."""
+        return with_heartbeats(function, lambda: kind(progress=self.progress()).SerializeToString() if kind else b"")
