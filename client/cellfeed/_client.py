@@ -77,6 +77,16 @@ class Client:
         query.obs.extend(check.texts("columns", columns))
         return fetch(self.connection, query, pb.FetchRequest.OBS, "obs")
 
+    def read(
+        self, dataset: str | None = None, *, where: str | None = None, rows: Any = None, names: Any = None,
+        split: Split | None = None, genes: Sequence[str] | None = None, layer: str | None = "X",
+        obs: Sequence[str] | None = None,
+    ) -> Any:  # fmt: skip
+        """The selected cells as AnnData, with var and their names, in the order of `rows` or `names`."""
+        from cellfeed._read import read  # It brings in the kernels, and torch where that is installed.
+
+        return read(self, dataset, where, rows, names, split, genes, layer, obs)
+
     def var(self, dataset: str | None = None, *, layer: str = "X") -> pa.Table:
         """The genes of a layer in order: `feed_gene`, then the stored columns."""
         return fetch(self.connection, _query.query(dataset, layer), pb.FetchRequest.VAR, "var")
@@ -90,9 +100,9 @@ class Client:
         return fetch(self.connection, query, pb.FetchRequest.GENE_STATS, "gene statistics")
 
 
-def fetch(connection: Connection, query: pb.Query, table: Any, title: str) -> pa.Table:
+def fetch(connection: Connection, query: pb.Query, table: Any, title: str, names: Sequence[str] = ()) -> pa.Table:
     def ask(endpoint: Endpoint) -> pa.Table:
-        pieces, warnings, request = [], [], pb.FetchRequest(query=query, table=table)
+        pieces, warnings, request = [], [], pb.FetchRequest(query=query, table=table, names=names)
         with progress(title) as advance:
             for reply in calls.replies(connection, endpoint, "Fetch", request, pb.FetchResponse):
                 advance(reply.progress.done, reply.progress.total)

@@ -9,6 +9,7 @@ from cellfeed import _checks as check
 from cellfeed._options import Grouped, Order, Sequential, Shuffle, Split, Weighted
 from cellfeed_proto import limits
 from cellfeed_proto.errors import Error, short
+from cellfeed_proto.native import Array
 from cellfeed_proto.v1 import feed_pb2 as pb
 
 
@@ -31,7 +32,7 @@ def query(
         )
         result.selection.where = where
     if rows is not None:
-        result.selection.rows = _rows(rows)
+        result.selection.rows = row_numbers(rows).tobytes()
     if split is not None:
         if not isinstance(split, Split):
             raise Error(f"split={short(split)} is wrong; give Split(name, parts)")
@@ -53,7 +54,7 @@ def _split_message(split: Split) -> pb.Split:
     return message
 
 
-def _rows(rows: Any) -> bytes:
+def row_numbers(rows: Any) -> Array:
     limits.within(
         "the number of rows",
         len(rows) if hasattr(rows, "__len__") else 0,
@@ -69,7 +70,7 @@ def _rows(rows: Any) -> bytes:
     if numbers.ndim != 1 or numbers.dtype.kind not in "iu":
         remedy = "pass numpy.flatnonzero(mask)" if numbers.dtype.kind == "b" else "give a list of whole numbers"
         raise Error(f"rows={short(rows)} is not a list of row numbers; {remedy}")
-    return numbers.astype("<i8").tobytes()
+    return numbers.astype("<i8")
 
 
 def add_fields(query: pb.Query, names: list[str]) -> None:

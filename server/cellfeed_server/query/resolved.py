@@ -11,11 +11,12 @@ from cellfeed_proto.v1 import feed_pb2 as pb
 from cellfeed_server.dataset.dataset import MANY_SOURCES, Dataset
 from cellfeed_server.dataset.work import Work
 from cellfeed_server.query import cautions
-from cellfeed_server.query.fields import Fields, as_stored, totals
+from cellfeed_server.query.fields import Field, Fields, as_stored, totals
 from cellfeed_server.query.gene_choice import choose_genes
 from cellfeed_server.query.orders import plan_order
 from cellfeed_server.query.read_factor import predict_reads
 from cellfeed_server.query.selection import Selector, rows_of
+from cellfeed_server.store.track import Track
 
 
 @contextmanager
@@ -50,6 +51,12 @@ def resolve(dataset: Dataset, query: pb.Query, work: Work) -> "Resolved":
     query.seed = seed
     shared = dataset.results.get(("query", seedless), lambda: Resolved(dataset, query, seedless, work), work)
     return shared.with_seed(seed)
+
+
+def _row_entries(whole: Track, matrix: Field, n_genes: int) -> float:
+    """A cached subset has its share of the whole rows' bytes."""
+    share = 1 if matrix.track is None or matrix.track is whole else matrix.track.total_bytes / max(whole.total_bytes, 1)
+    return min(whole.row_entries * min(share, 1), n_genes)
 
 
 class Resolved:
@@ -87,6 +94,9 @@ class Resolved:
             selected_cells=planned.n_cells,
             epoch_length=self.plan.length,
             shuffle=planned.chosen,
+            row_entries=0
+            if layer is None
+            else _row_entries(dataset.matrix_track(layer), self.fields[0], len(fields.genes.names)),
             fields=[field.about for field in self.fields],
             paging=self.tracks[0].paging if self.tracks else "",
             warnings=dict.fromkeys([*about_filters, *fields.warnings, *about_data]),

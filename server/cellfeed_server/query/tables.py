@@ -25,8 +25,8 @@ _PIECE = 1 << 15
 
 def warnings(dataset: Dataset, request: pb.FetchRequest, work: Work) -> list[str]:
     """For a table that has been made."""
-    if request.table == pb.FetchRequest.PRESENCE:
-        return []  # The stream that it belongs to has given them.
+    if request.table in (pb.FetchRequest.PRESENCE, pb.FetchRequest.NAMED):
+        return []  # The stream that it belongs to gives them.
     query, layer = pb.Query(), layer_of(request.query)
     query.CopyFrom(request.query)
     if request.table == pb.FetchRequest.OBS:

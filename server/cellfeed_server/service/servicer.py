@@ -18,6 +18,7 @@ from cellfeed_proto.v1 import feed_pb2 as pb
 from cellfeed_server.dataset.dataset import Dataset
 from cellfeed_server.query import tables
 from cellfeed_server.query.describe import describe
+from cellfeed_server.query.named_cells import named_cells
 from cellfeed_server.query.presence import presence
 from cellfeed_server.query.resolved import about, resolve
 from cellfeed_server.service import stream
@@ -160,12 +161,13 @@ class Service:
 
     def _fetch(self, request: pb.FetchRequest, caller: Caller) -> Iterator[bytes]:
         dataset, work = self._dataset(request.query.dataset, caller), caller.work
-        if request.table not in _TABLES:
+        if request.table not in (*_TABLES, pb.FetchRequest.NAMED):
             raise Error(f"this server has no table of kind {request.table}; upgrade it")
 
         def responses() -> Iterator[pb.FetchResponse]:
             dataset.check()
-            for table in _TABLES[request.table](dataset, request.query, work):
+            make = _TABLES.get(request.table)
+            for table in make(dataset, request.query, work) if make else named_cells(dataset, request, work):
                 yield pb.FetchResponse(table=frames.table_bytes(table), progress=caller.progress())
             found = tables.warnings(dataset, request, work)
             yield pb.FetchResponse(warnings=[f"dataset {dataset.name!r}: {warning}" for warning in found])

@@ -89,6 +89,8 @@ class Track:
         self._overhead = 16 if self.sum_rows else 8  # A row's offset and total.
         self._row_bytes = np.array([segment.row_bytes + self._overhead for segment in self.segments])
         self._first_estimate = float(self._row_bytes @ np.diff(self.segment_starts))
+        entries = sum(segment.row_entries * segment.n_rows for segment in self.segments)
+        self.row_entries = entries / max(self.n_rows, 1)
         self._seen = [1.0, 1.0]  # Bytes read so far: actual, and as first estimated.
 
     def pages_of(self, rows: Array) -> Array:

@@ -1,0 +1,111 @@
+"""Some cells as AnnData."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from cellfeed import _checks as check
+from cellfeed import _query
+from cellfeed._client import Client, fetch, prepare
+from cellfeed._dataset import RemoteDataset
+from cellfeed._options import Sequential, Split
+from cellfeed._progress import progress
+from cellfeed_proto import limits
+from cellfeed_proto.errors import DataError, Error, Exhausted, need, size_text, some
+from cellfeed_proto.native import Array
+from cellfeed_proto.v1 import feed_pb2 as pb
+
+_NAME = "feed_name"
+_BATCH = 8_192
+_BYTES_A_NAME, _BYTES_A_VALUE, _BYTES_A_COLUMN_INDEX = 80, 8, 4
+
+
+def read(
+    client: Client, dataset: str | None, where: str | None, rows: Any, names: Any, split: Split | None,
+    genes: Sequence[str] | None, layer: str | None, obs: Sequence[str] | None,
+) -> Any:  # fmt: skip
+    anndata = need("anndata", "server", "read")
+    if rows is not None and names is not None:
+        raise Error("rows and names both list the cells; give one of them")
+    if obs is None:
+        obs = [column["name"] for column in client.describe(dataset)["columns"] if _is_read(column["name"])]
+    columns, asked = [*check.items("obs", obs), _NAME], None if rows is None else _query.row_numbers(rows)
+    if names is not None:
+        names = check.texts("names", names)
+        asked = _rows_named(client, _query.query(dataset, layer, where, None, split), names)
+    distinct = None if asked is None else np.unique(asked)
+    _refuse_too_much(client, _query.query(dataset, layer, where, distinct, split, genes), len(columns), asked)
+    cells = RemoteDataset(
+        client.connection, dataset, batch_size=_BATCH, layer=layer, obs=columns, genes=genes, where=where,
+        rows=distinct, split=split, order=Sequential(), rank=0, world_size=1, layout="scipy", dtype="stored",
+    )  # fmt: skip
+    parts, found = _batches(cells)
+    result = anndata.AnnData(
+        None if layer is None else need("scipy.sparse", "server", "read").vstack([part.X for part in parts], "csr"),
+        obs=need("pandas", "server", "read").concat([part.obs for part in parts]),
+        var=None if layer is None else _var(client.var(dataset, layer=layer), cells.genes),
+    )
+    del parts
+    if asked is not None:
+        result = result[np.searchsorted(found, asked[np.isin(asked, found)])].copy()
+    if names is not None and tuple(result.obs_names) != names:
+        raise DataError("the dataset was reloaded while it was being read; read it again")
+    for name in result.obs.select_dtypes("category"):
+        result.obs[name] = result.obs[name].cat.remove_unused_categories()
+    return result
+
+
+def _is_read(column: str) -> bool:
+    """By default: the stored columns, and each cell's source."""
+    return column not in (_NAME, "feed_total", "feed_detected")
+
+
+def _rows_named(client: Client, query: pb.Query, names: tuple[str, ...]) -> Array:
+    limits.within("the number of names", len(names), limits.NAMES, "select with where= or obs_file")
+    if not names:
+        raise Error("names is empty; list at least one, or pass None for all")
+    found = fetch(client.connection, query, pb.FetchRequest.NAMED, "finding the names", names)
+    places = pc.index_in(pa.array(names, pa.large_string()), found[_NAME])
+    if places.null_count:
+        unknown = [name for name, place in zip(names, places.to_pylist(), strict=True) if place is None]
+        among = "selected cell" if query.selection.ByteSize() else "cell"
+        raise Error(f"no {among} has {len(unknown):,} of the names: {some(unknown)}; check them against obs()")
+    counts = pc.value_counts(found[_NAME])
+    if len(shared := counts.field("values").filter(pc.greater(counts.field("counts"), 1))):
+        remedy = "choose a source with where=\"feed_source == '...'\", or give rows="
+        raise Error(f"several cells are named {some(shared.to_pylist())}; {remedy}")
+    return found["feed_index"].take(places).to_numpy()
+
+
+def _refuse_too_much(client: Client, query: pb.Query, n_columns: int, asked: Array | None) -> None:
+    _query.set_order(query, Sequential(), 0)
+    prepared = prepare(client.connection, query)
+    n_cells = prepared.selected_cells + (0 if asked is None else len(asked) - len(np.unique(asked)))
+    entry = sum(np.dtype(field.dtype).itemsize + _BYTES_A_COLUMN_INDEX for field in prepared.fields)
+    size = n_cells * (prepared.row_entries * entry + _BYTES_A_NAME + _BYTES_A_VALUE * n_columns)
+    if size > limits.READ_BYTES:
+        raise Exhausted(
+            f"these {n_cells:,} cells would take about {size_text(size)}, past the limit of "
+            f"{size_text(limits.READ_BYTES)}; select fewer cells or genes, or stream them with RemoteDataset"
+        )
+
+
+def _batches(cells: RemoteDataset) -> tuple[list[Any], Array]:
+    """Each batch as AnnData, and all their row numbers."""
+    parts, rows = [], []
+    with progress("reading") as advance:
+        for batch in cells:
+            parts.append(cells.to_anndata(batch))
+            rows.append(batch["index"])
+            advance(len(rows) * _BATCH, cells.n_cells)
+    return parts, np.concatenate(rows)
+
+
+def _var(table: pa.Table, genes: list[str]) -> Any:
+    if table["feed_gene"].to_pylist() != genes:
+        table = table.take(pc.index_in(pa.array(genes, table["feed_gene"].type), table["feed_gene"]))
+    var = table.drop_columns("feed_gene").to_pandas()
+    return var.reindex(range(len(genes))).set_axis(np.array(genes, object))
