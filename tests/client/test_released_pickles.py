@@ -10,7 +10,6 @@ import pytest
 import cellfeed
 from tests.releases.trees import RELEASES, importing, unpacked
 
-pytestmark = pytest.mark.xdist_group("releases")
 OPTIONS = """
 from cellfeed import *
 vocab = ["<pad>", "<cls>", "<eos>", "CD4"]
@@ -25,8 +24,8 @@ SAVE = "import cellfeed, pickle, sys; pickle.dump((cellfeed.__file__, options), 
 
 
 @pytest.mark.parametrize("release", RELEASES)
-def test_options_that_a_release_pickled_load_equal_to_new_ones(release, request):
-    tree = unpacked(release, request.config.cache.mkdir("releases"))
+def test_options_that_a_release_pickled_load_equal_to_new_ones(release, tmp_path):
+    tree = unpacked(release, tmp_path)
     command = [sys.executable, "-P", "-c", OPTIONS + SAVE]
     saved = subprocess.run(command, env={**os.environ, **importing(tree)}, stdout=subprocess.PIPE, check=True).stdout
     origin, loaded = pickle.loads(saved)
