@@ -11,8 +11,8 @@ import cellfeed
 from cellfeed.integrations.scvi import ScviDataModule
 
 address, folder = sys.argv[1:]
-stats = cellfeed.connect(address).gene_stats().to_pandas().query("detected >= 3")
-genes = stats.assign(dispersion=stats["variance"] / stats["mean"]).nlargest(2_000, "dispersion")["gene"]
+table = cellfeed.connect(address).highly_variable_genes(n_top_genes=2_000, batch_key="plate")
+genes = table.filter(table["highly_variable"])["gene"]
 
 data = ScviDataModule(address, batch_key="plate", genes=genes)
 model = scvi.model.SCVI(registry=data.registry)

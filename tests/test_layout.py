@@ -11,7 +11,7 @@ ROOT = Path(__file__).parents[1]
 PACKAGES = {"cellfeed": "client", "cellfeed_server": "server", "cellfeed_proto": "proto"}
 # A folder may import those before it in its list, directly or through other modules, and none after it.
 LAYERS = {
-    "cellfeed": ["_preprocess", "_transport", "_batch", "_epochs", "integrations", "_cli"],
+    "cellfeed": ["_preprocess", "_transport", "_batch", "_summaries", "_epochs", "integrations", "_cli"],
     "cellfeed_server": ["config", "sources", "plan", "store", "dataset", "query", "service"],
     "cellfeed_proto": ["v1", "rowcodec"],
 }

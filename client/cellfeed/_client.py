@@ -12,8 +12,11 @@ from cellfeed import _query
 from cellfeed._connection import Address, Connection, connection_of
 from cellfeed._options import Split
 from cellfeed._progress import progress
+from cellfeed._summaries import tables, variable_genes
+from cellfeed._summaries.sums import Summer
 from cellfeed._transport import calls
 from cellfeed._transport.endpoints import Endpoint
+from cellfeed._transport.rpc import UnknownCall
 from cellfeed_proto import frames
 from cellfeed_proto.errors import DataError
 from cellfeed_proto.messages import plain
@@ -93,11 +96,42 @@ class Client:
 
     def gene_stats(
         self, dataset: str | None = None, *, layer: str = "X", where: str | None = None, rows: Any = None,
-        split: Split | None = None, genes: Sequence[str] | None = None,
+        split: Split | None = None, genes: Sequence[str] | None = None, measured_only: bool = False,
     ) -> pa.Table:  # fmt: skip
-        """`gene`, `mean`, `variance` (over n - 1) and `detected`, computed on the server over the selected cells."""
+        """`gene`, `mean`, `variance` (over n - 1), `detected` and `measured`, the cells whose source has the gene."""
         query = _query.query(dataset, layer, where, rows, split, genes)
+        measured_only = check.flag("measured_only", measured_only)
+        try:
+            return tables.gene_stats(self._summer(query, ()), measured_only)
+        except UnknownCall:
+            if measured_only:
+                raise
         return fetch(self.connection, query, pb.FetchRequest.GENE_STATS, "gene statistics")
+
+    def highly_variable_genes(
+        self, dataset: str | None = None, *, n_top_genes: int = 2000, flavor: str = "seurat_v3",
+        batch_key: str | None = None, span: float = 0.3, where: str | None = None, split: Split | None = None,
+        layer: str = "X",
+    ) -> pa.Table:  # fmt: skip
+        """`gene`, `highly_variable` and scanpy's other columns. A gene is judged on the cells whose source has it."""
+        choose = variable_genes.method(flavor, n_top_genes, span)
+        by = () if batch_key is None else (check.text("batch_key", batch_key),)
+        return choose(self._summer(_query.query(dataset, layer, where, None, split), by))
+
+    def aggregate(
+        self, dataset: str | None = None, *, by: str | Sequence[str], preprocess: Any = (), where: str | None = None,
+        split: Split | None = None, genes: Sequence[str] | None = None, layer: str = "X",
+    ) -> Any:  # fmt: skip
+        """AnnData with each group's means, over the cells whose source has the gene, and `n_cells` in obs."""
+        columns, pipeline = tables.check_aggregate(by, preprocess)
+        query = _query.query(dataset, layer, where, None, split, genes)
+        return tables.aggregate(self._summer(query, columns), pipeline)
+
+    def _summer(self, query: pb.Query, by: Sequence[str]) -> Summer:
+        query.layer = query.layer or "X"
+        query.labels.extend(by)
+        query.order.sequential.SetInParent()
+        return Summer(self.connection, query, prepare(self.connection, query))
 
 
 def fetch(connection: Connection, query: pb.Query, table: Any, title: str, names: Sequence[str] = ()) -> pa.Table:

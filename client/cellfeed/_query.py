@@ -1,5 +1,6 @@
 """From Python arguments to a Query."""
 
+import re
 from itertools import chain
 from typing import Any
 
@@ -38,6 +39,11 @@ def query(
             raise Error(f"split={short(split)} is wrong; give Split(name, parts)")
         result.selection.split.CopyFrom(_split_message(split))
     return result
+
+
+def needs_matrix(where: object) -> bool:
+    """Whether a filter may be computed from the layer."""
+    return bool(re.search(r"feed_(total|detected)|\bshare\s*\(", str(where)))
 
 
 def _split_message(split: Split) -> pb.Split:

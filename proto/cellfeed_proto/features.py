@@ -1,5 +1,6 @@
 """Parts of a query that an older server would pass over without a word. A client first checks that they are known."""
 
+import re
 from collections.abc import Callable
 
 from cellfeed_proto.v1 import feed_pb2 as pb
@@ -7,6 +8,7 @@ from cellfeed_proto.v1 import feed_pb2 as pb
 # By the name that a server lists, and that a message shows.
 FEATURES: dict[str, Callable[[pb.Query], object]] = {
     "Split(by=[...])": lambda query: query.selection.split.also_by,
+    "share(...)": lambda query: re.search(r"\bshare\s*\([\s\[(]*['\"]", query.selection.where),
     "Split(missing=)": lambda query: query.selection.split.HasField("missing"),
     "Weighted(replace=False)": lambda query: query.order.weighted.walk_classes,
 }

@@ -1,6 +1,5 @@
 """`cellfeed audit`: a dry run of a stream, from obs alone."""
 
-import re
 from collections.abc import Mapping
 from itertools import combinations, islice
 from typing import Any
@@ -15,6 +14,7 @@ from cellfeed._cli.gene_list import read_gene_list
 from cellfeed._client import Client
 from cellfeed._connection import Connection
 from cellfeed._options import Order, Shuffle, Split
+from cellfeed._query import needs_matrix
 from cellfeed_proto.errors import Error, need, some
 from cellfeed_proto.native import Array
 
@@ -71,8 +71,8 @@ def _audit(
             "world_size": 1,
             "split": next(iter(splits.values()), None),
         }
-        # A filter on totals needs the matrix; nothing else here does.
-        defaults["layer"] = matrix if re.search("feed_(total|detected)", where or "") else None
+        # A filter on totals or shares needs the matrix; nothing else here does.
+        defaults["layer"] = matrix if needs_matrix(where) else None
         return cellfeed.RemoteDataset(
             connection, dataset, where=where, seed=seed, layout="scipy", **{**defaults, **options}
         )

@@ -20,7 +20,7 @@ Result = TypeVar("Result")
 def replies(connection: Connection, endpoint: Endpoint, method: str, request: Message, reply: Any) -> Iterator[Any]:
     if isinstance(query := getattr(request, "query", None), pb.Query):
         _check_features(connection, endpoint, query)
-    streaming = method in ("Fetch", "Prepare", "Warm")
+    streaming = method in ("Fetch", "Prepare", "Warm", "Sum")
     with closing(Rpc(connection, endpoint, method, request, streaming)) as call:
         while (data := call.receive()) is not None:
             try:

@@ -11,6 +11,7 @@ from cellfeed._client import Client
 from cellfeed._connection import Address, connection_of
 from cellfeed._dataset import RemoteDataset
 from cellfeed._options import Labels, Sequential
+from cellfeed._query import needs_matrix
 from cellfeed.integrations._scvi_setup import Keys, TrainedSetup
 from cellfeed.integrations.lightning import Options, RemoteDataModule
 from cellfeed_proto.errors import Error, need, some
@@ -133,7 +134,7 @@ class ScviDataModule(RemoteDataModule):
     def _codes(self, column: Any, selection: Options) -> tuple[list[Any], Array]:
         """A column's labels, and its codes over the cells that these options select."""
         options = {name: selection[name] for name in (*_SELECTION, "layer") if name in selection}
-        if "feed_total" not in str(options.get("where")) and "feed_detected" not in str(options.get("where")):
+        if not needs_matrix(options.get("where")):
             options["layer"] = None
         whole: Options = {"batch_size": 1 << 20, "rank": 0, "world_size": 1, "layout": "scipy", "order": Sequential()}
         stream = RemoteDataset(self._address, self._dataset, obs=[column], **whole, **options)

@@ -721,6 +721,82 @@ class FetchResponse(google.protobuf.message.Message):
 global___FetchResponse = FetchResponse
 
 @typing.final
+class SumRequest(google.protobuf.message.Message):
+    """The reply has a row for each group, in sorted order: its labels as `labels/NAME`; `cells`, a count for each entry
+    of Prepared.measured; and `sums`, a float64 for each gene. Replies for the parts have the same rows.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class DigestsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    QUERY_FIELD_NUMBER: builtins.int
+    DIGESTS_FIELD_NUMBER: builtins.int
+    PAGING_FIELD_NUMBER: builtins.int
+    PART_FIELD_NUMBER: builtins.int
+    TARGET_SUM_FIELD_NUMBER: builtins.int
+    LOG1P_FIELD_NUMBER: builtins.int
+    EXPM1_FIELD_NUMBER: builtins.int
+    CEILINGS_FIELD_NUMBER: builtins.int
+    FIRST_GROUP_FIELD_NUMBER: builtins.int
+    MOMENTS_FIELD_NUMBER: builtins.int
+    paging: builtins.str
+    target_sum: builtins.float
+    """Done to each value, in this order.
+    0: none.
+    """
+    log1p: builtins.bool
+    expm1: builtins.bool
+    ceilings: builtins.bytes
+    """Little-endian float64, by group and gene. Only the groups that it covers are summed."""
+    first_group: builtins.int
+    """Of `ceilings`."""
+    moments: builtins.bool
+    """`sums` then has three for each gene: the number of its stored values, their mean, and their squares about it."""
+    @property
+    def query(self) -> global___Query:
+        """Its `labels` make the groups."""
+
+    @property
+    def digests(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """From Prepare, as is `paging`."""
+
+    @property
+    def part(self) -> global___StreamRequest.Part: ...
+    def __init__(
+        self,
+        *,
+        query: global___Query | None = ...,
+        digests: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        paging: builtins.str = ...,
+        part: global___StreamRequest.Part | None = ...,
+        target_sum: builtins.float = ...,
+        log1p: builtins.bool = ...,
+        expm1: builtins.bool = ...,
+        ceilings: builtins.bytes = ...,
+        first_group: builtins.int = ...,
+        moments: builtins.bool = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["part", b"part", "query", b"query"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["ceilings", b"ceilings", "digests", b"digests", "expm1", b"expm1", "first_group", b"first_group", "log1p", b"log1p", "moments", b"moments", "paging", b"paging", "part", b"part", "query", b"query", "target_sum", b"target_sum"]) -> None: ...
+
+global___SumRequest = SumRequest
+
+@typing.final
 class PrepareRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 

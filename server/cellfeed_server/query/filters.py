@@ -36,6 +36,7 @@ class Filter:
         limits.within("the filter's length", len(text), limits.FILTER_CHARS, "pass row numbers as rows=")
         self.text = text
         self.columns: dict[str, None] = {}  # In the order written.
+        self.shares: dict[str, tuple[str, ...]] = {}  # The patterns of each `share(...)`, by a name for it.
         self.asks_for_missing: set[str] = set()  # The columns that it compares with None.
         self.hints: list[str] = []  # After `mask`: about labels that the filter names and no cell has.
         self._terms: list[tuple[str, str | None, list[Any]]] = []  # Column, ordering operator and values.
@@ -51,12 +52,14 @@ class Filter:
         self._test = self._compile(tree, 0)
 
     def mask(self, columns: Columns, n_cells: int, work: Work) -> Array:
-        """Whether each cell passes. `columns` has an entry for each of `self.columns`."""
+        """Whether each cell passes. `columns` has an entry for each of `self.columns` and `self.shares`."""
         comparisons = [Comparison(name, columns[name], how, given, self._wrong) for name, how, given in self._terms]
         passing = np.empty(n_cells, np.bool_)
         for slab in work.slabs(n_cells):
             passing[slab] = self._test(comparisons, slab)[0]
         self.hints = [hint for comparison in comparisons if (hint := comparison.hint())]
+        if any(name in self.shares and any(value > 1 for value in given) for name, _, given in self._terms):
+            self.hints.append("a share runs from 0 to 1; write 20% as 0.2")
         return passing
 
     def _wrong(self, reason: str) -> Error:
@@ -81,9 +84,9 @@ class Filter:
 
     def _comparison(self, left: ast.expr, op: ast.cmpop, right: ast.expr) -> Test:
         kind: type = {ast.Is: ast.Eq, ast.IsNot: ast.NotEq}.get(type(op), type(op))
-        name = _column_name(left)
-        if name is None and kind in _OPERATORS and _column_name(right) is not None:
-            name, right, kind = _column_name(right), left, _OPERATORS[kind][1]
+        name = self._subject(left)
+        if name is None and kind in _OPERATORS and self._subject(right) is not None:
+            name, right, kind = self._subject(right), left, _OPERATORS[kind][1]
         if name is None:
             raise self._wrong(
                 "each comparison needs a column; put & and | terms in brackets, and odd names in attr('...')"
@@ -93,6 +96,19 @@ class Filter:
         if not isinstance(right, ast.List | ast.Tuple | ast.Set):
             raise self._wrong(f"`in` takes a list; write {name} in ['a', 'b']")
         return self._term(name, kind, [self._literal(item) for item in right.elts])
+
+    def _subject(self, node: ast.expr) -> str | None:
+        """The name of a column, or of a `share` of some patterns."""
+        if not (isinstance(node, ast.Call) and isinstance(node.func, ast.Name) and node.func.id == "share"):
+            return _column_name(node)
+        items = [item for one in node.args for item in (one.elts if isinstance(one, ast.List | ast.Tuple) else [one])]
+        patterns = tuple(self._literal(item) if isinstance(item, ast.Constant) else None for item in items)
+        if node.keywords or not patterns or not all(isinstance(pattern, str) for pattern in patterns):
+            raise self._wrong("share takes patterns for genes, in quotes; write it like share('MT-*') < 0.2")
+        name = f"share({', '.join(map(repr, patterns))})"
+        self.shares[name] = patterns
+        limits.within("the number of patterns", sum(map(len, self.shares.values())), limits.FILTER_TERMS, "use *")
+        return name
 
     def _literal(self, node: ast.expr) -> Any:
         node = _only_argument(node, "val") or node
@@ -117,7 +133,8 @@ class Filter:
             raise self._wrong(f"None has no order; write {name} != None")
 
         asks_for_missing = len(given) < len(values)
-        self.columns[name] = None
+        if name not in self.shares:
+            self.columns[name] = None
         self._terms.append((name, _OPERATORS[kind][0] if ordered else None, given))
         self.asks_for_missing.update([name] * asks_for_missing)
 

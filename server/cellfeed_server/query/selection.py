@@ -18,6 +18,7 @@ from cellfeed_server.dataset.work import Work, slabs
 from cellfeed_server.query import splits
 from cellfeed_server.query.comparisons import Texts
 from cellfeed_server.query.filters import Filter
+from cellfeed_server.query.shares import Share
 
 _DIGEST_ROWS = 1 << 20  # Saved states hold hashes that are made of so many rows at a time.
 _SAMPLED = 1 << 16  # Cells whose groups a message draws on.
@@ -95,6 +96,9 @@ class Selector:
         test = Filter(wanted.where) if wanted.where.strip() else None
         rows = _listed(wanted.rows, n).astype(row_type(n)) if wanted.HasField("rows") else None
         columns = {name: self._compared(name) for name in (test.columns if test else ())}
+        patterns = test.shares if test else {}
+        shares = {name: Share(self.dataset, self.layer, own, self.work) for name, own in patterns.items()}
+        columns |= {name: share.column() for name, share in shares.items()}
         parts = splits.assign(self.dataset, wanted.split, self.layer, self.work) if wanted.HasField("split") else None
         if test is None and parts is None and rows is None:
             return Selection(key, n, None)
@@ -102,6 +106,7 @@ class Selector:
         with BUILDS.turn("selecting the cells", size, self.work):
             if test is not None:
                 rows = self._kept(rows, test.mask(columns, n, self.work).__getitem__)
+                test.hints += [hint for share in shares.values() for hint in share.hints]
                 if rows is not None and not len(rows):
                     raise Error(f"filter {short(test.text, 120)} selects no cell; {(test.hints or ['loosen it'])[0]}")
             if parts is not None:

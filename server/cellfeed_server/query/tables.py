@@ -1,4 +1,4 @@
-"""Whole-dataset work on request: obs, var, gene statistics, and warming the cache."""
+"""Whole-dataset work on request: obs, var, and warming the cache."""
 
 from collections.abc import Iterator
 
@@ -6,7 +6,6 @@ import numpy as np
 import pyarrow as pa
 
 from cellfeed_proto.errors import Error
-from cellfeed_proto.native import Array, kernel
 from cellfeed_proto.v1 import feed_pb2 as pb
 from cellfeed_server.dataset import columns, tracks
 from cellfeed_server.dataset.dataset import Dataset
@@ -18,7 +17,6 @@ from cellfeed_server.query.fields import Fields
 from cellfeed_server.query.replicas import check_part, falls_to
 from cellfeed_server.query.resolved import layer_of
 from cellfeed_server.query.selection import Selector, rows_of
-from cellfeed_server.store import packing
 
 _PIECE = 1 << 15
 
@@ -79,40 +77,6 @@ def var(dataset: Dataset, query: pb.Query, work: Work) -> Iterator[pa.Table]:
                 first += frame.length
         data[name] = columns.join(name, [*pieces, *([1] if (rows < 0).any() else [])]).decoded(rows)
     yield pa.table(data)
-
-
-def gene_stats(dataset: Dataset, query: pb.Query, work: Work) -> Iterator[pa.Table]:
-    """The variance divides by n - 1, as scanpy's does. A gene that a source lacks is zero there."""
-    layer = dataset.layer(layer_of(query) or "X")
-    selector = Selector(dataset, layer.name, work)
-    selection = selector.select(query.selection)
-    genes = Fields(selector, query, rows_of(selection)).genes.names
-    n, width, cut, done = len(selection), len(genes), layer.axis.cut(genes), 0
-    moments = np.zeros((width, 4))
-    for records in dataset.store.scan(dataset.matrix_track(layer.name), selection.sorted, work.stop):
-        records = records if cut is None else packing.recut(records, cut, width, layer.dtype)
-        _accumulate(*packing.unpack(records, width, layer.dtype)[1:], moments)
-        work.advance(done := done + len(records.offsets) - 1, n)
-    detected, shift, first, second = moments.T
-    with np.errstate(invalid="ignore", divide="ignore"):
-        nonzero_mean = shift + first / np.maximum(detected, 1)
-        scatter = second - first**2 / np.maximum(detected, 1) + nonzero_mean**2 * detected * (n - detected) / n
-        variance = scatter / np.float64(n - 1)
-    mean = nonzero_mean * detected / n
-    yield pa.table({"gene": genes, "mean": mean, "variance": variance, "detected": detected.astype(np.int64)})
-
-
-@kernel
-def _accumulate(genes: Array, values: Array, moments: Array) -> None:
-    """Sums are taken about each gene's first value, so that a large mean does not swamp a small variance."""
-    for i in range(len(genes)):
-        gene = genes[i]
-        if moments[gene, 0] == 0:
-            moments[gene, 1] = values[i]
-        offset = values[i] - moments[gene, 1]
-        moments[gene, 0] += 1
-        moments[gene, 2] += offset
-        moments[gene, 3] += offset * offset
 
 
 def warm(dataset: Dataset, query: pb.Query, part: pb.StreamRequest.Part, work: Work) -> int:

@@ -16,7 +16,7 @@ from cellfeed_proto.errors import DataError, Denied, Error, Exhausted, NotFound,
 from cellfeed_proto.features import FEATURES
 from cellfeed_proto.v1 import feed_pb2 as pb
 from cellfeed_server.dataset.dataset import Dataset
-from cellfeed_server.query import tables
+from cellfeed_server.query import sums, tables
 from cellfeed_server.query.describe import describe
 from cellfeed_server.query.named_cells import named_cells
 from cellfeed_server.query.presence import presence
@@ -36,7 +36,7 @@ _STATUS_BYTES = 2000  # A status travels in HTTP/2 headers, which clients cap at
 _TABLES = {
     pb.FetchRequest.OBS: tables.obs,
     pb.FetchRequest.VAR: tables.var,
-    pb.FetchRequest.GENE_STATS: tables.gene_stats,
+    pb.FetchRequest.GENE_STATS: sums.gene_stats,
     pb.FetchRequest.PRESENCE: presence,
 }
 _CODES: list[tuple[type[Exception], Any]] = [
@@ -164,12 +164,25 @@ class Service:
         if request.table not in (*_TABLES, pb.FetchRequest.NAMED):
             raise Error(f"this server has no table of kind {request.table}; upgrade it")
 
+        make = _TABLES.get(request.table)
+        pieces = make(dataset, request.query, work) if make else named_cells(dataset, request, work)
+        yield from self._send_table(dataset, pieces, request, caller)
+
+    def _sum(self, request: pb.SumRequest, caller: Caller) -> Iterator[bytes]:
+        dataset, work = self._dataset(request.query.dataset, caller), caller.work
+        like = pb.FetchRequest(query=request.query, table=pb.FetchRequest.GENE_STATS)
+        yield from self._send_table(dataset, sums.sums(dataset, request, work), like, caller)
+
+    def _send_table(
+        self, dataset: Dataset, pieces: Iterator[Any], request: pb.FetchRequest, caller: Caller
+    ) -> Iterator[bytes]:
+        """Makes the pieces between heartbeats, and then gives the warnings that `request` calls for."""
+
         def responses() -> Iterator[pb.FetchResponse]:
             dataset.check()
-            make = _TABLES.get(request.table)
-            for table in make(dataset, request.query, work) if make else named_cells(dataset, request, work):
+            for table in pieces:
                 yield pb.FetchResponse(table=frames.table_bytes(table), progress=caller.progress())
-            found = tables.warnings(dataset, request, work)
+            found = tables.warnings(dataset, request, caller.work)
             yield pb.FetchResponse(warnings=[f"dataset {dataset.name!r}: {warning}" for warning in found])
 
         remaining = responses()

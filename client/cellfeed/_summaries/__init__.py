@@ -1,0 +1,1 @@
+"""Gene statistics, variable genes and pseudobulk, from sums that the servers take."""

@@ -1,0 +1,105 @@
+"""`share(...)` in a filter: the part of each cell's total that lies in the genes that match some patterns."""
+
+import fnmatch
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from cellfeed_proto.errors import Error, some
+from cellfeed_proto.keyed import digest
+from cellfeed_proto.native import Array, kernel, ptr
+from cellfeed_server.dataset.builds import BUILDS
+from cellfeed_server.dataset.columns import JoinedColumn
+from cellfeed_server.dataset.dataset import Dataset, JoinedLayer
+from cellfeed_server.dataset.lanes import LANES, RowRoom, row_edges, row_room, run_lanes, unpack_row
+from cellfeed_server.dataset.work import Work
+from cellfeed_server.store.records import Records
+
+_WILDCARDS = frozenset("*?[")
+
+
+class Share:
+    """Making one only matches the patterns, so that a mistake is refused before any row is read."""
+
+    def __init__(self, dataset: Dataset, layer: str | None, patterns: Sequence[str], work: Work) -> None:
+        if layer is None:
+            raise Error("share(...) is computed from a matrix; give a layer")
+        self._dataset, self._layer, self._work = dataset, dataset.layer(layer), work
+        self._wanted, unmatched = _match(self._layer, patterns, work)
+        self.hints = [_about_unmatched(self._layer, unmatched)] if unmatched else []
+        if not self._wanted.any():
+            raise Error(self.hints[0])
+        axis, name = self._layer.axis, self._layer.name
+        with_any = {mark for mark, genes in axis.lists.items() if (axis.held_by(genes) & self._wanted).any()}
+        measures = (name in member.views and member.views[name].genes.digest in with_any for member in dataset.members)
+        self._lacking = [number for number, found in enumerate(measures) if not found]
+        if ids := [dataset.members[number].id for number in self._lacking if dataset.members[number].n_cells]:
+            self.hints.append(
+                f"no gene of {some(ids, 3)} matches {some(patterns)}, so the share is missing in those cells; "
+                "add a pattern for their genes, or keep them with `or share(...) == None`"
+            )
+
+    def column(self) -> JoinedColumn:
+        """It is shared by all filters whose patterns match the same genes."""
+        return self._dataset.results.get(("share", self._layer.name, digest(self._wanted)), self._scan, self._work)
+
+    def _scan(self) -> JoinedColumn:
+        dataset, layer, work = self._dataset, self._layer, self._work
+        # The scan may take hours, so the turn lasts only until the column's memory is taken.
+        with BUILDS.turn("taking each cell's share", 8 * dataset.n_cells, work):
+            shares = np.full(dataset.n_cells, np.nan)
+        rooms = [row_room(len(self._wanted), layer.dtype) for _ in range(LANES)]
+
+        def pieces() -> Iterator[tuple[Records, Array, Array]]:
+            done = 0
+            for records in dataset.store.scan(dataset.matrix_track(layer.name), None, work.stop, with_totals=True):
+                start, done = done, done + len(records.offsets) - 1
+                yield records, row_edges(records), shares[start:done]
+                work.advance(done, dataset.n_cells)
+
+        def visit(lane: int, piece: tuple[Records, Array, Array]) -> bool:
+            records, edges, out = piece
+            start, stop = len(out) * lane // LANES, len(out) * (lane + 1) // LANES
+            return _take_shares(edges, records.totals, start, stop, self._wanted, rooms[lane], out)
+
+        run_lanes(pieces(), visit)
+        for number in self._lacking:
+            shares[dataset.starts[number] : dataset.starts[number + 1]] = np.nan
+        return JoinedColumn(shares)
+
+
+def _match(layer: JoinedLayer, patterns: Sequence[str], work: Work) -> tuple[Array, list[str]]:
+    """A mask over the stored genes, and the patterns that match none. A gene's own name always matches it."""
+    names = layer.axis.stored.to_pylist()
+    known, matched, unmatched = set(names), set[str](), []
+    for pattern in patterns:
+        work.check()
+        found = fnmatch.filter(names, pattern) if _WILDCARDS.intersection(pattern) else []
+        found += [pattern] * (pattern in known)
+        matched.update(found)
+        unmatched += [] if found else [pattern]
+    return np.array([name in matched for name in names], np.bool_), unmatched
+
+
+def _about_unmatched(layer: JoinedLayer, patterns: list[str]) -> str:
+    names = layer.axis.stored.to_pylist()
+    in_other_case = [name for name in names if fnmatch.fnmatchcase(name.lower(), patterns[0].lower())]
+    remedy = (
+        "patterns heed case, and it has" if in_other_case else "use * and ? as in a shell; its genes are named like"
+    )
+    return f"no gene of layer {layer.name!r} matches {some(patterns)}; {remedy} {some((in_other_case or names)[:3])}"
+
+
+@kernel
+def _take_shares(edges: Array, totals: Array, start: int, stop: int, wanted: Array, room: RowRoom, out: Array) -> bool:
+    """For the rows from `start` to `stop`. False if one is malformed."""
+    columns, values, is_wanted = ptr(room.columns, 0), ptr(room.values, 0), ptr(wanted.view(np.uint8), 0)
+    for row in range(start, stop):
+        n, part = unpack_row(edges[row], edges[row + 1], room), 0.0
+        if n < 0:
+            return False
+        for i in range(n):
+            if is_wanted[columns[i]]:
+                part += values[i]
+        out[row] = part / totals[row] if totals[row] > 0 else np.nan
+    return True
