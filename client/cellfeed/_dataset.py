@@ -26,6 +26,7 @@ from cellfeed._epochs.position import EpochPosition
 from cellfeed._epochs.ranks import given_rank
 from cellfeed._options import Grouped, Labels, Order, Shuffle, Split, Text
 from cellfeed._preprocess import Step
+from cellfeed._sources import KeptSources, given_sources
 from cellfeed._torch import worker_info
 from cellfeed._transport.rows import FrameReader, Rows
 from cellfeed._transport.stats import Stats
@@ -56,6 +57,7 @@ class RemoteDataset(IterableDataset[Any]):
         dataset: str | None = None,
         *,
         batch_size: int,
+        sources: Sequence[str] | Mapping[str, Any] | None = None,
         layer: str | None = "X",
         obs: Sequence[str | Labels | Text] = (),
         layers: Sequence[str] = (),
@@ -102,8 +104,13 @@ class RemoteDataset(IterableDataset[Any]):
         query.obsm.extend(check.texts("obsm", obsm))
         names = [field_name(name, column) for name, column in wanted.items()]
         _query.add_fields(query, [*names, *pipeline.fields])
+        if sources is not None:
+            given_sources(sources).pin(query)
 
         prepared = prepare(connection, query)
+        self._sources = KeptSources.of(prepared)
+        if sources is not None:
+            self._sources.pin(query)
         query.dataset = self._name = prepared.dataset
         if prepared.HasField("shuffle"):
             order = Shuffle(prepared.shuffle.block_size, prepared.shuffle.window)
@@ -131,6 +138,7 @@ class RemoteDataset(IterableDataset[Any]):
         self._producer = BatchProducer(
             self._name, connection, request.SerializeToString(), reader, by_row, assembler, form, transform
         )
+        self._producer.sources = self._sources
         self._dealer = Dealer(self._name, prepared.epoch_length, batch_size, unit, drop_last, self._repeat, allow_empty)
         self._position, self._stats = EpochPosition(self._dealer, fixed_rank, job), Stats()
         self._made_in_worker = worker_info() is not None
@@ -160,9 +168,10 @@ class RemoteDataset(IterableDataset[Any]):
     @cached_property
     def presence(self) -> dict[str, Array]:
         """Of a Census: for each `dataset_id`, which of `genes` it measured. The server is asked at first use."""
-        return fetch_presence(
-            self._producer.connection, pb.StreamRequest.FromString(self._producer.request).query, len(self.genes)
-        )
+        query = pb.StreamRequest.FromString(self._producer.request).query
+        if self._sources.marks:
+            self._sources.pin(query)
+        return fetch_presence(self._producer.connection, query, len(self.genes))
 
     def __iter__(self) -> Iterator[Any]:
         wrapped, number = check_loader(), self._position.new_iterator()
@@ -211,12 +220,13 @@ class RemoteDataset(IterableDataset[Any]):
         """The position after the batches yielded, or after `steps_done` of this pass. It is the same on every rank."""
         position = self._position.to_save(None if steps_done is None else check.whole("steps_done", steps_done))
         labels = {"labels": dict(self._label_marks)} if self._label_marks else {}
-        return {**self._identity, "order": dict(self._identity["order"]), **labels, **position}
+        about = {"order": dict(self._identity["order"]), "sources": self._sources.saved()}
+        return {**self._identity, **about, **labels, **position}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Makes the next pass go on from a saved position, on any world size and batch size."""
         try:
-            place = saved.checked(state, self._identity, self._dealer.length, self._dealer.unit)
+            place = saved.checked(state, self._identity, self._sources, self._dealer.length, self._dealer.unit)
         except Error as error:
             raise Error(f"dataset {self._name!r}: {error}") from None
         if recoded := saved.recoded(state, self._label_marks, self._columns):

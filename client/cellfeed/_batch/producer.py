@@ -14,6 +14,7 @@ from cellfeed._batch.cores import own_cores
 from cellfeed._batch.layouts import Layout
 from cellfeed._batch.pinned import PendingCopies
 from cellfeed._connection import Connection
+from cellfeed._sources import KeptSources
 from cellfeed._torch import worker_info
 from cellfeed._transport.prefetch import Prefetch, RunAhead, next_result
 from cellfeed._transport.receiver import Receiver
@@ -56,6 +57,7 @@ class BatchProducer:
     assembler: Assembler
     layout: Layout
     transform: Callable[[Batch], Any] | None
+    sources: KeptSources | None = None
     warned: set[str] = field(default_factory=set)
 
     def warn(self, message: str) -> None:
@@ -72,7 +74,7 @@ class BatchProducer:
         request = pb.StreamRequest.FromString(self.request)
         request.MergeFrom(pb.StreamRequest(epoch=epoch, runs=deal.runs(rank, steps), trainer=trainer))
         pool, copies = self.layout.begin(worker_info() is not None), PendingCopies()
-        receiver = Receiver(self.connection, request, self.reader, self.by_row, stats)
+        receiver = Receiver(self.connection, request, self.reader, self.by_row, stats, self.sources)
         rows = _receive_all(receiver, (deal.bounds(step, rank) for step in steps))
         stages = partial(self._unpack, pool), partial(self._finish, epoch)
         ahead = self._run_ahead(len(steps), deal.batch)

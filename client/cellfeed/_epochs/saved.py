@@ -7,6 +7,7 @@ from typing import Any
 from cellfeed import _checks as check
 from cellfeed._batch.columns import BatchColumn
 from cellfeed._options import Order, stored_fields
+from cellfeed._sources import KeptSources, resume_hint
 from cellfeed_proto import limits
 from cellfeed_proto.errors import Error, short
 from cellfeed_proto.keyed import digest
@@ -62,7 +63,9 @@ def recoded(state: Mapping[str, Any], marks: Mapping[str, str], columns: Sequenc
     return found
 
 
-def checked(state: Any, mine: dict[str, Any], length: int, unit: int) -> tuple[int, int, int | None]:
+def checked(
+    state: Any, mine: dict[str, Any], sources: KeptSources, length: int, unit: int
+) -> tuple[int, int, int | None]:
     """A state's epoch, position and next worker, if it is a state of this stream."""
     if not isinstance(state, Mapping) or "version" not in state:
         raise Error(f"{short(state)} is not a stream state; pass what state_dict() returned")
@@ -79,7 +82,9 @@ def checked(state: Any, mine: dict[str, Any], length: int, unit: int) -> tuple[i
         found = "; ".join(
             f"{_MEANINGS[key]} was {short(state[key], 200)} and is {short(mine[key], 200)}" for key in shown
         )
-        raise Error(f"the state is from another stream: {found}. Restore those, or start afresh with set_epoch")
+        hint = resume_hint(state, sources) if "fingerprint" in differing else ""
+        remedy = f"{hint}Otherwise restore" if hint else "Restore"
+        raise Error(f"the state is from another stream: {found}. {remedy} those, or start afresh with set_epoch")
     position = check.whole("the state's position", state["position"], 0, length)
     if position % unit:
         raise Error(f"the state's position {position} is inside a set of {unit}; pass what state_dict() returned")

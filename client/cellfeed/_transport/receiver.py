@@ -10,6 +10,7 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from cellfeed._connection import Connection
+from cellfeed._sources import KeptSources
 from cellfeed._transport.endpoints import endpoints
 from cellfeed._transport.retries import ClosedForFork, Retries, Unreachable
 from cellfeed._transport.rows import FrameReader, Rows, malformed
@@ -55,8 +56,12 @@ class Receiver:
     """One thread calls `take` and `close`; any may call `cancel`."""
 
     def __init__(
-        self, connection: Connection, request: pb.StreamRequest, reader: FrameReader, by_row: bool, stats: Stats
-    ) -> None:
+        self, connection: Connection, request: pb.StreamRequest, reader: FrameReader, by_row: bool, stats: Stats,
+        sources: KeptSources | None = None,
+    ) -> None:  # fmt: skip
+        """`sources` may be many, so they are sent only once a server says that it serves others."""
+        self._sources = sources
+        request.can_list_sources = bool(sources and sources.marks)
         self._connection, self._request, self._reader, self._stats = connection, request, reader, stats
         _keep_freed_frames()
         self._stop, self._by_row = threading.Event(), by_row
@@ -150,6 +155,10 @@ class Receiver:
             frame, response = frames.unwrap(message)
         except DecodeError:
             raise malformed("it is not a StreamResponse") from None
+        if response.wants_sources and self._sources is not None:
+            self._sources.pin(self._request.query)
+            self._close_rpc(part)
+            return
         stats, times = self._stats, (response.times.storage, response.times.cpu)
         stats.bytes += len(message)
         if times > part.times:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from cellfeed._connection import Address
 from cellfeed._dataset import RemoteDataset
 from cellfeed._options import Sequential
+from cellfeed._sources import given_sources
 from cellfeed_proto.errors import Error, need, short
 
 if TYPE_CHECKING:
@@ -30,14 +31,21 @@ class RemoteDataModule(LightningDataModule):
         test: Options | None = None, predict: Options | None = None, **shared: Any,
     ) -> None:  # fmt: skip
         super().__init__()
-        self.streams: dict[str, RemoteDataset] = {}
-        for name, own in {"train": train, "val": val, "test": test, "predict": predict}.items():
+        self._address, self._dataset = address, dataset
+        self._open_streams({"train": train, "val": val, "test": test, "predict": predict}, shared)
+        self._resumed: Mapping[str, Any] | None = None
+
+    def _open_streams(self, streams: Mapping[str, Options | None], shared: Options) -> None:
+        self._options: dict[str, Options] = {}
+        for name, own in streams.items():
             if own is not None:
                 if not isinstance(own, Mapping):
                     raise Error(f"{name}={short(own)} is wrong; give a mapping of options, such as {{'split': ...}}")
                 whole = {} if name == "train" else {"order": Sequential(), "drop_last": False, "repeat": False}
-                self.streams[name] = RemoteDataset(address, dataset, **{**shared, **whole, **own})
-        self._resumed: Mapping[str, Any] | None = None
+                self._options[name] = {**shared, **whole, **own}
+        self.streams = {
+            name: RemoteDataset(self._address, self._dataset, **options) for name, options in self._options.items()
+        }
 
     def _stream(self, name: str) -> RemoteDataset:
         if name not in self.streams:
@@ -84,14 +92,30 @@ class RemoteDataModule(LightningDataModule):
         return self._stream("predict")
 
     def state_dict(self) -> dict[str, Any]:
-        return {"train": self.streams["train"].state_dict()} if "train" in self.streams else {}
+        if "train" not in self.streams:
+            return {}
+        train = self.streams["train"]
+        others = {name: one._sources.saved() for name, one in self.streams.items() if one._sources != train._sources}
+        return {"train": train.state_dict(), **({"sources": others} if others else {})}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Only fitting restores the position, so a checkpoint can be tested on other data."""
         fitting = self.trainer is None or self.trainer.state.fn in (None, "fit")
         if fitting and "train" in state_dict:
+            if "train" in self.streams:
+                self._return_to_sources(state_dict)
             self._stream("train").load_state_dict(state_dict["train"])
             self._resumed = state_dict["train"]
+
+    def _return_to_sources(self, state_dict: Mapping[str, Any]) -> None:
+        """Makes anew each stream that was left to take all sources, if the dataset has grown since the checkpoint."""
+        for name, options in self._options.items():
+            saved = state_dict.get("sources", {}).get(name, state_dict["train"].get("sources"))
+            if saved is not None and options.get("sources") is None and self._have_grown(name, saved):
+                self.streams[name] = RemoteDataset(self._address, self._dataset, **{**options, "sources": saved})
+
+    def _have_grown(self, name: str, saved: Options) -> bool:
+        return set(given_sources(saved).ids) != set(self.streams[name]._sources.ids)
 
 
 class _TrainersEpoch:

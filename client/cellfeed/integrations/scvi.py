@@ -21,7 +21,7 @@ scvi = need("scvi", "scvi", "ScviDataModule")
 import torch  # noqa: E402  (after the check that names the extra)
 
 __all__ = ["ScviDataModule"]
-_SELECTION = ("where", "rows", "split")
+_SELECTION = ("sources", "where", "rows", "split")
 
 
 class ScviDataModule(RemoteDataModule):
@@ -47,8 +47,21 @@ class ScviDataModule(RemoteDataModule):
             check.texts("categorical_covariate_keys", categorical_covariate_keys),
             check.texts("continuous_covariate_keys", continuous_covariate_keys),
         )
-        self._address, self._dataset, self._shared = address, dataset, {**shared, "batch_size": batch_size}
-        trained = None if registry is None else TrainedSetup(registry)
+        super().__init__(address, dataset, train=None)
+        self._test, self._predict = shared.pop("test", None), shared.pop("predict", None)
+        self._shared = {**shared, "batch_size": batch_size}
+        self._setup = keys, registry, train, val, dict(self._shared)
+        self._set_up(keys, registry, train, val, shared)
+
+    def _set_up(
+        self,
+        keys: Keys,
+        registry: Mapping[str, Any] | None,
+        train: Options | None,
+        val: Options | None,
+        shared: Options,
+    ) -> None:
+        labels_key, trained = keys[1], None if registry is None else TrainedSetup(registry)
         if trained is not None:
             keys = trained.complete(keys)
             self._shared.update(trained.matrix_options(shared))
@@ -63,7 +76,7 @@ class ScviDataModule(RemoteDataModule):
         if trained is not None:
             self._check_missing(self._shared)
         self._shared["obs"] = [*self._columns.values(), *self._continuous]
-        super().__init__(address, dataset, train=train, val=val, **self._shared)
+        self._open_streams({"train": train, "val": val, "test": self._test, "predict": self._predict}, self._shared)
 
         everything = self.inference_dataloader()
         for name, own in {"train": train, "val": val}.items():
@@ -73,6 +86,8 @@ class ScviDataModule(RemoteDataModule):
                     raise Error(f"{name}= has genes of its own, but a model has one list; pass genes= beside it")
         if text := [name for name in self._continuous if name in everything.categories]:
             raise Error(f"{some(text)} holds labels, not numbers; pass it in categorical_covariate_keys")
+        if everything._sources.marks:
+            self._shared["sources"] = everything._sources.saved()  # For the streams that are made later.
         self.n_obs, self.n_vars = everything.n_cells, len(everything.genes)
         self.n_train, self.n_val = (self.streams[x].n_cells if x in self.streams else 0 for x in ("train", "val"))
         self.n_batch, self.n_labels, self.n_samples = len(self.batch_labels), len(self.label_keys), 1
@@ -80,6 +95,17 @@ class ScviDataModule(RemoteDataModule):
         self.n_continuous_cov = len(self._continuous)
         self.n_cats_per_cov = [len(self._mappings[name]) for name in self._categorical] or None
         self.registry = self._registry(everything.genes, self._shared.get("layer", "X"))
+
+    def _return_to_sources(self, state_dict: Mapping[str, Any]) -> None:
+        """The codes and the registry follow from the sources, so they are found again too."""
+        keys, registry, train, val, shared = self._setup
+        saved = state_dict["train"].get("sources")
+        if saved is not None and self._options["train"].get("sources") is None and self._have_grown("train", saved):
+            self._shared = {**shared, "sources": saved}
+            vars(self).pop("labels_", None)
+            self._set_up(keys, registry, train, val, shared)
+        else:
+            super()._return_to_sources(state_dict)
 
     @property
     def _conditions(self) -> list[str]:

@@ -5,7 +5,8 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
-from functools import partial
+from dataclasses import replace
+from functools import cached_property, partial
 from itertools import islice
 from typing import Any, NamedTuple
 from weakref import WeakSet
@@ -19,7 +20,7 @@ from cellfeed_proto.native import Array
 from cellfeed_server import host_memory
 from cellfeed_server.config.settings import DatasetConfig
 from cellfeed_server.config.urls import is_url
-from cellfeed_server.dataset import columns, records, tracks
+from cellfeed_server.dataset import columns, marks, records, tracks
 from cellfeed_server.dataset.ahead import in_order
 from cellfeed_server.dataset.genes import Axis
 from cellfeed_server.dataset.members import Member
@@ -62,12 +63,23 @@ def _room_for_results(n_cells: int) -> int:
 
 
 class Dataset:
+    _whole: "Dataset | None" = None  # Set in one that holds only some of another's sources.
+
     def __init__(self, name: str, config: DatasetConfig, store: Store, advance: Callable[[int, int], None]) -> None:
-        self.name, self.store = name, store
-        self.notes = Notes()
-        self.notes_found = 0  # Rises when a source gains a note while it is served.
+        self.name, self.config, self.store = name, config, store
+        self.notes, self.tally, self._notes_found = Notes(), Tally(), 0
+        opened = open_sources(name, config, store, self.notes, advance)
+        self.members, self.skipped, self.ids_that_grew, self.runs = opened
+        self.served_ids: dict[str, str] = {}  # Of the sources that have a longer id in `served`.
+        for member in self.members:
+            member.source.notes.on_new = self._count_note
+        self._assemble(name)
+        if store.disk is not None:
+            store.disk.drop_stale([(member.place, member.cache_version) for member in self.members])
+
+    def _assemble(self, remembered_as: str) -> None:
+        config, store = self.config, self.store
         self._noted: tuple[int, list[Member]] = (-1, [])
-        self.members, self.skipped, self.ids_that_grew = open_sources(name, config, store, self.notes, advance)
         self.starts = offsets_of(np.array([member.n_cells for member in self.members]))
         self.n_cells = int(self.starts[-1])
         self._with_cells = [member for member in self.members if member.n_cells]
@@ -76,19 +88,16 @@ class Dataset:
             for layer in dict.fromkeys(layer for member in self.members for layer in member.views)
         }
         self.obsm_names = list(dict.fromkeys(key for member in self.members for key in member.source.obsm))
-        for member in self.members:
-            member.source.notes.on_new = self._count_note
         self.results = SharedResults(_room_for_results(self.n_cells))
         self.remembered: RememberedResults | None = None
         if store.disk is not None and len(self.members) >= records.FEWEST_SOURCES:
-            self.remembered = RememberedResults(store.disk, self.members, name)
-        self.obs = ObsTable(self.members, config, self.notes, self.results, self.row_sums, self.remembered)
+            self.remembered = RememberedResults(store.disk, self.members, remembered_as)
+        self.obs = self._make_obs()
 
         self.fingerprint = f"{FINGERPRINT_FORMAT}-{digest(*self._identity())}"
         self._add_default_layer()  # After the fingerprint, which covers stored layers alone.
         versions = [member.spec.model_dump_json() + member.id + member.version for member in self.members]
         self.version = digest(repr(config), *versions, *(table.version for table in self.obs.annotations.values()))
-        self.tally = Tally()
         self.tracks: dict[tuple[str, str], Track] = {}
         self._subset_tracks = {layer: WeakSet[Track]() for layer in self.layers}
         self._lock = threading.Lock()
@@ -96,8 +105,36 @@ class Dataset:
         # Every read of a file by URL is pinned to its version, so a check only tells of a change sooner.
         self._by_turns = deque(m for m in self.members if m.source.stamps and is_url(m.spec.path))
         self._always = [m for m in self.members if not (m.source.stamps and is_url(m.spec.path))]
-        if store.disk is not None:
-            store.disk.drop_stale([(member.place, member.cache_version) for member in self.members])
+
+    def _make_obs(self) -> ObsTable:
+        return ObsTable(self.members, self.config, self.notes, self.results, self.row_sums, self.remembered)
+
+    @property
+    def served(self) -> "Dataset":
+        """The dataset of the config: this one, or the one that it is a subset of."""
+        return self._whole or self
+
+    @property
+    def notes_found(self) -> int:
+        """Rises when a source gains a note while it is served."""
+        return self.served._notes_found
+
+    def as_stored(self, member: Member) -> Member:
+        """A copy, without the X that only stands for a default layer."""
+        views = {name: view for name, view in member.views.items() if self.layers[name].name == name}
+        return replace(member, views=views)
+
+    @cached_property
+    def source_marks(self) -> bytes:
+        """In the order of the sources' ids."""
+        stands_in = "X" in self.layers and self.layers["X"].name != "X"
+
+        def mark(member: Member) -> bytes:
+            folders = self.served_ids.get(member.id, member.id).count("/") - member.id.count("/")
+            content = marks.content_mark(self.as_stored(member) if stands_in else member)
+            return marks.Mark(self.runs, folders, marks.cells_mark(member), content).packed()
+
+        return b"".join(map(mark, sorted(self.members, key=lambda member: member.id)))
 
     def _add_default_layer(self) -> None:
         name = self.members[0].source.default_layer
@@ -107,7 +144,7 @@ class Dataset:
                 member.views["X"] = member.views[name]
 
     def _count_note(self) -> None:
-        self.notes_found += 1
+        self._notes_found += 1
 
     def members_with_notes(self) -> list[Member]:
         if self._noted[0] != (found := self.notes_found):
@@ -126,9 +163,8 @@ class Dataset:
         for name in sorted(self.layers):
             yield from (name, self.layers[name].axis.digest)
         for member in self.members:
-            yield from (member.id, str(member.n_cells), member.names_digest)
-            for name, view in sorted(member.views.items()):
-                yield from (name, view.genes.digest, view.sample.digest)
+            yield member.id
+            yield from marks.identity(member)
 
     @property
     def n_genes(self) -> int:

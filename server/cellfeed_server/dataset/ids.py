@@ -10,14 +10,14 @@ from cellfeed_proto.errors import Error
 from cellfeed_server.config.options import SourceSpec
 
 
-def _parts(path: str) -> list[str]:
+def path_parts(path: str) -> list[str]:
     local = path.removeprefix("file://")
     return (path if "://" in local else os.path.abspath(os.path.expanduser(local))).strip("/").split("/")
 
 
 def shortest_ids(specs: list[SourceSpec]) -> list[str]:
     """Each source's given id, or else its name with as much of its folder as makes it unique."""
-    parts, depths = [_parts(spec.path) for spec in specs], [1] * len(specs)
+    parts, depths = [path_parts(spec.path) for spec in specs], [1] * len(specs)
     while True:
         ids = [spec.id or "/".join(path[-depth:]) for spec, path, depth in zip(specs, parts, depths, strict=True)]
         clashing = _clashing(ids)
@@ -44,7 +44,7 @@ def path_ids(specs: list[SourceSpec], given: list[str]) -> list[str]:
 
 def _path_from(root: str, path: str) -> str:
     """A glob starts at its first pattern. A source that is the PATH itself has its name."""
-    parts, base = _parts(path), _parts(root)
+    parts, base = path_parts(path), path_parts(root)
     if parts[: len(base)] != base:
         base = list(takewhile(lambda part: not glob.has_magic(part), base))
     shared = len(list(takewhile(bool, map(operator.eq, base, parts[:-1]))))

@@ -74,6 +74,14 @@ class ObsTable:
                 notes.add(*note)
         self.names = [*(column for column in stored if column not in BUILT_IN), *self.annotations]
 
+    def add_tables(self, tables: dict[str, ObsFile]) -> None:
+        """Columns of tables that are joined already."""
+        self.annotations.update(tables)
+        self.names += tables
+        for table in dict.fromkeys(tables.values()):
+            for note in table.notes:
+                self._notes.add(*note)
+
     def require(self, name: str) -> None:
         if name not in BUILT_IN and name not in self.names:
             raise Error(f"there is no column {short(name)}; {nearest(name, [*self.names, *BUILT_IN])}")

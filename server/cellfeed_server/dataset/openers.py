@@ -22,7 +22,7 @@ from cellfeed_server.dataset.ahead import in_order
 from cellfeed_server.dataset.features import Genes
 from cellfeed_server.dataset.members import Member, open_member
 from cellfeed_server.dataset.remembered import RememberedMembers
-from cellfeed_server.dataset.survey import FEWEST_RUNS, MOST_RUNS
+from cellfeed_server.dataset.survey import sampled_runs
 from cellfeed_server.sources.hdf5.file import is_hdf5
 from cellfeed_server.store.store import Store
 
@@ -39,8 +39,7 @@ def open_members(
     specs: list[SourceSpec], ids: list[str], store: Store
 ) -> Generator[tuple[int, Member | Error], None, None]:
     """Each with its place in `specs`. Those that the disk cache remembers come first. Close it to end the helpers."""
-    # Fewer samples from each of many sources keep start-up short.
-    runs = min(max(32 // max(len(specs), 1), FEWEST_RUNS), MOST_RUNS)
+    runs = sampled_runs(len(specs))
     jobs, known = list(zip(specs, ids, strict=True)), dict[str, Genes]()
     if store.disk is None or len(jobs) < records.FEWEST_SOURCES:
         with closing(_open_all(jobs, store, runs, known)) as opened:

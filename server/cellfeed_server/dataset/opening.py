@@ -10,6 +10,7 @@ from cellfeed_server.config.settings import DatasetConfig
 from cellfeed_server.dataset.ids import path_ids, shortest_ids
 from cellfeed_server.dataset.members import Member
 from cellfeed_server.dataset.openers import open_members
+from cellfeed_server.dataset.survey import sampled_runs
 from cellfeed_server.sources.discovery.discover import expand
 from cellfeed_server.sources.notes import CELLS, Notes
 from cellfeed_server.store.store import Store
@@ -21,6 +22,7 @@ class OpenedSources(NamedTuple):
     members: list[Member]
     skipped: list[Error]
     ids_that_grew: set[str]  # To tell sources of one name apart.
+    runs: int  # Sampled in each.
 
 
 def open_sources(
@@ -63,7 +65,7 @@ def open_sources(
     if not members:
         raise Error(f"dataset {name!r} has no source that can be served; give it a path to one")
     _note_unused_options(members, config, notes)
-    return OpenedSources(members, skipped, ids_that_grew)
+    return OpenedSources(members, skipped, ids_that_grew, sampled_runs(len(specs)))
 
 
 def _note_unused_options(members: list[Member], config: DatasetConfig, notes: Notes) -> None:

@@ -23,6 +23,11 @@ class Sample(NamedTuple):
     most: float = 0.0
 
 
+def sampled_runs(n_sources: int) -> int:
+    """Fewer samples from each of many sources keep start-up short."""
+    return min(max(32 // max(n_sources, 1), FEWEST_RUNS), MOST_RUNS)
+
+
 def _sample_starts(n: int, runs: int) -> Array:
     return np.unique(np.linspace(0, max(n - _SAMPLE_RUN, 0), runs).astype(np.int64)) if n else np.empty(0, np.int64)
 

@@ -37,6 +37,7 @@ def get_ready(dataset: Dataset) -> None:
     if len(dataset.members) >= MANY_SOURCES and "X" in dataset.layers:
         track = dataset.matrix_track("X")
         dataset.members_with_notes()
+        _ = dataset.source_marks
         if dataset.store.disk is not None:
             dataset.store.disk.files(track)
         with suppress(Error):  # The query that meets it gets it.
@@ -131,6 +132,8 @@ class Resolved:
     def prepared(self, replicas: int) -> pb.Prepared:
         prepared = pb.Prepared.FromString(self._prepared)
         prepared.MergeFromString(self._genes.prepared)
+        prepared.source_marks, longer = self.dataset.source_marks, self.dataset.served_ids
+        prepared.served_ids.extend([longer.get(name, name) for name in prepared.sources] if longer else ())
         prepared.warnings.extend([late for late in self.late_warnings() if late not in prepared.warnings])
         prepared.read_factor, warning = predict_reads(
             self.dataset.store, self.tracks, self.plan, self.selection.sorted, self.row_bytes, max(replicas, 1)

@@ -1,5 +1,6 @@
 """What the server does once a second, apart from any call."""
 
+import time
 from collections import deque
 
 from cellfeed_server.dataset.dataset import Dataset
@@ -21,9 +22,15 @@ class Housekeeper:
     def tick(self) -> None:
         self._service.activity.tick()
         self._service.interrupt_outdated()
+        self._retire_idle_subsets()
         self._quiet_for = 0 if self._service.activity.streams() else self._quiet_for + 1
         if self._free_retired() or self._quiet_for == _QUIET_TICKS:
             host.return_memory()
+
+    def _retire_idle_subsets(self) -> None:
+        service = self._service
+        streamed = {meter.dataset for meter in service.activity.streams()}
+        self.retire(service.subsets.drop_idle(streamed, set(service.datasets.values()), time.monotonic()))
 
     def _free_retired(self) -> bool:
         """True if a dataset is now gone."""

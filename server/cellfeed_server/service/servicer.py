@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any
@@ -16,6 +16,7 @@ from cellfeed_proto.errors import DataError, Denied, Error, Exhausted, NotFound,
 from cellfeed_proto.features import FEATURES
 from cellfeed_proto.v1 import feed_pb2 as pb
 from cellfeed_server.dataset.dataset import Dataset
+from cellfeed_server.dataset.source_subsets import SourceSubsets
 from cellfeed_server.query import sums, tables
 from cellfeed_server.query.describe import describe
 from cellfeed_server.query.named_cells import named_cells
@@ -74,7 +75,7 @@ class Service:
         self.store, self.tokens, self.activity = store, tokens, Activity(store.budget)
         self.datasets: dict[str, Dataset] = {}
         self.closed: str | None = "the server is starting"
-        self.errors, self.rings = 0, Rings()
+        self.errors, self.rings, self.subsets = 0, Rings(), SourceSubsets()
         self._epochs, self._reports = EpochCheck(), ThreadPoolExecutor(1, "report")
 
     def handler(self) -> Any:
@@ -129,7 +130,7 @@ class Service:
         """Makes the streams that a reload affects ask again, and so meet the checks on a new stream."""
         for meter in self.activity.streams():
             name = meter.dataset.name
-            if self.datasets.get(name) is not meter.dataset or not self.tokens.allows(meter.token, name):
+            if self.datasets.get(name) is not meter.dataset.served or not self.tokens.allows(meter.token, name):
                 meter.interrupted = "the server's datasets or tokens were reloaded"
 
     def _visible(self, caller: Caller) -> dict[str, Dataset]:
@@ -147,6 +148,16 @@ class Service:
             raise Error(f"the server has several datasets ({some(visible, 12)}); name one")
         raise NotFound(f"there is no dataset {short(name)}; {nearest(name, visible)}")
 
+    def _narrowed(self, served: Dataset, query: pb.Query, caller: Caller) -> Generator[bytes, None, Dataset]:
+        """The dataset of a query's sources. They are taken out of the query, so that equal queries share their work."""
+        names, marks = list(query.sources), query.source_marks
+        query.ClearField("sources")
+        query.ClearField("source_marks")
+        if not names:
+            return served
+        with about(served):
+            return (yield from caller.wait_for(lambda: self.subsets.get(served, names, marks, caller.work)))
+
     def _list(self, request: pb.ListRequest, caller: Caller) -> pb.ListResponse:
         response = pb.ListResponse(features=FEATURES)
         for name, dataset in self._visible(caller).items():
@@ -160,7 +171,8 @@ class Service:
             return describe(dataset)
 
     def _fetch(self, request: pb.FetchRequest, caller: Caller) -> Iterator[bytes]:
-        dataset, work = self._dataset(request.query.dataset, caller), caller.work
+        dataset = yield from self._narrowed(self._dataset(request.query.dataset, caller), request.query, caller)
+        work = caller.work
         if request.table not in (*_TABLES, pb.FetchRequest.NAMED):
             raise Error(f"this server has no table of kind {request.table}; upgrade it")
 
@@ -169,7 +181,8 @@ class Service:
         yield from self._send_table(dataset, pieces, request, caller)
 
     def _sum(self, request: pb.SumRequest, caller: Caller) -> Iterator[bytes]:
-        dataset, work = self._dataset(request.query.dataset, caller), caller.work
+        dataset = yield from self._narrowed(self._dataset(request.query.dataset, caller), request.query, caller)
+        work = caller.work
         like = pb.FetchRequest(query=request.query, table=pb.FetchRequest.GENE_STATS)
         yield from self._send_table(dataset, sums.sums(dataset, request, work), like, caller)
 
@@ -193,7 +206,7 @@ class Service:
                 yield response.SerializeToString()
 
     def _prepare(self, request: pb.PrepareRequest, caller: Caller) -> Iterator[bytes]:
-        dataset = self._dataset(request.query.dataset, caller)
+        dataset = yield from self._narrowed(self._dataset(request.query.dataset, caller), request.query, caller)
 
         def prepare() -> bytes:
             prepared = resolve(dataset, request.query, caller.work).prepared(request.replicas)
@@ -204,6 +217,10 @@ class Service:
 
     def _stream(self, request: pb.StreamRequest, caller: Caller) -> Iterator[bytes]:
         dataset = self._dataset(request.query.dataset, caller)
+        if request.can_list_sources and not request.query.sources and request.digests["data"] != dataset.fingerprint:
+            yield pb.StreamResponse(wants_sources=True).SerializeToString()
+            return
+        dataset = yield from self._narrowed(dataset, request.query, caller)
         with about(dataset):
             due = stream.check_request(request)
             query = yield from caller.wait_for(lambda: resolve(dataset, request.query, caller.work))
@@ -211,7 +228,7 @@ class Service:
                 yield from stream.responses(query, request, due, caller, self.activity, self._epochs, ring)
 
     def _warm(self, request: pb.WarmRequest, caller: Caller) -> Iterator[bytes]:
-        dataset = self._dataset(request.query.dataset, caller)
+        dataset = yield from self._narrowed(self._dataset(request.query.dataset, caller), request.query, caller)
         with about(dataset):
             cached = yield from caller.wait_for(
                 lambda: tables.warm(dataset, request.query, request.part, caller.work), pb.WarmResponse
