@@ -56,8 +56,13 @@ def test_a_job_keeps_to_its_sources_through_a_reload_and_a_restart(tmp_path):
         server.kill()
         server.start()
         assert seen + contents(islice(batches, 37)) == expected
-        assert running.stats()["reconnects"]
+        again = iter(job(server.address, repeat=True, sources=state["sources"]))
+        assert contents(islice(again, 45)) == expected
+        while not running.stats()["reconnects"]:  # It may have read far ahead before the reload.
+            assert contents([next(batches)]) == contents([next(again)])
+        assert contents(islice(batches, 100)) == contents(islice(again, 100))
         batches.close()
+        again.close()
         loader = DataLoader(in_workers, batch_size=None, num_workers=2)
         assert contents(loader) + contents(loader) == expected[:30]
         assert server.counters()["errors"] == 0
