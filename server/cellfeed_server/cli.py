@@ -38,6 +38,10 @@ _DATASET_OPTIONS: list[tuple[str, str, dict[str, Any]]] = [
     ("--token-column", "Its column of tokens.", {}),
     ("--marker-token", "A token that begins each cell and is no gene, or none.", {}),
     ("--numeric", "A text column to read as numbers.", _MANY),
+    ("--gene-map", "A table of old and new gene names.", {"metavar": "FILE"}),
+    ("--rename", "An obs column to serve under another name.", {"metavar": "OLD=NEW", **_MANY}),
+    ("--constants", "An obs column with one label.", {"metavar": "COLUMN=LABEL", **_MANY}),
+    ("--relabel", "A table of a column's old and new labels.", {"metavar": "COLUMN=FILE", **_MANY}),
     ("--tiledb-config", "A TileDB setting.", {"metavar": "KEY=VALUE", **_MANY}),
     ("--s3-endpoint", "The URL of an S3-compatible server.", {}),
     ("--s3-region", "The bucket's region.", {}),
@@ -95,10 +99,10 @@ def _configure(paths: tuple[str, ...], flags: dict[str, Any]) -> "Config":
         if value not in (None, ())
     }
     file, name = given.pop("config", None), given.pop("name", None)
-    if "tiledb_config" in given:
-        if not all("=" in setting for setting in given["tiledb_config"]):
-            raise Error("--tiledb-config takes KEY=VALUE")
-        given["tiledb_config"] = dict(setting.split("=", 1) for setting in given["tiledb_config"])
+    for key in given.keys() & {"tiledb_config", "rename", "constants", "relabel"}:
+        if not all("=" in setting for setting in given[key]):
+            raise Error(f"--{key.replace('_', '-')} takes KEY=VALUE")
+        given[key] = dict(setting.split("=", 1) for setting in given[key])
     server = {key: given.pop(key) for key in list(given) if key in ServerConfig.model_fields}
     validated(ServerConfig, server, "options")
     validated(DatasetConfig, given, "options")

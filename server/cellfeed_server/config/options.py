@@ -1,6 +1,6 @@
 """What a user may say about one source."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
@@ -16,6 +16,7 @@ def listed(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
+Constant = bool | Annotated[int, Field(ge=-(1 << 63), lt=1 << 63)] | float | str
 PARQUET_OPTIONS = ("gene_column", "value_column", "name_column", "gene_table", "token_column", "marker_token")
 
 
@@ -36,6 +37,9 @@ class SourceOptions(Strict):
     token_column: str | None = None
     marker_token: int | Literal["none"] | None = None
     numeric: list[str] = []
+    gene_map: str | None = None
+    rename: dict[str, Annotated[str, Field(min_length=1)]] = {}
+    constants: dict[str, Constant] = {}
     tiledb_config: dict[str, str] = Field(default={}, repr=False)
     s3_endpoint: str | None = None
     s3_region: str | None = None

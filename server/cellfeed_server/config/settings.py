@@ -11,7 +11,7 @@ from pydantic import BaseModel, BeforeValidator, ByteSize, Field, ValidationErro
 from cellfeed_proto.errors import Error, nearest, short
 from cellfeed_proto.text import read_text
 from cellfeed_server.config.options import SourceOptions, SourceSpec, Strict, listed
-from cellfeed_server.config.sheets import plain_header, read_sheet
+from cellfeed_server.config.sheets import plain_header, read_sheet, typed
 from cellfeed_server.config.urls import is_url, split_secrets
 from cellfeed_server.naming import naming
 
@@ -24,12 +24,26 @@ _PATH_KEYS = {
     "manifest",
     "obs_file",
     "gene_table",
+    "gene_map",
     "cache_dir",
     "token_file",
     "tls_cert",
     "tls_key",
     "tls_client_ca",
 }
+_BY_COLUMN = ("rename", "constants")  # Their keys are columns. A source's entries add to its dataset's.
+_CONSTANT = "obs."  # Begins the heading of a manifest's column of constants.
+
+
+class JoinedTable(Strict):
+    path: str = Field(min_length=1)
+    on: str = Field(default="feed_name", min_length=1)
+
+
+def _tables(value: Any) -> Any:
+    """Lets a path stand for a table, and one table for a list of one."""
+    items = value if isinstance(value, list) else [value]
+    return [{"path": item} if isinstance(item, str) else item for item in items]
 
 
 class Entry(NamedTuple):
@@ -46,7 +60,8 @@ class DatasetConfig(SourceOptions):
     manifest: str | None = None
     sources: list[SourceSpec] = []
     join: Literal["union", "intersection"] = "union"
-    obs_file: Paths = []
+    obs_file: Annotated[list[JoinedTable], BeforeValidator(_tables)] = []
+    relabel: dict[str, str] = {}
     obs_key: str | None = None
     skip_bad: bool = False
     ids: Literal["name", "path"] = "name"
@@ -59,10 +74,13 @@ class DatasetConfig(SourceOptions):
         entries += _listed_in(self.manifest) if self.manifest else []
         entries += map(_alone, self.sources)
         shared = {name: getattr(self, name) for name in self.model_fields_set & set(SourceOptions.model_fields)}
-        return [
-            Entry(spec.model_copy(update={k: v for k, v in shared.items() if k not in spec.model_fields_set}), root)
-            for spec, root in entries
-        ]
+        return [Entry(_with_defaults(spec, shared), root) for spec, root in entries]
+
+
+def _with_defaults(spec: SourceSpec, shared: dict[str, Any]) -> SourceSpec:
+    update = {name: value for name, value in shared.items() if name not in spec.model_fields_set}
+    update |= {name: shared[name] | getattr(spec, name) for name in _BY_COLUMN if name in shared}
+    return spec.model_copy(update=update)
 
 
 def _alone(spec: SourceSpec) -> Entry:
@@ -106,7 +124,8 @@ def validated(model: type[Model], data: Any, where: str) -> Model:
     if problem["type"] == "extra_forbidden":
         owner: Any = model
         for part in location[:-1]:
-            owner = {"server": ServerConfig, "datasets": DatasetConfig, "sources": SourceSpec}.get(part, owner)
+            owners = {"server": ServerConfig, "datasets": DatasetConfig, "sources": SourceSpec, "obs_file": JoinedTable}
+            owner = owners.get(part, owner)
         if owner is Config and location[-1] in ServerConfig.model_fields:
             raise Error(f"{where}: the key {name!r} belongs under [server]")
         raise Error(f"{where}: unknown key {name!r}; {nearest(location[-1], owner.model_fields)}")
@@ -121,12 +140,19 @@ def validated(model: type[Model], data: Any, where: str) -> Model:
 def _anchored(data: Any, folder: str, is_path: bool = False) -> Any:
     """Takes the paths in a file as relative to that file."""
     if isinstance(data, dict):
-        return {key: _anchored(value, folder, key in _PATH_KEYS) for key, value in data.items()}
+        return {key: _anchored_entry(key, value, folder) for key, value in data.items()}
     if isinstance(data, list):
         return [_anchored(value, folder, is_path) for value in data]
     if is_path and isinstance(data, str) and data and "://" not in data:
         return os.path.join(folder, os.path.expanduser(data))
     return data
+
+
+def _anchored_entry(key: str, value: Any, folder: str) -> Any:
+    """The keys of some tables are names that the user chose, and say nothing of their values."""
+    if key in ("datasets", "relabel") and isinstance(value, dict):
+        return {name: _anchored(item, folder, key == "relabel") for name, item in value.items()}
+    return value if key in _BY_COLUMN else _anchored(value, folder, key in _PATH_KEYS)
 
 
 def read_config(path: str) -> dict[str, Any]:
@@ -155,9 +181,23 @@ def read_manifest(path: str) -> list[SourceSpec]:
         entry = {"path": entry} if isinstance(entry, str) else entry
         if isinstance(entry, dict) and isinstance(entry.get("options"), dict):
             entry = {**entry.pop("options"), **entry}
-        anchored = _anchored(entry, os.path.dirname(os.path.abspath(path)))
+        anchored = _anchored(_with_constants(entry), os.path.dirname(os.path.abspath(path)))
         specs.append(validated(SourceSpec, anchored, f"{path}, entry {number}"))
     return specs
+
+
+def _with_constants(entry: Any) -> Any:
+    """Moves each `obs.NAME` into `constants`."""
+    if not isinstance(entry, dict) or not isinstance(entry.get("constants", {}), dict):
+        return entry
+    found = {key.removeprefix(_CONSTANT): entry.pop(key) for key in list(entry) if key.startswith(_CONSTANT)}
+    given = {name: value for name, value in found.items() if value is not None}
+    return {**entry, "constants": entry.get("constants", {}) | given} if given else entry
+
+
+def _heading(name: str) -> str:
+    """The name of a constant keeps its case."""
+    return _CONSTANT + name[len(_CONSTANT) :] if name.lower().startswith(_CONSTANT) else plain_header(name)
 
 
 def _json_entries(path: str) -> list[Any]:
@@ -172,17 +212,20 @@ def _json_entries(path: str) -> list[Any]:
 
 
 def _sheet_entries(path: str) -> list[Any]:
-    table, _ = read_sheet(path)
-    names = [plain_header(name) for name in table.column_names]
+    table, delimiter = read_sheet(path)
+    names = [_heading(name) for name in table.column_names]
     if "path" not in names or len(set(names)) < len(names):
         first_line = [split_secrets(name)[0] for name in table.column_names]
         raise Error(f"its first line, {short(first_line)}, must be a header with one column 'path'")
+    for place, name in enumerate(names):
+        if name.startswith(_CONSTANT):
+            table = table.set_column(place, name, typed(name, table[place].combine_chunks(), delimiter)[0])
     entries: list[dict[str, Any]] = []
     for row in table.rename_columns(names).to_pylist():
-        entry = {name: value for name, value in row.items() if value}
+        entry = {name: value for name, value in row.items() if value not in ("", None)}
         for name in entry.keys() & {"feature_types", "numeric"}:
             entry[name] = re.split(r"\s*[|,;]\s*", entry[name])
-        for name in entry.keys() & {"options", "tiledb_config"}:
+        for name in entry.keys() & {"options", "tiledb_config", *_BY_COLUMN}:
             try:
                 entry[name] = json.loads(entry[name])
             except ValueError:

@@ -12,7 +12,9 @@ import pyarrow.csv as pacsv
 
 from cellfeed_proto.errors import DataError, one_line, short
 from cellfeed_proto.text import read_text
+from cellfeed_server.config.urls import is_url
 
+ROW_NUMBER_HEADERS = ("", "unnamed:_0", "__index_level_0__")
 _DELIMITERS = ",;\t|"
 _BLANK_LINES = r"([ \t,;\"]*\n)*"
 _HEAD_CHARS = 1_000_000
@@ -27,6 +29,17 @@ _NUMERAL = r"^[-+.\d][-+.,\deE]*$"
 
 def plain_header(name: str) -> str:
     return re.sub(r"[\s-]+", "_", name.strip().lower())
+
+
+def read_table(path: str) -> tuple[pa.Table, str]:
+    """A CSV file as `read_sheet` gives it, or a Parquet file with "" for its delimiter."""
+    import pyarrow.parquet as pq
+
+    if is_url(path):
+        raise DataError("a table is a local file; download it")
+    with open(path, "rb") as file:
+        parquet = file.read(4) == b"PAR1"
+    return (pq.read_table(path).unify_dictionaries(), "") if parquet else read_sheet(path)
 
 
 def read_sheet(path: str) -> tuple[pa.Table, str]:
@@ -90,7 +103,7 @@ def _names(head: str, delimiter: str) -> list[str]:
 
 def as_numbers(texts: pa.Array) -> pa.Array | None:
     """The booleans or numbers that text spells, with a point for decimals; None if it spells neither."""
-    texts = _with_missing(texts)
+    texts = with_missing(texts)
     distinct = texts.unique().drop_null()
     if _all_match(distinct, _WHOLE):
         return pc.utf8_ltrim(texts, "+").cast(pa.int64())
@@ -101,7 +114,7 @@ def as_numbers(texts: pa.Array) -> pa.Array | None:
 
 def typed(name: str, texts: pa.Array, delimiter: str) -> tuple[pa.Array, str | None]:
     """A column as numbers if that keeps its labels apart, else as text, with the reason if it looks like numbers."""
-    texts = _with_missing(texts)
+    texts = with_missing(texts)
     distinct = texts.unique().drop_null()
     if not len(distinct):
         return texts, None
@@ -118,7 +131,7 @@ def typed(name: str, texts: pa.Array, delimiter: str) -> tuple[pa.Array, str | N
     return read(texts), None
 
 
-def _with_missing(texts: pa.Array) -> pa.Array:
+def with_missing(texts: pa.Array) -> pa.Array:
     return pc.if_else(pc.is_in(texts, _MISSING), pa.scalar(None, texts.type), texts)
 
 

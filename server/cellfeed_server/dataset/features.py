@@ -26,6 +26,7 @@ class Genes(NamedTuple):
     names: pa.Array
     kept: Array | None  # Their stored columns; None for all.
     digest: str
+    meet: bool = False  # Whether a gene map left it with repeated names, which are then summed in any dataset.
 
 
 def apply_options(

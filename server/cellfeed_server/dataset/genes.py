@@ -32,7 +32,7 @@ class Axis:
     def __init__(self, lists: Sequence[Genes], intersection: bool) -> None:
         self.lists = {genes.digest: genes for genes in lists}
         first, *others = (genes.names for genes in self.lists.values())
-        self.identical = all(first.equals(other) for other in others)
+        self.identical = all(first.equals(other) for other in others) and not any(genes.meet for genes in lists)
         self.stored = self.names = first
         self._mappings: dict[str, Array | None] = {}
         self._bits: dict[str, Array] = {}  # For each list, a bit for each stored column. Empty if `identical`.
@@ -71,7 +71,7 @@ class Axis:
 
     def overlap(self, genes: Genes) -> float:
         """The share of a list's genes that the other lists have, or of theirs if they have fewer."""
-        return 1.0 if self.identical else self._overlaps[genes.digest]
+        return 1.0 if self.identical or len(self.lists) == 1 else self._overlaps[genes.digest]
 
     @cached_property
     def _overlaps(self) -> dict[str, float]:
@@ -89,7 +89,7 @@ class Axis:
         return {
             mark: repeated(genes.names)
             for mark, genes in self.lists.items()
-            if np.count_nonzero(self.held_by(genes)) < len(genes.names)
+            if not genes.meet and np.count_nonzero(self.held_by(genes)) < len(genes.names)
         }
 
     @cached_property

@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache, cached_property, partial
 from typing import Any, NamedTuple
 
@@ -14,6 +14,8 @@ from cellfeed_server.config.options import SourceSpec
 from cellfeed_server.config.sheets import as_numbers
 from cellfeed_server.config.urls import is_url
 from cellfeed_server.dataset.features import Genes, apply_options, unused_options
+from cellfeed_server.dataset.gene_map import GeneMap
+from cellfeed_server.dataset.label_map import LabelMap
 from cellfeed_server.dataset.rewrites import Sighting, Watch, cached_version
 from cellfeed_server.dataset.survey import FEWEST_RUNS, MOST_RUNS, Sample, survey_digests, take_survey
 from cellfeed_server.dataset.text import as_text
@@ -21,6 +23,7 @@ from cellfeed_server.dataset.unreadable import leave_out_corrupt, leave_out_huge
 from cellfeed_server.naming import naming
 from cellfeed_server.sources.base import Layer, LocalFiles, Matrix, Source, SourceTable, Values
 from cellfeed_server.sources.discovery.discover import opening
+from cellfeed_server.sources.notes import Subject
 from cellfeed_server.sources.storage.blocks import DiskNotes
 from cellfeed_server.sources.storage.files import PinnedFile
 from cellfeed_server.store.disk import Disk, file_name, learnt_name
@@ -43,6 +46,8 @@ class Member:
     cache_version: str  # What its rows are filed under in the disk cache.
     version: str  # Differs after a change to the stored data, and not when files are only touched.
     watch: Watch | None = None
+    gene_map: GeneMap | None = None  # Its views have been through this.
+    relabel: dict[str, LabelMap] = field(default_factory=dict)  # Its dataset's, by column.
 
     @property
     def n_cells(self) -> int:
@@ -56,6 +61,18 @@ class Member:
     def unused_options(self) -> frozenset[str]:
         """The options that its spec sets and that mean nothing for a source of its kind."""
         return unused_options(self.spec, self.source, [view.var for view in self.views.values()])
+
+    @property
+    def obs_changes(self) -> list[str]:
+        """What makes its columns differ from the stored ones. Empty if nothing does."""
+        options = [repr((self.spec.rename, self.spec.constants))] if self.spec.rename or self.spec.constants else []
+        return options + [f"{column} {table.digest}" for column, table in self.relabel.items()]
+
+    def as_served(self, subject: Subject | None) -> Subject | None:
+        """The subject of one of its notes, which know columns by their stored names."""
+        if subject is None or subject.kind != "column":
+            return subject
+        return Subject("column", self.spec.rename.get(subject.name, subject.name))
 
     def cache_file(self, *content: str) -> str:
         return _cache_file(self.spec, self.place, self.n_cells, self.cache_version, *content, *self.source.reading)

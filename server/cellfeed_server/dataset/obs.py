@@ -14,14 +14,14 @@ from cellfeed_server.dataset.ahead import in_order
 from cellfeed_server.dataset.builds import BUILDS
 from cellfeed_server.dataset.columns import JoinedColumn, Piece
 from cellfeed_server.dataset.members import Member
-from cellfeed_server.dataset.obs_file import ObsFile
+from cellfeed_server.dataset.obs_file import JoinColumn, ObsFile
 from cellfeed_server.dataset.remembered_results import RememberedResults
 from cellfeed_server.dataset.results import SharedResults
 from cellfeed_server.dataset.row_sums import RowSums
 from cellfeed_server.dataset.text import as_text
 from cellfeed_server.dataset.work import Work
 from cellfeed_server.sources.base import offsets_of
-from cellfeed_server.sources.notes import Notes, Subject
+from cellfeed_server.sources.notes import CELLS, Notes, Subject
 
 NAME, SOURCE, TOTAL, DETECTED = BUILT_IN = ("feed_name", "feed_source", "feed_total", "feed_detected")
 _PIECE = 1 << 20  # Cells read at a time. Each read of a categorical column also reads its categories.
@@ -67,12 +67,21 @@ class ObsTable:
             notes.add(f"the stored column {hidden!r} is hidden by cellfeed's own", Subject("column", hidden))
         self._unique = {name: name == NAME for name in BUILT_IN}
         self.annotations: dict[str, ObsFile] = {}
-        for path in config.obs_file:
-            table = ObsFile(path, config.obs_key, members, {*stored, *BUILT_IN, *self.annotations})
+        self.names = [column for column in stored if column not in BUILT_IN]
+        for entry in config.obs_file:
+            on = None if entry.on == NAME else JoinColumn(entry.on, self._join_labels(entry.on))
+            table = ObsFile(entry.path, config.obs_key, members, {*self.names, *BUILT_IN}, on)
             self.annotations.update(dict.fromkeys(table.columns, table))
+            self.names += table.columns
             for note in table.notes:
                 notes.add(*note)
-        self.names = [*(column for column in stored if column not in BUILT_IN), *self.annotations]
+
+    def _join_labels(self, name: str) -> JoinedColumn:
+        """The column that a table is joined on. If no source has it, no cell has a row."""
+        if name == SOURCE or name in self.names:
+            return self.labels(name, None, Work())
+        self._notes.add(f"no source has the column {name!r} to join on; {nearest(name, self.names)}", CELLS)
+        return columns.join(name, [self._n_cells])
 
     def add_tables(self, tables: dict[str, ObsFile]) -> None:
         """Columns of tables that are joined already."""

@@ -14,6 +14,7 @@ class ObsFilePart(ObsFile):
         self.name, self.notes, self.version, self.columns = whole.name, whole.notes, whole.version, whole.columns
         self._whole, self._starts = whole, offsets_of(np.diff(starts)[numbers])
         self._shifts = starts[numbers] - self._starts[:-1]
+        self.matches, self.before_relabelling = whole.matches, whole.before_relabelling
 
     def unlisted(self, rows: list[Array] | None) -> int:
         parts = [np.arange(self._starts[-1])] if rows is None else rows

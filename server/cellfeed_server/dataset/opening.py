@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from cellfeed_proto.errors import DataError, Error, Unavailable, some
 from cellfeed_server.config.settings import DatasetConfig
+from cellfeed_server.dataset.harmonise import Harmoniser, note_doubts
 from cellfeed_server.dataset.ids import path_ids, shortest_ids
 from cellfeed_server.dataset.members import Member
 from cellfeed_server.dataset.openers import open_members
@@ -50,14 +51,18 @@ def open_sources(
         for spec, source in zip(specs, ids, strict=True)
         if config.ids != "path" and not spec.id and "/" in source
     }
+    harmoniser = Harmoniser(specs, config.relabel)
     found: dict[int, Member] = {}
     advance(0, len(specs))
     with closing(open_members(specs, ids, store)) as opened:
         for done, (number, member) in enumerate(opened, 1):
-            if isinstance(member, Error):
-                skip(member)
-            else:
+            try:
+                if isinstance(member, Error):
+                    raise member
+                harmoniser.apply(member)
                 found[number] = member
+            except Error as error:
+                skip(error)
             advance(done, len(specs))
     members = [found[number] for number in sorted(found)]
     if not members and skipped:
@@ -65,6 +70,7 @@ def open_sources(
     if not members:
         raise Error(f"dataset {name!r} has no source that can be served; give it a path to one")
     _note_unused_options(members, config, notes)
+    note_doubts(members, notes)
     return OpenedSources(members, skipped, ids_that_grew, sampled_runs(len(specs)))
 
 

@@ -27,6 +27,7 @@ from cellfeed_server.store.disk import Disk, learnt_name, record_name
 _FORMATS = {"h5ad", "10x", "hdf5 table", "loom", "parquet", "mtx"}
 _OPTIONS = {"path", "layer", "gene_key", "feature_types", "genome", "numeric", *PARQUET_OPTIONS}
 _NO_BEARING = {"id", "gene_table", "s3_endpoint", "s3_region", "s3_anonymous", "requester_pays"}
+_NO_BEARING |= {"gene_map", "rename", "constants"}  # These are applied to a member once it is open.
 _RECORDED_FIELDS = {
     "format", "obs", "layers", "obsm", "version", "check", "meter", "notes", "session", "files", "reading", "remote",
     "stamps",

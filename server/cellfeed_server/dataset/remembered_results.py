@@ -47,7 +47,7 @@ class RememberedResults:
             (number, note.text)
             for number, member in enumerate(self._members)
             for note in member.source.notes
-            if note.subject == subject
+            if member.as_served(note.subject) == subject
         ]
         parts = {"values": column.values, "labels": column.labels, "mask": column.mask}
         arrays = {key: pa.array(part) for key, part in parts.items() if part is not None}

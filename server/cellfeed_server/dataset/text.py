@@ -5,6 +5,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from cellfeed_proto.keyed import digest
+from cellfeed_server.config.sheets import as_numbers
 
 
 def as_text(values: pa.Array) -> pa.Array:
@@ -17,6 +18,11 @@ def as_text(values: pa.Array) -> pa.Array:
     if pa.types.is_boolean(values.type):
         values = pc.if_else(values, "True", "False")
     return values.cast(pa.large_string())
+
+
+def spelled_as_numbers(texts: pa.Array) -> pa.Array:
+    """If all are numbers, each as `as_text` would spell it, so that 1.0 is 1."""
+    return texts if (numbers := as_numbers(texts)) is None else as_text(numbers)
 
 
 def text_digest(values: pa.Array) -> str:

@@ -127,7 +127,7 @@ def text_segment(member: Member, name: str | None, row_bytes: float, get: TextRe
         _, offsets, data = pc.binary_join_element_wise(mark, texts, nothing).fill_null("").buffers()
         return Records(np.frombuffer(offsets, np.int64, len(rows) + 1), np.frombuffer(data or b"", np.uint8))
 
-    file = member.cache_file("text", repr(name))
+    file = member.cache_file("text", repr(name), *(() if name is None else member.obs_changes))
     return Segment(member.n_cells, read, file, row_bytes, row_bytes, chunk, remote=member.source.remote)
 
 

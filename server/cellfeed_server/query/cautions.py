@@ -66,7 +66,7 @@ def noted(dataset: Dataset, reach: Reach) -> list[str]:
     for member in dataset.members_with_notes():
         touched = asked | _matrix_subjects(member, reach.layers) if member in selected else filtered
         for note in member.source.notes:
-            if note.subject in touched:
+            if member.as_served(note.subject) in touched:
                 holders.setdefault(note.text, []).append(member.id)
     own = [note.text for note in dataset.notes if note.subject in asked]
     return own + [f"{some(dict.fromkeys(ids), 3)}: {text}" for text, ids in holders.items()]

@@ -10,6 +10,7 @@ from cellfeed_server.dataset.genes import repeated
 from cellfeed_server.dataset.obs import BUILT_IN
 from cellfeed_server.dataset.work import Work
 from cellfeed_server.query import cautions
+from cellfeed_server.query.matches import matches
 
 _PROBED_SOURCES = 16
 _PROBED_CELLS = 10_000
@@ -50,6 +51,7 @@ def describe(dataset: Dataset) -> pb.DescribeResponse:
             entry.n_genes, entry.gene_overlap = len(view.genes.names), overlaps[member.id]
             entry.fast_path, entry.storage = view.matrix.fast, view.matrix.storage
         warnings += dict.fromkeys(f"{member.id}: {note.text}" for note in member.source.notes)
+    result.matches.extend(pb.DescribeResponse.Match(**match._asdict()) for match in matches(dataset))
     result.warnings.extend([*(note.text for note in dataset.notes), *warnings])
     return result
 
