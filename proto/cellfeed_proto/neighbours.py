@@ -5,6 +5,10 @@ from pathlib import Path
 
 from cellfeed_proto.keyed import digest
 
+# Linux's numbers. conda-forge's Python is built for an old libc, and so has no names for them.
+ADD_SEALS, GET_SEALS = 1033, 1034
+SEAL_SEAL, SEAL_SHRINK, SEAL_GROW = 1, 2, 4
+
 
 def host_identity() -> str:
     """Equal in such processes; "" where the system does not say."""

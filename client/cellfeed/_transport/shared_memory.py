@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from cellfeed._transport.endpoints import Endpoint
 from cellfeed._transport.rows import malformed
-from cellfeed_proto.neighbours import host_identity
+from cellfeed_proto.neighbours import GET_SEALS, SEAL_SHRINK, host_identity
 from cellfeed_proto.v1 import feed_pb2 as pb
 
 _MOST_SLOTS = 64
@@ -48,7 +48,7 @@ class RingReader:
                 return None
             with ExitStack() as stack:
                 stack.callback(os.close, opened := os.open(memory, os.O_RDONLY | os.O_CLOEXEC))
-                if not fcntl.fcntl(opened, fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK:
+                if not fcntl.fcntl(opened, GET_SEALS) & SEAL_SHRINK:
                     return None  # A mapped file that is cut short kills its reader.
                 mapped = mmap.mmap(opened, 0, prot=mmap.PROT_READ)
             # As a reader too, so that writing cannot fail once the server has gone.

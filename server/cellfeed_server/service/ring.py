@@ -4,6 +4,7 @@ The ring is a nameless file, so nothing outlives the two processes. The client o
 writes a slot's number to the pipe whenever that slot is free. One that cannot never does, and gets frames by gRPC.
 """
 
+import ctypes
 import fcntl
 import mmap
 import os
@@ -17,12 +18,21 @@ from contextlib import ExitStack, contextmanager
 import pyarrow as pa
 
 from cellfeed_proto import frames
-from cellfeed_proto.neighbours import host_identity
+from cellfeed_proto.neighbours import ADD_SEALS, SEAL_GROW, SEAL_SEAL, SEAL_SHRINK, host_identity
 from cellfeed_proto.v1 import feed_pb2 as pb
 from cellfeed_server.store import policy
 
 _SLOT_BYTES = policy.LARGEST_FRAME  # Only what is written takes memory.
 _DESCRIPTORS_A_RING, _DESCRIPTOR_SHARE = 4, 1 / 2
+_CLOSE_ON_EXEC, _ALLOW_SEALING = 1, 2
+
+
+def _memory_file(name: str) -> int:
+    """conda-forge's Python has no `os.memfd_create`."""
+    create = getattr(ctypes.CDLL(None), "memfd_create", None)
+    if create is None or (descriptor := create(name.encode(), _CLOSE_ON_EXEC | _ALLOW_SEALING)) < 0:
+        raise OSError("the system gives no file in memory")
+    return int(descriptor)
 
 
 class Ring:
@@ -30,11 +40,11 @@ class Ring:
 
     def __init__(self, stack: ExitStack) -> None:
         name, size = f"cellfeed-{secrets.token_hex(16)}", policy.RING_SLOTS * _SLOT_BYTES
-        memory = os.memfd_create(name, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        memory = _memory_file(name)
         stack.callback(os.close, memory)
         os.ftruncate(memory, size)
         # A mapped file that is cut short would kill whoever reads it.
-        fcntl.fcntl(memory, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL)
+        fcntl.fcntl(memory, ADD_SEALS, SEAL_SHRINK | SEAL_GROW | SEAL_SEAL)
         self._map = stack.enter_context(mmap.mmap(memory, size))
         self._address = pa.py_buffer(self._map).address
         self._pipe, for_client = os.pipe()
