@@ -17,7 +17,6 @@ from cellfeed._batch.columns import BatchColumn, field_name, wanted_columns
 from cellfeed._batch.layouts import Layout, quietly
 from cellfeed._batch.pipeline import Pipeline
 from cellfeed._batch.producer import BatchProducer
-from cellfeed._client import fetch_presence, prepare
 from cellfeed._connection import Address, connection_of
 from cellfeed._epochs import saved
 from cellfeed._epochs.dealer import Dealer
@@ -28,6 +27,7 @@ from cellfeed._options import Grouped, Labels, Order, Shuffle, Split, Text
 from cellfeed._preprocess import Step
 from cellfeed._sources import KeptSources, given_sources
 from cellfeed._torch import worker_info
+from cellfeed._transport.queries import fetch_presence, prepare
 from cellfeed._transport.rows import FrameReader, Rows
 from cellfeed._transport.stats import Stats
 from cellfeed_proto import limits

@@ -9,10 +9,11 @@ import pyarrow.compute as pc
 
 from cellfeed import _checks as check
 from cellfeed import _query
-from cellfeed._client import Client, fetch, prepare
+from cellfeed._connection import Connection
 from cellfeed._dataset import RemoteDataset
 from cellfeed._options import Sequential, Split
 from cellfeed._progress import progress
+from cellfeed._transport.queries import fetch, prepare
 from cellfeed_proto import limits
 from cellfeed_proto.errors import DataError, Error, Exhausted, need, size_text, some
 from cellfeed_proto.native import Array
@@ -24,29 +25,29 @@ _BYTES_A_NAME, _BYTES_A_VALUE, _BYTES_A_COLUMN_INDEX = 80, 8, 4
 
 
 def read(
-    client: Client, dataset: str | None, where: str | None, rows: Any, names: Any, split: Split | None,
-    genes: Sequence[str] | None, layer: str | None, obs: Sequence[str] | None,
+    connection: Connection, dataset: str | None, where: str | None, rows: Any, names: Any, split: Split | None,
+    genes: Sequence[str] | None, layer: str | None, obs: Sequence[str],
 ) -> Any:  # fmt: skip
     anndata = need("anndata", "server", "read")
     if rows is not None and names is not None:
         raise Error("rows and names both list the cells; give one of them")
-    if obs is None:
-        obs = [column["name"] for column in client.describe(dataset)["columns"] if _is_read(column["name"])]
     columns, asked = [*check.items("obs", obs), _NAME], None if rows is None else _query.row_numbers(rows)
     if names is not None:
         names = check.texts("names", names)
-        asked = _rows_named(client, _query.query(dataset, layer, where, None, split), names)
+        asked = _rows_named(connection, _query.query(dataset, layer, where, None, split), names)
     distinct = None if asked is None else np.unique(asked)
-    _refuse_too_much(client, _query.query(dataset, layer, where, distinct, split, genes), len(columns), asked)
+    _refuse_too_much(connection, _query.query(dataset, layer, where, distinct, split, genes), len(columns), asked)
     cells = RemoteDataset(
-        client.connection, dataset, batch_size=_BATCH, layer=layer, obs=columns, genes=genes, where=where,
+        connection, dataset, batch_size=_BATCH, layer=layer, obs=columns, genes=genes, where=where,
         rows=distinct, split=split, order=Sequential(), rank=0, world_size=1, layout="scipy", dtype="stored",
     )  # fmt: skip
     parts, found = _batches(cells)
     result = anndata.AnnData(
         None if layer is None else need("scipy.sparse", "server", "read").vstack([part.X for part in parts], "csr"),
         obs=need("pandas", "server", "read").concat([part.obs for part in parts]),
-        var=None if layer is None else _var(client.var(dataset, layer=layer), cells.genes),
+        var=None
+        if layer is None
+        else _var(fetch(connection, _query.query(dataset, layer), pb.FetchRequest.VAR, "var"), cells.genes),
     )
     del parts
     if asked is not None:
@@ -58,16 +59,11 @@ def read(
     return result
 
 
-def _is_read(column: str) -> bool:
-    """By default: the stored columns, and each cell's source."""
-    return column not in (_NAME, "feed_total", "feed_detected")
-
-
-def _rows_named(client: Client, query: pb.Query, names: tuple[str, ...]) -> Array:
+def _rows_named(connection: Connection, query: pb.Query, names: tuple[str, ...]) -> Array:
     limits.within("the number of names", len(names), limits.NAMES, "select with where= or obs_file")
     if not names:
         raise Error("names is empty; list at least one, or pass None for all")
-    found = fetch(client.connection, query, pb.FetchRequest.NAMED, "finding the names", names)
+    found = fetch(connection, query, pb.FetchRequest.NAMED, "finding the names", names)
     places = pc.index_in(pa.array(names, pa.large_string()), found[_NAME])
     if places.null_count:
         unknown = [name for name, place in zip(names, places.to_pylist(), strict=True) if place is None]
@@ -80,9 +76,9 @@ def _rows_named(client: Client, query: pb.Query, names: tuple[str, ...]) -> Arra
     return found["feed_index"].take(places).to_numpy()
 
 
-def _refuse_too_much(client: Client, query: pb.Query, n_columns: int, asked: Array | None) -> None:
+def _refuse_too_much(connection: Connection, query: pb.Query, n_columns: int, asked: Array | None) -> None:
     _query.set_order(query, Sequential(), 0)
-    prepared = prepare(client.connection, query)
+    prepared = prepare(connection, query)
     n_cells = prepared.selected_cells + (0 if asked is None else len(asked) - len(np.unique(asked)))
     entry = sum(np.dtype(field.dtype).itemsize + _BYTES_A_COLUMN_INDEX for field in prepared.fields)
     size = n_cells * (prepared.row_entries * entry + _BYTES_A_NAME + _BYTES_A_VALUE * n_columns)

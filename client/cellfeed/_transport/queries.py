@@ -1,0 +1,66 @@
+"""The calls that take a query and give one whole answer: a table, or what a stream will hold."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from cellfeed import _checks as check
+from cellfeed._connection import Connection
+from cellfeed._progress import progress
+from cellfeed._transport import calls
+from cellfeed._transport.endpoints import Endpoint
+from cellfeed_proto import frames
+from cellfeed_proto.errors import DataError
+from cellfeed_proto.native import Array
+from cellfeed_proto.v1 import feed_pb2 as pb
+
+
+def fetch(connection: Connection, query: pb.Query, table: Any, title: str, names: Sequence[str] = ()) -> pa.Table:
+    def ask(endpoint: Endpoint) -> pa.Table:
+        pieces, warnings, request = [], [], pb.FetchRequest(query=query, table=table, names=names)
+        with progress(title) as advance:
+            for reply in calls.replies(connection, endpoint, "Fetch", request, pb.FetchResponse):
+                advance(reply.progress.done, reply.progress.total)
+                pieces += [frames.read_table(reply.table)] if reply.table else []
+                warnings += reply.warnings
+        for warning in warnings:
+            check.warn(warning)
+        return pa.concat_tables(pieces)
+
+    return calls.ask_any(connection, ask)
+
+
+def fetch_presence(connection: Connection, query: pb.Query, n_genes: int) -> dict[str, Array]:
+    table = fetch(connection, query, pb.FetchRequest.PRESENCE, "presence").to_pydict()
+    masks = (np.unpackbits(np.frombuffer(bits, np.uint8), count=n_genes).view(np.bool_) for bits in table["measured"])
+    return dict(zip(table["dataset_id"], masks, strict=True))
+
+
+def prepare(connection: Connection, query: pb.Query) -> pb.Prepared:
+    """What a query's stream will hold, on which all replicas must agree. `paging` is cleared if theirs differ."""
+
+    def ask(endpoint: Endpoint, replicas: int) -> pb.Prepared:
+        request, prepared = pb.PrepareRequest(query=query, replicas=replicas), None
+        with progress("preparing") as advance:
+            for reply in calls.replies(connection, endpoint, "Prepare", request, pb.PrepareResponse):
+                advance(reply.progress.done, reply.progress.total)
+                prepared = reply.prepared if reply.HasField("prepared") else prepared
+        if prepared is None or not prepared.epoch_length:
+            raise DataError(f"{endpoint.target} gave no reply; check that it is a cellfeed server")
+        return prepared
+
+    answers = calls.ask_each(connection, ask)
+    marks = {server: sorted(prepared.digests.items()) for server, prepared in answers.items()}
+    usual = max(marks, key=lambda server: list(marks.values()).count(marks[server]))
+    for server, other in answers.items():
+        if marks[server] != marks[usual]:
+            mine, theirs = (answer.digests["data"] for answer in (other, answers[usual]))
+            how = (
+                f"has fingerprint {mine}, and {usual} has {theirs}" if mine != theirs else f"has other obs than {usual}"
+            )
+            raise DataError(f"replica {server}: dataset {other.dataset!r} {how}; give all replicas the same sources")
+        if other.paging != answers[usual].paging:
+            answers[usual].paging = ""
+    return answers[usual]
