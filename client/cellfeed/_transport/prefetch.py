@@ -17,7 +17,7 @@ Stages = Sequence[Callable[[Any], Any]]
 
 
 class RunAhead(NamedTuple):
-    count: int  # Of the items. They stay open after the last, until the results have been taken.
+    total: int  # Of the items. They stay open after the last, until the results have been taken.
     depth: int  # Results that are ready or being made.
     threads: int = 1
     least_bytes: int = 0  # Results smaller than this are left to one thread.
@@ -72,8 +72,8 @@ class Prefetch:
         try:
             with self._turn:
                 number, self._begun = self._begun, self._begun + 1
-                self._ended |= number >= self._ahead.count
-                if number >= self._ahead.count or not self._wait_for_room():
+                self._ended |= number >= self._ahead.total
+                if number >= self._ahead.total or not self._wait_for_room():
                     return False
                 item = next(self._items)
                 if self._needs_a_thread():

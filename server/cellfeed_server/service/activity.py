@@ -128,7 +128,7 @@ class Activity:
         self._budget, self._lock = budget, threading.Lock()
         self._jobs: dict[Hashable, JobRecord] = {}
         self._ended: dict[str, Traffic] = defaultdict(Traffic)  # For each dataset.
-        self._earlier = TTLCache[Hashable, pb.StatusResponse.Job](_EARLIER_JOBS, _EARLIER_SECONDS)
+        self._earlier: TTLCache[Hashable, pb.StatusResponse.Job] = TTLCache(_EARLIER_JOBS, _EARLIER_SECONDS)
 
     @contextmanager
     def streaming(
