@@ -14,7 +14,7 @@ from cellfeed._summaries import tables, variable_genes
 from cellfeed._summaries.sums import Summer
 from cellfeed._transport import calls
 from cellfeed._transport.endpoints import Endpoint
-from cellfeed._transport.queries import fetch
+from cellfeed._transport.queries import fetch, prepare
 from cellfeed._transport.rpc import UnknownCall
 from cellfeed_proto.errors import DataError
 from cellfeed_proto.messages import plain
