@@ -15,7 +15,7 @@ def test_data_modules_resume_on_the_sources_of_their_checkpoints(tmp_path):
     from cellfeed.integrations.lightning import RemoteDataModule
     from cellfeed.integrations.scvi import ScviDataModule
 
-    class Model(lightning.LightningModule):
+    class GrownModel(lightning.LightningModule):
         def __init__(self):
             super().__init__()
             self.layer, self.seen = torch.nn.Linear(60, 1), []
@@ -36,7 +36,7 @@ def test_data_modules_resume_on_the_sources_of_their_checkpoints(tmp_path):
 
     def fit(steps, checkpoint=None):
         quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
-        trainer, model = lightning.Trainer(max_steps=steps, accelerator="cpu", **quiet), Model()
+        trainer, model = lightning.Trainer(max_steps=steps, accelerator="cpu", **quiet), GrownModel()
         data = RemoteDataModule(server.address, batch_size=50, obs=["kind"], layout="dense", val={})
         trainer.fit(model, datamodule=data, ckpt_path=checkpoint)
         return model.seen
