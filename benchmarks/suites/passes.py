@@ -43,7 +43,7 @@ def run() -> Figures:
             "variable genes, `seurat`": timed(lambda: client.highly_variable_genes(flavor="seurat")),
             "variable genes, `seurat_v3`": timed(client.highly_variable_genes, passes=2),
         }
-        return shares(alternate(cases), STREAM)
+        return {"cases": shares(alternate(cases), STREAM)}
 
 
 def table(figures: Figures) -> list[str]:
@@ -54,9 +54,9 @@ def table(figures: Figures) -> list[str]:
             times(case["share"]),
             f"{case['added_mb']:.0f}" if name != STREAM else "",
         ]
-        for name, case in figures.items()
+        for name, case in figures["cases"].items()
     ]
     return [
         grid(["From warm RAM", "Cells/s for each pass", "Ratio", "Added server memory, MB"], rows),
-        f"{median_of(figures)} Each time is that of the whole call, with the client's work.",
+        f"{median_of(figures['cases'])} Each time is that of the whole call, with the client's work.",
     ]
