@@ -13,9 +13,11 @@ if TYPE_CHECKING:
     from cellfeed._local import local
     from cellfeed._options import Controls, Grouped, Labels, Sequential, Shuffle, Split, Text, Weighted
     from cellfeed._preprocess.gene_tokens import GeneTokens
+    from cellfeed._preprocess.mask import Mask
     from cellfeed._preprocess.one_hot import OneHot
     from cellfeed._preprocess.rank_tokens import RankTokens
     from cellfeed._preprocess.scale import Log1p, Normalize
+    from cellfeed._preprocess.thin import Thin
     from cellfeed.integrations.lightning import RemoteDataModule as RemoteDataModule
 
 __version__ = "0.1.0"
@@ -27,6 +29,7 @@ __all__ = [
     "Grouped",
     "Labels",
     "Log1p",
+    "Mask",
     "Normalize",
     "OneHot",
     "RankTokens",
@@ -35,6 +38,7 @@ __all__ = [
     "Shuffle",
     "Split",
     "Text",
+    "Thin",
     "Weighted",
     "connect",
     "local",
@@ -47,6 +51,8 @@ _MODULES = {
     "RemoteDataset": "_dataset",
     "local": "_local",
     "GeneTokens": "_preprocess.gene_tokens",
+    "Mask": "_preprocess.mask",
+    "Thin": "_preprocess.thin",
     "OneHot": "_preprocess.one_hot",
     "RankTokens": "_preprocess.rank_tokens",
     "Log1p": "_preprocess.scale",

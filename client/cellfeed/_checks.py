@@ -30,6 +30,12 @@ def number(name: str, value: Any, least: float = -math.inf) -> float:
     return float(value)
 
 
+def share(name: str, value: Any) -> float:
+    if number(name, value, 0) > 1:
+        raise Error(f"{name}={value} is too large; give a share from 0 to 1")
+    return float(value)
+
+
 def flag(name: str, value: Any) -> bool:
     if isinstance(value, str) or value not in (True, False):
         raise Error(f"{name}={short(value)} is wrong; give True or False")

@@ -205,6 +205,9 @@ def vocabulary(vocab: Any) -> dict[Any, int]:
     return ids
 
 
+Padding = Literal["longest", "max_length", "packed"]
+
+
 def token_id(name: str, token: str | int, vocab: Mapping[Any, int]) -> int:
     """The id of a token given by name or by id."""
     if not isinstance(token, str):

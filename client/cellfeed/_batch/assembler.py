@@ -19,6 +19,7 @@ from cellfeed_proto.native import Array, kernel
 from cellfeed_proto.v1 import feed_pb2 as pb
 
 Batch = dict[str, Any]
+_PER_CELL = key("preprocess", "per cell")
 
 
 class UnpackedBatch(NamedTuple):
@@ -81,14 +82,18 @@ class Assembler:
         layout, pipeline, columns = self._layout, self._pipeline, unpacked.columns
         batch: Batch = {}
         keys = np.empty(len(columns["position"]), np.uint64)
-        if pipeline.encoder is not None:
+        if pipeline.per_cell:
+            _cell_keys(_PER_CELL, columns[prefix + "index"], keys)
+        elif pipeline.is_random:
             _row_keys(self._keys[prefix], epoch, self._length, columns["position"], keys)
 
         for name, _, _, dtype in self._matrices:
             matrix = unpacked.matrices.pop(prefix + name)
+            if name == "X":
+                matrix = pipeline.thinned(matrix, columns.get(prefix + "obs/feed_total"), keys, dtype)
             if name == "X" and pipeline.tokeniser is not None:
-                for part, values in pipeline.tokeniser.tokenise(matrix, keys, buffers).items():
-                    is_values = part == "values"
+                for part, values in pipeline.tokens(matrix, keys, buffers).items():
+                    is_values = part == "values" or (part == "labels" and pipeline.masks_values)
                     batch[part] = (
                         layout.array(sparse.cast(values, dtype, name), dtype) if is_values else layout.array(values)
                     )
@@ -116,6 +121,12 @@ class Assembler:
                 )
         batch["index"] = layout.array(columns[prefix + "index"])
         return batch
+
+
+@kernel
+def _cell_keys(base: np.uint64, index: Array, keys: Array) -> None:
+    for i in range(len(keys)):
+        keys[i] = draw(base, index[i])
 
 
 @kernel

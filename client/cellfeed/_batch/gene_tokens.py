@@ -5,9 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from cellfeed._batch.buffers import Buffers
+from cellfeed._batch.padding import TokenRows
 from cellfeed._batch.sorting import SLOTS, slot_of, sorted_values
 from cellfeed._batch.sparse import Csr, write_row
-from cellfeed._batch.tokens import TokenIds, fill, refuse_negative, write_mask
+from cellfeed._batch.tokens import TokenIds, fill, refuse_negative
 from cellfeed._preprocess.gene_tokens import GeneTokens
 from cellfeed_proto.keyed import below, draw, uniform
 from cellfeed_proto.native import Array, Pointer, keep_alive, kernel, ptr
@@ -20,21 +21,20 @@ class GeneTokeniser:
         self._step = step
         self.token_ids = TokenIds(genes, [step.vocab.get(gene) for gene in genes], len(step.vocab), step.unknown)
 
-    def tokenise(self, matrix: Csr, keys: Array, buffers: Buffers) -> dict[str, Array]:
+    def tokenise(self, matrix: Csr, keys: Array, buffers: Buffers) -> tuple[dict[str, Array], TokenRows]:
         step, ids = self._step, self.token_ids.ids
         values = matrix.values if matrix.values.dtype.kind == "f" else matrix.values.astype(np.float64)
         lengths, lead = np.diff(matrix.indptr), int(step.cls is not None)
-        room = int(lengths.max(initial=0))
-        room = room if step.max_length is None else min(room, step.max_length - lead)
+        rows = TokenRows.of(lengths, lead, 0, step.max_length, step.padding)
+        room = rows.width - lead
         if step.bins:
             refuse_negative(values, "GeneTokens(bins=...)")
         flat, starts = sorted_values(matrix._replace(values=values), self._rows_to_sort(lengths, room), buffers)
-        shape = (len(lengths), room + lead)
-        out = {"gene_ids": buffers.empty(shape, np.int64), "values": buffers.empty(shape, values.dtype)}
-        out["mask"] = buffers.empty(shape, np.bool_)
+        out = {"gene_ids": buffers.empty(rows.shape, np.int64), "values": buffers.empty(rows.shape, values.dtype)}
+        targets = (rows.starts, rows.width, *(part.reshape(-1) for part in out.values()))
         options = (step.keep == "random", step.bins or 0, lead, step.cls or 0, step.pad, step.pad_value)
-        _tokens(matrix.indptr, matrix.columns, values, ids, keys, starts, flat, *options, *out.values())
-        return out
+        _tokens(matrix.indptr, matrix.columns, values, ids, keys, starts, flat, *options, *targets)
+        return out, rows
 
     def _rows_to_sort(self, lengths: Array, room: int) -> Array:
         """Bins need every row sorted, and keep="top" the rows that it cuts."""
@@ -114,9 +114,9 @@ def _bin(
 def _tokens(
     indptr: Array, columns: Array, data: Array, ids: Array, keys: Array, starts: Array, flat: Array,
     random: bool, bins: int, lead: int, cls: int, pad: int, pad_value: float,
-    out_ids: Array, out_values: Array, mask: Array,
+    out_starts: Array, width: int, out_ids: Array, out_values: Array,
 ) -> None:  # fmt: skip
-    width, n_edges = out_ids.shape[1], max(bins - 1, 0)
+    n_edges = max(bins - 1, 0)
     order, edges = np.empty(len(ids) + 1, np.int32), np.empty(n_edges)
     seen, found = np.empty(SLOTS, data.dtype), np.empty(SLOTS + width, np.uint32)
     id_line, value_line = np.full(width, cls, np.int64), np.full(width, pad_value, data.dtype)
@@ -134,10 +134,10 @@ def _tokens(
         if bins and n:
             _quantiles(ordered, n, ptr(edges, 0), n_edges)
             _bin(row_values, count, ptr(edges, 0), n_edges, draw(keys[row], 1), ptr(seen, 0), ptr(found, 0))
-        fill(row_ids, count, width - lead, pad)
-        fill(row_values, count, width - lead, pad_value)
-        write_row(ptr(out_ids, 0), row, width, ptr(id_line, 0))
-        write_row(ptr(out_values, 0), row, width, ptr(value_line, 0))
-        write_mask(ptr(mask, 0), row, width, count + lead)
+        start, owned = out_starts[row], out_starts[row + 1] - out_starts[row]
+        fill(row_ids, count, owned - lead, pad)
+        fill(row_values, count, owned - lead, pad_value)
+        write_row(ptr(out_ids, start), 0, owned, ptr(id_line, 0))
+        write_row(ptr(out_values, start), 0, owned, ptr(value_line, 0))
     fence()
     keep_alive((order, edges, seen, found, id_line, value_line))

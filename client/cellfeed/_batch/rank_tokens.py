@@ -6,9 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from cellfeed._batch.buffers import Buffers
+from cellfeed._batch.padding import TokenRows
 from cellfeed._batch.sorting import RADIX_COUNTERS, UNSORTED_BITS, radix_sort, shell_sort
 from cellfeed._batch.sparse import Csr, write_row
-from cellfeed._batch.tokens import TokenIds, fill, refuse_negative, write_mask
+from cellfeed._batch.tokens import TokenIds, fill, refuse_negative
 from cellfeed._preprocess.rank_tokens import RankTokens
 from cellfeed_proto.errors import Error, some
 from cellfeed_proto.native import Array, Pointer, keep_alive, kernel, ptr
@@ -43,16 +44,17 @@ class RankTokeniser:
         pairs = np.column_stack((medians.astype(np.float64).view(np.int64), self.token_ids.ids))
         self._known = _RankedGenes(pairs, ranks.astype(np.uint64), tokens, rank_bits)
         self._ends = np.array([vocab["<cls>"], vocab["<eos>"]] if step.version == 2 else [], np.int64)
-        self._pad, self._max_length = vocab.get("<pad>", 0), step.max_length
+        self._pad, self._step = vocab.get("<pad>", 0), step
 
-    def tokenise(self, matrix: Csr, keys: Array, buffers: Buffers) -> dict[str, Array]:
+    def tokenise(self, matrix: Csr, keys: Array, buffers: Buffers) -> tuple[dict[str, Array], TokenRows]:
         known, ends = self._known, self._ends
         refuse_negative(matrix.values, "RankTokens")
-        longest = int(np.diff(matrix.indptr).max(initial=0))
-        shape = (len(keys), min(longest + len(ends), self._max_length))
-        out = {"gene_ids": buffers.empty(shape, np.int64), "mask": buffers.empty(shape, np.bool_)}
-        _rank(*matrix, known, max(longest.bit_length(), UNSORTED_BITS), ends, self._pad, *out.values())
-        return out
+        lengths, lead = np.diff(matrix.indptr), len(ends) // 2
+        rows = TokenRows.of(lengths, lead, lead, self._step.max_length, self._step.padding)
+        place_bits = max(int(lengths.max(initial=0)).bit_length(), UNSORTED_BITS)
+        out = buffers.empty(rows.shape, np.int64)
+        _rank(*matrix, known, place_bits, ends, self._pad, rows.starts, rows.width, out.reshape(-1))
+        return {"gene_ids": out}, rows
 
 
 @kernel
@@ -73,9 +75,9 @@ def _rough_keys(scores: Pointer, n: int, place_bits: int, keys: Pointer) -> None
 @kernel
 def _rank(
     indptr: Array, columns: Array, data: Array, known: _RankedGenes, place_bits: int, ends: Array, pad: int,
-    out: Array, mask: Array,
+    out_starts: Array, width: int, out: Array,
 ) -> None:  # fmt: skip
-    width, lead, places = out.shape[1], len(ends) // 2, (1 << place_bits) - 1
+    lead, places = len(ends) // 2, (1 << place_bits) - 1
     size = places + FIND_SLACK
     narrow, wide = np.empty((2, size), np.uint32), np.empty(size + width, np.int64)
     counters, exact, ties = np.empty(RADIX_COUNTERS, np.uint32), np.empty(size, np.uint64), np.empty(size, np.int32)
@@ -111,10 +113,10 @@ def _rank(
             shell_sort(ptr(exact, 0), last + 1 - first)
             for i in range(first, min(last + 1, count)):
                 ids[i] = known.tokens[np.int64(exact[i - first] & known.rank_bits)]
-        fill(ids, count, width - lead, pad)
+        owned = out_starts[row + 1] - out_starts[row]
+        fill(ids, count, owned - lead, pad)
         if lead:
             line[0], ids[count] = ends[0], ends[1]
-        write_row(ptr(out, 0), row, width, line)
-        write_mask(ptr(mask, 0), row, width, count + 2 * lead)
+        write_row(ptr(out, out_starts[row]), 0, owned, line)
     fence()
     keep_alive((narrow, wide, counters, exact, ties, row_scores, flags))

@@ -7,7 +7,7 @@ import numpy as np
 
 from cellfeed._batch.sparse import Csr
 from cellfeed_proto.errors import Error, some
-from cellfeed_proto.native import Array, Pointer, at, kernel, ptr, start_of
+from cellfeed_proto.native import Array, Pointer, kernel, ptr
 
 # A vocabulary may be a panel, or cover several species. One that matches less than this is a mistake.
 _FEW_OF_THE_SHORTER, _FEW_OF_THE_GENES = 0.2, 0.001
@@ -32,6 +32,7 @@ class TokenIds:
             [-1 if id_ is None else first.setdefault(id_, i) for i, id_ in enumerate(ids)], np.int32
         )
         self.ids = np.array([id_ or 0 for id_ in ids], np.int64)
+        self.distinct = np.array(sorted(first), np.int64)
         self.changes = len(first) < len(genes)
 
     def select(self, matrix: Csr) -> Csr:
@@ -70,13 +71,6 @@ def _select(indptr: Array, all_columns: Array, all_values: Array, targets: Array
 def fill(target: Pointer, start: int, stop: int, value: Any) -> None:
     for i in range(start, stop):
         target[i] = value
-
-
-@kernel
-def write_mask(mask: Pointer, row: int, width: int, count: int) -> None:
-    flags = at(start_of(mask) + row * width, np.uint8)
-    fill(flags, 0, count, 1)
-    fill(flags, count, width, 0)
 
 
 def refuse_negative(values: Array, step: str) -> None:

@@ -4,10 +4,12 @@ Users pickle these, as in Lightning's hyperparameters, and a pickle names its cl
 """
 
 from cellfeed._preprocess.gene_tokens import GeneTokens
+from cellfeed._preprocess.mask import Mask
 from cellfeed._preprocess.one_hot import OneHot
 from cellfeed._preprocess.rank_tokens import RankTokens
 from cellfeed._preprocess.scale import Log1p, Normalize
+from cellfeed._preprocess.thin import Thin
 
-Step = Normalize | Log1p | GeneTokens | RankTokens | OneHot
+Step = Thin | Normalize | Log1p | GeneTokens | RankTokens | OneHot | Mask
 # Steps come in this order, with at most one from each stage.
-STAGES = {Normalize: 0, Log1p: 1, GeneTokens: 2, RankTokens: 2, OneHot: 2}
+STAGES = {Thin: 0, Normalize: 1, Log1p: 2, GeneTokens: 3, RankTokens: 3, OneHot: 3, Mask: 4}

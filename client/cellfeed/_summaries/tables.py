@@ -28,8 +28,8 @@ def check_aggregate(by: Any, preprocess: Any) -> tuple[tuple[str, ...], "Pipelin
     columns, pipeline = check.texts("by", by), Pipeline(preprocess, has_matrix=True)
     if not columns or len(set(columns)) < len(columns) or "n_cells" in columns:
         raise Error("by needs at least one obs column, each named once, and none named 'n_cells'")
-    if pipeline.encoder is not None:
-        raise Error(f"{type(pipeline.encoder).__name__} has no mean; aggregate takes only Normalize() and Log1p()")
+    if (step := pipeline.encoder or pipeline.thin) is not None:
+        raise Error(f"{type(step).__name__} has no mean; aggregate takes only Normalize() and Log1p()")
     return columns, pipeline
 
 
