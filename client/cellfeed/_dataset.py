@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing
+from dataclasses import replace
 from functools import cached_property
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
@@ -112,8 +113,8 @@ class RemoteDataset(IterableDataset[Any]):
         if sources is not None:
             self._sources.pin(query)
         query.dataset = self._name = prepared.dataset
-        if prepared.HasField("shuffle"):
-            order = Shuffle(prepared.shuffle.block_size, prepared.shuffle.window)
+        if isinstance(order, Shuffle) and prepared.HasField("shuffle"):
+            order = replace(order, block_size=prepared.shuffle.block_size, window=prepared.shuffle.window)
             _query.set_order(query, order, seed)
         fields = {field.name: field for field in prepared.fields}
         self.n_cells: int = prepared.selected_cells

@@ -24,16 +24,24 @@ class Shuffle:
     """Permutes blocks of consecutive selected rows over the whole dataset, then the rows within each window.
 
     `block_size="auto"` suits the block to the sources' chunks, and the window too if it is left at its default.
+    With `bucket_by`, each window is runs of `bucket_size` cells with like values in that column, in random order.
     """
 
     block_size: int | Literal["auto"] = 64
     window: int = 65_536
+    bucket_by: str | None = field(default=None, metadata=ADDED)
+    bucket_size: int = field(default=256, metadata=ADDED)
 
     def __post_init__(self) -> None:
         if not (isinstance(self.block_size, str) and self.block_size == "auto"):
             name = "block_size (a number, or 'auto')" if isinstance(self.block_size, str) else "block_size"
             check.settle(self, block_size=check.whole(name, self.block_size, 1, limits.EPOCH_LENGTH))
         check.settle(self, window=check.whole("window", self.window, 1, limits.WINDOW))
+        check.settle(self, bucket_size=check.whole("bucket_size", self.bucket_size, 1, limits.WINDOW))
+        if self.bucket_by is not None:
+            check.text("bucket_by", self.bucket_by)
+        elif self.bucket_size != Shuffle.bucket_size:
+            raise Error("bucket_size does nothing by itself; pass bucket_by, such as 'feed_detected'")
 
 
 @dataclass(frozen=True)

@@ -88,6 +88,8 @@ def add_fields(query: pb.Query, names: list[str]) -> None:
 
 def set_order(query: pb.Query, order: Order, seed: int) -> None:
     query.order.CopyFrom(_order_message(order))
+    if isinstance(order, Shuffle) and order.bucket_by is not None:
+        query.order.buckets.by, query.order.buckets.size = order.bucket_by, order.bucket_size
     query.seed = seed
 
 

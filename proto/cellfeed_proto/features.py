@@ -11,6 +11,7 @@ FEATURES: dict[str, Callable[[pb.Query], object]] = {
     "share(...)": lambda query: re.search(r"\bshare\s*\([\s\[(]*['\"]", query.selection.where),
     "Split(missing=)": lambda query: query.selection.split.HasField("missing"),
     "Weighted(replace=False)": lambda query: query.order.weighted.walk_classes,
+    "Shuffle(bucket_by=)": lambda query: query.order.HasField("buckets"),
     "sources=": lambda query: query.sources,
 }
 

@@ -14,6 +14,7 @@ from tests.support import Server, assert_rows, flat, indices
 VOCAB = [f"g{i:05}" for i in range(300)]
 orders = st.one_of(
     st.builds(Shuffle, st.sampled_from([1, 7, 64]), st.sampled_from([1, 50, 65_536])),
+    st.sampled_from([Shuffle(bucket_by="feed_detected", bucket_size=16), Shuffle(7, 50, "kind", 6)]),
     st.just(Sequential()),
     st.sampled_from([Weighted("kind"), Weighted(weights="score", cells=333), Weighted()]),
     st.sampled_from([Weighted("kind", replace=False), Weighted(["kind", "treatment"], cells=777, replace=False)]),

@@ -338,11 +338,30 @@ class Order(google.protobuf.message.Message):
         def HasField(self, field_name: typing.Literal["controls", b"controls"]) -> builtins.bool: ...
         def ClearField(self, field_name: typing.Literal["by", b"by", "controls", b"controls", "drop_short", b"drop_short", "size", b"size"]) -> None: ...
 
+    @typing.final
+    class Buckets(google.protobuf.message.Message):
+        """For a shuffle: within each window, runs of `size` cells with like values in a column."""
+
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        BY_FIELD_NUMBER: builtins.int
+        SIZE_FIELD_NUMBER: builtins.int
+        by: builtins.str
+        size: builtins.int
+        def __init__(
+            self,
+            *,
+            by: builtins.str = ...,
+            size: builtins.int = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["by", b"by", "size", b"size"]) -> None: ...
+
     SEQUENTIAL_FIELD_NUMBER: builtins.int
     SHUFFLE_FIELD_NUMBER: builtins.int
     WEIGHTED_FIELD_NUMBER: builtins.int
     GROUPED_FIELD_NUMBER: builtins.int
     AUTO_SHUFFLE_FIELD_NUMBER: builtins.int
+    BUCKETS_FIELD_NUMBER: builtins.int
     @property
     def sequential(self) -> global___Order.Sequential: ...
     @property
@@ -353,6 +372,8 @@ class Order(google.protobuf.message.Message):
     def grouped(self) -> global___Order.Grouped: ...
     @property
     def auto_shuffle(self) -> global___Order.AutoShuffle: ...
+    @property
+    def buckets(self) -> global___Order.Buckets: ...
     def __init__(
         self,
         *,
@@ -361,9 +382,10 @@ class Order(google.protobuf.message.Message):
         weighted: global___Order.Weighted | None = ...,
         grouped: global___Order.Grouped | None = ...,
         auto_shuffle: global___Order.AutoShuffle | None = ...,
+        buckets: global___Order.Buckets | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["auto_shuffle", b"auto_shuffle", "grouped", b"grouped", "kind", b"kind", "sequential", b"sequential", "shuffle", b"shuffle", "weighted", b"weighted"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["auto_shuffle", b"auto_shuffle", "grouped", b"grouped", "kind", b"kind", "sequential", b"sequential", "shuffle", b"shuffle", "weighted", b"weighted"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["auto_shuffle", b"auto_shuffle", "buckets", b"buckets", "grouped", b"grouped", "kind", b"kind", "sequential", b"sequential", "shuffle", b"shuffle", "weighted", b"weighted"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["auto_shuffle", b"auto_shuffle", "buckets", b"buckets", "grouped", b"grouped", "kind", b"kind", "sequential", b"sequential", "shuffle", b"shuffle", "weighted", b"weighted"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["sequential", "shuffle", "weighted", "grouped", "auto_shuffle"] | None: ...
 
 global___Order = Order

@@ -38,7 +38,11 @@ class Reach:
         order, split = query.order, query.selection.split
         filters = [Filter(text) for text in (query.selection.where, order.grouped.controls.where) if text.strip()]
         columns = [*query.obs, *query.labels, *query.text, *order.weighted.by, *order.grouped.by]
-        columns += [*order.grouped.controls.match, *filter(None, (order.weighted.column, split.by)), *split.also_by]
+        columns += [
+            *order.grouped.controls.match,
+            *filter(None, (order.weighted.column, order.buckets.by, split.by)),
+            *split.also_by,
+        ]
         layers = [query.layer, *query.layers] if query.HasField("layer") else []
         rests_on_ids = query.selection.HasField("split") and (not split.by or SOURCE in (split.by, *split.also_by))
         return cls(rows, dataset.members_with(rows), layers, list(query.obsm), columns, filters, rests_on_ids)

@@ -14,6 +14,7 @@ from cellfeed_server.dataset.builds import BUILDS
 from cellfeed_server.dataset.columns import JoinedColumn
 from cellfeed_server.dataset.text import as_text
 from cellfeed_server.plan import Plan
+from cellfeed_server.plan.buckets import BucketedPlan
 from cellfeed_server.plan.grouped import GroupedPlan
 from cellfeed_server.plan.groups import Groups
 from cellfeed_server.plan.mixture import MixturePlan
@@ -35,6 +36,7 @@ class Planned:
     nbytes: int = 0
     grouping: Grouping | None = None
     chosen: pb.Order.Shuffle | None = None  # For an order that left its numbers open.
+    uses: object = None  # A shared result is kept for as long as something refers to it.
 
     @property
     def controls(self) -> Selection | None:
@@ -49,12 +51,12 @@ def plan_order(selector: Selector, query: pb.Query, selection: Selection) -> Pla
         case "sequential":
             return Planned(SequentialPlan(len(selection), selection.listed), len(selection))
         case "shuffle":
-            return _shuffled(order.shuffle, selection)
+            return _shuffled(selector, order, order.shuffle, selection)
         case "auto_shuffle":
             limits.within("window", order.auto_shuffle.window, limits.WINDOW)
             track = selector.dataset.matrix_track(query.layer) if query.HasField("layer") else None
             chosen = choose_shuffle(track, selection, order.auto_shuffle.window)
-            return replace(_shuffled(chosen, selection), chosen=chosen)
+            return replace(_shuffled(selector, order, chosen, selection), chosen=chosen)
         case "weighted":
             key = ("weights", selection.key, digest(order.SerializeToString(deterministic=True)))
             results = selector.dataset.results
@@ -64,12 +66,21 @@ def plan_order(selector: Selector, query: pb.Query, selection: Selection) -> Pla
     raise Error("the query has no order that this server knows; name one, or upgrade the server")
 
 
-def _shuffled(order: pb.Order.Shuffle, selection: Selection) -> Planned:
-    limits.within("window", order.window, limits.WINDOW)
-    limits.within("block_size", order.block_size, limits.EPOCH_LENGTH)
-    if not order.block_size or not order.window:
+def _shuffled(selector: Selector, order: pb.Order, shuffle: pb.Order.Shuffle, selection: Selection) -> Planned:
+    limits.within("window", shuffle.window, limits.WINDOW)
+    limits.within("block_size", shuffle.block_size, limits.EPOCH_LENGTH)
+    if not shuffle.block_size or not shuffle.window:
         raise Error("block_size and window must be 1 or more")
-    return Planned(ShufflePlan(len(selection), selection.sorted, order.block_size, order.window, 0), len(selection))
+    plan = ShufflePlan(len(selection), selection.sorted, shuffle.block_size, shuffle.window, 0)
+    if not order.HasField("buckets"):
+        return Planned(plan, len(selection))
+    if not 1 <= order.buckets.size <= shuffle.window:
+        raise Error(
+            f"bucket_size={order.buckets.size} is wrong; give 1 or more, up to the window of {shuffle.window:,}"
+        )
+    column = selector.column(order.buckets.by)
+    bucketed = BucketedPlan(plan, shuffle.window, column.values, order.buckets.size)
+    return Planned(bucketed, len(selection), column.digest, uses=column)
 
 
 def _weighted(selector: Selector, order: pb.Order.Weighted, selection: Selection) -> Planned:
