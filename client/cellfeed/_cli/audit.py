@@ -1,6 +1,7 @@
 """`cellfeed audit`: a dry run of a stream, from obs alone."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from itertools import combinations, islice
 from typing import Any
 
@@ -20,6 +21,7 @@ from cellfeed_proto.native import Array
 
 _MOST_LABELS = 1_000
 _READ_CELLS = 1 << 16
+_ROWS, _DETECTED = "feed_index", "feed_detected"
 
 
 @remote
@@ -35,6 +37,9 @@ _READ_CELLS = 1 << 16
 @click.option("--split", metavar="PARTS", help="train=0.9,val=0.1, or the parts as JSON. The first one is streamed.")
 @click.option("--split-by", metavar="COLUMN")
 @click.option("--genes", metavar="FILE", help="Gene names, in a column or a row, whose coverage to check.")
+@click.option(
+    "--max-length", type=click.IntRange(1), help="The most tokens a cell. Shows the padding, as --bucket-by does."
+)
 @click.option("--cells", "most", type=click.IntRange(1), default=1_000_000, show_default=True, help="The most to draw.")
 @click.option("--plot", metavar="FILE", help="Draw the report as a PNG, SVG or PDF.")
 def audit(connection: Connection, as_json: bool, plot: str | None, **options: Any) -> None:
@@ -49,7 +54,7 @@ def audit(connection: Connection, as_json: bool, plot: str | None, **options: An
 def _audit(
     connection: Connection, dataset: str | None, layer: str, where: str | None, order: Order, columns: tuple[str, ...],
     batch_size: int, world_size: int, drop_last: bool, seed: int, split: str | None, split_by: str | None,
-    genes: str | None, most: int,
+    genes: str | None, most: int, max_length: int | None,
 ) -> dict[str, Any]:  # fmt: skip
     client = Client(connection)
     about = client.describe(dataset)
@@ -72,7 +77,8 @@ def _audit(
             "split": next(iter(splits.values()), None),
         }
         # A filter on totals or shares needs the matrix; nothing else here does.
-        defaults["layer"] = matrix if needs_matrix(where) else None
+        bucket_by = getattr(options.get("order"), "bucket_by", None)
+        defaults["layer"] = matrix if needs_matrix(where) or needs_matrix(bucket_by) else None
         return cellfeed.RemoteDataset(
             connection, dataset, where=where, seed=seed, layout="scipy", **{**defaults, **options}
         )
@@ -84,11 +90,12 @@ def _audit(
         """The codes of an epoch's first batches, which between them are every rank's."""
         size = max(1, min(most, _READ_CELLS) // batch_size) * batch_size
         batches = list(islice(open_stream(obs=list(labels), order=how, batch_size=size), -(-most // size)))
-        return {name: np.concatenate([batch["obs"][name] for batch in batches]) + 1 for name in labels}
+        codes = {name: np.concatenate([batch["obs"][name] for batch in batches]) + 1 for name in labels}
+        return {**codes, _ROWS: np.concatenate([batch["index"] for batch in batches])}
 
     if isinstance(order, Shuffle) and order.block_size == "auto":
         chosen = open_stream(order=order, layer=matrix).state_dict()["order"]
-        order = Shuffle(chosen["block_size"], chosen["window"])
+        order = replace(order, block_size=chosen["block_size"], window=chosen["window"])
     asked = open_stream(order=order, world_size=world_size, drop_last=drop_last)
     length = len(open_stream(order=order, batch_size=getattr(order, "size", 1))) * getattr(order, "size", 1)
     streamed, shuffled = draw(order), draw(Shuffle(1))
@@ -96,6 +103,15 @@ def _audit(
         name: client.obs(dataset, [*labels] or ["feed_source"], where=where, split=part, layer=matrix)
         for name, part in splits.items()
     }
+    draws, padding = {"streamed": streamed}, {}
+    if isinstance(order, Shuffle) and order.bucket_by:
+        draws["without buckets"] = draw(Shuffle(order.block_size, order.window))
+    if matrix and (len(draws) > 1 or max_length):
+        lengths = client.obs(dataset, [_DETECTED], where=where, layer=matrix)
+        padding = {name: _padding(lengths, drawn[_ROWS], batch_size, max_length) for name, drawn in draws.items()}
+    mixing = {name: _mixing(found, streamed[name], shuffled[name], batch_size) for name, found in labels.items()}
+    for name in labels if len(draws) > 1 else ():
+        mixing[name]["entropy_without_buckets"] = float(entropies(draws["without buckets"][name], batch_size).mean())
     per_epoch = len(asked) * batch_size * world_size if drop_last else length
     return {
         "dataset": about["name"],
@@ -108,7 +124,8 @@ def _audit(
             "dropped_by_drop_last": length - per_epoch,
             "steps_per_rank": len(asked),
         },
-        "labels": {name: _mixing(found, streamed[name], shuffled[name], batch_size) for name, found in labels.items()},
+        "labels": mixing,
+        "padding": padding,
         "splits": {name: len(table) for name, table in tables.items()},
         "overlaps": [_overlap(pair, tables, labels) for pair in combinations(tables, 2)],
         "gene_coverage": _coverage(open_stream, matrix, genes) if matrix else {},
@@ -141,6 +158,14 @@ def _mixing(labels: list[Any], streamed: Array, shuffled: Array, batch_size: int
     }
 
 
+def _padding(lengths: Any, rows: Array, batch_size: int, max_length: int | None) -> float:
+    """The share of tokens that pad each batch to its longest cell, at a token for each non-zero gene."""
+    tokens = lengths[_DETECTED].to_numpy()[np.searchsorted(lengths[_ROWS].to_numpy(), rows)].clip(0, max_length)
+    starts = np.arange(0, len(tokens), batch_size)
+    padded = np.maximum.reduceat(tokens, starts) @ np.diff(starts, append=len(tokens))
+    return float(1 - tokens.sum() / padded) if padded else 0.0
+
+
 def _overlap(pair: tuple[str, str], tables: Mapping[str, Any], labels: Mapping[str, Any]) -> dict[str, Any]:
     one, other = (tables[name] for name in pair)
     shared = {
@@ -171,10 +196,14 @@ def _show(found: dict[str, Any]) -> None:
             f"{x['entropy']:.3f} ± {x['entropy_deviation']:.3f}",
             f"{x['true_shuffle_entropy']:.3f}",
             f"{x['entropy_ratio']:.1%}",
+            *([f"{x['entropy_without_buckets']:.3f}"] if "entropy_without_buckets" in x else []),
         )
         for name, x in found["labels"].items()
     ]
-    report.show("", report.table(("column", "bits a batch", "true shuffle", "ratio"), mixing))
+    unbucketed = ["without buckets"] * any("entropy_without_buckets" in x for x in found["labels"].values())
+    report.show("", report.table(("column", "bits a batch", "true shuffle", "ratio", *unbucketed), mixing))
+    if found["padding"]:
+        report.show("", report.table(("padding", ""), ((k, f"{v:.1%}") for k, v in found["padding"].items())))
     for name, entry in found["labels"].items():
         shares = sorted(entry["shares"], key=lambda share: -share["selected"])[:12]
         rows = [(share["label"], f"{share['selected']:.1%}", f"{share['streamed']:.1%}") for share in shares]

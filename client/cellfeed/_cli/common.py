@@ -62,16 +62,19 @@ def ordered(command: Command) -> Any:
 
     @functools.wraps(command)
     def with_order(
-        *arguments: Any, order: str, block_size: str, window: int, by: tuple[str, ...], size: int, **rest: Any
-    ) -> None:
+        *arguments: Any, order: str, block_size: str, window: int, by: tuple[str, ...], size: int,
+        bucket_by: str | None, bucket_size: int, **rest: Any,
+    ) -> None:  # fmt: skip
         orders: dict[str, Callable[[], Order]] = {
-            "shuffle": lambda: Shuffle(_block_size(block_size), window),
+            "shuffle": lambda: Shuffle(_block_size(block_size), window, bucket_by, bucket_size),
             "sequential": Sequential,
             "weighted": lambda: Weighted(by),
             "grouped": lambda: Grouped(by, size),
         }
         if by and order not in ("weighted", "grouped"):
             raise Error("--by belongs to --order weighted or grouped; give one of those")
+        if bucket_by and order != "shuffle":
+            raise Error("--bucket-by belongs to --order shuffle; give that, or leave it out")
         command(*arguments, order=orders[order](), **rest)
 
     return _decorated(
@@ -81,6 +84,10 @@ def ordered(command: Command) -> Any:
             "--block-size", default=str(Shuffle.block_size), show_default=True, help="Of the shuffle, or auto."
         ),
         click.option("--window", default=Shuffle.window, show_default=True, help="Of the shuffle."),
+        click.option(
+            "--bucket-by", metavar="COLUMN", help="What to sort the shuffle's windows by, such as feed_detected."
+        ),
+        click.option("--bucket-size", default=Shuffle.bucket_size, show_default=True, help="The cells in a bucket."),
         click.option("--by", multiple=True, metavar="COLUMN", help="What to balance, or to group by."),
         click.option("--size", default=1, help="The cells in a grouped set."),
     )
