@@ -18,6 +18,7 @@ _DTYPES = (
     *("stored", "float16", "bfloat16", "float32", "float64", "int8", "int16", "int32", "int64"),
     *("uint8", "uint16", "uint32", "uint64", "bool"),
 )
+_WITHOUT_TORCH = ("scipy", "numpy")
 _WIDER = {"uint16": "int32", "uint32": "int64", "uint64": "int64"}  # torch can do next to nothing with these.
 
 
@@ -34,18 +35,20 @@ class Layout:
     """`array` and `matrix` run in the prefetch threads, and `deliver` in the trainer's."""
 
     def __init__(self, layout: str, dtype: Any, device: Any) -> None:
-        self.name = check.choice("layout", layout, ("csr", "coo", "dense", "scipy"))
+        self.name = check.choice("layout", layout, ("csr", "coo", "dense", *_WITHOUT_TORCH))
         name = dtype if isinstance(dtype, str) else getattr(dtype, "__name__", str(dtype)).removeprefix("torch.")
         self.dtype = check.choice("dtype", name, _DTYPES)
         self.device: Any = None
         self._pin_on: int | None = None
-        if self.name == "scipy":
-            if device is not None or "float16" in self.dtype:
+        if self.name in _WITHOUT_TORCH:
+            lacking = ("bfloat16",) if self.name == "numpy" else ("float16", "bfloat16")
+            if device is not None or self.dtype in lacking:
+                floats = "bfloat16" if self.name == "numpy" else "16-bit floats"
                 raise Error(
-                    "layout='scipy' has no device= and no 16-bit floats; leave them out, or choose a torch layout"
+                    f"layout={layout!r} has no device= and no {floats}; leave them out, or choose a torch layout"
                 )
             return
-        torch = need("torch", "torch", f"layout={layout!r} (layout='scipy' does not)")
+        torch = need("torch", "torch", f"layout={layout!r} ('scipy' and 'numpy' do not)")
         if self.dtype in _WIDER:
             raise Error(f"torch cannot compute with dtype={self.dtype!r}; use {_WIDER[self.dtype]!r}")
         if device is not None:
@@ -62,7 +65,9 @@ class Layout:
             return self.dtype
         if scaled:
             return "float64" if stored == "float64" else "float32"
-        return ("float32" if stored == "float16" else stored) if self.name == "scipy" else _WIDER.get(stored, stored)
+        if self.name == "scipy" and stored == "float16":
+            return "float32"
+        return stored if self.name in _WITHOUT_TORCH else _WIDER.get(stored, stored)
 
     def begin(self, in_worker: bool) -> BufferPool:
         """The memory for a pass's batches."""
@@ -79,7 +84,7 @@ class Layout:
         return PAGEABLE
 
     def array(self, values: Array, dtype: str | None = None) -> Any:
-        if self.name == "scipy":
+        if self.name in _WITHOUT_TORCH:
             return values
         import torch
 
@@ -94,7 +99,7 @@ class Layout:
 
     def matrix(self, matrix: Csr, width: int, dtype: str, buffers: Buffers) -> Any:
         shape = (len(matrix.indptr) - 1, width)
-        if self.name == "dense" and self.device is None:
+        if self.name in ("dense", "numpy") and self.device is None:
             return self.array(matrix.dense(width, buffers), dtype)
         if self.name == "coo" and self.device is None:
             return _coo(self.array(matrix.coordinates(buffers)), self.array(matrix.values, dtype), shape)
