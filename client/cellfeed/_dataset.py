@@ -134,7 +134,9 @@ class RemoteDataset(IterableDataset[Any]):
         paired = query.order.grouped.HasField("controls")
         request = pb.StreamRequest(query=query, digests=prepared.digests, zstd=connection.compression == "zstd")
         reader = FrameReader(prepared, paired, pipeline.raw_text, names)
-        assembler = Assembler(prepared, self._columns, pipeline, form, seed, paired)
+        assembler = Assembler(
+            prepared, self._columns, pipeline, form, seed, paired, unit if isinstance(order, Grouped) else None
+        )
         by_row = not prepared.paging
         self._producer = BatchProducer(
             self._name, connection, request.SerializeToString(), reader, by_row, assembler, form, transform

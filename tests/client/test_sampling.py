@@ -156,3 +156,9 @@ def test_audit_reports_what_the_stream_would_hold(atlas, tmp_path):
     )
     assert (tmp_path / "audit.png").read_bytes().startswith(b"\x89PNG")
     assert "true shuffle" in run(*common[:-1], *options[:4]).stdout
+
+
+def test_resampled_marks_the_repeats_that_fill_short_sets(atlas):
+    batches = list(RemoteDataset(atlas.address, batch_size=120, order=Grouped(["kind", "treatment"], 40), layer=None))
+    rows, resampled = (np.concatenate([batch[key] for batch in batches]) for key in ("index", "resampled"))
+    assert sorted(rows[~resampled]) == list(range(atlas.n)) and resampled.any()

@@ -41,7 +41,9 @@ class Assembler:
         layout: Layout,
         seed: int,
         paired: bool,
+        set_size: int | None,
     ) -> None:
+        self._set_size = set_size
         self._columns, self._pipeline, self._layout, self._paired = columns, pipeline, layout, paired
         self._width, self._length = len(prepared.genes), prepared.epoch_length
         self._keys = {prefix: key("preprocess", prefix, seed) for prefix in ("", frames.CONTROLS)}
@@ -74,6 +76,8 @@ class Assembler:
 
     def finish(self, unpacked: UnpackedBatch, epoch: int, buffers: Buffers) -> Batch:
         batch = self._cells(unpacked, "", epoch, buffers)
+        if self._set_size is not None:
+            batch["resampled"] = self._layout.array(_repeats(unpacked.columns["index"], self._set_size))
         if self._paired:
             batch["controls"] = self._cells(unpacked, frames.CONTROLS, epoch, buffers)
         return batch
@@ -121,6 +125,15 @@ class Assembler:
                 )
         batch["index"] = layout.array(columns[prefix + "index"])
         return batch
+
+
+def _repeats(rows: Array, set_size: int) -> Array:
+    """True for each cell that has come before in its set."""
+    sets = rows.reshape(-1, set_size)
+    order = np.argsort(sets, axis=1, kind="stable")
+    repeats = np.zeros(sets.shape, np.bool_)
+    np.put_along_axis(repeats, order[:, 1:], np.diff(np.take_along_axis(sets, order, 1)) == 0, 1)
+    return repeats.reshape(-1)
 
 
 @kernel
