@@ -5,6 +5,7 @@ import json
 import anndata
 import numpy as np
 import pytest
+from scipy.stats import entropy
 
 import cellfeed
 from cellfeed import RemoteDataset, Shuffle
@@ -33,6 +34,7 @@ def test_real_cells_need_under_a_tenth_of_padding_and_audit_agrees():
     with Server(path) as server:
         order = Shuffle(bucket_by="feed_detected", bucket_size=32)
         batches = indices(RemoteDataset(server.address, batch_size=32, order=order, layout="scipy"))
+        unbucketed = indices(RemoteDataset(server.address, batch_size=32, layout="scipy"))
         options = "--bucket-by", "feed_detected", "--bucket-size", 32, "--batch-size", 32, "--label", "donor_id"
         found = json.loads(run("audit", server.address, *options, "--json").stdout)
         assert "without buckets" in run("audit", server.address, *options).stdout
@@ -40,4 +42,7 @@ def test_real_cells_need_under_a_tenth_of_padding_and_audit_agrees():
     assert (
         found["padding"]["streamed"] == pytest.approx(padding) and padding < 0.1 < found["padding"]["without buckets"]
     )
-    assert found["labels"]["donor_id"]["entropy"] < found["labels"]["donor_id"]["entropy_without_buckets"]
+    donors = anndata.read_h5ad(path).obs["donor_id"]
+    for key, drawn in (("entropy", batches), ("entropy_without_buckets", unbucketed)):
+        bits = [entropy(donors.iloc[rows].value_counts(), base=2) for rows in drawn if len(rows) == 32]
+        assert found["labels"]["donor_id"][key] == pytest.approx(np.mean(bits))
