@@ -38,7 +38,6 @@ def test_variable_genes_are_scanpys(colon, flavor, score, batch_key):
     differing = found["highly_variable"] != cells.var["highly_variable"]
     # Genes that tie within a batch may swap ranks, which moves the medians of a few.
     assert differing.sum() <= (20 if batch_key else 0) or np.ptp(found[score][differing]) < 1e-6
-    print(flavor, batch_key, "differing", differing.sum())
 
 
 def test_aggregate_and_share_are_scanpys(colon):
