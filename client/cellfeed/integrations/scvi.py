@@ -20,7 +20,9 @@ from cellfeed_proto.native import Array
 scvi = need("scvi", "scvi", "ScviDataModule")
 import torch  # noqa: E402  (after the check that names the extra)
 
-__all__ = ["ScviDataModule"]
+from cellfeed.integrations._scvi_memory import in_memory  # noqa: E402
+
+__all__ = ["ScviDataModule", "in_memory"]
 _SELECTION = ("sources", "where", "rows", "split")
 
 
