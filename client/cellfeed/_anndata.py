@@ -23,7 +23,9 @@ def _plain(value: Any) -> Any:
     return sparse.csr_matrix((data, value.col_indices().numpy(), value.crow_indices().numpy()), tuple(value.shape))
 
 
-def convert(batch: Any, genes: list[str], categories: Mapping[str, list[Any]]) -> Any:
+def convert(
+    batch: Any, genes: list[str], categories: Mapping[str, list[Any]], features: Mapping[str, list[str]]
+) -> Any:
     anndata, pandas = (need(module, "server", "to_anndata") for module in ("anndata", "pandas"))
     if not isinstance(batch, Mapping) or "index" not in batch:
         raise Error("to_anndata needs a batch with its 'index'; pass one that no transform has reshaped")
@@ -43,10 +45,13 @@ def convert(batch: Any, genes: list[str], categories: Mapping[str, list[Any]]) -
         obs[name] = values
     names = obs.pop("feed_name") if "feed_name" in obs else _plain(batch["index"]).astype(str)
     encoded = {key: batch[key] for key in ("gene_ids", "values", "mask", "one_hot") if key in batch}
+    obs |= {f"has_{name}": _plain(present) for name, present in batch.get("present", {}).items()}
+    modalities = batch.get("modalities", {})
     return anndata.AnnData(
         _plain(batch.get("X")),
         obs=pandas.DataFrame(obs, index=pandas.Index(names, dtype=object)),
         var=pandas.DataFrame(index=pandas.Index(genes, dtype=object)),
         layers={name: _plain(value) for name, value in batch.get("layers", {}).items()},
-        obsm={name: _plain(value) for name, value in {**batch.get("obsm", {}), **encoded}.items()},
+        obsm={name: _plain(value) for name, value in {**batch.get("obsm", {}), **modalities, **encoded}.items()},
+        uns={"features": {name: features[name] for name in modalities}} if modalities else None,
     )

@@ -31,7 +31,7 @@ from cellfeed._torch import worker_info
 from cellfeed._transport.queries import fetch_presence, prepare
 from cellfeed._transport.rows import FrameReader, Rows
 from cellfeed._transport.stats import Stats
-from cellfeed_proto import limits
+from cellfeed_proto import frames, limits
 from cellfeed_proto.errors import Error, short, some
 from cellfeed_proto.native import Array
 from cellfeed_proto.v1 import feed_pb2 as pb
@@ -63,6 +63,7 @@ class RemoteDataset(IterableDataset[Any]):
         obs: Sequence[str | Labels | Text] = (),
         layers: Sequence[str] = (),
         obsm: Sequence[str] = (),
+        modalities: Sequence[str] | Mapping[str, Sequence[str] | None] = (),
         genes: Sequence[str] | None = None,
         unknown_genes: str = "error",
         where: str | None = None,
@@ -103,6 +104,7 @@ class RemoteDataset(IterableDataset[Any]):
         query.zero_unknown_genes = check.choice("unknown_genes", unknown_genes, ("error", "zero")) == "zero"
         query.layers.extend(check.texts("layers", layers))
         query.obsm.extend(check.texts("obsm", obsm))
+        _query.add_modalities(query, modalities)
         names = [field_name(name, column) for name, column in wanted.items()]
         _query.add_fields(query, [*names, *pipeline.fields])
         if sources is not None:
@@ -119,6 +121,9 @@ class RemoteDataset(IterableDataset[Any]):
         fields = {field.name: field for field in prepared.fields}
         self.n_cells: int = prepared.selected_cells
         self.genes: list[str] = list(prepared.genes)
+        self.features: dict[str, list[str]] = {
+            modality.name: list(fields[frames.MODALITIES + modality.name].features) for modality in query.modalities
+        }
         try:
             self._columns = [
                 BatchColumn.of(name, column, fields[field_name(name, column)]) for name, column in wanted.items()
@@ -256,11 +261,11 @@ class RemoteDataset(IterableDataset[Any]):
 
     def to_anndata(self, batch: Batch) -> Any:
         """A batch as AnnData, with obs as a DataFrame of labels."""
-        return _anndata.convert(batch, self.genes, self.categories)
+        return _anndata.convert(batch, self.genes, self.categories, self.features)
 
     def provenance(self) -> dict[str, Any]:
         """A JSON-able record to keep beside a model: the fingerprint, genes, labels and options."""
-        return _provenance.record(self._name, self._identity, self.genes, self.categories, self._options)
+        return _provenance.record(self._name, self._identity, self.genes, self.categories, self._options, self.features)
 
     @classmethod
     def from_provenance(

@@ -36,12 +36,14 @@ def record(
     genes: list[str],
     labels: Mapping[str, list[Any]],
     options: Mapping[str, Any],
+    features: Mapping[str, list[str]],
 ) -> dict[str, Any]:
     about = {
         "version": FORMAT,
         "dataset": name,
         "fingerprint": identity["fingerprint"],
         "selection": identity["selection"],
+        **({"features": features} if features else {}),
     }
     return json.loads(json.dumps({**about, "genes": genes, "labels": labels, "options": options}, default=_written))
 
@@ -55,6 +57,7 @@ def options(saved: Any, overrides: Mapping[str, Any]) -> dict[str, Any]:
     try:
         found = {name: _read(saved["options"][name]) for name in _FORM}
         genes, labels = saved["genes"] or None, saved["labels"]
+        found |= {"modalities": saved["features"]} if "features" in saved else {}
     except (KeyError, TypeError, ValueError):
         raise Error(f"{short(saved)} is not a provenance record; pass what provenance() returned") from None
     trained = wanted_columns(found["obs"])

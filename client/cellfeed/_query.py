@@ -1,6 +1,7 @@
 """From Python arguments to a Query."""
 
 import re
+from collections.abc import Mapping
 from itertools import chain
 from typing import Any
 
@@ -113,3 +114,13 @@ def _order_message(order: Order) -> pb.Order:
         grouped.controls.drop_unmatched = controls.missing == "drop"
         grouped.controls.match.extend(controls.match)
     return pb.Order(grouped=grouped)
+
+
+def add_modalities(query: pb.Query, modalities: Any) -> None:
+    """Names, or a mapping from each name to its features or None."""
+    by_name = modalities if isinstance(modalities, Mapping) else dict.fromkeys(check.texts("modalities", modalities))
+    for name, features in by_name.items():
+        listed = check.texts(f"modalities[{short(name)}]", features)
+        if features is not None and not listed:
+            raise Error(f"modalities lists no features for {short(name)}; give some, or None for all")
+        query.modalities.add(name=check.text("modalities", name), features=listed)

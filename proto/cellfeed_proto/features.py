@@ -12,6 +12,7 @@ FEATURES: dict[str, Callable[[pb.Query], object]] = {
     "Split(missing=)": lambda query: query.selection.split.HasField("missing"),
     "Weighted(replace=False)": lambda query: query.order.weighted.walk_classes,
     "Shuffle(bucket_by=)": lambda query: query.order.HasField("buckets"),
+    "modalities=": lambda query: query.modalities,
     "sources=": lambda query: query.sources,
 }
 

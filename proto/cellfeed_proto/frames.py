@@ -12,7 +12,7 @@ from cellfeed_proto.errors import DataError, one_line
 from cellfeed_proto.native import Array
 from cellfeed_proto.v1 import feed_pb2 as pb
 
-CONTROLS = "controls/"
+CONTROLS, MODALITIES, PRESENT = "controls/", "modalities/", "present/"
 _FRAME_TAG = 0x0A
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 _PLAIN = pa.ipc.IpcWriteOptions(use_threads=False)
@@ -40,7 +40,7 @@ def schema(fields: list[pb.Prepared.Field], controls: bool) -> pa.Schema:
 def _arrow_type(field: pb.Prepared.Field) -> pa.DataType:
     if field.dtype == "str":
         return pa.large_string()
-    one_number = field.name.startswith(("obs/", "labels/"))
+    one_number = field.name.startswith(("obs/", "labels/", PRESENT))
     return pa.from_numpy_dtype(np.dtype(field.dtype)) if one_number else pa.large_binary()
 
 

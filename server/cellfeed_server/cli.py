@@ -27,6 +27,7 @@ _DATASET_OPTIONS: list[tuple[str, str, dict[str, Any]]] = [
     ("--layer", "The stored layer to serve as X.", {}),
     ("--gene-key", "The var column that names genes.", {}),
     ("--feature-types", "A 10x feature type to serve, or all.", _MANY),
+    ("--modality", "The modality of MuData, or the 10x feature type, that is X.", {}),
     ("--genome", "The genome of a 10x file or Matrix Market folder.", {}),
     ("--measurement", "The measurement of a SOMA store.", {}),
     ("--timestamp", "Read SOMA and TileDB as of this time, in milliseconds.", {}),

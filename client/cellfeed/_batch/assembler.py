@@ -49,6 +49,7 @@ class Assembler:
         self._keys = {prefix: key("preprocess", prefix, seed) for prefix in ("", frames.CONTROLS)}
         self._arrays = [field.name for field in prepared.fields if field.name.startswith("obsm/")]
         self._prefixes = ("", frames.CONTROLS) if paired else ("",)
+        self._widths = {field.name: len(field.features) or self._width for field in prepared.fields}
         self._matrices = []
         for field in prepared.fields:
             if field.packed:
@@ -66,7 +67,7 @@ class Assembler:
         for prefix in self._prefixes:
             for name, packed, working, dtype in self._matrices:
                 addresses, sizes = columns[ADDRESS + prefix + name], columns[SIZE + prefix + name]
-                unpack = partial(sparse.unpack, addresses, sizes, packed, self._width, working, buffers)
+                unpack = partial(sparse.unpack, addresses, sizes, packed, self._widths[name], working, buffers)
                 if name == "X":
                     totals = columns.get(prefix + "obs/feed_total")
                     matrices[prefix + name] = self._pipeline.matrix(unpack, totals, len(sizes), working, dtype)
@@ -104,8 +105,11 @@ class Assembler:
                 continue
             if matrix.values.dtype != np.dtype(dtype if dtype != "bfloat16" else "V1"):
                 matrix = matrix._replace(values=sparse.cast(matrix.values, dtype, name)).without_zeros()
-            target = batch if name == "X" else batch.setdefault("layers", {})
-            target[name.removeprefix("layers/")] = layout.matrix(matrix, self._width, dtype, buffers)
+            group, _, inner = name.partition("/")
+            target = batch if name == "X" else batch.setdefault(group, {})
+            target[name if name == "X" else inner] = layout.matrix(matrix, self._widths[name], dtype, buffers)
+            if name.startswith(frames.MODALITIES):
+                batch.setdefault("present", {})[inner] = layout.array(columns[prefix + frames.PRESENT + inner] != 0)
         if (one_hot := pipeline.one_hot) is not None:
             name = f"{prefix}text/{one_hot.column}"
             batch["one_hot"] = layout.array(

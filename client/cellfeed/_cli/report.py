@@ -56,6 +56,9 @@ def show_description(data: dict[str, Any]) -> None:
         ("layer", "genes", "type", "values", "cache needed"): [
             (x["name"], x["n_genes"], x["dtype"], x["values"], size_text(x["cache_bytes"])) for x in data["layers"]
         ],
+        ("modality", "features", "type", "cells"): [
+            (x["name"], x["n_features"], x["dtype"], x["n_cells"]) for x in data["modalities"]
+        ],
         ("column", "type", "missing in"): [(x["name"], x["type"], some(x["missing_in"], 3)) for x in data["columns"]],
         ("obsm", "type", "shape"): [(x["name"], x["dtype"], x["shape"]) for x in data["obsm"]],
         ("source", "format", "cells", "genes", "overlap", "fast path", "storage"): [

@@ -30,6 +30,25 @@ class Query(google.protobuf.message.Message):
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class Modality(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        NAME_FIELD_NUMBER: builtins.int
+        FEATURES_FIELD_NUMBER: builtins.int
+        name: builtins.str
+        @property
+        def features(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+            """Empty: its own axis."""
+
+        def __init__(
+            self,
+            *,
+            name: builtins.str = ...,
+            features: collections.abc.Iterable[builtins.str] | None = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["features", b"features", "name", b"name"]) -> None: ...
+
     DATASET_FIELD_NUMBER: builtins.int
     LAYER_FIELD_NUMBER: builtins.int
     LAYERS_FIELD_NUMBER: builtins.int
@@ -44,6 +63,7 @@ class Query(google.protobuf.message.Message):
     LABELS_FIELD_NUMBER: builtins.int
     SOURCES_FIELD_NUMBER: builtins.int
     SOURCE_MARKS_FIELD_NUMBER: builtins.int
+    MODALITIES_FIELD_NUMBER: builtins.int
     dataset: builtins.str
     """May be empty when the server has one."""
     layer: builtins.str
@@ -80,6 +100,8 @@ class Query(google.protobuf.message.Message):
     def sources(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Ids. The dataset is then as if only these were served."""
 
+    @property
+    def modalities(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Query.Modality]: ...
     def __init__(
         self,
         *,
@@ -97,9 +119,10 @@ class Query(google.protobuf.message.Message):
         labels: collections.abc.Iterable[builtins.str] | None = ...,
         sources: collections.abc.Iterable[builtins.str] | None = ...,
         source_marks: builtins.bytes = ...,
+        modalities: collections.abc.Iterable[global___Query.Modality] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_layer", b"_layer", "layer", b"layer", "order", b"order", "selection", b"selection"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_layer", b"_layer", "dataset", b"dataset", "genes", b"genes", "labels", b"labels", "layer", b"layer", "layers", b"layers", "obs", b"obs", "obsm", b"obsm", "order", b"order", "seed", b"seed", "selection", b"selection", "source_marks", b"source_marks", "sources", b"sources", "text", b"text", "zero_unknown_genes", b"zero_unknown_genes"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_layer", b"_layer", "dataset", b"dataset", "genes", b"genes", "labels", b"labels", "layer", b"layer", "layers", b"layers", "modalities", b"modalities", "obs", b"obs", "obsm", b"obsm", "order", b"order", "seed", b"seed", "selection", b"selection", "source_marks", b"source_marks", "sources", b"sources", "text", b"text", "zero_unknown_genes", b"zero_unknown_genes"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_layer", b"_layer"]) -> typing.Literal["layer"] | None: ...
 
 global___Query = Query
@@ -587,6 +610,29 @@ class DescribeResponse(google.protobuf.message.Message):
         def ClearField(self, field_name: typing.Literal["fast_path", b"fast_path", "format", b"format", "gene_overlap", b"gene_overlap", "id", b"id", "n_cells", b"n_cells", "n_genes", b"n_genes", "storage", b"storage"]) -> None: ...
 
     @typing.final
+    class Modality(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        NAME_FIELD_NUMBER: builtins.int
+        N_FEATURES_FIELD_NUMBER: builtins.int
+        DTYPE_FIELD_NUMBER: builtins.int
+        N_CELLS_FIELD_NUMBER: builtins.int
+        name: builtins.str
+        n_features: builtins.int
+        dtype: builtins.str
+        n_cells: builtins.int
+        """That have it."""
+        def __init__(
+            self,
+            *,
+            name: builtins.str = ...,
+            n_features: builtins.int = ...,
+            dtype: builtins.str = ...,
+            n_cells: builtins.int = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["dtype", b"dtype", "n_cells", b"n_cells", "n_features", b"n_features", "name", b"name"]) -> None: ...
+
+    @typing.final
     class Match(google.protobuf.message.Message):
         """How much of something a harmonising option found."""
 
@@ -628,6 +674,7 @@ class DescribeResponse(google.protobuf.message.Message):
     SOURCES_FIELD_NUMBER: builtins.int
     WARNINGS_FIELD_NUMBER: builtins.int
     MATCHES_FIELD_NUMBER: builtins.int
+    MODALITIES_FIELD_NUMBER: builtins.int
     name: builtins.str
     n_cells: builtins.int
     n_genes: builtins.int
@@ -644,6 +691,8 @@ class DescribeResponse(google.protobuf.message.Message):
     def warnings(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     @property
     def matches(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___DescribeResponse.Match]: ...
+    @property
+    def modalities(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___DescribeResponse.Modality]: ...
     def __init__(
         self,
         *,
@@ -657,8 +706,9 @@ class DescribeResponse(google.protobuf.message.Message):
         sources: collections.abc.Iterable[global___DescribeResponse.Source] | None = ...,
         warnings: collections.abc.Iterable[builtins.str] | None = ...,
         matches: collections.abc.Iterable[global___DescribeResponse.Match] | None = ...,
+        modalities: collections.abc.Iterable[global___DescribeResponse.Modality] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["columns", b"columns", "fingerprint", b"fingerprint", "layers", b"layers", "matches", b"matches", "n_cells", b"n_cells", "n_genes", b"n_genes", "name", b"name", "obsm", b"obsm", "sources", b"sources", "warnings", b"warnings"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["columns", b"columns", "fingerprint", b"fingerprint", "layers", b"layers", "matches", b"matches", "modalities", b"modalities", "n_cells", b"n_cells", "n_genes", b"n_genes", "name", b"name", "obsm", b"obsm", "sources", b"sources", "warnings", b"warnings"]) -> None: ...
 
 global___DescribeResponse = DescribeResponse
 
@@ -877,6 +927,7 @@ class Prepared(google.protobuf.message.Message):
         LABELS_FIELD_NUMBER: builtins.int
         NULLABLE_FIELD_NUMBER: builtins.int
         SELECTED_FIELD_NUMBER: builtins.int
+        FEATURES_FIELD_NUMBER: builtins.int
         name: builtins.str
         """Of the frame's column."""
         dtype: builtins.str
@@ -892,6 +943,10 @@ class Prepared(google.protobuf.message.Message):
         def shape(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
             """Of one cell's entry, for obsm."""
 
+        @property
+        def features(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+            """For a modality: the names of its columns."""
+
         def __init__(
             self,
             *,
@@ -902,8 +957,9 @@ class Prepared(google.protobuf.message.Message):
             labels: builtins.bytes = ...,
             nullable: builtins.bool = ...,
             selected: builtins.bytes = ...,
+            features: collections.abc.Iterable[builtins.str] | None = ...,
         ) -> None: ...
-        def ClearField(self, field_name: typing.Literal["dtype", b"dtype", "labels", b"labels", "name", b"name", "nullable", b"nullable", "packed", b"packed", "selected", b"selected", "shape", b"shape"]) -> None: ...
+        def ClearField(self, field_name: typing.Literal["dtype", b"dtype", "features", b"features", "labels", b"labels", "name", b"name", "nullable", b"nullable", "packed", b"packed", "selected", b"selected", "shape", b"shape"]) -> None: ...
 
     @typing.final
     class DigestsEntry(google.protobuf.message.Message):

@@ -26,6 +26,7 @@ class SourceOptions(Strict):
     layer: str | None = None
     gene_key: str | None = None
     feature_types: Literal["all"] | list[str] | None = None
+    modality: str | None = None
     genome: str | None = None
     measurement: str | None = None
     timestamp: int | None = Field(default=None, gt=0)

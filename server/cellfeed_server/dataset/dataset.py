@@ -8,6 +8,7 @@ from contextlib import nullcontext
 from dataclasses import replace
 from functools import cached_property, partial
 from itertools import islice
+from operator import attrgetter
 from typing import Any, NamedTuple
 from weakref import WeakSet
 
@@ -23,7 +24,7 @@ from cellfeed_server.config.urls import is_url
 from cellfeed_server.dataset import columns, marks, records, tracks
 from cellfeed_server.dataset.ahead import in_order
 from cellfeed_server.dataset.genes import Axis
-from cellfeed_server.dataset.members import Member
+from cellfeed_server.dataset.members import Member, View
 from cellfeed_server.dataset.obs import NAME, ObsTable, member_texts
 from cellfeed_server.dataset.opening import open_sources
 from cellfeed_server.dataset.remembered_results import RememberedResults
@@ -83,10 +84,9 @@ class Dataset:
         self.starts = offsets_of(np.array([member.n_cells for member in self.members]))
         self.n_cells = int(self.starts[-1])
         self._with_cells = [member for member in self.members if member.n_cells]
-        self.layers = {
-            layer: self._join(layer, config.join == "intersection")
-            for layer in dict.fromkeys(layer for member in self.members for layer in member.views)
-        }
+        self.layers = self._join_all(attrgetter("views"))
+        if "X" in self.layers and len((axis := self.layers["X"].axis).stored) and not len(axis.names):
+            raise Error(f"dataset {self.name!r}: no gene is in every source; set gene_key, or join by union")
         self.obsm_names = list(dict.fromkeys(key for member in self.members for key in member.source.obsm))
         self.results = SharedResults(_room_for_results(self.n_cells))
         self.remembered: RememberedResults | None = None
@@ -151,12 +151,14 @@ class Dataset:
             self._noted = found, [member for member in self.members if len(member.source.notes)]
         return self._noted[1]
 
-    def _join(self, name: str, intersection: bool) -> JoinedLayer:
-        holders = [member for member in self.members if name in member.views]
-        axis = Axis([member.views[name].genes for member in holders], intersection)
-        if len(axis.stored) and not len(axis.names) and name == "X":
-            raise Error(f"dataset {self.name!r}: no gene is in every source; set gene_key, or join by union")
-        dtypes = {member.views[name].matrix.dtype for member in holders}
+    def _join_all(self, views: Callable[[Member], dict[str, View]]) -> dict[str, JoinedLayer]:
+        names = dict.fromkeys(name for member in self.members for name in views(member))
+        return {name: self._join(name, views) for name in names}
+
+    def _join(self, name: str, views: Callable[[Member], dict[str, View]]) -> JoinedLayer:
+        holders = [member for member in self.members if name in views(member)]
+        axis = Axis([views(member)[name].genes for member in holders], self.config.join == "intersection")
+        dtypes = {views(member)[name].matrix.dtype for member in holders}
         return JoinedLayer(name, axis, columns.common_type(map(pa.from_numpy_dtype, dtypes)), holders)
 
     def _identity(self) -> Iterator[str]:
@@ -203,6 +205,28 @@ class Dataset:
             raise Error(f"there is no layer {short(name)}; {self.why_left_out(Subject('layer', name)) or hint}")
         return self.layers[name]
 
+    @cached_property
+    def modalities(self) -> dict[str, JoinedLayer]:
+        return self._join_all(attrgetter("modalities"))
+
+    def modality(self, name: str) -> JoinedLayer:
+        if name not in self.modalities:
+            hint = nearest(name, self.modalities) if self.modalities else "no source is MuData or has 10x feature types"
+            raise Error(f"there is no modality {short(name)}; {hint}")
+        return self.modalities[name]
+
+    def present(self, name: str, work: Work) -> Array:
+        """For each cell, 1 if it has the modality, else 0."""
+
+        def build() -> Array:
+            marked = np.zeros(self.n_cells, np.uint8)
+            for member, start in zip(self.members, self.starts, strict=False):
+                if name in member.modalities:
+                    marked[start : start + member.n_cells] = 1 if (own := member.present(name)) is None else own
+            return marked
+
+        return self.results.get(("present", name), build, work)
+
     def why_left_out(self, subject: Subject) -> str:
         """What a source has noted about a layer or array that it does not serve, or ""."""
         for member in self.members:
@@ -240,6 +264,11 @@ class Dataset:
         name = layer.name  # A default layer shares its track with the layer that it stands for.
         segment = partial(tracks.matrix_segment, layer=name, axis=layer.axis, dtype=layer.dtype, store=self.store)
         return self._track(("layer", name), segment, sum_rows=partial(packing.totals, dtype=layer.dtype))
+
+    def modality_track(self, name: str) -> Track:
+        _, axis, dtype, _ = self.modality(name)
+        segment = partial(tracks.modality_segment, name=name, axis=axis, dtype=dtype, store=self.store)
+        return self._track(("modality", name), segment)
 
     def gene_subset(self, name: str, cut: Array, width: int, work: Work) -> GeneSubset:
         """It is shared by all queries that ask for the same genes."""

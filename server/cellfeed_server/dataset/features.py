@@ -12,10 +12,12 @@ from cellfeed_proto.native import Array
 from cellfeed_server.config.options import PARQUET_OPTIONS, SourceSpec
 from cellfeed_server.config.urls import in_bucket, is_s3
 from cellfeed_server.dataset.text import as_text, text_digest
-from cellfeed_server.sources.base import Layer, Source, SourceTable
+from cellfeed_server.sources.base import RNA, Layer, Source, SourceTable
 from cellfeed_server.sources.notes import Notes, Subject
 
-_GENES = "Gene Expression"
+GENES = "Gene Expression"
+# A column of types that has none of these is not 10x's: CELLxGENE keeps biotypes under the same name.
+TENX_TYPES = {GENES, "Antibody Capture", "Antigen Capture", "CRISPR Guide Capture", "Multiplexing Capture", "Peaks"}
 _GENOME = "genome"
 _RECENT = 4
 
@@ -33,7 +35,7 @@ def apply_options(
     source: Source, spec: SourceSpec, known: dict[str, Genes]
 ) -> tuple[dict[str, Layer], dict[SourceTable, Genes]]:
     """The layers that are served, and the genes of each one's var."""
-    layers, n = dict(source.layers), source.obs.length
+    layers, n, spec = dict(source.layers), source.obs.length, _modality_as_type(source, spec)
     if spec.layer is not None:
         if spec.layer not in layers:
             raise DataError(f"it has no layer {spec.layer!r}; {nearest(spec.layer, layers)}")
@@ -68,7 +70,7 @@ def _genes(var: SourceTable, spec: SourceSpec, notes: Notes, known: dict[str, Ge
     if key is not None and key not in var.columns:
         raise DataError(f"its var has no column {key!r} for gene_key; {nearest(key, ['_index', *var.columns])}")
     names, kept = as_text(var.read(key, 0, var.length).array), None
-    if (left_out := _of_other_types(var, spec, notes) | _of_other_genomes(var, spec)).any():
+    if (left_out := _of_other_types(var, spec, notes) | of_other_genomes(var, spec)).any():
         kept = np.flatnonzero(~left_out)
         names = names.take(kept)
     if names.null_count:
@@ -85,26 +87,45 @@ def _type_column(var: SourceTable) -> str | None:
     return next((name for name in ("feature_types", "feature_type") if name in var.columns), None)
 
 
+def feature_types(var: SourceTable) -> pa.Array | None:
+    column = _type_column(var)
+    return None if column is None else as_text(var.read(column, 0, var.length).array)
+
+
+def _modality_as_type(source: Source, spec: SourceSpec) -> SourceSpec:
+    """Outside MuData, the option `modality` chooses a feature type. A matrix with no types counts as RNA."""
+    if spec.modality is None or source.main_modality is not None:
+        return spec
+    if spec.feature_types is not None:
+        raise DataError("the options modality and feature_types both choose its X; leave one out")
+    if spec.modality.lower() in (RNA, GENES.lower()):
+        typed = (feature_types(layer.var) for layer in source.layers.values())
+        types = next((types.unique().to_pylist() for types in typed if types is not None), [])
+        return spec if TENX_TYPES.isdisjoint(types) else spec.model_copy(update={"feature_types": [GENES]})
+    if not any(_type_column(layer.var) for layer in source.layers.values()):
+        raise DataError(f"it has no modality {spec.modality!r}, and only one kind of feature; leave out the option")
+    return spec.model_copy(update={"feature_types": [spec.modality]})
+
+
 def _of_other_types(var: SourceTable, spec: SourceSpec, notes: Notes) -> Array:
     """True for each feature that the option `feature_types`, or its default, leaves out."""
-    column = _type_column(var)
-    if isinstance(spec.feature_types, list) and column is None and spec.feature_types != [_GENES]:
+    types = None if spec.feature_types == "all" else feature_types(var)
+    if isinstance(spec.feature_types, list) and types is None and spec.feature_types != [GENES]:
         raise DataError("its var has no feature types to choose from; leave out the option feature_types")
-    if column is None or spec.feature_types == "all":
+    if types is None:
         return np.zeros(var.length, np.bool_)
-    types = as_text(var.read(column, 0, var.length).array)
     present = [str(kind) for kind in types.unique().to_pylist()]
     for kind in spec.feature_types or ():
         if kind not in present:
             raise DataError(f"it has no features of type {kind!r}; {nearest(kind, present)}")
-    wanted = spec.feature_types or ([_GENES] if _GENES in present else present)
+    wanted = spec.feature_types or ([GENES] if GENES in present else present)
     others = [kind for kind in present if kind not in wanted and kind != "None"]
     if others and spec.feature_types is None:
-        notes.add(f"its features of type {some(others)} are left out; the option feature_types brings them in")
-    return _among(types, others)
+        notes.add(f"its features of type {some(others)} are left out of X; ask for them with modalities=")
+    return among(types, others)
 
 
-def _of_other_genomes(var: SourceTable, spec: SourceSpec) -> Array:
+def of_other_genomes(var: SourceTable, spec: SourceSpec) -> Array:
     """True for each feature that the option `genome` leaves out. Those of no genome, such as antibodies, stay."""
     if spec.genome is None or _GENOME not in var.columns:
         return np.zeros(var.length, np.bool_)
@@ -113,10 +134,10 @@ def _of_other_genomes(var: SourceTable, spec: SourceSpec) -> Array:
     if spec.genome not in present:
         choices = f"choose from {some(present, 12)}" if present else "it names none, so leave out the option genome"
         raise DataError(f"it has no genome {spec.genome!r}; {choices}")
-    return _among(genomes, [name for name in present if name != spec.genome])
+    return among(genomes, [name for name in present if name != spec.genome])
 
 
-def _among(values: pa.Array, chosen: list[str]) -> Array:
+def among(values: pa.Array, chosen: list[str]) -> Array:
     return pc.is_in(values, pa.array(chosen, values.type)).to_numpy(zero_copy_only=False)
 
 

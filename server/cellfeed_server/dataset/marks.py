@@ -27,6 +27,9 @@ def identity(member: Member) -> Iterator[str]:
     yield from (str(member.n_cells), member.names_digest)
     for name, view in sorted(member.views.items()):
         yield from (name, view.genes.digest, view.sample.digest)
+    if member.source.modalities is not None:  # A 10x file's are in X's sample.
+        for name, view in sorted(member.modalities.items()):
+            yield from (name, view.genes.digest, view.sample.digest)
 
 
 def cells_mark(member: Member) -> int:

@@ -10,14 +10,24 @@ from typing import Any, NamedTuple
 
 from cellfeed_proto.errors import DataError, Unavailable
 from cellfeed_proto.keyed import digest
+from cellfeed_proto.native import Array
 from cellfeed_server.config.options import SourceSpec
 from cellfeed_server.config.sheets import as_numbers
 from cellfeed_server.config.urls import is_url
 from cellfeed_server.dataset.features import Genes, apply_options, unused_options
 from cellfeed_server.dataset.gene_map import GeneMap
 from cellfeed_server.dataset.label_map import LabelMap
+from cellfeed_server.dataset.modalities import named_features, typed_features
 from cellfeed_server.dataset.rewrites import Sighting, Watch, cached_version
-from cellfeed_server.dataset.survey import FEWEST_RUNS, MOST_RUNS, Sample, survey_digests, take_survey
+from cellfeed_server.dataset.survey import (
+    FEWEST_RUNS,
+    MOST_RUNS,
+    Sample,
+    sample_matrix,
+    sample_rows,
+    survey_digests,
+    take_survey,
+)
 from cellfeed_server.dataset.text import as_text
 from cellfeed_server.dataset.unreadable import leave_out_corrupt, leave_out_huge_chunks
 from cellfeed_server.naming import naming
@@ -48,6 +58,7 @@ class Member:
     watch: Watch | None = None
     gene_map: GeneMap | None = None  # Its views have been through this.
     relabel: dict[str, LabelMap] = field(default_factory=dict)  # Its dataset's, by column.
+    modalities: dict[str, View] = field(default_factory=dict)
 
     @property
     def n_cells(self) -> int:
@@ -67,6 +78,10 @@ class Member:
         """What makes its columns differ from the stored ones. Empty if nothing does."""
         options = [repr((self.spec.rename, self.spec.constants))] if self.spec.rename or self.spec.constants else []
         return options + [f"{column} {table.digest}" for column, table in self.relabel.items()]
+
+    def present(self, modality: str) -> Array | None:
+        """Which cells have one of its modalities; None for all."""
+        return None if self.source.modalities is None else self.source.modalities[modality].present
 
     def as_served(self, subject: Subject | None) -> Subject | None:
         """The subject of one of its notes, which know columns by their stored names."""
@@ -147,12 +162,27 @@ def open_member(
                 if not leave_out_corrupt(source, layers, runs):
                     raise
                 seen, found = _sighting_and_survey(spec, source, files, layers, runs, disk)
+            views = {
+                name: View(matrix, var, genes[var], Sample(*found["layers"][name], *found["ranges"][name]))
+                for name, (matrix, var) in layers.items()
+            }
+            modalities = _modalities(source, views.get("X"), spec, known)
     source.meter.total = 0
-    views = {
-        name: View(matrix, var, genes[var], Sample(*found["layers"][name], *found["ranges"][name]))
-        for name, (matrix, var) in layers.items()
-    }
-    return make_member(spec, source_id, source, views, found["names"], files, seen, runs, budget)
+    member = make_member(spec, source_id, source, views, found["names"], files, seen, runs, budget)
+    member.modalities = modalities
+    return member
+
+
+def _modalities(source: Source, main: View | None, spec: SourceSpec, known: dict[str, Genes]) -> dict[str, View]:
+    """MuData's are sampled alike in a dataset of any size. A 10x file's are columns of X's matrix."""
+    if source.modalities is None:
+        typed = {} if main is None else typed_features(main.var, main.genes, spec, known)
+        return {name: main._replace(genes=genes) for name, genes in typed.items() if main is not None}
+    rows, views = sample_rows(source.obs.length, FEWEST_RUNS), {}
+    for name, ((matrix, var), _) in source.modalities.items():
+        with naming(f"modality {name!r}"):
+            views[name] = View(matrix, var, named_features(var, None, spec, known), sample_matrix(matrix, rows))
+    return views
 
 
 def make_member(

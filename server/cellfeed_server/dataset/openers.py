@@ -85,8 +85,9 @@ def _open_all(
                 if isinstance(member, Error):
                     yield member
                     continue
-                for name, view in member.views.items():
-                    member.views[name] = view._replace(genes=known.setdefault(view.genes.digest, view.genes))
+                for views in (member.views, member.modalities):
+                    for name, view in views.items():
+                        views[name] = view._replace(genes=known.setdefault(view.genes.digest, view.genes))
                 yield member
 
 

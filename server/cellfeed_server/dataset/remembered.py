@@ -25,7 +25,7 @@ from cellfeed_server.store.disk import Disk, learnt_name, record_name
 
 # What opening learns must follow from the stamped files and `_OPTIONS`. The other options only say where files are.
 _FORMATS = {"h5ad", "10x", "hdf5 table", "loom", "parquet", "mtx"}
-_OPTIONS = {"path", "layer", "gene_key", "feature_types", "genome", "numeric", *PARQUET_OPTIONS}
+_OPTIONS = {"path", "layer", "gene_key", "feature_types", "modality", "genome", "numeric", *PARQUET_OPTIONS}
 _NO_BEARING = {"id", "gene_table", "s3_endpoint", "s3_region", "s3_anonymous", "requester_pays"}
 _NO_BEARING |= {"gene_map", "rename", "constants"}  # These are applied to a member once it is open.
 _RECORDED_FIELDS = {
@@ -63,7 +63,7 @@ class RememberedMembers:
             return
         seen = Sighting("", "", member.cache_version) if member.watch is None else member.watch.seen
         if (name := self._name(member.spec, member.place, seen)) is not None:
-            for view in member.views.values():
+            for view in (*member.views.values(), *member.modalities.values()):
                 self._keep_genes(view.genes)
             records.keep(self._disk, name, repr(stamps), _record(member))
             if member.watch is None:
@@ -95,6 +95,10 @@ class RememberedMembers:
             spec, source_id, source, views, record["names"], source.files, seen, self._runs, self._budget
         )
         member.place = place
+        for name, mark in record["modalities"].items():
+            if (genes := self._recall_genes(mark)) is None:
+                return None
+            member.modalities[name] = views["X"]._replace(genes=genes)
         return member
 
     def _source(self, spec: SourceSpec, files: SourceFiles, record: dict[str, Any]) -> Source:
@@ -180,5 +184,6 @@ def _record(member: Member) -> dict[str, Any]:
         "views": {
             name: [stored_as[matrix], genes.digest, sample] for name, (matrix, _, genes, sample) in member.views.items()
         },
+        "modalities": {name: view.genes.digest for name, view in member.modalities.items()},
         "names": member.names_digest,
     }

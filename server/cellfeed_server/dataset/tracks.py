@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -12,9 +12,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from cellfeed_proto.native import Array
+from cellfeed_proto.rowcodec.encoder import MAX_HEADER
 from cellfeed_proto.rowcodec.forms import carrier
 from cellfeed_server.dataset.genes import Axis
-from cellfeed_server.dataset.members import Member
+from cellfeed_server.dataset.members import Member, View
 from cellfeed_server.sources.base import CsrRows, Matrix, UnreadRows
 from cellfeed_server.sources.large_chunks import Unchunked, band_fits_a_page
 from cellfeed_server.store import packing
@@ -57,7 +58,27 @@ class _Once:
 def matrix_segment(member: Member, layer: str, axis: Axis, dtype: np.dtype[Any], store: Store) -> Segment:
     if layer not in member.views:
         return Segment(member.n_cells, None)
-    matrix, _, genes, sample = member.views[layer]
+    return _view_segment(member, member.views[layer], layer, axis, dtype, store)
+
+
+def modality_segment(member: Member, name: str, axis: Axis, dtype: np.dtype[Any], store: Store) -> Segment:
+    """A source that lacks the modality gives empty rows."""
+    if name in member.modalities:
+        view = member.modalities[name]
+        segment = _view_segment(member, view, f"modality\0{name}", axis, dtype, store)
+        # A 10x file's sample is of all its types of feature.
+        return replace(segment, row_bytes=min(segment.row_bytes, MAX_HEADER + dtype.itemsize * len(view.genes.names)))
+    width = len(axis.stored)
+
+    def read(rows: Array) -> Records:
+        empty = CsrRows(np.zeros(len(rows) + 1, np.int64), np.empty(0, np.int32), np.empty(0, dtype))
+        return packing.pack(empty, width, None, width, dtype)
+
+    return Segment(member.n_cells, read, member.cache_file("empty rows", axis.digest, str(dtype)), MAX_HEADER)
+
+
+def _view_segment(member: Member, view: View, layer: str, axis: Axis, dtype: np.dtype[Any], store: Store) -> Segment:
+    matrix, _, genes, sample = view
     matrix = matrix.for_paging(sample.row_bytes)
     kernel_reads = matrix.kernel_reads and matrix.dtype == carrier(dtype)  # Widening values takes a whole block.
     n_columns, width = matrix.shape[1], len(axis.stored)

@@ -1,5 +1,6 @@
 """What a dataset holds, and what is wrong with it."""
 
+import numpy as np
 import pyarrow as pa
 
 from cellfeed_proto.errors import Error, Unavailable, some
@@ -35,6 +36,11 @@ def describe(dataset: Dataset) -> pb.DescribeResponse:
             warnings.append(f"layer {name!r} is missing in {some(lacking)}")
         if name == "X" and layer.axis.identical and (twice := repeated(layer.axis.names)):
             warnings.append(f"several columns are named {some(twice)}; they stay apart unless genes= asks for them")
+    for name, modality in dataset.modalities.items():
+        n_cells = np.count_nonzero(dataset.present(name, Work()))
+        result.modalities.add(
+            name=name, n_features=len(modality.axis.names), dtype=modality.dtype.name, n_cells=n_cells
+        )
     for name in dataset.obsm_names:
         try:
             dtype, shape = dataset.array_type(name)

@@ -20,6 +20,7 @@ from cellfeed_server.dataset.obs import DETECTED, TOTAL
 from cellfeed_server.dataset.text import as_text
 from cellfeed_server.dataset.work import slabs
 from cellfeed_server.query.gene_choice import choose_genes
+from cellfeed_server.query.modalities import choose_features
 from cellfeed_server.query.selection import Selector
 from cellfeed_server.sources.notes import Subject
 from cellfeed_server.store import packing
@@ -60,12 +61,17 @@ def _detected(records: Records) -> pa.Array:
     return frames.numbers(packing.detected(records))
 
 
+def _recut(about: pb.Prepared.Field, track: Track, cut: Array, width: int) -> Field:
+    dtype = np.dtype(about.dtype)
+    return Field(about, track, lambda records: as_stored(packing.recut(records, cut, width, dtype)), nbytes=cut.nbytes)
+
+
 class Fields:
     """`served` is lists of ascending rows that cover all that the stream may hold, or None for every cell."""
 
     def __init__(self, selector: Selector, query: pb.Query, served: list[Array] | None) -> None:
         names = [query.layers, query.obsm, query.obs, query.labels, query.text]
-        limits.within("the number of fields", sum(map(len, names)), limits.FIELDS)
+        limits.within("the number of fields", sum(map(len, names)) + len(query.modalities), limits.FIELDS)
         self._selector, self._dataset, self._layer, self._served = selector, selector.dataset, selector.layer, served
         self.genes = choose_genes(self._dataset, query, self._layer, selector.work)
         self.warnings = list(self.genes.warnings)
@@ -80,6 +86,8 @@ class Fields:
             self._text,
         )
         self.fields += [make(name) for make, group in zip(makers, names, strict=True) for name in dict.fromkeys(group)]
+        for asked in {modality.name: modality for modality in query.modalities}.values():
+            self.fields += [self._modality(asked, query.zero_unknown_genes), self._has_modality(asked.name)]
 
     def _present(self, what: Subject, track: Track) -> Track:
         lacking = [number for number, segment in enumerate(track.segments) if segment.read is None and segment.n_rows]
@@ -111,9 +119,20 @@ class Fields:
         if self._may_cache_cut_rows and subsets.is_worth_caching(cut):
             subset = self.subsets[name] = self._dataset.gene_subset(name, cut, width, self._selector.work)
             return Field(about, subset.track, _subset_rows, uses=subset)
-        return Field(
-            about, track, lambda records: as_stored(packing.recut(records, cut, width, layer.dtype)), nbytes=cut.nbytes
-        )
+        return _recut(about, track, cut, width)
+
+    def _modality(self, asked: pb.Query.Modality, zero_unknown: bool) -> Field:
+        modality, track = self._dataset.modality(asked.name), self._dataset.modality_track(asked.name)
+        names, cut, warnings = choose_features(modality, asked, zero_unknown, self._dataset.members_with(self._served))
+        self.warnings += warnings
+        about = pb.Prepared.Field(name=frames.MODALITIES + asked.name, features=names.to_pylist())
+        about.dtype, about.packed = modality.dtype.name, carrier(modality.dtype).name
+        return Field(about, track, as_stored) if cut is None else _recut(about, track, cut, len(names))
+
+    def _has_modality(self, name: str) -> Field:
+        present = self._dataset.present(name, self._selector.work)
+        about = pb.Prepared.Field(name=frames.PRESENT + name, dtype=present.dtype.name)
+        return Field(about, None, lambda rows: frames.numbers(present[rows]), row_bytes=1, uses=present)
 
     def _array(self, name: str) -> Field:
         dtype, shape = self._dataset.array_type(name)

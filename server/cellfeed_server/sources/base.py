@@ -16,6 +16,7 @@ from cellfeed_server.sources.chunk_reader import ChunkLayout
 from cellfeed_server.sources.notes import Notes
 
 TILE_BYTES = 8 << 20
+RNA = "rna"  # In any case, the modality that is X by default.
 Packed = TypeVar("Packed")
 
 
@@ -206,6 +207,13 @@ class Layer(NamedTuple):
     var: SourceTable
 
 
+class Modality(NamedTuple):
+    """A row for every cell of the source. Those of absent cells are empty."""
+
+    layer: Layer
+    present: Array | None  # bool [cell]; None if every cell is.
+
+
 class Presence(NamedTuple):
     """Which of its genes each part of a source measured."""
 
@@ -244,6 +252,8 @@ class Source:
     # By path, the `RangedFile.stamp` of each file that opening read, its own first. Empty for stores and local HDF5.
     stamps: dict[str, str] = field(default_factory=dict)
     remote: bool = False  # Whether its reads are small and spend their time waiting, so that many should run at once.
+    modalities: dict[str, Modality] | None = None  # MuData's.
+    main_modality: str | None = None  # The one of them that `layers` are from.
 
 
 def changed(how: str) -> DataError:
