@@ -82,14 +82,14 @@ class Client:
     def read(
         self, dataset: str | None = None, *, where: str | None = None, rows: Any = None, names: Any = None,
         split: Split | None = None, genes: Sequence[str] | None = None, layer: str | None = "X",
-        obs: Sequence[str] | None = None,
+        obs: Sequence[str] | None = None, modalities: Any = (),
     ) -> Any:  # fmt: skip
         """The selected cells as AnnData, with var and their names, in the order of `rows` or `names`."""
         from cellfeed._read import read  # It brings in the kernels, and torch where that is installed.
 
         if obs is None:
             obs = [column["name"] for column in self.describe(dataset)["columns"] if column["name"] not in _UNREAD]
-        return read(self.connection, dataset, where, rows, names, split, genes, layer, obs)
+        return read(self.connection, dataset, where, rows, names, split, genes, layer, obs, modalities)
 
     def var(self, dataset: str | None = None, *, layer: str = "X") -> pa.Table:
         """The genes of a layer in order: `feed_gene`, then the stored columns."""

@@ -21,12 +21,13 @@ from cellfeed_proto.v1 import feed_pb2 as pb
 
 _NAME = "feed_name"
 _BATCH = 8_192
+_DENSE_FEATURES = 300  # A large panel of antibodies.
 _BYTES_A_NAME, _BYTES_A_VALUE, _BYTES_A_COLUMN_INDEX = 80, 8, 4
 
 
 def read(
     connection: Connection, dataset: str | None, where: str | None, rows: Any, names: Any, split: Split | None,
-    genes: Sequence[str] | None, layer: str | None, obs: Sequence[str],
+    genes: Sequence[str] | None, layer: str | None, obs: Sequence[str], modalities: Any,
 ) -> Any:  # fmt: skip
     anndata = need("anndata", "server", "read")
     if rows is not None and names is not None:
@@ -36,18 +37,23 @@ def read(
         names = check.texts("names", names)
         asked = _rows_named(connection, _query.query(dataset, layer, where, None, split), names)
     distinct = None if asked is None else np.unique(asked)
-    _refuse_too_much(connection, _query.query(dataset, layer, where, distinct, split, genes), len(columns), asked)
+    query = _query.query(dataset, layer, where, distinct, split, genes)
+    _query.add_modalities(query, modalities)
+    _refuse_too_much(connection, query, len(columns), asked)
     cells = RemoteDataset(
         connection, dataset, batch_size=_BATCH, layer=layer, obs=columns, genes=genes, where=where,
         rows=distinct, split=split, order=Sequential(), rank=0, world_size=1, layout="scipy", dtype="stored",
+        modalities=modalities,
     )  # fmt: skip
-    parts, found = _batches(cells)
+    (parts, found), stack = _batches(cells), need("scipy.sparse", "server", "read").vstack
     result = anndata.AnnData(
-        None if layer is None else need("scipy.sparse", "server", "read").vstack([part.X for part in parts], "csr"),
+        None if layer is None else stack([part.X for part in parts], "csr"),
         obs=need("pandas", "server", "read").concat([part.obs for part in parts]),
         var=None
         if layer is None
         else _var(fetch(connection, _query.query(dataset, layer), pb.FetchRequest.VAR, "var"), cells.genes),
+        obsm={name: stack([part.obsm[name] for part in parts], "csr") for name in cells.features},
+        uns={"features": cells.features} if cells.features else None,
     )
     del parts
     if asked is not None:
@@ -80,8 +86,13 @@ def _refuse_too_much(connection: Connection, query: pb.Query, n_columns: int, as
     _query.set_order(query, Sequential(), 0)
     prepared = prepare(connection, query)
     n_cells = prepared.selected_cells + (0 if asked is None else len(asked) - len(np.unique(asked)))
-    entry = sum(np.dtype(field.dtype).itemsize + _BYTES_A_COLUMN_INDEX for field in prepared.fields)
-    size = n_cells * (prepared.row_entries * entry + _BYTES_A_NAME + _BYTES_A_VALUE * n_columns)
+    entry = sum(
+        np.dtype(field.dtype).itemsize + _BYTES_A_COLUMN_INDEX for field in prepared.fields if field.name == "X"
+    )
+    # Where a modality is wide it is sparse, and is taken to be no fuller than X.
+    widths = [min(len(field.features), max(prepared.row_entries, _DENSE_FEATURES)) for field in prepared.fields]
+    others = sum(widths) * (_BYTES_A_VALUE + _BYTES_A_COLUMN_INDEX)
+    size = n_cells * (prepared.row_entries * entry + others + _BYTES_A_NAME + _BYTES_A_VALUE * n_columns)
     if size > limits.READ_BYTES:
         raise Exhausted(
             f"these {n_cells:,} cells would take about {size_text(size)}, past the limit of "

@@ -166,14 +166,16 @@ def open_member(
                 name: View(matrix, var, genes[var], Sample(*found["layers"][name], *found["ranges"][name]))
                 for name, (matrix, var) in layers.items()
             }
-            modalities = _modalities(source, views.get("X"), spec, known)
+            modalities = _modalities(source, views.get("X"), spec, known, budget)
     source.meter.total = 0
     member = make_member(spec, source_id, source, views, found["names"], files, seen, runs, budget)
     member.modalities = modalities
     return member
 
 
-def _modalities(source: Source, main: View | None, spec: SourceSpec, known: dict[str, Genes]) -> dict[str, View]:
+def _modalities(
+    source: Source, main: View | None, spec: SourceSpec, known: dict[str, Genes], budget: float
+) -> dict[str, View]:
     """MuData's are sampled alike in a dataset of any size. A 10x file's are columns of X's matrix."""
     if source.modalities is None:
         typed = {} if main is None else typed_features(main.var, main.genes, spec, known)
@@ -181,6 +183,7 @@ def _modalities(source: Source, main: View | None, spec: SourceSpec, known: dict
     rows, views = sample_rows(source.obs.length, FEWEST_RUNS), {}
     for name, ((matrix, var), _) in source.modalities.items():
         with naming(f"modality {name!r}"):
+            leave_out_huge_chunks(source, {"X": Layer(matrix, var)}, budget)  # It refuses an X.
             views[name] = View(matrix, var, named_features(var, None, spec, known), sample_matrix(matrix, rows))
     return views
 

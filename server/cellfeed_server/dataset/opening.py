@@ -12,6 +12,7 @@ from cellfeed_server.dataset.ids import path_ids, shortest_ids
 from cellfeed_server.dataset.members import Member
 from cellfeed_server.dataset.openers import open_members
 from cellfeed_server.dataset.survey import sampled_runs
+from cellfeed_server.sources.base import RNA
 from cellfeed_server.sources.discovery.discover import expand
 from cellfeed_server.sources.notes import CELLS, Notes
 from cellfeed_server.store.store import Store
@@ -69,9 +70,18 @@ def open_sources(
         raise skipped[0]
     if not members:
         raise Error(f"dataset {name!r} has no source that can be served; give it a path to one")
+    _refuse_mixed_modalities(name, members)
     _note_unused_options(members, config, notes)
     note_doubts(members, notes)
     return OpenedSources(members, skipped, ids_that_grew, sampled_runs(len(specs)))
+
+
+def _refuse_mixed_modalities(name: str, members: list[Member]) -> None:
+    """Where nobody chose them, one source's proteins must not become another's genes."""
+    mains = {main.lower(): m for m in members if (main := m.source.main_modality)}
+    if len(mains) > 1 and any(m.spec.modality is None and main != RNA for main, m in mains.items()):
+        found = some(f"{member.source.main_modality} in {member.id}" for member in mains.values())
+        raise Error(f"dataset {name!r}: X would mix modalities ({found}); choose one with the option modality")
 
 
 def _note_unused_options(members: list[Member], config: DatasetConfig, notes: Notes) -> None:

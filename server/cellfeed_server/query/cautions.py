@@ -32,6 +32,7 @@ class Reach:
     columns: list[str]  # Those read for the rows.
     filters: list[Filter]  # Their columns are read in every source.
     rests_on_ids: bool = False
+    modalities: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, dataset: Dataset, query: pb.Query, rows: list[Array] | None) -> "Reach":
@@ -45,7 +46,8 @@ class Reach:
         ]
         layers = [query.layer, *query.layers] if query.HasField("layer") else []
         rests_on_ids = query.selection.HasField("split") and (not split.by or SOURCE in (split.by, *split.also_by))
-        return cls(rows, dataset.members_with(rows), layers, list(query.obsm), columns, filters, rests_on_ids)
+        members, modalities = dataset.members_with(rows), tuple(modality.name for modality in query.modalities)
+        return cls(rows, members, layers, list(query.obsm), columns, filters, rests_on_ids, modalities)
 
 
 def warnings_for(dataset: Dataset, reach: Reach, work: Work) -> list[str]:
@@ -66,6 +68,7 @@ def noted(dataset: Dataset, reach: Reach) -> list[str]:
     filtered = {Subject("column", name) for one in reach.filters for name in one.columns}
     asked = {CELLS, *filtered, *(Subject("column", name) for name in reach.columns)}
     asked |= {Subject("obsm", name) for name in reach.obsm}
+    asked |= {Subject("modality", name) for name in reach.modalities}
     selected, holders = set(reach.members), dict[str, list[str]]()
     for member in dataset.members_with_notes():
         touched = asked | _matrix_subjects(member, reach.layers) if member in selected else filtered

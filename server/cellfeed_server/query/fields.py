@@ -20,7 +20,7 @@ from cellfeed_server.dataset.obs import DETECTED, TOTAL
 from cellfeed_server.dataset.text import as_text
 from cellfeed_server.dataset.work import slabs
 from cellfeed_server.query.gene_choice import choose_genes
-from cellfeed_server.query.modalities import choose_features
+from cellfeed_server.query.modalities import choose_features, refuse_unmarked_cells
 from cellfeed_server.query.selection import Selector
 from cellfeed_server.sources.notes import Subject
 from cellfeed_server.store import packing
@@ -77,6 +77,8 @@ class Fields:
         self.warnings = list(self.genes.warnings)
         self.subsets: dict[str, subsets.GeneSubset] = {}  # By layer.
         self._may_cache_cut_rows = bool(query.genes) and DETECTED not in query.obs  # That counts a whole row's genes.
+        if self._layer is not None:
+            refuse_unmarked_cells(self._dataset, query, served)
         self.fields = [] if self._layer is None else [self._matrix("X", self._layer)]
         makers = (
             lambda name: self._matrix(f"layers/{name}", name),

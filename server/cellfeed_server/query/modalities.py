@@ -9,7 +9,7 @@ from cellfeed_proto import limits
 from cellfeed_proto.errors import Error, some
 from cellfeed_proto.native import Array
 from cellfeed_proto.v1 import feed_pb2 as pb
-from cellfeed_server.dataset.dataset import JoinedLayer
+from cellfeed_server.dataset.dataset import Dataset, JoinedLayer
 from cellfeed_server.dataset.genes import places, repeated
 from cellfeed_server.dataset.members import Member
 
@@ -39,6 +39,21 @@ def choose_features(
                 f"{some(axis.names[:3].to_pylist())}. Correct them, or pass unknown_genes='zero' if it has the rest"
             )
     return FeatureChoice(names, axis.cut(names), _doubts(modality, names, members))
+
+
+def refuse_unmarked_cells(dataset: Dataset, query: pb.Query, served: list[Array] | None) -> None:
+    """A cell that is absent from the modality that is X has an empty row, which only `present` tells from zeros."""
+    marked = {modality.name for modality in query.modalities}
+    for member, start in zip(dataset.members, dataset.starts.tolist(), strict=False):
+        main = member.source.main_modality
+        if main is None or main in marked or (present := member.present(main)) is None:
+            continue
+        own = (rows[slice(*rows.searchsorted([start, start + member.n_cells]))] - start for rows in served or ())
+        if served is None or not all(present[rows].all() for rows in own):
+            raise Error(
+                f"some of the cells of {member.id} are absent from {main!r}, the modality that is X; select the others "
+                f"with where= on the column {f'has_{main}'!r}, or have them marked with modalities=[{main!r}]"
+            )
 
 
 def _doubts(modality: JoinedLayer, names: pa.Array, members: list[Member]) -> list[str]:

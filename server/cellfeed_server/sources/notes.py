@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 class Subject(NamedTuple):
     """A layer has the name that it is stored under, whatever the option `layer` serves it as."""
 
-    kind: Literal["cells", "matrix", "layer", "column", "var", "obsm"]
+    kind: Literal["cells", "matrix", "layer", "column", "var", "obsm", "modality"]
     name: str = ""
 
 

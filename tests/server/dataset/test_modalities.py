@@ -11,6 +11,7 @@ from cellfeed import RemoteDataset
 from tests.support import Server, dense, make_cells, public, run, told, whole
 
 ANTIBODIES, GENES = "Antibody Capture", "Gene Expression"
+pytestmark = pytest.mark.filterwarnings("ignore:Variable names are not unique")
 UNEVEN = "were not measured in"
 
 
@@ -93,6 +94,13 @@ def test_provenance_pins_the_features(panels):
 def test_a_wrong_request_is_refused(panels, modalities, cause):
     with pytest.raises(cellfeed.Error, match=cause):
         whole(panels.address, "all", modalities=modalities)
+
+
+def test_read_gives_them_as_obsm(panels):
+    with told(UNEVEN):
+        cells = cellfeed.connect(panels.address).read("all", rows=[60, 35, 2], modalities=[ANTIBODIES])
+    np.testing.assert_array_equal(dense(cells.obsm[ANTIBODIES]), panels.proteins[[60, 35, 2]])
+    assert cells.obs[f"has_{ANTIBODIES}"].tolist() == [True, False, True]
 
 
 def test_describe_lists_them(panels):

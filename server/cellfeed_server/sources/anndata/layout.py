@@ -26,12 +26,12 @@ def read_anndata(opener: Opener, path: str, notes: Notes) -> tuple[SourceTable, 
         top = root[path] if path else root
         if (modalities := top.get("mod")) is not None:
             raise DataError(
-                f"it is a MuData file, with several modalities ({some(modalities.names())}); "
-                "add /mod/NAME to the path to serve one"
+                f"it is MuData itself, with the modalities {some(modalities.names())}; "
+                "add its /mod/NAME to the path to serve it"
             )
         encoding_of(top)
         obs, var = TreeTable(opener, top["obs"], notes, OBS), TreeTable(opener, top["var"], notes, VAR)
-        return obs, _layers(opener, top, obs.length, var, notes), _obsm(opener, top, notes)
+        return obs, _layers(opener, top, obs.length, var, notes), read_obsm(opener, top, notes)
 
 
 @contextmanager
@@ -86,7 +86,7 @@ def _matrix(node: Node, notes: Notes, subject: Subject) -> Matrix:
     return matrix
 
 
-def _obsm(opener: Opener, top: Node, notes: Notes) -> dict[str, Stored]:
+def read_obsm(opener: Opener, top: Node, notes: Notes) -> dict[str, Stored]:
     arrays: dict[str, Stored] = {}
     with _optional("all of obsm", notes, Subject("obsm")):
         group = top.get("obsm")

@@ -163,7 +163,7 @@ def opening(spec: SourceSpec, notes: NotesOfVersion | None = None) -> Iterator[S
             # Opened as a store of its own, so that the images beside a table are neither listed nor watched.
             folder, group = open_folder(f"{path.rstrip('/')}/{group}", spec), ""
         archive = PinnedFile(path) if os.path.isfile(path) else None
-        source = open_zarr(folder, group)
+        source = open_zarr(folder, group, spec)
         source.files = archive or source.files
         yield source
     elif os.path.isfile(path):

@@ -25,6 +25,7 @@ NEWER_FORMATS: tuple[NewerFormat, ...] = (
     NewerFormat("Parquet", PARQUET_SUFFIXES, parquet_sources, NOT_CELLS),
     NewerFormat("Matrix Market", MARKET_SUFFIXES, of_one_genome),
     NewerFormat("loom", (".loom",)),
+    NewerFormat("MuData", (".h5mu",)),
 )
 NEWER_SUFFIXES = tuple(suffix for newer in NEWER_FORMATS for suffix in newer.suffixes)
 

@@ -7,6 +7,7 @@ from cellfeed_proto.errors import DataError, some
 from cellfeed_server.config.options import SourceOptions
 from cellfeed_server.sources.anndata.groups import only_anndata
 from cellfeed_server.sources.anndata.layout import is_anndata, read_anndata
+from cellfeed_server.sources.anndata.mudata import is_mudata, read_mudata
 from cellfeed_server.sources.anndata.r_missing import watched
 from cellfeed_server.sources.anndata.tables import PathTable
 from cellfeed_server.sources.anndata.tree import Node
@@ -42,6 +43,11 @@ def open_hdf5(file: HdfFile, group: str, options: SourceOptions) -> Source:
         if not group and not is_anndata(root) and tenx_groups(root):
             kind, (obs, layers["X"]) = "10x", read_tenx(file.open, root, options, notes)
         elif (path := _anndata_path(file, root, group)) is not None:
+            if is_mudata(top := root[path] if path else root):
+                return Source(
+                    "h5mu", version=file.version, check=file.check, meter=file.meter, notes=notes, session=file.open,
+                    files=file, **read_mudata(file.open, top, options, notes)._asdict(),
+                )  # fmt: skip
             kind, (obs, layers, obsm) = "h5ad", read_anndata(file.open, path, notes)
         elif is_loom(root):
             kind, (obs, layers, obsm) = "loom", read_loom(file.open, root, notes)

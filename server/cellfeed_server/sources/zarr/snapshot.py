@@ -1,6 +1,7 @@
 """A Zarr store's files as they were at opening."""
 
 import asyncio
+import re
 import threading
 from collections.abc import AsyncIterator, Iterable
 from functools import partial
@@ -17,6 +18,8 @@ from cellfeed_server.sources.storage.folders import Folder, LocalFolder
 _RELIST_UP_TO = 5_000
 _SAMPLED_FILES = 128
 _SHARE = 16  # So that each sampled file gives 64 KiB at most.
+
+_METERED = re.compile(r"(mod/[^/]+/)?(X|raw/X|raw\.X|layers|obsm)/")
 
 
 class ZarrSnapshot(Store):
@@ -89,7 +92,7 @@ class ZarrSnapshot(Store):
 
     def _read(self, key: str, start: int, stop: int) -> bytes:
         data = self._unmetered(key, start, stop)
-        if key.startswith(("X/", "raw/X/", "raw.X/", "layers/", "obsm/")):
+        if _METERED.match(key):
             self.meter.add(len(data))
         return data
 

@@ -1,4 +1,4 @@
-"""AnnData in Zarr, v2 or v3."""
+"""AnnData and MuData in Zarr, v2 or v3."""
 
 import asyncio
 import math
@@ -15,7 +15,9 @@ from zarr.core.sync import sync
 
 from cellfeed_proto.errors import DataError, some
 from cellfeed_proto.native import Array
+from cellfeed_server.config.options import SourceOptions
 from cellfeed_server.sources.anndata.layout import is_anndata, read_anndata
+from cellfeed_server.sources.anndata.mudata import is_mudata, read_mudata
 from cellfeed_server.sources.anndata.tree import Gap, Node, gaps_of, to_arrow
 from cellfeed_server.sources.base import Source, Stored, read_by_slices
 from cellfeed_server.sources.notes import Notes
@@ -36,7 +38,7 @@ def zarr_children(folder: Folder, path: str) -> list[str]:
     return [name for name in names if name != "zarr.json" and not name.startswith((".", "c."))]
 
 
-def open_zarr(folder: Folder, group: str = "") -> Source:
+def open_zarr(folder: Folder, group: str, options: SourceOptions) -> Source:
     store = ZarrSnapshot(folder)
     root = _ZarrNode(store, zarr.open_group(store, mode="r", use_consolidated=False))
     top = root.get(group) if group else root
@@ -46,6 +48,11 @@ def open_zarr(folder: Folder, group: str = "") -> Source:
         found = some(top.names()) or "nothing"
         raise DataError(f"it is a Zarr store but not AnnData: no group in it has obs and var (it holds {found})")
     notes = Notes()
+    if is_mudata(top):
+        return Source(
+            "mudata zarr", version=store.version, check=store.check, meter=store.meter, notes=notes,
+            files=store.local_files, **read_mudata(lambda: nullcontext(root), top, options, notes)._asdict(),
+        )  # fmt: skip
     obs, layers, obsm = read_anndata(lambda: nullcontext(root), group, notes)
     return Source("zarr", obs, layers, obsm, store.version, store.check, store.meter, notes, files=store.local_files)
 
