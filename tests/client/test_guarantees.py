@@ -1,6 +1,7 @@
 """The stream's guarantees, over every order, with and without random preprocessing."""
 
 import json
+from functools import partial
 
 import numpy as np
 import pytest
@@ -8,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import cellfeed
-from cellfeed import Controls, GeneTokens, Grouped, OneHot, RemoteDataset, Sequential, Shuffle, Weighted
+from cellfeed import Controls, GeneTokens, Grouped, Mask, OneHot, RemoteDataset, Sequential, Shuffle, Thin, Weighted
 from tests.support import Server, assert_rows, flat, indices
 
 VOCAB = [f"g{i:05}" for i in range(300)]
@@ -22,7 +23,17 @@ orders = st.one_of(
         [Grouped("kind", 3), Grouped(["kind", "treatment"], 2, Controls("treatment == 'control'", "kind"))]
     ),
 )
-steps = st.sampled_from([(), [GeneTokens(VOCAB, max_length=9, keep="random", bins=11)], [OneHot("dna", 20)]])
+tokens = partial(GeneTokens, VOCAB, max_length=9, keep="random", bins=11)
+steps = st.sampled_from(
+    [
+        (),
+        [tokens()],
+        [OneHot("dna", 20)],
+        [Thin(0.5)],
+        [tokens(padding="max_length"), Mask(0.4, token=300, random=0.3, unchanged=0.1)],
+        [Thin(total=20), tokens(padding="packed"), Mask(0.4, on="values")],
+    ]
+)
 streams = st.fixed_dictionaries(
     {"order": orders, "preprocess": steps, "seed": st.integers(0, 3), "rows": st.integers(150, 400).map(range)}
 )
@@ -38,11 +49,17 @@ def job(atlas, stream, shape, **options):
     ]
 
 
+def tokens_of(batch, name, i):
+    real = (i, batch["mask"][i]) if "mask" in batch else slice(*batch["cu_seqlens"][i : i + 2])
+    return batch[name][real].tolist()
+
+
 def cells_of(batch):
     """Each cell with everything random that came with it."""
     cells = [[row] for row in batch["index"].tolist()]
     for i, cell in enumerate(cells):
-        cell += [batch[name][i][batch["mask"][i]].tolist() for name in ("gene_ids", "values") if name in batch]
+        cell += [tokens_of(batch, name, i) for name in ("gene_ids", "values", "labels") if name in batch]
+        cell += [batch["X"].data[slice(*batch["X"].indptr[i : i + 2])].tobytes()] if "X" in batch else []
         cell += [batch["one_hot"][i].tobytes()] if "one_hot" in batch else []
     return list(zip(cells, cells_of(batch["controls"]), strict=True)) if "controls" in batch else cells
 
@@ -122,7 +139,7 @@ def test_a_state_from_every_step_on_two_ranks_resumes_on_three(atlas):
     stream = {"order": Shuffle(8, 64), "rows": range(203)}
     two = job(atlas, stream, (2, 10))
     epochs = [one_pass(two) for _ in range(3)]
-    assert all(sorted(epoch) == [[row] for row in range(203)] for epoch in epochs)
+    assert all(sorted(cell[0] for cell in epoch) == list(range(203)) for epoch in epochs)
     for step in range(len(two[0])):
         for rank in two:
             rank.set_epoch(0)
