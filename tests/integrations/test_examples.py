@@ -24,9 +24,9 @@ def python(script, *arguments, **options):
     return result.stdout
 
 
-@pytest.mark.parametrize("script", ["masked_genes.py", "perturbation.py"])
+@pytest.mark.parametrize("script", ["masked_genes.py", "masked_genes.py --packed --bucketed", "perturbation.py"])
 def test_an_example_learns(lab, script):
-    assert_learns(python(script, lab.address))
+    assert_learns(python(*script.split(), lab.address))
 
 
 def test_the_sequence_example_learns(lab):
