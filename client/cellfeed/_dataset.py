@@ -21,7 +21,14 @@ from cellfeed._batch.producer import BatchProducer
 from cellfeed._connection import Address, connection_of
 from cellfeed._epochs import saved
 from cellfeed._epochs.dealer import Dealer
-from cellfeed._epochs.passes import EpochSampler, PassIterator, check_loader, pass_batches, warn_if_epoch_is_lost
+from cellfeed._epochs.passes import (
+    EpochSampler,
+    PassIterator,
+    check_loader,
+    pass_batches,
+    refuse_prepared_loader,
+    warn_if_epoch_is_lost,
+)
 from cellfeed._epochs.position import EpochPosition
 from cellfeed._epochs.ranks import given_rank
 from cellfeed._options import Grouped, Labels, Order, Shuffle, Split, Text
@@ -182,6 +189,7 @@ class RemoteDataset(IterableDataset[Any]):
         return fetch_presence(self._producer.connection, query, len(self.genes))
 
     def __iter__(self) -> Iterator[Any]:
+        refuse_prepared_loader(self._position)
         wrapped, number = check_loader(), self._position.new_iterator()
         return PassIterator(self._position, number, self._pass(number, wrapped))
 
@@ -215,6 +223,7 @@ class RemoteDataset(IterableDataset[Any]):
 
     def set_epoch(self, epoch: int) -> None:
         """Makes the next pass this epoch. A loaded position in the same epoch is kept."""
+        refuse_prepared_loader(self._position)
         self._position.set_epoch(check.whole("epoch", epoch, 0, limits.EPOCHS))
 
     batch_sampler = None  # Lightning reads this of any loader that has a sampler.

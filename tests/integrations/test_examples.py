@@ -45,6 +45,10 @@ def test_the_ddp_example_learns_and_resumes_on_another_world_size(lab, tmp_path)
     assert torchrun(1, EXAMPLES / "ddp_classifier.py", lab.address, tmp_path / "saved.pt").stdout.startswith("epoch 2")
 
 
+def test_the_hugging_face_example_learns(lab, tmp_path):
+    assert_learns(python("hugging_face_bert.py", lab.address, tmp_path / "bert"))
+
+
 def test_embeddings_are_written_in_cell_order(lab, tmp_path):
     torchrun(2, EXAMPLES / "embeddings.py", lab.address, tmp_path / "out.npy")
     x = anndata.concat([anndata.read_h5ad(path) for path in sorted((lab.folder / "data").iterdir())]).X

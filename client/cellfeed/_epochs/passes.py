@@ -15,6 +15,8 @@ from cellfeed._torch import worker_info
 from cellfeed._transport.stats import Stats
 from cellfeed_proto.errors import Error
 
+_PREPARED_LOADERS = ("DataLoaderShard.", "DataLoaderDispatcher.", "IterableDatasetShard.")
+
 
 class PassIterator:
     """Opens nothing and moves nothing before its first `next`. Dropping it ends the pass."""
@@ -87,6 +89,26 @@ def check_loader() -> bool:
     ):
         raise Error("this DataLoader would batch the batches again; create it with batch_size=None")
     return True
+
+
+def refuse_prepared_loader(position: EpochPosition) -> None:
+    """Raises if a loader from `accelerator.prepare` is calling, unless it is one process that has resumed nothing."""
+    if "accelerate.data_loader" not in sys.modules:
+        return
+    stack = traceback.walk_stack(sys._getframe())
+    callers = {(frame.f_globals.get("__name__"), frame.f_code.co_qualname) for frame, _ in stack}
+    if not any(module == "accelerate.data_loader" and name.startswith(_PREPARED_LOADERS) for module, name in callers):
+        return
+    if any(module == "transformers.trainer" for module, _ in callers):
+        raise Error(
+            "Hugging Face's Trainer would batch and shard this dataset again, and resume it at the wrong place; "
+            "use cellfeed.integrations.transformers.Trainer, and give it the RemoteDataset itself"
+        )
+    remedy = "prepare only the model and optimizer, and iterate the RemoteDataset itself"
+    if position.rank()[1] > 1 or sys.modules["accelerate"].PartialState().num_processes > 1:
+        raise Error(f"a loader from accelerator.prepare would shard this dataset again, and lose cells; {remedy}")
+    if position.is_loaded():
+        raise Error(f"a loader from accelerator.prepare would not go on from the loaded state; {remedy}")
 
 
 def warn_if_epoch_is_lost(made_in_worker: bool, wrapped: bool) -> None:

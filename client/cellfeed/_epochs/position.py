@@ -90,6 +90,11 @@ class EpochPosition:
         with self._shared.edit() as state:
             return "chosen" not in state and state["loaded"] is None and state["next"] == [0, 0]
 
+    def is_loaded(self) -> bool:
+        """Whether a loaded state waits for its pass."""
+        with self._shared.edit() as state:
+            return state["loaded"] is not None
+
     def new_iterator(self) -> int:
         self._iterators += 1
         if worker_info() is None:
