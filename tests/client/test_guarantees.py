@@ -2,17 +2,21 @@
 
 import json
 from functools import partial
+from itertools import pairwise
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from scipy import sparse
 
 import cellfeed
 from cellfeed import Controls, GeneTokens, Grouped, Mask, OneHot, RemoteDataset, Sequential, Shuffle, Thin, Weighted
 from tests.support import Server, assert_rows, flat, indices
 
 VOCAB = [f"g{i:05}" for i in range(300)]
+PROTEINS, WITHOUT_PROTEINS = "Antibody Capture", range(100, 140)
 orders = st.one_of(
     st.builds(Shuffle, st.sampled_from([1, 7, 64]), st.sampled_from([1, 50, 65_536])),
     st.sampled_from([Shuffle(bucket_by="feed_detected", bucket_size=16), Shuffle(7, 50, "kind", 6)]),
@@ -35,9 +39,39 @@ steps = st.sampled_from(
     ]
 )
 streams = st.fixed_dictionaries(
-    {"order": orders, "preprocess": steps, "seed": st.integers(0, 3), "rows": st.integers(150, 400).map(range)}
+    {
+        "order": orders,
+        "preprocess": steps,
+        "modalities": st.sampled_from([(), [PROTEINS]]),
+        "seed": st.integers(0, 3),
+        "rows": st.integers(150, 400).map(range),
+    }
 )
 shapes = st.tuples(st.integers(1, 4), st.integers(2, 30))
+
+
+def proteins_of(rows):
+    """Whether each cell has proteins, and their counts."""
+    present = ~np.isin(rows, WITHOUT_PROTEINS)
+    return present, np.column_stack([rows + 1, rows % 7]) * present[:, None]
+
+
+@pytest.fixture(scope="module")
+def atlas(atlas, tmp_path_factory):
+    """The shared cells in files of which all but one have proteins too."""
+    import anndata
+
+    folder, edges = tmp_path_factory.mktemp("cite"), [0, WITHOUT_PROTEINS.start, WITHOUT_PROTEINS.stop, 401, atlas.n]
+    for number, (start, stop) in enumerate(pairwise(edges)):
+        part = atlas.cells[start:stop].copy()
+        if start not in WITHOUT_PROTEINS:
+            proteins = sparse.csr_matrix(proteins_of(np.arange(start, stop))[1], dtype=np.float32)
+            part = anndata.AnnData(sparse.hstack([part.X, proteins], "csr"), obs=part.obs)
+            part.var_names = [*VOCAB, "CD3", "CD4"]
+            part.var["feature_types"] = ["Gene Expression"] * len(VOCAB) + [PROTEINS] * 2
+        part.write_h5ad(folder / f"part{number}.h5ad", compression=[None, "gzip", "lzf"][number % 3])
+    with Server(folder, name="atlas") as server:
+        yield SimpleNamespace(address=server.address, folder=folder, cells=atlas.cells, n=atlas.n)
 
 
 def job(atlas, stream, shape, **options):
@@ -57,6 +91,10 @@ def tokens_of(batch, name, i):
 def cells_of(batch):
     """Each cell with everything random that came with it."""
     cells = [[row] for row in batch["index"].tolist()]
+    if "modalities" in batch:
+        present, proteins = proteins_of(batch["index"])
+        np.testing.assert_array_equal(batch["present"][PROTEINS], present)
+        np.testing.assert_array_equal(batch["modalities"][PROTEINS].toarray(), proteins)
     for i, cell in enumerate(cells):
         cell += [tokens_of(batch, name, i) for name in ("gene_ids", "values", "labels") if name in batch]
         cell += [batch["X"].data[slice(*batch["X"].indptr[i : i + 2])].tobytes()] if "X" in batch else []
