@@ -39,12 +39,13 @@ def open_sources(
         notes.add(f"left out: {error}", CELLS)
         skipped.append(error)
 
-    specs, roots = [], list[str]()
+    specs, roots, entries = [], list[str](), list[range]()
     for given, root in config.entries():
         try:
             specs += expand(given, notes)
         except (DataError, Unavailable) as error:
             skip(error)
+        entries.append(range(len(roots), len(specs)))
         roots += [root] * (len(specs) - len(roots))
     ids = path_ids(specs, roots) if config.ids == "path" else shortest_ids(specs)
     ids_that_grew = {
@@ -65,7 +66,7 @@ def open_sources(
             except Error as error:
                 skip(error)
             advance(done, len(specs))
-    members = [found[number] for number in sorted(found)]
+    members = [member for entry in entries for member in _older_first([found[n] for n in entry if n in found], notes)]
     if not members and skipped:
         raise skipped[0]
     if not members:
@@ -74,6 +75,15 @@ def open_sources(
     _note_unused_options(members, config, notes)
     note_doubts(members, notes)
     return OpenedSources(members, skipped, ids_that_grew, sampled_runs(len(specs)))
+
+
+def _older_first(members: list[Member], notes: Notes) -> list[Member]:
+    """Of one folder or glob. As with every newer format, MuData is served only where no older one is."""
+    older = [member for member in members if member.source.modalities is None]
+    if older and len(older) < len(members):
+        paths = some(member.spec.path for member in members if member.source.modalities is not None)
+        notes.add(f"passed over {paths} (MuData, beside sources of another format); to serve one, name its file")
+    return older or members
 
 
 def _refuse_mixed_modalities(name: str, members: list[Member]) -> None:

@@ -101,7 +101,10 @@ def test_a_folder_of_older_formats_serves_only_those_and_x_never_mixes_modalitie
     mudata.MuData({"prot": make_cells(5, genes=["CD4"])}).write_h5mu(tmp_path / "proteins.h5mu")
     assert "X would mix modalities" in run("inspect", tmp_path).stderr
     make_cells(7).write_h5ad(tmp_path / "older.h5ad")
-    assert ": 7 cells" in run("inspect", tmp_path).stdout
+    shutil.copytree(generated[2] / "plain.zarr", tmp_path / "plain.zarr")
+    described = run("inspect", tmp_path).stdout
+    assert ": 7 cells" in described
+    assert "MuData, beside sources of another format" in described
 
 
 def test_the_public_samples_equal_what_mudata_reads(tmp_path):

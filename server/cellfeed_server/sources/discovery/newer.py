@@ -2,6 +2,7 @@
 these are taken only from one that holds none of the older formats.
 """
 
+import os
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -9,7 +10,10 @@ from cellfeed_proto.errors import DataError
 from cellfeed_server.config.options import SourceSpec
 from cellfeed_server.sources.discovery.market_folders import of_one_genome
 from cellfeed_server.sources.discovery.parquet_files import NOT_CELLS, PARQUET_SUFFIXES, parquet_sources
+from cellfeed_server.sources.hdf5.file import is_hdf5
 from cellfeed_server.sources.matrix_market.names import MARKET_SUFFIXES
+
+_H5MU = ".h5mu"
 
 
 class NewerFormat(NamedTuple):
@@ -20,19 +24,27 @@ class NewerFormat(NamedTuple):
     others: str = ""  # What the rest are. It is said only if there is no source at all.
 
 
+def _is_local_mudata(path: str) -> bool:
+    """The first release found these by their content and counted them, which shows in ids and fingerprints.
+
+    So they give way only once they are open, as does MuData under any other name.
+    """
+    return path.lower().endswith(_H5MU) and os.path.isfile(path) and os.access(path, os.R_OK) and is_hdf5(path)
+
+
 NEWER_FORMATS: tuple[NewerFormat, ...] = (
     # One line for each.
     NewerFormat("Parquet", PARQUET_SUFFIXES, parquet_sources, NOT_CELLS),
     NewerFormat("Matrix Market", MARKET_SUFFIXES, of_one_genome),
     NewerFormat("loom", (".loom",)),
-    NewerFormat("MuData", (".h5mu",)),
+    NewerFormat("MuData", (_H5MU,), lambda paths, spec: [path for path in paths if not _is_local_mudata(path)]),
 )
 NEWER_SUFFIXES = tuple(suffix for newer in NEWER_FORMATS for suffix in newer.suffixes)
 
 
 def older_or_newer(found: list[str], spec: SourceSpec) -> tuple[list[str], dict[str, str]]:
     """The sources among what a folder or glob holds, in the same order; and those that give way, each with why."""
-    older = [path for path in found if not path.lower().endswith(NEWER_SUFFIXES)]
+    older = [path for path in found if not path.lower().endswith(NEWER_SUFFIXES) or _is_local_mudata(path)]
     formats: dict[str, str] = {}
     others: dict[str, str] = {}
     for newer in NEWER_FORMATS:
