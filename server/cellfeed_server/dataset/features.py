@@ -100,8 +100,8 @@ def _modality_as_type(source: Source, spec: SourceSpec) -> SourceSpec:
         raise DataError("the options modality and feature_types both choose its X; leave one out")
     if spec.modality.lower() in (RNA, GENES.lower()):
         typed = (feature_types(layer.var) for layer in source.layers.values())
-        types = next((types.unique().to_pylist() for types in typed if types is not None), [])
-        return spec if TENX_TYPES.isdisjoint(types) else spec.model_copy(update={"feature_types": [GENES]})
+        kinds = {kind for types in typed if types is not None for kind in types.unique().to_pylist()}
+        return spec if TENX_TYPES.isdisjoint(kinds) else spec.model_copy(update={"feature_types": [GENES]})
     if not any(_type_column(layer.var) for layer in source.layers.values()):
         raise DataError(f"it has no modality {spec.modality!r}, and only one kind of feature; leave out the option")
     return spec.model_copy(update={"feature_types": [spec.modality]})
