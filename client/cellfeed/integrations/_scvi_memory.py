@@ -67,6 +67,11 @@ def _cells_for(setup: TrainedSetup, adata: Any) -> Any:
             raise Error(f"adata.obs has no {name!r}, which the model needs; read it with that column in obs=")
         if cells.obs[name].isna().any():
             raise Error(f"some cells of adata have no {name!r}; leave them out with where=")
+    if setup.proteins is not None:
+        key, names = setup.proteins.modality, setup.proteins.names
+        if not set(names) <= set(getattr(cells.obsm.get(key), "columns", ())):
+            raise Error(f"adata.obsm has no table {key!r} of the model's proteins; read it with the data module's read")
+        cells.obsm[key] = cells.obsm[key][names]
     for name, labels in setup.mappings.items():
         known = {*labels, keys.unlabeled_category} if name == keys.labels_key else set(labels)
         if new := [label for label in cells.obs[name].unique() if label not in known]:

@@ -3,7 +3,10 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from cellfeed import _checks as check
+from cellfeed.integrations._scvi_proteins import Proteins
 from cellfeed_proto.errors import Error, short
 
 
@@ -52,6 +55,7 @@ class TrainedSetup:
                 if found[: len(known)] != known:
                     raise Error(f"the registry codes {name!r} in two ways; train with a copy of the column for one")
                 self.mappings[name] = found
+        self.proteins = _proteins(states, arguments) if states.get("proteins") else None
 
     def complete(self, given: Keys) -> Keys:
         """The model's keys, with which those given must agree."""
@@ -75,6 +79,17 @@ class TrainedSetup:
                 f"the registry's size_factor_key {self.size_factor_key!r} is not served; only encoding will work"
             )
         return {"genes": self.genes, "layer": layer}
+
+
+def _proteins(states: Mapping[str, Any], arguments: Mapping[str, Any]) -> Proteins:
+    if arguments.get("panel_key") is not None:
+        raise Error("the registry's model has a panel_key, which is not served; use it on an AnnData")
+    names = [str(name) for name in states["proteins"]["column_names"]]
+    measured = np.ones((len(states["batch"]["categorical_mapping"]), len(names)), bool)
+    for code, mask in states["proteins"].get("protein_batch_mask", {}).items():
+        measured[int(code)] = mask
+    key = arguments.get("protein_expression_obsm_key") or arguments["modalities"]["protein_layer"]
+    return Proteins(key, names, measured)
 
 
 def _column(state: Mapping[str, Any], placeholder: str) -> str | None:

@@ -1,4 +1,4 @@
-"""A data module for scVI and scANVI."""
+"""A data module for scVI, scANVI and totalVI."""
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -12,7 +12,6 @@ from cellfeed._connection import Address, connection_of
 from cellfeed._dataset import RemoteDataset
 from cellfeed._options import Labels, Sequential
 from cellfeed._query import needs_matrix
-from cellfeed.integrations._scvi_setup import Keys, TrainedSetup
 from cellfeed.integrations.lightning import Options, RemoteDataModule
 from cellfeed_proto.errors import Error, need, some
 from cellfeed_proto.native import Array
@@ -21,9 +20,14 @@ scvi = need("scvi", "scvi", "ScviDataModule")
 import torch  # noqa: E402  (after the check that names the extra)
 
 from cellfeed.integrations._scvi_memory import in_memory  # noqa: E402
+from cellfeed.integrations._scvi_proteins import SOURCE, Proteins, add_proteins, survey  # noqa: E402
+from cellfeed.integrations._scvi_registry import registry_of  # noqa: E402
+from cellfeed.integrations._scvi_setup import Keys, TrainedSetup  # noqa: E402
+from cellfeed.integrations._totalvi import TOTALVI  # noqa: E402
 
-__all__ = ["ScviDataModule", "in_memory"]
+__all__ = ["TOTALVI", "ScviDataModule", "in_memory"]
 _SELECTION = ("sources", "where", "rows", "split")
+_PROTEIN_BATCH = 8_192
 
 
 class ScviDataModule(RemoteDataModule):
@@ -31,15 +35,18 @@ class ScviDataModule(RemoteDataModule):
 
     Inference takes `dataloader=module.inference_dataloader()`. Cells with no label count as `unlabeled_category`.
     Given a trained model's `registry`, the module serves other data with that model's keys, layer, genes and codes.
+    `proteins` names the modality for `TOTALVI(datamodule=module)`.
     """
 
     def __init__(
         self, address: Address, dataset: str | None = None, *, batch_key: str | None = None,
         labels_key: str | None = None, unlabeled_category: str | None = None,
-        categorical_covariate_keys: Sequence[str] = (),
+        categorical_covariate_keys: Sequence[str] = (), proteins: str | None = None,
         continuous_covariate_keys: Sequence[str] = (), batch_size: int = 128, registry: Mapping[str, Any] | None = None,
         train: Options | None = {}, val: Options | None = None, **shared: Any,  # noqa: B006
     ) -> None:  # fmt: skip
+        if "modalities" in shared:
+            raise Error("ScviDataModule feeds one modality beside X, totalVI's; name it with proteins=")
         if fixed := [name for name in ("obs", "layout", "dtype", "transform", "device") if name in shared]:
             raise Error(f"ScviDataModule sets {some(fixed)} itself; leave that out")
         keys = Keys(
@@ -50,6 +57,7 @@ class ScviDataModule(RemoteDataModule):
             check.texts("continuous_covariate_keys", continuous_covariate_keys),
         )
         super().__init__(address, dataset, train=None)
+        self._modality = None if proteins is None else check.text("proteins", proteins)
         self._test, self._predict = shared.pop("test", None), shared.pop("predict", None)
         self._shared = {**shared, "batch_size": batch_size}
         self._setup = keys, registry, train, val, dict(self._shared)
@@ -77,6 +85,9 @@ class ScviDataModule(RemoteDataModule):
         self._columns = self._coded_columns()
         if trained is not None:
             self._check_missing(self._shared)
+        self._proteins = self._find_proteins(trained)
+        if self._proteins is not None:
+            self._shared["modalities"] = {self._proteins.modality: self._proteins.names}
         self._shared["obs"] = [*self._columns.values(), *self._continuous]
         self._open_streams({"train": train, "val": val, "test": self._test, "predict": self._predict}, self._shared)
 
@@ -96,7 +107,8 @@ class ScviDataModule(RemoteDataModule):
         self.n_labels -= self._unlabeled_code >= 0  # `load` sizes scANVI's classifier by this.
         self.n_continuous_cov = len(self._continuous)
         self.n_cats_per_cov = [len(self._mappings[name]) for name in self._categorical] or None
-        self.registry = self._registry(everything.genes, self._shared.get("layer", "X"))
+        layer = self._shared.get("layer", "X")
+        self.registry = registry_of(keys, self._mappings, self._proteins, self.n_obs, everything.genes, layer)
 
     def _return_to_sources(self, state_dict: Mapping[str, Any]) -> None:
         """The codes and the registry follow from the sources, so they are found again too."""
@@ -189,6 +201,44 @@ class ScviDataModule(RemoteDataModule):
             mappings[name] = known + [unlabeled] * (len(known) < len(found))
         return mappings
 
+    def _find_proteins(self, trained: TrainedSetup | None) -> Proteins | None:
+        if trained is not None and trained.proteins is not None:
+            return trained.proteins._replace(modality=self._modality or trained.proteins.modality)
+        if self._modality is None:
+            return None
+        if trained is not None:
+            raise Error("the registry's model has no proteins; leave proteins out")
+        if self._labels_key is not None:
+            raise Error("totalVI takes no labels; leave labels_key out")
+        columns = {SOURCE: SOURCE, **self._columns}
+        stream = self._protein_stream({self._modality: None}, self._shared, list(columns.values()))
+        return survey(stream, self._modality, self._batch_key, self.batch_labels)
+
+    def _protein_stream(self, modalities: Options, selection: Options, obs: Sequence[Any] = ()) -> RemoteDataset:
+        """The selected cells in stored order. It has one gene, so that little of X is sent."""
+        options = {name: selection[name] for name in (*_SELECTION, "layer") if name in selection}
+        gene = Client(connection_of(self._address)).var(self._dataset, layer=options.get("layer", "X"))["feed_gene"][0]
+        return RemoteDataset(
+            self._address, self._dataset, batch_size=_PROTEIN_BATCH, rank=0, world_size=1, layout="scipy",
+            order=Sequential(), genes=[gene.as_py()], modalities=modalities, obs=obs, **options,
+        )  # fmt: skip
+
+    def read(self, **selection: Any) -> Any:
+        """`client.read` with this module's genes, layer and proteins. `where`, `rows` and `split` override its own."""
+        if unknown := [name for name in selection if name not in _SELECTION]:
+            raise Error(f"read takes no {some(unknown)}; choose cells with where, rows or split")
+        options, proteins = {**self._shared, **selection}, self._proteins
+        parts = list(self._protein_stream(options.get("modalities", {}), options))
+        cells = Client(connection_of(self._address)).read(
+            self._dataset,
+            rows=np.concatenate([part["index"] for part in parts]),
+            genes=TrainedSetup(self.registry).genes,
+            layer=options.get("layer", "X"),
+        )
+        if proteins is not None:
+            add_proteins(cells, proteins.modality, proteins.names, parts, self._batch_key)
+        return cells
+
     @cached_property
     def labels_(self) -> Array:
         """Each cell's label, which scANVI reads when it is built."""
@@ -197,57 +247,6 @@ class ScviDataModule(RemoteDataModule):
         if self._labels_key not in self._columns:
             return self._label_of(np.full(self.n_obs, self._no_label))
         return self._label_of(self._codes(self._columns[self._labels_key], self._shared)[1])
-
-    def _registry(self, genes: list[str], layer: str) -> dict[str, Any]:
-        def field(where: str | None, key: str | None, state: dict[str, Any], **summary: int) -> dict[str, Any]:
-            location = {} if where is None else {"attr_name": where, "attr_key": key}
-            return {"data_registry": location, "state_registry": state, "summary_stats": summary}
-
-        def coded(name: str, key: str | None, labels: list[Any], **more: Any) -> dict[str, Any]:
-            state = {"categorical_mapping": np.array(labels, object), "original_key": key or f"_scvi_{name}", **more}
-            return field("obs", f"_scvi_{name}", state, **{f"n_{name}": len(labels)})
-
-        def covariates(kind: str, names: Sequence[str], state: dict[str, Any]) -> dict[str, Any]:
-            name = f"extra_{kind}_covs"
-            return field(
-                "obsm" if names else None, f"_scvi_{name}", state if names else {}, **{f"n_{name}": len(names)}
-            )
-
-        lists = {name: np.array(self._mappings[name], object) for name in self._categorical}
-        # scvi-tools reads "mappings" in one place and "mapping" in another.
-        categorical = {
-            "field_keys": [*lists],
-            "n_cats_per_key": self.n_cats_per_cov,
-            "mapping": lists,
-            "mappings": lists,
-        }
-        shape = {"n_obs": self.n_obs, "n_vars": self.n_vars, "column_names": np.array(genes, object)}
-        return {
-            "scvi_version": scvi.__version__,
-            "model_name": "SCVI" if self._unlabeled is None else "SCANVI",
-            "setup_method_name": "setup_datamodule",
-            "setup_args": {
-                "layer": None if layer == "X" else layer,
-                "batch_key": self._batch_key,
-                "labels_key": self._labels_key,
-                "sample_key": None,
-                "size_factor_key": None,
-                "categorical_covariate_keys": list(self._categorical) or None,
-                "continuous_covariate_keys": list(self._continuous) or None,
-            },
-            "field_registries": {
-                "X": field("X", None, shape, n_vars=self.n_vars, n_cells=self.n_obs),
-                "batch": coded("batch", self._batch_key, self.batch_labels),
-                "labels": coded("labels", self._labels_key, self.label_keys, unlabeled_category=self._unlabeled),
-                "sample": coded("sample", None, [0]),
-                "ind_x": field("obs", "_indices", {}),
-                "size_factor": field(None, None, {}),
-                "extra_categorical_covs": covariates("categorical", self._categorical, categorical),
-                "extra_continuous_covs": covariates(
-                    "continuous", self._continuous, {"columns": list(self._continuous)}
-                ),
-            },
-        }
 
     def _tensors(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         obs, index = batch["obs"], batch["index"][:, None]
@@ -261,9 +260,11 @@ class ScviDataModule(RemoteDataModule):
         masks = batch.get("obs_missing", {}).values()
         if continuous is not None and (continuous.isnan().any() or any(mask.any() for mask in masks)):
             raise Error(f"some cells have no value in {some(self._continuous)}; leave them out with where=")
+        batches = torch.zeros_like(index) if codes[0] is None else codes[0]
         return {
             "X": batch["X"].to_dense(),
-            "batch": torch.zeros_like(index) if codes[0] is None else codes[0],
+            **({} if self._proteins is None else {"proteins": self._proteins.counts(batch, batches)}),
+            "batch": batches,
             "labels": torch.full_like(index, self._no_label if self._labels_key else 0)
             if codes[1] is None
             else codes[1],

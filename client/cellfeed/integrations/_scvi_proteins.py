@@ -1,0 +1,83 @@
+"""The proteins that totalVI is fed, and which batches of cells lack them."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cellfeed import _checks as check
+from cellfeed._dataset import RemoteDataset
+from cellfeed_proto.errors import Error, need, some
+from cellfeed_proto.native import Array
+
+pd = need("pandas", "scvi", "ScviDataModule")
+
+SOURCE = "feed_source"
+_SAMPLED = 100  # Cells of each batch, as many as totalVI draws for its background prior.
+
+
+class Proteins(NamedTuple):
+    """totalVI knows of missing proteins by batch alone, and leaves them out of its loss."""
+
+    modality: str
+    names: list[str]
+    measured: Array  # bool, [batches, proteins]
+    sample: Any = None  # Some cells' counts, indexed by the code of their batch.
+
+    def state(self) -> dict[str, Any]:
+        """As scvi-tools keeps it in a registry."""
+        mask = {str(code): row for code, row in enumerate(self.measured)}
+        return {"column_names": self.names, **({} if self.measured.all() else {"protein_batch_mask": mask})}
+
+    def counts(self, batch: Mapping[str, Any], codes: Any) -> Any:
+        expected = codes.new_tensor(self.measured.any(1)).bool()[codes[:, 0]]
+        if (expected & ~batch["present"][self.modality]).any():
+            raise _mixed(self.modality, "a batch in which the model expects them")
+        return batch["modalities"][self.modality].to_dense()
+
+
+def survey(stream: RemoteDataset, modality: str, batch_key: str | None, batches: list[Any]) -> Proteins:
+    """One pass over the proteins. As in scvi-tools, a batch has measured those that it has any count of."""
+    names, random = stream.features[modality], np.random.default_rng(0)
+    totals, presence, sample = pd.DataFrame(), set(), None
+    for batch in stream:
+        codes = batch["obs"][batch_key] if batch_key else np.zeros(len(batch["index"]), np.int64)
+        counts = pd.DataFrame(batch["modalities"][modality].toarray(), index=codes)
+        sums = counts.groupby([codes, batch["obs"][SOURCE]]).sum()
+        totals = sums if totals.empty else totals.add(sums, fill_value=0)
+        presence |= {(code, has) for has in (0, 1) for code in np.unique(codes[batch["present"][modality] == has])}
+        drawn = pd.concat([sample, counts.assign(draw=random.random(len(codes)))])
+        sample = drawn.sort_values("draw").groupby(level=0).head(_SAMPLED)
+    if mixed := [label for code, label in enumerate(batches) if {(code, 0), (code, 1)} <= presence]:
+        raise _mixed(modality, _batches_named(batch_key, mixed))
+    measured = (totals.groupby(level=0).sum() != 0).to_numpy()
+    if sample is None or not measured.any():
+        raise Error(f"no selected cell has a count of {modality!r}; select some that do, or leave proteins out")
+    partial = (measured[totals.index.get_level_values(0)] & (totals == 0).to_numpy()).any(0)
+    if partial.any():
+        check.warn(
+            f"one source has no count of {some(np.array(names)[partial].tolist())} where another in its batch has; if "
+            f"their panels differ, pass batch_key={SOURCE!r}, or totalVI takes those zeros for counts"
+        )
+    return Proteins(modality, names, measured, sample.drop(columns="draw"))
+
+
+def add_proteins(cells: Any, modality: str, names: list[str], parts: list[Any], batch_key: str | None) -> None:
+    """Puts the counts of `parts`, the same cells as streamed batches, in obsm."""
+    present = pd.Series(np.concatenate([part["present"][modality] for part in parts]))
+    kinds = present.groupby(cells.obs[batch_key].to_numpy() if batch_key else np.zeros(len(present))).nunique()
+    if (kinds > 1).any():
+        raise _mixed(modality, _batches_named(batch_key, kinds.index[kinds > 1].tolist()))
+    counts = np.concatenate([part["modalities"][modality].toarray() for part in parts])
+    cells.obsm[modality] = pd.DataFrame(counts, cells.obs_names, names)
+
+
+def _batches_named(batch_key: str | None, labels: list[Any]) -> str:
+    return f"the same {batch_key!r} as cells that have them: {some(labels)}" if batch_key else "the only batch"
+
+
+def _mixed(modality: str, place: str) -> Error:
+    return Error(
+        f"cells that lack {modality!r} are in {place}. totalVI would take them for zeros; leave them out with "
+        f"where=, or train with a batch_key that keeps them apart, such as {SOURCE!r}"
+    )
