@@ -12,7 +12,7 @@ from benchmarks.markdown import grid, rate, times
 
 PLAIN = "padded to the longest"
 SHAPES = {PLAIN: {}, "buckets of 32": {"bucketed": True}, "packed": {"packed": True}}
-TRAINED_ONE_IN, STREAMED_BATCHES, TURNS = 4, 400, 5
+TRAINED_ONE_IN, STREAMED_BATCHES, TURNS = 8, 128, 5
 
 
 def real_tokens(batch: Any) -> int:
