@@ -25,6 +25,7 @@ def model_rates(address: str, vocab: list[str]) -> Figures:
 
     from examples import masked_genes as example
 
+    torch.set_num_threads(1)  # Two wait for each other at every small operation when anything else wants a core.
     model = example.MaskedGeneModel(len(vocab))
     train = partial(example.train, model, torch.optim.Adam(model.parameters()))
     epochs = {
