@@ -245,6 +245,8 @@ class Service:
         return pb.StatusResponse(jobs=jobs, earlier_jobs=earlier, counters=counters)
 
     def _report(self, request: pb.ReportRequest, caller: Caller) -> pb.ReportResponse:
+        if not self.datasets:
+            return pb.ReportResponse()  # It is starting, and the report is of a stream from before the restart.
         name = self._dataset(request.dataset, caller).name
         if request.limit not in _LIMITS:
             raise Error(f"limit {short(request.limit)} is unknown; {nearest(request.limit, _LIMITS)}")
