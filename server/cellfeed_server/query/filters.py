@@ -102,8 +102,9 @@ class Filter:
         if not (isinstance(node, ast.Call) and isinstance(node.func, ast.Name) and node.func.id == "share"):
             return _column_name(node)
         items = [item for one in node.args for item in (one.elts if isinstance(one, ast.List | ast.Tuple) else [one])]
-        patterns = tuple(self._literal(item) if isinstance(item, ast.Constant) else None for item in items)
-        if node.keywords or not patterns or not all(isinstance(pattern, str) for pattern in patterns):
+        literals = [self._literal(item) if isinstance(item, ast.Constant) else None for item in items]
+        patterns = tuple(literal for literal in literals if isinstance(literal, str))
+        if node.keywords or not patterns or len(patterns) < len(literals):
             raise self._wrong("share takes patterns for genes, in quotes; write it like share('MT-*') < 0.2")
         name = f"share({', '.join(map(repr, patterns))})"
         self.shares[name] = patterns
