@@ -80,7 +80,7 @@ def test_a_replica_with_other_data_is_refused_by_name_and_one_stored_otherwise_i
         other.kill()
         late = stream([plain.address, other.address])
         other.start()
-        with pytest.raises(cellfeed.Error, match=f"{other.address}: dataset 'd': its (data|genes)"):
+        with pytest.raises(cellfeed.Error, match=f"{other.address}: dataset 'd': its source 'part0.h5ad' changed"):
             list(late)
 
 

@@ -44,7 +44,9 @@ def test_a_helper_takes_its_share_and_leaves_errors_to_the_server(files, tmp_pat
     monkeypatch.setattr(openers, "FILES_A_PROCESS", 6)
     monkeypatch.setattr(openers, "CORES", 2)
     monkeypatch.setattr(openers, "_FILES_A_TASK", 1)
-    monkeypatch.setattr(members_module, "opening", lambda spec: here.append(Path(spec.path).stem) or opening(spec))
+    monkeypatch.setattr(
+        members_module, "opening", lambda spec, notes: here.append(Path(spec.path).stem) or opening(spec, notes)
+    )
     with closing(Store(2 << 30)) as store:
         specs = [SourceSpec(path=str(path)) for path in paths]
         *members, error = dict(openers.open_members(specs, [path.stem for path in paths], store)).values()

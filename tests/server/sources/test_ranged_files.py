@@ -57,7 +57,7 @@ def test_a_replaced_file_is_noticed_whatever_its_server_says_of_versions(web, tm
     assert file.read(100, 9000) == DATA[100:9000]
     (tmp_path / "a b").write_bytes(DATA[:-1] + b"x")
     os.utime(tmp_path / "a b", (1e9, 1e9))
-    for action in (file.check, lambda: file.read(100, 200)):
+    for action in (file.check, lambda: file.read(100, 9000)):
         with pytest.raises(DataError, match="changed or replaced"):
             action()
     assert opened(f"{web.url}/a b").version != file.version
