@@ -18,6 +18,7 @@ def test_a_streamed_model_does_differential_expression_and_maps_a_query(atlas, t
     model = scvi.model.SCVI(registry=data.registry, n_hidden=8, encode_covariates=True)
     model.train(max_epochs=1, datamodule=data, **QUIET)
     cells = client.read(where="donor == 'D2'", layer="spliced")
+    cells.var_names = ["twice", "twice", *cells.var_names[2:]]
     ordinary = in_memory(model, cells)
     streamed = model.get_latent_representation(dataloader=data.inference_dataloader(where="donor == 'D2'"))
     np.testing.assert_allclose(ordinary.get_latent_representation(), streamed, atol=1e-5)
@@ -35,6 +36,7 @@ def test_a_streamed_model_does_differential_expression_and_maps_a_query(atlas, t
     for wrong, words in [
         (query, "does not know: .?D3"),
         (cells[:, :5], "lacks .* genes"),
+        (cells[:, [-1, *range(cells.n_vars)]], "several genes named"),
         (client.read(obs=["kind"]), "obs has no"),
         (None, "not an AnnData"),
     ]:

@@ -54,11 +54,20 @@ def _options_of(model: Any) -> dict[str, Any]:
     return options
 
 
-def _cells_for(setup: TrainedSetup, adata: Any) -> Any:
-    if absent := [gene for gene in setup.genes if gene not in adata.var_names]:
-        remedy = "read it with genes=model.get_var_names()"
+def _columns_of(genes: tuple[str, ...], names: Any) -> Any:
+    """Where the model's genes are among `names`. Symbols repeat in 10x files, so they cannot index an AnnData."""
+    if tuple(names) == genes:
+        return slice(None)
+    remedy = "read it with genes=model.get_var_names()"
+    if absent := [gene for gene in genes if gene not in names]:
         raise Error(f"adata lacks {len(absent):,} of the model's genes: {some(absent)}; {remedy}")
-    cells, keys = adata[:, list(setup.genes)].copy(), setup.keys
+    if repeated := sorted(set(names[names.duplicated()]) & set(genes)):
+        raise Error(f"adata has several genes named {some(repeated)}; {remedy}")
+    return names.get_indexer_for(list(genes))
+
+
+def _cells_for(setup: TrainedSetup, adata: Any) -> Any:
+    cells, keys = adata[:, _columns_of(setup.genes, adata.var_names)].copy(), setup.keys
     if keys.labels_key is not None and keys.unlabeled_category is not None:
         labels = cells.obs.reindex(columns=[keys.labels_key])[keys.labels_key].astype(object)
         cells.obs[keys.labels_key] = labels.where(labels.notna(), keys.unlabeled_category).astype("category")
