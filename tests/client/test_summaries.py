@@ -28,6 +28,8 @@ def logged(cells, scanpy):
 @pytest.mark.parametrize(("flavor", "score"), [("seurat_v3", "variances_norm"), ("seurat", "dispersions_norm")])
 def test_variable_genes_are_scanpys(colon, flavor, score, batch_key):
     client, cells, scanpy = colon
+    if flavor == "seurat_v3":
+        pytest.importorskip("skmisc")
     options = {"flavor": flavor, "batch_key": batch_key, "n_top_genes": 1000}
     options["span"] = 0.8 if batch_key else 0.3  # Any narrower fit to the smallest batch is singular.
     cells = logged(cells, scanpy) if flavor == "seurat" else cells.copy()
