@@ -1,5 +1,6 @@
-"""The docs' code runs, and the reference leaves out no public name or option."""
+"""The docs' code runs, their links and quoted messages are real, and the reference leaves out no name or option."""
 
+import ast
 import inspect
 import os
 import re
@@ -70,3 +71,31 @@ def test_every_name_option_metric_and_limit_is_documented():
         for value in (limits.FILTER_CHARS, limits.GENES, limits.ROWS, limits.BATCH_SIZE, limits.WINDOW, limits.STREAMS)
     ]
     assert [word for word in (*COUNTERS, *GAUGES, *stated) if word not in everything] == []
+
+
+def prose(page):
+    return re.sub(r"^```.*?^```", "", page.read_text(), flags=re.M | re.S)
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", prose(page), re.M)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_links_lead_to_files_and_headings():
+    broken = []
+    for page in PAGES:
+        for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose(page)):
+            target = page.parent / path if path else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append(f"{page.name}: {path}#{anchor}")
+    assert broken == []
+
+
+def test_troubleshooting_quotes_real_messages():
+    files = [file for package in ("client", "server", "proto") for file in (ROOT / package).rglob("*.py")]
+    nodes = (node for file in files for node in ast.walk(ast.parse(file.read_text())))
+    texts = "\n".join(node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str))
+    quoted = re.findall(r"^\| `([^`]+)` \|", (ROOT / "docs/troubleshooting.md").read_text(), re.M)
+    parts = [part.strip() for message in quoted for part in message.split("...")]
+    assert parts and [part for part in parts if part not in texts] == []
