@@ -1,4 +1,4 @@
-"""Saved stream states. docs/training.md describes the format."""
+"""Saved stream states. docs/reference.md describes the format."""
 
 import json
 from collections.abc import Mapping, Sequence
