@@ -25,7 +25,11 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.M | re.S)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
+# The tutorial makes its own data, and test_tutorial.py follows it.
+WITH_PYTHON = [page for page in PAGES if blocks(page, "python") and page.name != "tutorial.md"]
+
+
+@pytest.mark.parametrize("page", WITH_PYTHON, ids=lambda page: page.name)
 def test_a_pages_python_runs(lab, tmp_path, page):
     for name in ("data", "sequences.h5"):
         (tmp_path / name).symlink_to(lab.folder / name)
