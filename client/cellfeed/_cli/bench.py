@@ -16,7 +16,7 @@ _ADVICE = {
     "storage": "The server is reading its sources. Run `cellfeed warm`, with a cache that can hold them.",
     "server CPU": "The server is busy building frames. Give it more cores, or add a replica.",
     "network": "The link is the limit, or gRPC at its ends. Try --compression zstd or genes=, or add a replica.",
-    "trainer": "This machine cannot unpack any faster in one process. More ranks or DataLoader workers would add up.",
+    "client CPU": "One process here cannot unpack any faster. More ranks or DataLoader workers would add up.",
 }
 
 
@@ -52,12 +52,14 @@ def bench(
                 break
     found = stream.stats()
     found |= {"first_batch_seconds": first, "bytes_per_second": found["bytes"] / found["seconds"], "non_zeros": entries}
+    if found["limit"] == "trainer":  # There is none here: the time went to unpacking.
+        found["limit"] = "client CPU"
     found["advice"] = _ADVICE[found["limit"]]
     if as_json:
         report.show_json(found)
     else:
         report.show(
-            f"{found['cells_per_second']:,.0f} cells/s, {size_text(found['bytes_per_second'])}/s on the wire, "
-            f"first batch after {first:.2f} s",
+            f"{found['cells_per_second']:,.0f} cells/s, {size_text(found['bytes_per_second'])}/s "
+            f"by {found['transport']}, first batch after {first:.2f} s",
             f"limit: {found['limit']}. {found['advice']}",
         )

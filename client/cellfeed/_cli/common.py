@@ -63,18 +63,20 @@ def ordered(command: Command) -> Any:
     @functools.wraps(command)
     def with_order(
         *arguments: Any, order: str, block_size: str, window: int, by: tuple[str, ...], size: int,
-        bucket_by: str | None, bucket_size: int, **rest: Any,
+        bucket_by: str | None, bucket_size: int, no_replace: bool, **rest: Any,
     ) -> None:  # fmt: skip
         orders: dict[str, Callable[[], Order]] = {
             "shuffle": lambda: Shuffle(_block_size(block_size), window, bucket_by, bucket_size),
             "sequential": Sequential,
-            "weighted": lambda: Weighted(by),
+            "weighted": lambda: Weighted(by, replace=not no_replace),
             "grouped": lambda: Grouped(by, size),
         }
         if by and order not in ("weighted", "grouped"):
             raise Error("--by belongs to --order weighted or grouped; give one of those")
         if bucket_by and order != "shuffle":
             raise Error("--bucket-by belongs to --order shuffle; give that, or leave it out")
+        if no_replace and order != "weighted":
+            raise Error("--no-replace belongs to --order weighted; give that, or leave it out")
         command(*arguments, order=orders[order](), **rest)
 
     return _decorated(
@@ -89,6 +91,7 @@ def ordered(command: Command) -> Any:
         ),
         click.option("--bucket-size", default=Shuffle.bucket_size, show_default=True, help="The cells in a bucket."),
         click.option("--by", multiple=True, metavar="COLUMN", help="What to balance, or to group by."),
+        click.option("--no-replace", is_flag=True, help="Weighted: repeat no cell before its class is used up."),
         click.option("--size", default=1, help="The cells in a grouped set."),
     )
 

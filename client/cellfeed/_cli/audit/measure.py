@@ -1,0 +1,220 @@
+"""An audit's numbers, under the keys that `--json` prints."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from itertools import combinations, islice
+from typing import Any
+
+import click
+import numpy as np
+
+import cellfeed
+from cellfeed._cli.audit.columns import is_origin
+from cellfeed._cli.gene_list import read_gene_list
+from cellfeed._client import Client
+from cellfeed._connection import Connection
+from cellfeed._options import Order, Sequential, Shuffle, Split, Weighted
+from cellfeed._query import needs_matrix
+from cellfeed_proto.errors import Error, some
+from cellfeed_proto.native import Array
+
+_MOST_LABELS = 1_000
+_READ_CELLS = 1 << 16
+_ROWS, _DETECTED, _SOURCE = "feed_index", "feed_detected", "feed_source"
+
+
+@dataclass(frozen=True)
+class Trial:
+    """The stream to try out, as the command line gives it. Of `splits`, the first is streamed."""
+
+    dataset: str | None
+    layer: str
+    where: str | None
+    order: Order
+    columns: tuple[str, ...]
+    batch_size: int
+    world_size: int
+    drop_last: bool
+    seed: int
+    splits: Mapping[str, Split]
+    split_by: tuple[str, ...]
+    genes: str | None
+    most: int
+    max_length: int | None
+
+
+def measure(connection: Connection, trial: Trial) -> dict[str, Any]:
+    run = _DryRun(connection, trial)
+    return {
+        "dataset": run.about["name"],
+        "order": repr(run.order),
+        "cells": run.cells(),
+        **run.batches(),
+        **run.parts(),
+        "gene_coverage": run.coverage() if run.matrix else {},
+    }
+
+
+class _DryRun:
+    def __init__(self, connection: Connection, trial: Trial) -> None:
+        self._client, self._trial = Client(connection), trial
+        self.about = self._client.describe(trial.dataset)
+        has_matrix = trial.layer != "X" or any(entry["name"] == "X" for entry in self.about["layers"])
+        self.matrix = trial.layer if has_matrix else None
+        if trial.genes is not None and not has_matrix:
+            raise Error("--genes needs a matrix, and the dataset has no X; name one with --layer")
+        kinds = {column["name"]: column["type"] for column in self.about["columns"]}
+        if numbers := [name for name in trial.columns if kinds.get(name, "labels") != "labels"]:
+            raise Error(f"--label {some(numbers)} holds no labels; name a text or categorical column")
+        labelled = [name for name, kind in kinds.items() if kind == "labels"]
+        self._origins = [name for name in labelled if is_origin(name)]
+        plain = self._stream(obs=list(trial.columns) or labelled)
+        self._selected = plain.n_cells
+        self._labels = {
+            name: found for name, found in plain.categories.items() if trial.columns or 1 < len(found) <= _MOST_LABELS
+        }
+        self.order = self._settled(trial.order)
+
+    def cells(self) -> dict[str, int]:
+        trial, size = self._trial, getattr(self.order, "size", 1)
+        steps = len(self._stream(order=self.order, world_size=trial.world_size, drop_last=trial.drop_last))
+        length = len(self._stream(order=self.order, batch_size=size)) * size
+        per_epoch = steps * trial.batch_size * trial.world_size if trial.drop_last else length
+        return {
+            "in_dataset": self.about["n_cells"],
+            "selected": self._selected,
+            "per_epoch": per_epoch,
+            "dropped_by_selection": self.about["n_cells"] - self._selected,
+            "dropped_by_drop_last": length - per_epoch,
+            "steps_per_rank": steps,
+        }
+
+    def batches(self) -> dict[str, Any]:
+        """How well they are mixed, and how much they are padded."""
+        order, size, max_length = self.order, self._trial.batch_size, self._trial.max_length
+        streamed, shuffled = self._draw(order), self._draw(Shuffle(1))
+        draws, padding = {"streamed": streamed}, {}
+        if isinstance(order, Shuffle) and order.bucket_by:
+            draws["without buckets"] = self._draw(Shuffle(order.block_size, order.window))
+        if self.matrix and (len(draws) > 1 or max_length):
+            lengths = self._obs([_DETECTED])
+            padding = {name: _padding(lengths, drawn[_ROWS], size, max_length) for name, drawn in draws.items()}
+        mixing = {name: _mixing(found, streamed[name], shuffled[name], size) for name, found in self._labels.items()}
+        for name, entry in mixing.items():
+            if len(draws) > 1:
+                entry["entropy_without_buckets"] = float(entropies(draws["without buckets"][name], size).mean())
+            if isinstance(order, Weighted):  # Its shares are not those of a true shuffle, so neither is its best.
+                reshuffled = np.random.default_rng(0).permutation(streamed[name])
+                entry["reshuffled_entropy"] = float(entropies(reshuffled, size).mean())
+        return {"labels": mixing, "padding": padding}
+
+    def parts(self) -> dict[str, Any]:
+        """The size of each part of the split, and what the parts have in common."""
+        splits = self._trial.splits
+        columns = [*dict.fromkeys([*self._labels, *self._origins])]
+        tables = {name: self._obs(columns or [_SOURCE], split) for name, split in splits.items()}
+        held = {
+            name: {column: set(table[column].unique().to_pylist()) - {None} for column in columns}
+            for name, table in tables.items()
+        }
+        total = sum(map(len, tables.values()))
+        asked = {name: split.parts[name] for name, split in splits.items() if isinstance(split.parts[name], float)}
+        return {
+            "splits": {name: len(table) for name, table in tables.items()},
+            "split_shares": {name: {"asked": asked.get(name), "got": len(tables[name]) / total} for name in splits},
+            "split_labels": {column: _spread([part[column] for part in held.values()]) for column in columns if splits},
+            "overlaps": [_overlap(pair, tables, held) for pair in combinations(tables, 2)],
+        }
+
+    def coverage(self) -> dict[str, float]:
+        """The share of the genes that each source has, for the sources with a cell that passes the filter."""
+        genes = None if self._trial.genes is None else read_gene_list(self._trial.genes)
+        stream = self._stream(layer=self.matrix, genes=genes, unknown_genes="zero", obs=[_SOURCE], order=Sequential())
+        sources = stream.categories[_SOURCE]
+        passing = set(self._obs([_SOURCE])[_SOURCE].unique().to_pylist() if self._trial.where else sources)
+        measured = stream.measured[[source in passing for source in sources]]
+        if genes is not None and (absent := np.array(stream.genes)[~measured.any(0)].tolist()):
+            click.echo(f"warning: no selected source has {some(absent)}", err=True)
+        return dict(zip((source for source in sources if source in passing), measured.mean(1).tolist(), strict=True))
+
+    def _stream(self, **options: Any) -> Any:
+        trial = self._trial
+        # A filter on totals or shares needs the matrix; nothing else here does.
+        bucket_by = getattr(options.get("order"), "bucket_by", None)
+        defaults: dict[str, Any] = {
+            "batch_size": trial.batch_size,
+            "rank": 0,
+            "world_size": 1,
+            "split": next(iter(trial.splits.values()), None),
+            "layer": self.matrix if needs_matrix(trial.where) or needs_matrix(bucket_by) else None,
+        }
+        return cellfeed.RemoteDataset(
+            self._client.connection, trial.dataset, where=trial.where, seed=trial.seed, layout="scipy",
+            **{**defaults, **options},
+        )  # fmt: skip
+
+    def _obs(self, columns: list[str], split: Split | None = None) -> Any:
+        return self._client.obs(self._trial.dataset, columns, where=self._trial.where, split=split, layer=self.matrix)
+
+    def _settled(self, order: Order) -> Order:
+        """With the numbers that `auto` chooses."""
+        if not (isinstance(order, Shuffle) and order.block_size == "auto"):
+            return order
+        chosen = self._stream(order=order, layer=self.matrix).state_dict()["order"]
+        return replace(order, block_size=chosen["block_size"], window=chosen["window"])
+
+    def _draw(self, order: Order) -> dict[str, Array]:
+        """The codes of an epoch's first batches, which between them are every rank's."""
+        most, batch_size = self._trial.most, self._trial.batch_size
+        size = max(1, min(most, _READ_CELLS) // batch_size) * batch_size
+        batches = list(islice(self._stream(obs=list(self._labels), order=order, batch_size=size), -(-most // size)))
+        codes = {name: np.concatenate([batch["obs"][name] for batch in batches]) + 1 for name in self._labels}
+        return {**codes, _ROWS: np.concatenate([batch["index"] for batch in batches])}
+
+
+def entropies(codes: Array, batch_size: int) -> Array:
+    """Each full batch's entropy in bits; or, if there is none, that of the one short batch."""
+    size = min(batch_size, len(codes))
+    batches = len(codes) // size
+    pairs, counts = np.unique(
+        np.arange(batches * size) // size * (codes.max() + 1) + codes[: batches * size], return_counts=True
+    )
+    return np.bincount(pairs // (codes.max() + 1), -counts / size * np.log2(counts / size), batches)
+
+
+def _mixing(labels: list[Any], streamed: Array, shuffled: Array, batch_size: int) -> dict[str, Any]:
+    bits, ceiling = entropies(streamed, batch_size), float(entropies(shuffled, batch_size).mean())
+    shares = [np.bincount(codes, minlength=len(labels) + 1) / len(codes) for codes in (shuffled, streamed)]
+    return {
+        "entropy": float(bits.mean()),
+        "entropy_deviation": float(bits.std()),
+        "true_shuffle_entropy": ceiling,
+        "entropy_ratio": float(bits.mean()) / ceiling if ceiling else 1.0,
+        "shares": [
+            {"label": label, "selected": float(selected), "streamed": float(drawn)}
+            for label, selected, drawn in zip([None, *labels], *shares, strict=True)
+            if selected or drawn
+        ],
+    }
+
+
+def _padding(lengths: Any, rows: Array, batch_size: int, max_length: int | None) -> float:
+    """The share of tokens that pad each batch to its longest cell, at a token for each non-zero gene."""
+    tokens = lengths[_DETECTED].to_numpy()[np.searchsorted(lengths[_ROWS].to_numpy(), rows)].clip(0, max_length)
+    starts = np.arange(0, len(tokens), batch_size)
+    padded = np.maximum.reduceat(tokens, starts) @ np.diff(starts, append=len(tokens))
+    return float(1 - tokens.sum() / padded) if padded else 0.0
+
+
+def _spread(parts: list[set[Any]]) -> dict[str, int]:
+    """From each part's labels: how many there are in all, and how many are in more than one part."""
+    homes = Counter(label for labels in parts for label in labels)
+    return {"labels": len(homes), "shared": sum(count > 1 for count in homes.values())}
+
+
+def _overlap(pair: tuple[str, str], tables: Mapping[str, Any], held: Mapping[str, Any]) -> dict[str, Any]:
+    one, other = pair
+    cells = len(np.intersect1d(tables[one][_ROWS], tables[other][_ROWS], True))
+    shared = {column: len(labels & held[other][column]) for column, labels in held[one].items()}
+    return {"parts": pair, "cells": cells, "labels": shared}
