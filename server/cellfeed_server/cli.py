@@ -1,6 +1,7 @@
 """`cellfeed serve` and `cellfeed inspect`. This module imports without the server's extra, so that it can name it."""
 
 import os
+import shlex
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -153,26 +154,38 @@ def serve(terminal: Terminal, /, paths: tuple[str, ...], log_level: str, parent:
 @click.argument("paths", nargs=-1, metavar="[PATH]...")
 @_options(_DATASET_OPTIONS)
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@click.option("--write-config", "draft", metavar="FILE", help="Draft a commented cellfeed.toml as this new file.")
 @click.pass_obj
-def inspect(terminal: Terminal, /, paths: tuple[str, ...], as_json: bool, **flags: Any) -> None:
+def inspect(terminal: Terminal, /, paths: tuple[str, ...], as_json: bool, draft: str | None, **flags: Any) -> None:
     """Say what would be served and what is wrong, with no server."""
     config = _configure(paths, flags)
     from cellfeed_proto.messages import plain
     from cellfeed_server.dataset.dataset import Dataset
     from cellfeed_server.query.describe import describe
+    from cellfeed_server.query.draft import refuse_existing, write_config
     from cellfeed_server.service import logs
     from cellfeed_server.store.store import Store
 
     logs.configure("error")
-    store, found, faults = Store(1 << 28, threads=1), [], []
+    if draft is not None:
+        refuse_existing(draft)
+    store, found, faults, described = Store(1 << 28, threads=1), [], [], []
     for name, entry in config.datasets.items():
         with terminal.progress(f"opening {name}") as advance:
             dataset = Dataset(name, entry.model_copy(update={"skip_bad": True}), store, advance)
-        found.append(plain(describe(dataset)))
+        description = describe(dataset)
+        found.append(plain(description))
+        described += [] if draft is None else [(dataset, description)]
         faults += [] if entry.skip_bad else dataset.skipped
     if as_json:
         terminal.show_json(found[0] if len(found) == 1 else found)
     for description in [] if as_json else found:
         terminal.show_description(description)
+    if draft is not None:
+        with terminal.progress(f"drafting {draft}"):
+            written = " and ".join(write_config(draft, config, described))
+        click.echo(f"wrote {written}; check it, then run: cellfeed serve --config {shlex.quote(draft)}", err=as_json)
+    elif not as_json and not flags["config"] and any(description["warnings"] for description in found):
+        click.echo("next: add --write-config cellfeed.toml to draft the layer, gene_key and rename options")
     if faults:
         raise faults[0]

@@ -16,6 +16,12 @@ if TYPE_CHECKING:
     from rich.table import Table
     from rich.text import Text
 
+_MOST_SOURCES, _MOST_ROWS, _MOST_WARNINGS = 20, 60, 30
+_OVERLAP = (
+    "overlap: the share of a source's genes that other sources have too, or of theirs if they have fewer. "
+    "Sources with the same genes count as one."
+)
+
 
 def literal(value: object) -> Text:
     """A value as text in which nothing acts as markup or as a terminal control."""
@@ -52,23 +58,29 @@ def show_json(data: object) -> None:
 
 def show_description(data: dict[str, Any]) -> None:
     show(f"{data['name']}: {data['n_cells']:,} cells, {data['n_genes']:,} genes, fingerprint {data['fingerprint']}")
+    sources, total = data["sources"], len(data["sources"])
+    if total > _MOST_SOURCES:
+        sources = sorted(sources, key=lambda source: source["gene_overlap"])[:_MOST_SOURCES]
     sections: dict[tuple[str, ...], list[tuple[Any, ...]]] = {
-        ("layer", "genes", "type", "values", "cache needed"): [
-            (x["name"], x["n_genes"], x["dtype"], x["values"], size_text(x["cache_bytes"])) for x in data["layers"]
+        ("layer", "genes", "type", "values", "cache needed", "missing in"): [
+            (x["name"], x["n_genes"], x["dtype"], x["values"], size_text(x["cache_bytes"]), _lacking(x, total))
+            for x in data["layers"]
         ],
         ("modality", "features", "type", "cells"): [
             (x["name"], x["n_features"], x["dtype"], x["n_cells"]) for x in data["modalities"]
         ],
-        ("column", "type", "missing in"): [(x["name"], x["type"], some(x["missing_in"], 3)) for x in data["columns"]],
+        ("column", "type", "missing in"): [
+            (x["name"], x["type"], _lacking(x, total))
+            for x in sorted(data["columns"], key=lambda x: len(x["missing_in"]))
+        ],
         ("obsm", "type", "shape"): [(x["name"], x["dtype"], x["shape"]) for x in data["obsm"]],
-        ("source", "format", "cells", "genes", "overlap", "fast path", "storage"): [
-            (
-                *(x[key] for key in ("id", "format", "n_cells", "n_genes")),
-                f"{x['gene_overlap']:.0%}",
-                "yes" if x["fast_path"] else "no",
-                x["storage"],
-            )
-            for x in data["sources"]
+        ("source", "format", "cells", "fast path", "storage"): [
+            (x["id"], x["format"], x["n_cells"], "yes" if x["fast_path"] else "no", x["storage"]) for x in sources
+        ],
+        ("source", "genes", "overlap", "named like", "could be gene_key"): [
+            (x["id"], x["n_genes"], f"{x['gene_overlap']:.0%}", ", ".join(x["example_genes"]), _gene_keys(x))
+            for x in sources
+            if x["n_genes"]
         ],
         ("option", "matched", "not matched, such as"): [
             (x["option"], f"{x['matched']:,} of {x['total']:,} {x['of']}", some(x["unmatched"][:5]))
@@ -77,5 +89,25 @@ def show_description(data: dict[str, Any]) -> None:
     }
     for headings, rows in sections.items():
         if rows:
-            show("", table(headings, rows))
-    show("", *(f"warning: {warning}" for warning in data["warnings"]))
+            show("", table(headings, rows[:_MOST_ROWS]), *_rest(len(rows) - _MOST_ROWS))
+            if "overlap" in headings:
+                show(_OVERLAP)
+            if headings[0] == "source" and total > _MOST_SOURCES:
+                show(f"These are the {_MOST_SOURCES} of {total:,} sources with the least overlap; --json lists all.")
+    warnings = [f"warning: {warning}" for warning in data["warnings"]]
+    show("", *warnings[:_MOST_WARNINGS], *_rest(len(warnings) - _MOST_WARNINGS))
+
+
+def _lacking(part: dict[str, Any], n_sources: int) -> str:
+    ids = part["missing_in"]
+    return some(ids) if len(ids) < 2 else f"{len(ids):,} of {n_sources:,} sources"
+
+
+def _gene_keys(source: dict[str, Any]) -> str:
+    if not source["gene_keys_read"]:
+        return "not read"
+    return ", ".join(f"{key} ({example})" for key, example in source["gene_keys"].items()) or "no other column"
+
+
+def _rest(count: int) -> list[str]:
+    return [f"and {count:,} more; --json lists all"] if count > 0 else []

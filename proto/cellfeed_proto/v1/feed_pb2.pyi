@@ -516,6 +516,7 @@ class DescribeResponse(google.protobuf.message.Message):
         DTYPE_FIELD_NUMBER: builtins.int
         VALUES_FIELD_NUMBER: builtins.int
         CACHE_BYTES_FIELD_NUMBER: builtins.int
+        MISSING_IN_FIELD_NUMBER: builtins.int
         name: builtins.str
         n_genes: builtins.int
         dtype: builtins.str
@@ -523,6 +524,8 @@ class DescribeResponse(google.protobuf.message.Message):
         """"counts", "not counts" or "mixed", judged on a sample."""
         cache_bytes: builtins.int
         """An estimate."""
+        @property
+        def missing_in(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
         def __init__(
             self,
             *,
@@ -531,8 +534,9 @@ class DescribeResponse(google.protobuf.message.Message):
             dtype: builtins.str = ...,
             values: builtins.str = ...,
             cache_bytes: builtins.int = ...,
+            missing_in: collections.abc.Iterable[builtins.str] | None = ...,
         ) -> None: ...
-        def ClearField(self, field_name: typing.Literal["cache_bytes", b"cache_bytes", "dtype", b"dtype", "n_genes", b"n_genes", "name", b"name", "values", b"values"]) -> None: ...
+        def ClearField(self, field_name: typing.Literal["cache_bytes", b"cache_bytes", "dtype", b"dtype", "missing_in", b"missing_in", "n_genes", b"n_genes", "name", b"name", "values", b"values"]) -> None: ...
 
     @typing.final
     class Column(google.protobuf.message.Message):
@@ -581,6 +585,22 @@ class DescribeResponse(google.protobuf.message.Message):
     class Source(google.protobuf.message.Message):
         DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+        @typing.final
+        class GeneKeysEntry(google.protobuf.message.Message):
+            DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+            KEY_FIELD_NUMBER: builtins.int
+            VALUE_FIELD_NUMBER: builtins.int
+            key: builtins.str
+            value: builtins.str
+            def __init__(
+                self,
+                *,
+                key: builtins.str = ...,
+                value: builtins.str = ...,
+            ) -> None: ...
+            def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
         ID_FIELD_NUMBER: builtins.int
         FORMAT_FIELD_NUMBER: builtins.int
         N_CELLS_FIELD_NUMBER: builtins.int
@@ -588,6 +608,9 @@ class DescribeResponse(google.protobuf.message.Message):
         GENE_OVERLAP_FIELD_NUMBER: builtins.int
         FAST_PATH_FIELD_NUMBER: builtins.int
         STORAGE_FIELD_NUMBER: builtins.int
+        EXAMPLE_GENES_FIELD_NUMBER: builtins.int
+        GENE_KEYS_FIELD_NUMBER: builtins.int
+        GENE_KEYS_READ_FIELD_NUMBER: builtins.int
         id: builtins.str
         format: builtins.str
         n_cells: builtins.int
@@ -596,6 +619,13 @@ class DescribeResponse(google.protobuf.message.Message):
         """The share of its genes that another source has too."""
         fast_path: builtins.bool
         storage: builtins.str
+        gene_keys_read: builtins.bool
+        @property
+        def example_genes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+        @property
+        def gene_keys(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+            """An example name from each other var column that could be `gene_key`. Only the commonest vars are read."""
+
         def __init__(
             self,
             *,
@@ -606,8 +636,11 @@ class DescribeResponse(google.protobuf.message.Message):
             gene_overlap: builtins.float = ...,
             fast_path: builtins.bool = ...,
             storage: builtins.str = ...,
+            example_genes: collections.abc.Iterable[builtins.str] | None = ...,
+            gene_keys: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+            gene_keys_read: builtins.bool = ...,
         ) -> None: ...
-        def ClearField(self, field_name: typing.Literal["fast_path", b"fast_path", "format", b"format", "gene_overlap", b"gene_overlap", "id", b"id", "n_cells", b"n_cells", "n_genes", b"n_genes", "storage", b"storage"]) -> None: ...
+        def ClearField(self, field_name: typing.Literal["example_genes", b"example_genes", "fast_path", b"fast_path", "format", b"format", "gene_keys", b"gene_keys", "gene_keys_read", b"gene_keys_read", "gene_overlap", b"gene_overlap", "id", b"id", "n_cells", b"n_cells", "n_genes", b"n_genes", "storage", b"storage"]) -> None: ...
 
     @typing.final
     class Modality(google.protobuf.message.Message):
@@ -688,7 +721,9 @@ class DescribeResponse(google.protobuf.message.Message):
     @property
     def sources(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___DescribeResponse.Source]: ...
     @property
-    def warnings(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    def warnings(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The gravest first."""
+
     @property
     def matches(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___DescribeResponse.Match]: ...
     @property

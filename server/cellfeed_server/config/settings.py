@@ -18,7 +18,7 @@ from cellfeed_server.naming import naming
 FORMAT = 1
 Model = TypeVar("Model", bound=BaseModel)
 Paths = Annotated[list[str], BeforeValidator(listed)]
-_PATH_KEYS = {
+PATH_KEYS = {
     "path",
     "paths",
     "manifest",
@@ -152,7 +152,7 @@ def _anchored_entry(key: str, value: Any, folder: str) -> Any:
     """The keys of some tables are names that the user chose, and say nothing of their values."""
     if key in ("datasets", "relabel") and isinstance(value, dict):
         return {name: _anchored(item, folder, key == "relabel") for name, item in value.items()}
-    return value if key in _BY_COLUMN else _anchored(value, folder, key in _PATH_KEYS)
+    return value if key in _BY_COLUMN else _anchored(value, folder, key in PATH_KEYS)
 
 
 def read_config(path: str) -> dict[str, Any]:

@@ -95,7 +95,7 @@ class Axis:
     @cached_property
     def positional(self) -> set[str]:
         """The digests of the lists whose genes have positions for names."""
-        return {mark for mark, genes in self.lists.items() if _are_positions(genes.names)}
+        return {mark for mark, genes in self.lists.items() if are_positions(genes.names)}
 
     def mapping(self, genes: Genes, n_columns: int) -> Array | None:
         """For each column of a member's matrix, its stored column or -1. None if nothing moves."""
@@ -114,7 +114,7 @@ class Axis:
         return np.append(served, -1).astype(np.int32)[places(self.stored, wanted.take(served))]
 
 
-def _are_positions(names: pa.Array) -> bool:
+def are_positions(names: pa.Array) -> bool:
     """Entrez ids are numbers too, but run far past the number of genes."""
     if not len(names) or not names[0].as_py().isdecimal():
         return False

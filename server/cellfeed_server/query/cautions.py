@@ -129,10 +129,10 @@ def _absent_columns(dataset: Dataset, reach: Reach) -> Iterator[str]:
             if unlisted := dataset.obs.annotations[name].unlisted(rows):
                 yield f"{dataset.obs.annotations[name].name}: {unlisted:,} cells have no row, and count as missing"
         elif name in dataset.obs.names:
-            yield from about_absent_column(name, members)
+            yield from _about_absent_column(name, members)
 
 
-def about_absent_column(name: str, members: list[Member]) -> Iterator[str]:
+def _about_absent_column(name: str, members: list[Member]) -> Iterator[str]:
     if lacking := [member.id for member in members if member.n_cells and name not in member.source.obs.columns]:
         yield f"column {name!r} is missing in {some(lacking, 3)}; those cells count as missing"
 

@@ -3,25 +3,27 @@
 import numpy as np
 import pyarrow as pa
 
-from cellfeed_proto.errors import Error, Unavailable, some
+from cellfeed_proto.errors import Error, Unavailable
 from cellfeed_proto.v1 import feed_pb2 as pb
 from cellfeed_server.dataset.columns import common_type, is_number
 from cellfeed_server.dataset.dataset import Dataset
-from cellfeed_server.dataset.genes import repeated
 from cellfeed_server.dataset.obs import BUILT_IN
 from cellfeed_server.dataset.work import Work
-from cellfeed_server.query import cautions
+from cellfeed_server.query.gene_keys import gene_tables
 from cellfeed_server.query.matches import matches
+from cellfeed_server.query.ranked_warnings import ranked_warnings
 
 _PROBED_SOURCES = 16
 _PROBED_CELLS = 10_000
+_PROBED_GENE_TABLES = 64
+_EXAMPLE_GENES = 2
 
 
 def describe(dataset: Dataset) -> pb.DescribeResponse:
     result = pb.DescribeResponse(
         name=dataset.name, n_cells=dataset.n_cells, n_genes=dataset.n_genes, fingerprint=dataset.fingerprint
     )
-    warnings = list(cautions.about_same_cells(dataset, dataset.members, Work()))
+    warnings = list[str]()
     for name, layer in dataset.layers.items():
         kinds = {member.views[name].sample.counts for member in layer.holders} - {None}
         result.layers.add(
@@ -30,12 +32,8 @@ def describe(dataset: Dataset) -> pb.DescribeResponse:
             dtype=layer.dtype.name,
             values="mixed" if len(kinds) > 1 else "not counts" if False in kinds else "counts",
             cache_bytes=dataset.matrix_track(name).total_bytes,
+            missing_in=[member.id for member in dataset.members if name not in member.views],
         )
-        warnings += cautions.about_layer(dataset, name, dataset.members)
-        if lacking := [member.id for member in dataset.members if name not in member.views]:
-            warnings.append(f"layer {name!r} is missing in {some(lacking)}")
-        if name == "X" and layer.axis.identical and (twice := repeated(layer.axis.names)):
-            warnings.append(f"several columns are named {some(twice)}; they stay apart unless genes= asks for them")
     for name, modality in dataset.modalities.items():
         n_cells = np.count_nonzero(dataset.present(name, Work()))
         result.modalities.add(
@@ -48,18 +46,27 @@ def describe(dataset: Dataset) -> pb.DescribeResponse:
         except Error as error:
             warnings.append(str(error))
     _columns(dataset, result, warnings)
-
-    main = "X" if "X" in dataset.layers else next(iter(dataset.layers), None)
-    overlaps = dataset.overlaps(main) if main is not None else {}
-    for member in dataset.members:
-        entry = result.sources.add(id=member.id, format=member.source.format, n_cells=member.n_cells)
-        if main is not None and (view := member.views.get(main)) is not None:
-            entry.n_genes, entry.gene_overlap = len(view.genes.names), overlaps[member.id]
-            entry.fast_path, entry.storage = view.matrix.fast, view.matrix.storage
-        warnings += dict.fromkeys(f"{member.id}: {note.text}" for note in member.source.notes)
+    _sources(dataset, result)
     result.matches.extend(pb.DescribeResponse.Match(**match._asdict()) for match in matches(dataset))
-    result.warnings.extend([*(note.text for note in dataset.notes), *warnings])
+    result.warnings.extend(ranked_warnings(dataset, result, warnings))
     return result
+
+
+def _sources(dataset: Dataset, result: pb.DescribeResponse) -> None:
+    entries = {m: result.sources.add(id=m.id, format=m.source.format, n_cells=m.n_cells) for m in dataset.members}
+    if (main := "X" if "X" in dataset.layers else next(iter(dataset.layers), None)) is None:
+        return
+    overlaps, views = dataset.overlaps(main), {member: member.views[main] for member in dataset.layers[main].holders}
+    for member, view in views.items():
+        entry = entries[member]
+        entry.n_genes, entry.gene_overlap = len(view.genes.names), overlaps[member.id]
+        entry.fast_path, entry.storage = view.matrix.fast, view.matrix.storage
+        entry.example_genes.extend(view.genes.names[:_EXAMPLE_GENES].to_pylist())
+    for table in gene_tables(views.items(), _PROBED_GENE_TABLES):
+        examples = {key: names[0].as_py() for key, names in table.names.items() if key != table.key}
+        for member in table.members:
+            entries[member].gene_keys.update(examples)
+            entries[member].gene_keys_read = True
 
 
 def _columns(dataset: Dataset, result: pb.DescribeResponse, warnings: list[str]) -> None:
@@ -79,8 +86,8 @@ def _columns(dataset: Dataset, result: pb.DescribeResponse, warnings: list[str])
         lacking = []
         if name in dataset.obs.annotations:
             found = [dataset.obs.annotations[name].read(name, 0, 0).array.type]
-        elif lacking := [member.id for member in dataset.members if name not in member.source.obs.columns]:
-            warnings += cautions.about_absent_column(name, dataset.members)
+        else:
+            lacking = [member.id for member in dataset.members if name not in member.source.obs.columns]
         numbers = [kind for kind in found if is_number(kind)]
         if numbers and len(numbers) < len(found):
             dataset.obs.note_mixed_kinds(name)

@@ -104,10 +104,8 @@ def test_mixed_formats_with_different_genes_equal_an_outer_concat(tmp_path):
             None if n[1] == "3" else parts[int(n[1])].obs["kind"][n] for n in expected.obs_names
         ]
         np.testing.assert_array_equal(batch["obs_missing"]["depth"], lacking)
-        assert (
-            "column 'kind' is missing in 's1'; those cells count as missing"
-            in cellfeed.connect(server.address).describe("union")["warnings"]
-        )
+        columns = cellfeed.connect(server.address).describe("union")["columns"]
+        assert {column["name"]: column["missing_in"] for column in columns}["kind"] == ["s1"]
 
 
 def _cut_short(path):
