@@ -55,11 +55,12 @@ def _possible_names(member: Member, view: View) -> dict[str, pa.Array]:
     with member.reading(), member.source.session():
         for key in (INDEX, *_usable_columns(member, view)):
             try:
-                values = view.var.read(None if key == INDEX else key, 0, view.var.length).array
+                with member.reading():
+                    values = view.var.read(None if key == INDEX else key, 0, view.var.length).array
             except Unavailable:
                 raise
             except Error:
-                continue
+                continue  # A column that cannot be read is no key.
             if key == INDEX or _could_hold_names(key, values.type):
                 names = as_text(values if view.genes.kept is None else values.take(view.genes.kept))
                 if _tell_genes_apart(names):
