@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-CELLS, DONORS = 1500, 30  # In each file.
+CELLS, DONORS = 1500, 10  # In each file.
 MITOCHONDRIAL = ["MT-CO1", "MT-CO2", "MT-ND1", "MT-ND2"]
 HUMAN = [*MITOCHONDRIAL, *(f"GENE{number}" for number in range(1, 497))]
 MOUSE = [gene.title().replace("Mt-", "mt-") for gene in HUMAN]
@@ -26,7 +26,7 @@ def make_cells(tissue, genes, column, labels):
     rates = means[types] * random.lognormal(0, 0.3, (CELLS, 1))
     dying = random.random(CELLS) < 0.05
     rates[dying, : len(MITOCHONDRIAL)] = 50
-    donors = [f"{tissue}-{cell * DONORS // CELLS}" for cell in range(CELLS)]
+    donors = [f"{tissue}-d{cell * DONORS // CELLS}" for cell in range(CELLS)]
     obs = pd.DataFrame(
         {column: np.array(labels)[types], "donor": donors}, index=[f"{tissue}-cell{cell}" for cell in range(CELLS)]
     )
