@@ -19,7 +19,7 @@ _LEAST_GAIN = 0.05  # In overlap, for another key to be worth the change.
 _REFERENCES = 16  # So many gene tables are tried as the one that the others should match.
 
 
-class GeneTable(NamedTuple):
+class SharedVar(NamedTuple):
     """Sources with the same gene names, options and var columns are taken to have the same var."""
 
     members: list[Member]
@@ -32,14 +32,14 @@ class KeyChoice(NamedTuple):
     overlap: float  # With the reference names.
 
 
-def gene_tables(views: Iterable[tuple[Member, View]], limit: int) -> list[GeneTable]:
+def gene_tables(views: Iterable[tuple[Member, View]], limit: int) -> list[SharedVar]:
     """Only the `limit` tables that most sources share are read."""
     alike: dict[tuple[object, ...], list[tuple[Member, View]]] = {}
     for member, view in views:
         kind = (view.genes.digest, member.spec.gene_key, member.spec.gene_map, *_usable_columns(member, view))
         alike.setdefault(kind, []).append((member, view))
     return [
-        GeneTable([member for member, _ in group], group[0][0].spec.gene_key or INDEX, _possible_names(*group[0]))
+        SharedVar([member for member, _ in group], group[0][0].spec.gene_key or INDEX, _possible_names(*group[0]))
         for group in sorted(alike.values(), key=len, reverse=True)[:limit]
     ]
 
@@ -80,7 +80,7 @@ def _tell_genes_apart(names: pa.Array) -> bool:
     return len(pc.unique(names)) >= _LEAST_DISTINCT * len(names)
 
 
-def best_keys(tables: list[GeneTable]) -> list[KeyChoice]:
+def best_keys(tables: list[SharedVar]) -> list[KeyChoice]:
     """Tries each key of the first tables as the reference, and takes the one that all tables can match best.
 
     Every table must have a possible key.
@@ -100,10 +100,10 @@ def best_keys(tables: list[GeneTable]) -> list[KeyChoice]:
     return max(tries, key=lambda chosen: sum(map(_merit, tables, chosen)))
 
 
-def _best_key(table: GeneTable, codes: dict[str, Array], held: Array, n_held: int) -> KeyChoice:
+def _best_key(table: SharedVar, codes: dict[str, Array], held: Array, n_held: int) -> KeyChoice:
     options = (KeyChoice(key, np.count_nonzero(held[own]) / min(len(own), n_held)) for key, own in codes.items())
     return max(options, key=lambda choice: _merit(table, choice))
 
 
-def _merit(table: GeneTable, choice: KeyChoice) -> float:
+def _merit(table: SharedVar, choice: KeyChoice) -> float:
     return choice.overlap - (_LEAST_GAIN if choice.key != table.key else 0)
