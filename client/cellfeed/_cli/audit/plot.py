@@ -1,5 +1,6 @@
 """An audit as a figure, with a panel for each part that has something to show."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,7 +24,7 @@ class _Panel:
     x_label: str
     y_label: str
     series: tuple[str, ...]
-    bars: dict[str, tuple[float, ...]]
+    bars: Mapping[str, tuple[float, ...]]
     x_end: float | None = None
     threshold: float | None = None
 
@@ -79,7 +80,7 @@ def _split(found: dict[str, Any]) -> _Panel | None:
 
 
 def _spread(found: dict[str, Any]) -> _Panel | None:
-    bars: dict[str, tuple[float, ...]] = {
+    bars = {
         f"{column} ({x['shared']:,} of {x['labels']:,})": (100 * x["shared"] / x["labels"],)
         for column, x in sorted(found["split_labels"].items(), key=lambda item: not is_origin(item[0]))
         if x["labels"]
@@ -88,9 +89,7 @@ def _spread(found: dict[str, Any]) -> _Panel | None:
 
 
 def _genes(found: dict[str, Any]) -> _Panel | None:
-    bars: dict[str, tuple[float, ...]] = {
-        name: (100 * share,) for name, share in sorted(found["gene_coverage"].items(), key=lambda item: item[1])
-    }
+    bars = {name: (100 * share,) for name, share in sorted(found["gene_coverage"].items(), key=lambda item: item[1])}
     x_label = "% of genes measured (left of the line is low)"
     panel = _Panel("Gene coverage", x_label, "source", ("measured",), bars, 100, 100 * LEAST_COVERAGE)
     return panel if bars else None
