@@ -42,9 +42,11 @@ from cellfeed_proto import frames, limits
 from cellfeed_proto.errors import Error, short, some
 from cellfeed_proto.native import Array
 from cellfeed_proto.v1 import feed_pb2 as pb
+from cellfeed_proto.waiting import waiting
 
 if TYPE_CHECKING or find_spec("torch") is not None:
-    from torch.utils.data import IterableDataset
+    with waiting("loading torch"):
+        from torch.utils.data import IterableDataset
 else:
     from collections.abc import Iterable as IterableDataset
 

@@ -8,17 +8,19 @@ import sys
 import threading
 import weakref
 from collections import deque
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, suppress
 from typing import IO, Any
 
 from cellfeed import _checks as check
+from cellfeed_proto import waiting
 from cellfeed_proto.errors import Error
 
 
 def local(*paths: str | os.PathLike[str], **options: Any) -> "LocalServer":
     """Starts `cellfeed serve` on a free loopback port and waits until it is ready. Keywords are its options."""
-    return LocalServer(paths, options)
+    with waiting.waiting("starting the server and opening its data"):
+        return LocalServer(paths, options)
 
 
 def command_line(paths: Any, options: Mapping[str, Any]) -> list[str]:
@@ -49,6 +51,7 @@ class LocalServer:
             text=True,
             errors="replace",
             start_new_session=True,
+            env={**os.environ, waiting.TELL_PARENT: "1"} if waiting.on_terminal() else None,
         )
         assert self._process.stdout is not None
         assert self._process.stderr is not None
@@ -103,16 +106,24 @@ def _get_ready_for_batches() -> None:
 
 
 def _relay(stream: IO[str], ready: threading.Event, early: deque[str]) -> None:
+    with ExitStack() as compiling:
+        for text in _lines(stream):
+            if text == waiting.COMPILING_BEGINS:
+                compiling.enter_context(waiting.waiting("the server is compiling kernels, on first use only", True))
+            elif text == waiting.COMPILING_ENDS:
+                compiling.close()
+            elif ready.is_set():
+                _forward(text)
+            else:
+                early.append(text)
+
+
+def _lines(stream: IO[str]) -> Iterator[str]:
     # Not through `stream`, whose lock a forked child would inherit in the held state.
     rest = b""
     while chunk := os.read(stream.fileno(), 1 << 16):
         *lines, rest = (rest + chunk).split(b"\n")
-        for line in lines:
-            text = line.decode(errors="replace")
-            if ready.is_set():
-                _forward(text)
-            else:
-                early.append(text)
+        yield from (line.decode(errors="replace") for line in lines)
 
 
 def _forward(line: str) -> None:
@@ -120,7 +131,7 @@ def _forward(line: str) -> None:
     with suppress(ValueError, KeyError, TypeError):
         if json.loads(line)["event"] == "call refused":
             return
-    with suppress(OSError, ValueError):
+    with suppress(OSError, ValueError), waiting.paused():
         print(line, file=sys.stderr)
 
 

@@ -16,13 +16,14 @@ import pickle
 import secrets
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import FunctionType
 from typing import Any
 
 import numba
 
+from cellfeed_proto import compiling
 from cellfeed_proto.kernel_key import entry_key, folder_of, generation_key, package_of
 
 _ROOT_NAME = "cellfeed-kernels"
@@ -36,6 +37,7 @@ _log = logging.getLogger(__name__)
 
 def attach(dispatcher: Any) -> None:
     """Has a numba dispatcher use this cache, unless numba's private hooks are not as expected."""
+    compiling.announce(dispatcher)
     with _optional("use"):
         hooks, function = dispatcher._cache, dispatcher.py_func
         inspect.signature(hooks.load_overload).bind("signature", "context")
@@ -80,13 +82,14 @@ def _keep_symbols_apart() -> None:
 
 def _load(function: FunctionType, signature: Any, context: Any) -> Any:
     """The compiled kernel, or None."""
-    with _optional("read"):
-        path = _entry(function, signature, context)
-        content = path.read_bytes()
-        checksum, payload = content[:_CHECKSUM_BYTES], content[_CHECKSUM_BYTES:]
-        if checksum == _checksum(path, payload):
-            start_runtime()
-            return numba.core.compiler.CompileResult._rebuild(context, *pickle.loads(payload))
+    for generation in (_generation, _installed_generation):
+        with _optional("read"):
+            path = _entry(function, signature, context, generation)
+            content = path.read_bytes()
+            checksum, payload = content[:_CHECKSUM_BYTES], content[_CHECKSUM_BYTES:]
+            if checksum == _checksum(path, payload):
+                start_runtime()
+                return numba.core.compiler.CompileResult._rebuild(context, *pickle.loads(payload))
     return None
 
 
@@ -94,7 +97,7 @@ def _save(function: FunctionType, signature: Any, compiled: Any) -> None:
     with _optional("write"):
         if compiled.library.has_dynamic_globals:  # Addresses, which mean nothing to another process.
             return
-        path = _entry(function, signature, compiled.target_context)
+        path = _entry(function, signature, compiled.target_context, _generation)
         payload = numba.core.serialize.dumps(compiled._reduce())
         path.parent.mkdir(parents=True, exist_ok=True)
         temporary = path.with_name(f"{secrets.token_hex(16)}.tmp")
@@ -109,15 +112,20 @@ def _checksum(path: Path, payload: bytes) -> bytes:
     return hashlib.sha256(f"{path.parent.name}/{path.name}".encode() + payload).digest()
 
 
-def _entry(function: FunctionType, signature: Any, context: Any) -> Path:
-    folder = _generation(package_of(function), context.codegen().magic_tuple())
+def _entry(function: FunctionType, signature: Any, context: Any, generation: Callable[[str, Any], Path]) -> Path:
+    folder = generation(package_of(function), context.codegen().magic_tuple())
     return folder / f"{function.__name__}-{entry_key(function, signature)}"
+
+
+def _installed_generation(package: str, processor: Any) -> Path:
+    """Kernels that were compiled with the install, as in an image. They are read even where nothing can be written."""
+    return folder_of(package) / "__pycache__" / _ROOT_NAME / f"{package}-{generation_key(package, processor)}"
 
 
 @functools.cache
 def _generation(package: str, processor: Any) -> Path:
     """The folder for a package's kernels. Its time of modification says when a process last began to use it."""
-    folder = _root(package) / f"{package}-{generation_key(package, processor)}"
+    folder = _root(package) / _installed_generation(package, processor).name
     with _optional("tidy"):
         if folder.exists():
             os.utime(folder)

@@ -224,6 +224,11 @@ def test_the_first_usable_folder_is_taken_and_none_is_needed(project):
     assert project.run() == COMPILED
 
 
+def test_kernels_compiled_with_the_install_are_read_beside_another_cache_folder(project):
+    assert project.run(NUMBA_CACHE_DIR="") == COMPILED
+    assert project.run() == LOADED and not project.files()
+
+
 def test_old_generations_are_deleted_but_not_those_in_recent_use(project):
     def age(folder, days):
         folder.mkdir(exist_ok=True)

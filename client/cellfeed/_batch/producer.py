@@ -23,6 +23,7 @@ from cellfeed._transport.stats import Stats
 from cellfeed_proto.deal import Deal
 from cellfeed_proto.errors import Error
 from cellfeed_proto.v1 import feed_pb2 as pb
+from cellfeed_proto.waiting import waiting
 
 _PREFETCH_CELLS = 1024
 _MOST_PREFETCH = 32  # Batches.
@@ -86,8 +87,9 @@ class BatchProducer:
                 take, threads = prefetch.__next__, prefetch.threads
             else:
                 take, threads = partial(next_result, stack.enter_context(closing(rows)), stages), []
-            for _ in steps:
-                yield self._hand_over(self._wait(take, len(threads) or 1, stats), receiver, copies)
+            first = partial(_take_first, take)
+            for number in range(len(steps)):
+                yield self._hand_over(self._wait(take if number else first, len(threads) or 1, stats), receiver, copies)
 
     def _run_ahead(self, count: int, batch_size: int) -> RunAhead:
         depth, chosen = self.connection.prefetch, self.connection.threads
@@ -129,6 +131,12 @@ class BatchProducer:
             self.warn(receiver.warnings.popleft())
         batch = self.layout.deliver(batch, copies)
         return batch if self.transform is None else self.transform(batch)
+
+
+def _take_first(take: Callable[[], Any]) -> Any:
+    """Later waits are not shown, since by then the terminal belongs to the trainer's own progress bar."""
+    with waiting("waiting for the first batch"):
+        return take()
 
 
 def _receive_all(receiver: Receiver, bounds: Iterator[tuple[int, int]]) -> Generator[Rows, None, None]:

@@ -1,5 +1,6 @@
 """The `cellfeed` command. Subcommands load when asked for, and the server's come through entry points."""
 
+import gc
 import importlib
 import os
 import sys
@@ -8,6 +9,7 @@ from importlib.metadata import entry_points
 import click
 
 from cellfeed import __version__
+from cellfeed_proto import waiting
 from cellfeed_proto.errors import Error
 
 _OWN = {
@@ -41,7 +43,8 @@ def cellfeed(context: click.Context) -> None:
 
 def main() -> None:
     try:
-        status = cellfeed.main(sys.argv[1:] or ["--help"], "cellfeed", standalone_mode=False)
+        with waiting.command():
+            status = cellfeed.main(sys.argv[1:] or ["--help"], "cellfeed", standalone_mode=False)
     except click.ClickException as error:
         _fail(error.format_message() + " (see --help)", 2)
     except Error as error:
@@ -49,6 +52,7 @@ def main() -> None:
     except click.Abort:
         sys.exit(130)
     else:
+        gc.freeze()  # Collecting numba's and torch's objects at exit would be a silent wait of its own.
         sys.exit(status if isinstance(status, int) else 0)
 
 

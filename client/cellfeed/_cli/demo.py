@@ -14,6 +14,7 @@ import click
 from cellfeed._cli import report
 from cellfeed._client import Client, connect
 from cellfeed._local import local
+from cellfeed_proto import waiting
 from cellfeed_proto.errors import Error
 
 RANKS = 2
@@ -35,7 +36,7 @@ def demo(paths: tuple[str, ...], label: str | None, epochs: int, steps: int) -> 
         if not paths:
             report.show("Generating a small atlas...")
             paths = (os.path.join(folder, "atlas"),)
-            subprocess.run([sys.executable, "-P", "-m", "cellfeed_server.synthetic", paths[0]], check=True)
+            _generate(paths[0])
         server = stack.enter_context(local(*paths))
         client = connect(server.address)
         label = label or _pick_label(client)
@@ -54,8 +55,11 @@ def demo(paths: tuple[str, ...], label: str | None, epochs: int, steps: int) -> 
             folder,
         ]
         ranks = []
+        stack.enter_context(waiting.paused())
         for rank in range(RANKS):
             env = {**os.environ, "RANK": str(rank), "WORLD_SIZE": str(RANKS), "OMP_NUM_THREADS": "1"}
+            if rank:
+                env["TERM"] = "dumb"  # Only the first rank draws on the terminal.
             if sys.platform == "linux":
                 env["GLOO_SOCKET_IFNAME"] = "lo"
             ranks.append(stack.enter_context(subprocess.Popen(command, env=env)))
@@ -66,6 +70,15 @@ def demo(paths: tuple[str, ...], label: str | None, epochs: int, steps: int) -> 
             time.sleep(0.5)
             failure = os.path.join(folder, "error")
             raise Error(click.open_file(failure).read() if os.path.exists(failure) else "a trainer failed; see above")
+
+
+def _generate(folder: str) -> None:
+    command = [sys.executable, "-P", "-m", "cellfeed_server.synthetic", folder]
+    with waiting.waiting("generating cells"):
+        result = subprocess.run(command, stderr=subprocess.PIPE, text=True)
+    if result.returncode:
+        cause = result.stderr.strip().rpartition("\n")[2]
+        raise Error(f"cannot generate the atlas in {folder} ({cause}); check TMPDIR, or give your own files")
 
 
 def _pick_label(client: Client) -> str:

@@ -1,16 +1,19 @@
 """One rank of the demo."""
 
+import gc
 import os
 import sys
 import time
 from itertools import islice
 from pathlib import Path
 
-import torch
-import torch.distributed as dist
-
 import cellfeed
 from cellfeed._cli import report
+from cellfeed_proto import waiting
+
+with waiting.waiting("loading torch"):
+    import torch
+    import torch.distributed as dist
 
 
 def train(address: str, label: str, epochs: int, most_steps: int) -> None:
@@ -44,9 +47,9 @@ def train(address: str, label: str, epochs: int, most_steps: int) -> None:
         dist.all_reduce(totals)
         if lead:
             seconds, stats = time.perf_counter() - started, cells.stats()
-            rate, waiting = totals[1] / seconds, stats["wait_seconds"] / seconds
+            rate, waited = totals[1] / seconds, stats["wait_seconds"] / seconds
             print(
-                f"epoch {epoch}: loss {totals[0] / totals[1]:.4f}, {rate:,.0f} cells/s, {waiting:.0%} waiting for data",
+                f"epoch {epoch}: loss {totals[0] / totals[1]:.4f}, {rate:,.0f} cells/s, {waited:.0%} waiting for data",
                 flush=True,
             )
 
@@ -54,13 +57,17 @@ def train(address: str, label: str, epochs: int, most_steps: int) -> None:
 if __name__ == "__main__":
     address, label, epochs, steps, folder = sys.argv[1:]
     rank, world = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    dist.init_process_group("gloo", f"file://{folder}/ranks", rank=rank, world_size=world)
+    with waiting.waiting("waiting for the other rank"):
+        dist.init_process_group("gloo", f"file://{folder}/ranks", rank=rank, world_size=world)
     try:
-        train(address, label, int(epochs), int(steps))
+        with waiting.command():
+            train(address, label, int(epochs), int(steps))
     except cellfeed.Error as error:
         Path(folder, "error").write_text(str(error))
         sys.exit(1)
     except KeyboardInterrupt:
         sys.exit(130)
-    dist.barrier()
-    dist.destroy_process_group()
+    with waiting.waiting("waiting for the other rank"):
+        dist.barrier()
+        dist.destroy_process_group()
+    gc.freeze()  # For a quick exit.

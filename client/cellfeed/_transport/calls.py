@@ -13,6 +13,7 @@ from cellfeed._transport.rpc import Rpc
 from cellfeed_proto import features
 from cellfeed_proto.errors import DataError, Error
 from cellfeed_proto.v1 import feed_pb2 as pb
+from cellfeed_proto.waiting import waiting
 
 Result = TypeVar("Result")
 
@@ -42,18 +43,19 @@ def _check_features(connection: Connection, endpoint: Endpoint, query: pb.Query)
 def ask_each(connection: Connection, ask: Callable[[Endpoint, int], Result], first: bool = False) -> dict[str, Result]:
     """The answers of the replicas that can be reached, or just of the `first`. `ask` is also told their number."""
     retries = Retries(connection)
-    while True:
-        answers, replicas, failures = {}, endpoints(connection), []
-        for endpoint in replicas:
-            try:
-                answers[endpoint.target] = ask(endpoint, len(replicas))
-            except Unreachable as failure:
-                failures.append(failure)
-            if first and answers:
-                break
-        if answers:
-            return answers
-        retries.failed(failures[0], 1)
+    with waiting("waiting for the server"):
+        while True:
+            answers, replicas, failures = {}, endpoints(connection), []
+            for endpoint in replicas:
+                try:
+                    answers[endpoint.target] = ask(endpoint, len(replicas))
+                except Unreachable as failure:
+                    failures.append(failure)
+                if first and answers:
+                    break
+            if answers:
+                return answers
+            retries.failed(failures[0], 1)
 
 
 def ask_any(connection: Connection, ask: Callable[[Endpoint], Result]) -> Result:

@@ -16,7 +16,7 @@ import uvloop
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from cellfeed_proto import limits
+from cellfeed_proto import limits, waiting
 from cellfeed_proto.channel import SERVER_OPTIONS, SERVICE
 from cellfeed_proto.errors import Error, need
 from cellfeed_proto.scheduling import schedule_as_batch
@@ -131,6 +131,7 @@ class _Server:
         if service.tokens.required and self._credentials is None and not self._loopback:
             log.warning("tokens cross the network unencrypted; set --tls-cert and --tls-key")
         log.info("serving", extra={"address": address, "memory": service.store.budget.limit, "metrics": metrics})
+        waiting.idle()
         print(f"listening on {address}", flush=True)
         if metrics:
             print(f"metrics on {metrics}", flush=True)

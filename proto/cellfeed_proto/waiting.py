@@ -1,0 +1,140 @@
+"""One line on a terminal that says what a wait is for. It is erased when the wait ends, and written nowhere else."""
+
+import itertools
+import os
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
+from typing import Any, TextIO
+
+# A server that is started with this variable writes these lines to standard error, for its parent to show.
+TELL_PARENT = "CELLFEED_TELL_PARENT"
+COMPILING_BEGINS, COMPILING_ENDS = "cellfeed: compiling begins", "cellfeed: compiling ends"
+
+_STDERR = 2
+_QUIET_SECONDS, _TICK_SECONDS = 1.0, 0.2
+_ERASE = "\x1b[K"
+_COMMAND = "command"
+
+
+def on_terminal() -> bool:
+    return os.isatty(_STDERR) and os.environ.get("TERM") != "dumb"
+
+
+class _StatusLine:
+    """The waits under way, and a thread that draws the latest for as long as there is one."""
+
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self.lock = threading.RLock()
+        self.waits: dict[object, tuple[str, bool]] = {}
+        self.pauses: set[object] = set()
+        self.quiet_since, self._drawn, self._watched = 0.0, False, False
+
+    def begin(self, key: object, reason: str, urgent: bool) -> None:
+        with self.lock:
+            if not self.waits:
+                self.quiet_since = time.monotonic()
+            self.waits[key] = reason, urgent
+            if not self._watched:
+                self._watched = True
+                threading.Thread(target=self._watch, name="cellfeed-status", daemon=True).start()
+
+    def end(self, key: object) -> None:
+        with self.lock:
+            self.waits.pop(key, None)
+            if not self.waits:
+                self.erase()
+
+    def erase(self) -> None:
+        if self._drawn:
+            self._draw("")
+
+    def _draw(self, text: str) -> None:
+        self._drawn = bool(text)
+        with suppress(OSError):  # The terminal may be gone.
+            os.write(_STDERR, f"\r{text}{_ERASE}\r".encode())
+
+    def _watch(self) -> None:
+        for spinner in itertools.cycle("|/-\\"):
+            time.sleep(_TICK_SECONDS)
+            with self.lock:
+                if not (waits := list(self.waits.values())):
+                    self._watched = False
+                    return
+                reason = urgent_reason()
+                if not self.pauses and (reason or self._drawn or time.monotonic() > self.quiet_since + _QUIET_SECONDS):
+                    self._draw(f"{spinner} cellfeed: {reason or waits[-1][0]}")
+
+
+_LINE = _StatusLine()
+os.register_at_fork(after_in_child=_LINE.reset)
+
+
+@contextmanager
+def waiting(reason: str, urgent: bool = False) -> Iterator[None]:
+    """Shows `reason` once the block has taken a second. An `urgent` one shows at once, and ahead of the others."""
+    key = object()
+    if on_terminal():
+        _LINE.begin(key, reason, urgent)
+    try:
+        yield
+    finally:
+        _LINE.end(key)
+
+
+def urgent_reason() -> str:
+    return next((reason for reason, urgent in list(_LINE.waits.values()) if urgent), "")
+
+
+@contextmanager
+def paused() -> Iterator[None]:
+    """Leaves the terminal to a progress bar, or to another process."""
+    with _LINE.lock:
+        _LINE.pauses.add(key := object())
+        _LINE.erase()
+    try:
+        yield
+    finally:
+        _LINE.pauses.discard(key)
+
+
+class _ErasingStream:
+    """A stream whose text takes the status line's place."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> int:
+        with _LINE.lock:
+            _LINE.erase()
+            _LINE.quiet_since = time.monotonic()
+            return self._stream.write(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
+@contextmanager
+def command() -> Iterator[None]:
+    """Around a whole program, which then shows that it works whenever it has printed nothing for a second."""
+    if not on_terminal():
+        yield
+        return
+    out: Any = _ErasingStream(sys.stdout)
+    errors: Any = _ErasingStream(sys.stderr)
+    with redirect_stdout(out), redirect_stderr(errors):
+        _LINE.begin(_COMMAND, "working", False)
+        try:
+            yield
+        finally:
+            idle()
+
+
+def idle() -> None:
+    """From here on, nobody waits for the program as a whole: it is a server, and ready."""
+    _LINE.end(_COMMAND)
