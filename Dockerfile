@@ -8,11 +8,13 @@ COPY server server
 COPY client client
 RUN python -m venv /opt/cellfeed
 RUN /opt/cellfeed/bin/pip install --quiet --no-cache-dir --constraint constraints.txt ".[${EXTRAS}]"
+# Kernels for this processor go into the packages' own folders, where any user can read them and no volume hides them.
+RUN /opt/cellfeed/bin/python -P -m cellfeed._cli.precompile
 
 FROM python:3.11-slim
 RUN useradd --uid 10001 --create-home cellfeed && install --directory --owner cellfeed /cache
 COPY --from=build /opt/cellfeed /opt/cellfeed
-# Compiled kernels are kept with the cache, so that only a volume's first start compiles them.
+# Kernels that the build did not compile, such as those for another processor, are kept with the cache.
 ENV PATH=/opt/cellfeed/bin:$PATH NUMBA_CACHE_DIR=/cache/kernels
 USER 10001
 VOLUME /cache
