@@ -55,7 +55,6 @@ def demo(paths: tuple[str, ...], label: str | None, epochs: int, steps: int) -> 
             folder,
         ]
         ranks = []
-        stack.enter_context(waiting.paused())
         for rank in range(RANKS):
             env = {**os.environ, "RANK": str(rank), "WORLD_SIZE": str(RANKS), "OMP_NUM_THREADS": "1"}
             if rank:
@@ -64,6 +63,10 @@ def demo(paths: tuple[str, ...], label: str | None, epochs: int, steps: int) -> 
                 env["GLOO_SOCKET_IFNAME"] = "lo"
             ranks.append(stack.enter_context(subprocess.Popen(command, env=env)))
             stack.callback(ranks[-1].kill)
+        with waiting.waiting("loading torch"):  # Once the ranks have met in this file, they speak for themselves.
+            while not os.path.exists(os.path.join(folder, "ranks")) and all(rank.poll() is None for rank in ranks):
+                time.sleep(0.1)
+        stack.enter_context(waiting.paused())
         while None in (codes := [rank.poll() for rank in ranks]) and not any(codes):
             time.sleep(0.1)
         if any(codes):

@@ -7,13 +7,12 @@ import time
 from itertools import islice
 from pathlib import Path
 
+import torch
+import torch.distributed as dist
+
 import cellfeed
 from cellfeed._cli import report
 from cellfeed_proto import waiting
-
-with waiting.waiting("loading torch"):
-    import torch
-    import torch.distributed as dist
 
 
 def train(address: str, label: str, epochs: int, most_steps: int) -> None:

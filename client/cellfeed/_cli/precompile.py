@@ -3,6 +3,7 @@
 import subprocess
 import sys
 import tempfile
+import warnings
 from pathlib import Path
 
 import cellfeed
@@ -38,8 +39,9 @@ def read_every_way(address: str) -> None:
 
 
 if __name__ == "__main__":
+    warnings.simplefilter("ignore", cellfeed.Warning)  # The files are copies of each other on purpose.
     with tempfile.TemporaryDirectory() as sources, tempfile.TemporaryDirectory() as cache:
         write_sources(Path(sources))
         for _ in ("from the sources", "from the disk cache"):
-            with cellfeed.local(sources, cache_dir=cache) as server:
+            with cellfeed.local(sources, cache_dir=cache, log_level="error") as server:
                 read_every_way(server.address)
