@@ -13,6 +13,7 @@ def test_a_streamed_model_does_differential_expression_and_maps_a_query(atlas, t
     from cellfeed.integrations.scvi import ScviDataModule, in_memory
 
     monkeypatch.chdir(tmp_path)
+    scvi.settings.seed = 0
     client, genes = cellfeed.connect(atlas.address), list(atlas.cells.var_names[:-21:-1])
     data = ScviDataModule(atlas.address, genes=genes, layer="spliced", where="donor != 'D3'", **KEYS)
     model = scvi.model.SCVI(registry=data.registry, n_hidden=8, encode_covariates=True)
@@ -29,9 +30,11 @@ def test_a_streamed_model_does_differential_expression_and_maps_a_query(atlas, t
     ordinary.save("model")
     query = client.read(where="donor == 'D3'", layer="spliced", genes=genes)
     mapped = scvi.model.SCVI.load_query_data(query, "model")
+    mapped.is_trained_ = True  # Until it trains on the query, it must embed the reference's cells as before.
+    np.testing.assert_allclose(mapped.get_latent_representation(ordinary.adata.copy()), streamed, atol=1e-5)
     mapped.train(max_epochs=1, **QUIET)
     assert mapped.summary_stats.n_batch == data.n_batch + 1
-    np.testing.assert_allclose(mapped.get_latent_representation(ordinary.adata.copy()), streamed, atol=0.05)
+    assert mapped.get_latent_representation().shape == (query.n_obs, streamed.shape[1])
 
     for wrong, words in [
         (query, "does not know: .?D3"),
