@@ -7,14 +7,17 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 # Handed to the shell as a variable, so that a path's own characters are never read as shell syntax.
 export DATA
 
-.PHONY: demo test test-releases test-integrations test-newest test-install test-deploy lint bench proto
+.PHONY: demo test test-sources test-releases test-integrations test-newest test-install test-deploy lint bench proto
 
 demo: $(VENV)/demo.ok  ## Train on generated data, or on DATA=path
 	$(BIN)/cellfeed demo $${DATA:+"$$DATA"}
 
 test: $(VENV)/dev.ok
 	$(BIN)/pytest -n 2 --dist loadgroup --ignore tests/integrations --ignore tests/install --ignore tests/deploy \
-		--ignore tests/releases
+		--ignore tests/releases --ignore tests/server/sources
+
+test-sources: $(VENV)/dev.ok  ## Every format, its faults, and the public files
+	$(BIN)/pytest -n 2 --dist loadgroup tests/server/sources
 
 test-releases: $(VENV)/dev.ok  ## Each release, from git history, against today's code
 	$(BIN)/pytest tests/releases
