@@ -34,7 +34,7 @@ def test_a_streamed_model_does_differential_expression_and_maps_a_query(atlas, t
     assert mapped.summary_stats.n_batch == data.n_batch + 1
     # Mapping adds weights for the new batch, and moves the reference's cells a little.
     moved = mapped.get_latent_representation(ordinary.adata.copy())
-    assert np.corrcoef(moved.ravel(), streamed.ravel())[0, 1] > 0.99
+    np.testing.assert_allclose(moved, streamed, atol=0.05)
 
     for wrong, words in [
         (query, "does not know: .?D3"),
