@@ -29,7 +29,7 @@ vocab = ["<pad>", "<mask>", *genes]
 steps = [cellfeed.RankTokens(vocab, dict.fromkeys(genes, 1.0), max_length=32), cellfeed.Mask(rate=0.15)]
 parts = {"train": 0.9, "val": 0.1}
 train, val = (
-    cellfeed.RemoteDataset(address, batch_size=32, preprocess=steps, split=cellfeed.Split(name, parts))
+    cellfeed.RemoteDataset(address, batch_size=32, preprocess=steps, split=cellfeed.Split(name, parts, "feed_name"))
     for name in parts
 )
 

@@ -87,7 +87,7 @@ def train_and_validate(times: int) -> Figures:
         def looked_up() -> float:
             return sum(map(server.counter, ("ram_hits", "disk_hits", "misses"))) / (query_data.SCREEN_CELLS * times)
 
-        splits = [cellfeed.Split(name, {"train": 0.9, "val": 0.1}) for name in ("train", "val")]
+        splits = [cellfeed.Split(name, {"train": 0.9, "val": 0.1}, "feed_name") for name in ("train", "val")]
         streams = [job(server, where="feed_total > 1", split=split) for split in splits]
         first, scans = server.figures(query_data.SCREEN_CELLS * times), looked_up()
         server.restart()

@@ -5,10 +5,12 @@ import numbers
 import os
 import sys
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
+from cellfeed_proto import findings
 from cellfeed_proto.errors import Error, Warning, nearest, short
+from cellfeed_proto.findings import Finding
 
 _PACKAGE = os.path.dirname(__file__) + os.sep
 
@@ -79,6 +81,21 @@ def settle(options: object, **values: Any) -> None:
     """Stores checked values on a frozen dataclass."""
     for name, value in values.items():
         object.__setattr__(options, name, value)
+
+
+def allowed(allow: Any) -> tuple[str, ...]:
+    """The argument `allow`. Its order means nothing, so it may be a set."""
+    codes = texts("allow", list(allow) if isinstance(allow, set | frozenset) else allow)
+    findings.check_codes(codes)
+    return tuple(sorted(set(codes)))
+
+
+def judge(found: Iterable[Finding], allow: Collection[str] = (), dataset: str | None = None) -> None:
+    """Raises one error for all of the refusals that are not allowed. With none, it warns of the advice."""
+    left = findings.gathered(found, allow)
+    findings.refuse(left, dataset=dataset)
+    for finding in left:
+        warn(str(finding) if dataset is None else f"dataset {dataset!r}: {finding}")
 
 
 def warn(message: str) -> None:

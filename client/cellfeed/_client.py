@@ -51,7 +51,12 @@ class Client:
         return plain(answers[-1])
 
     def datasets(self) -> list[dict[str, Any]]:
-        return calls.ask_any(self.connection, partial(self._ask, "List", pb.ListRequest(), pb.ListResponse))["datasets"]
+        def ask(endpoint: Endpoint) -> list[dict[str, Any]]:
+            answer = self._ask("List", pb.ListRequest(), pb.ListResponse, endpoint)
+            calls.check_protocol(endpoint, answer["protocol"])
+            return answer["datasets"]
+
+        return calls.ask_any(self.connection, ask)
 
     def describe(self, dataset: str | None = None) -> dict[str, Any]:
         request = pb.DescribeRequest(dataset=_query.query(dataset, None).dataset)

@@ -1,7 +1,8 @@
 """The dataset that trainers iterate."""
 
+import copy
 import os
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import cached_property
@@ -40,6 +41,7 @@ from cellfeed._transport.rows import FrameReader, Rows
 from cellfeed._transport.stats import Stats
 from cellfeed_proto import frames, limits
 from cellfeed_proto.errors import Error, short, some
+from cellfeed_proto.findings import Finding
 from cellfeed_proto.native import Array
 from cellfeed_proto.v1 import feed_pb2 as pb
 from cellfeed_proto.waiting import waiting
@@ -91,6 +93,7 @@ class RemoteDataset(IterableDataset[Any]):
         device: Any = None,
         transform: Callable[[Batch], Any] | None = None,
         job: str | None = None,
+        allow: Sequence[str] = (),
     ) -> None:
         connection, form = connection_of(address), Layout(layout, dtype, device)
         batch_size, seed = (
@@ -111,6 +114,7 @@ class RemoteDataset(IterableDataset[Any]):
         query = _query.query(dataset, layer, where, rows, split, genes)
         _query.set_order(query, order, seed)
         query.zero_unknown_genes = check.choice("unknown_genes", unknown_genes, ("error", "zero")) == "zero"
+        query.allow.extend(check.allowed(allow))
         query.layers.extend(check.texts("layers", layers))
         query.obsm.extend(check.texts("obsm", obsm))
         _query.add_modalities(query, modalities)
@@ -169,11 +173,24 @@ class RemoteDataset(IterableDataset[Any]):
         }
         # Loads the kernels here, once, and not in every forked worker.
         quietly(lambda: assembler.batch(Rows.merged([reader.empty()], False), 0, Buffers()))
-        about_columns = [column.warning for column in self._columns if column.warning]
-        for warning in (*prepared.warnings, *pipeline.warnings(prepared), *about_columns):
+        self._allowed = (*query.allow, *prepared.allowed)
+        self._scales = [copy.deepcopy(scale) for scale in prepared.scales]  # A part of a message keeps all of it.
+        about_columns = [finding for column in self._columns for finding in column.findings]
+        self._judge([*map(Finding.of, prepared.findings), *pipeline.findings(self._scales), *about_columns])
+        for warning in prepared.warnings:
             self._producer.warn(f"dataset {self._name!r}: {warning}")
         if os.environ.get("GRPC_ENABLE_FORK_SUPPORT", "").lower() in ("0", "false"):
             check.warn("GRPC_ENABLE_FORK_SUPPORT=0 makes forked workers hang; unset it, or start workers with spawn")
+
+    def _judge(self, findings: Iterable[Finding]) -> None:
+        """Refuses or warns, but for the codes that this dataset or its server allows."""
+        check.judge(findings, self._allowed, self._name)
+
+    def _pinned_query(self) -> pb.Query:
+        """Its query, kept to the sources that were served when it was made."""
+        query = pb.StreamRequest.FromString(self._producer.request).query
+        self._sources.pin(query)
+        return query
 
     @cached_property
     def measured(self) -> Array:
@@ -185,10 +202,7 @@ class RemoteDataset(IterableDataset[Any]):
     @cached_property
     def presence(self) -> dict[str, Array]:
         """Of a Census: for each `dataset_id`, which of `genes` it measured. The server is asked at first use."""
-        query = pb.StreamRequest.FromString(self._producer.request).query
-        if self._sources.marks:
-            self._sources.pin(query)
-        return fetch_presence(self._producer.connection, query, len(self.genes))
+        return fetch_presence(self._producer.connection, self._pinned_query(), len(self.genes))
 
     def __iter__(self) -> Iterator[Any]:
         refuse_prepared_loader(self._position)

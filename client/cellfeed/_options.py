@@ -121,7 +121,9 @@ Order = Shuffle | Sequential | Weighted | Grouped
 class Split:
     """Part `name` of disjoint `parts`: all shares, or all lists of values of `by` with at most one "rest".
 
-    With several columns in `by`, a group is a tuple of their values. Cells that lack one go to the part `missing`.
+    Cells that share their value of `by` stay together. It is required: a column such as the donor, "feed_name" to
+    split cell by cell, or "feed_cell" to do so on the source's id and the name. With several columns in `by`, a group
+    is a tuple of their values. Cells that lack one go to the part `missing`.
     """
 
     name: str
@@ -131,8 +133,13 @@ class Split:
     missing: str | None = field(default=None, metadata=ADDED)
 
     def __post_init__(self) -> None:
+        if self.by is None:
+            raise Error(
+                "Split needs by=, the column whose cells stay on one side, such as by='donor'. To split cell by cell, "
+                "pass by='feed_name'; for the parts that a Split with no by used to give, pass by='feed_cell'"
+            )
         columns = check.texts("by", self.by)
-        if len(set(columns)) < len(columns) or (self.by is not None and not columns):
+        if len(set(columns)) < len(columns) or not columns:
             raise Error(f"by={short(self.by)} is wrong; name one column or more, each once")
         if not isinstance(self.parts, Mapping):
             raise Error(f"parts={short(self.parts)} is wrong; give a mapping such as {{'train': 0.9, 'val': 0.1}}")
@@ -140,8 +147,6 @@ class Split:
         for name in (self.name,) if self.missing is None else (self.name, self.missing):
             if name not in names:
                 raise Error(f"the split has no part {short(name)}; {nearest(str(name), names)}")
-        if self.missing is not None and not columns:
-            raise Error("missing= is for cells with no value in by; pass by=, or leave it out")
         parts: dict[str, Any] = {}
         for name, part in self.parts.items():
             if isinstance(check.scalar(part) if not hasattr(part, "__len__") else part, int | float):
@@ -155,10 +160,14 @@ class Split:
             raise Error(
                 f"parts={short(self.parts)} is wrong; give positive shares that sum to 1, or only lists of groups"
             )
-        if not shares and (self.by is None or list(parts.values()).count("rest") > 1):
-            raise Error("parts that list their groups need by=, and at most one of them may be 'rest'")
-        by = columns if len(columns) > 1 else next(iter(columns), None)
+        if list(parts.values()).count("rest") > 1:
+            raise Error("of parts that list their groups, at most one may be 'rest'")
+        by = columns if len(columns) > 1 else columns[0]
         check.settle(self, parts=parts, by=by, seed=check.whole("seed", self.seed, 0, 2**64 - 1))
+
+    def __setstate__(self, stored: dict[str, Any]) -> None:
+        """A checkpoint may hold a split from before `by` was required."""
+        check.settle(self, **{**stored, "by": stored["by"] or "feed_cell"})
 
 
 def _group(values: Any, columns: tuple[str, ...]) -> str | tuple[str, ...]:

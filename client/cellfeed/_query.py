@@ -37,7 +37,7 @@ def query(
         result.selection.rows = row_numbers(rows).tobytes()
     if split is not None:
         if not isinstance(split, Split):
-            raise Error(f"split={short(split)} is wrong; give Split(name, parts)")
+            raise Error(f"split={short(split)} is wrong; give Split(name, parts, by)")
         result.selection.split.CopyFrom(_split_message(split))
     return result
 
@@ -49,7 +49,7 @@ def needs_matrix(where: object) -> bool:
 
 def _split_message(split: Split) -> pb.Split:
     columns = check.texts("by", split.by)
-    by, also_by = next(iter(columns), None), columns[1:]
+    by, *also_by = columns
     message = pb.Split(take=split.name, by=by, also_by=also_by, seed=split.seed, missing=split.missing)
     for name, part in split.parts.items():
         if isinstance(part, float):

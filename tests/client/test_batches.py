@@ -190,7 +190,7 @@ def test_settings_that_would_silently_stall_training_give_warnings(atlas, monkey
 def test_provenance_gives_the_same_columns_and_codes_on_other_data(atlas, tmp_path):
     trained = RemoteDataset(
         atlas.address, batch_size=64, obs=["kind", "depth"], genes=["g00009", "g00200", "g00002"], layout="scipy",
-        preprocess=[cellfeed.Log1p()], where="depth > 3", split=cellfeed.Split("a", {"a": 0.5, "b": 0.5}),
+        preprocess=[cellfeed.Log1p()], where="depth > 3", split=cellfeed.Split("a", {"a": 0.5, "b": 0.5}, "feed_cell"),
     )  # fmt: skip
     record = json.loads(json.dumps(trained.provenance()))
     assert (record["fingerprint"], record["options"]["where"]) == (trained.state_dict()["fingerprint"], "depth > 3")

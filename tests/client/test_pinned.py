@@ -18,7 +18,7 @@ STREAMS = {
     "shuffle": {"order": Shuffle(4, 16)},
     "uniform": {"order": Shuffle(1), "where": "n > 0", "seed": 7},
     "listed": {"order": Sequential(), "rows": [30, 2, 17, 5, 9, 40, 1, 3, 22, 4]},
-    "split by cell": {"split": Split("a", {"a": 0.5, "b": 0.5})},
+    "split by cell": {"split": Split("a", {"a": 0.5, "b": 0.5}, "feed_cell")},
     "split by group": {"split": Split("b", {"a": 0.5, "b": 0.5}, "n", seed=1)},
     "balanced": {"order": Weighted("kind")},
     "weighted": {"order": Weighted(weights="n", cells=20)},

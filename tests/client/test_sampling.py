@@ -35,7 +35,9 @@ def test_parts_are_disjoint_and_complete_and_stay_when_files_are_added(atlas):
                     > 0.001
                 )
     assert not set.intersection(*(set(atlas.cells.obs["donor"][list(part)]) for part in parts.values()))
-    assert names(atlas.address, Split("val", SHARES, seed=1)) != names(atlas.address, Split("val", SHARES))
+    assert names(atlas.address, Split("val", SHARES, "feed_cell", seed=1)) != names(
+        atlas.address, Split("val", SHARES, "feed_cell")
+    )
 
 
 def test_parts_by_name(atlas):
@@ -57,7 +59,7 @@ def test_parts_by_name(atlas):
         ),
         (lambda: {"split": Split("a", {"a": ["D1"], "b": ["D2"]}, "donor")}, "no part of the split lists"),
         (lambda: {"split": Split("a", {"a": ["D11"], "b": "rest"}, "donor")}, "did you mean 'D1'"),
-        (lambda: {"split": Split("a", {"a": 0.5, "b": 0.4})}, "sum to 1"),
+        (lambda: {"split": Split("a", {"a": 0.5, "b": 0.4}, "feed_cell")}, "sum to 1"),
         (lambda: {"order": Weighted("kind", {"T": 1, "B": 1})}, "no entry for 'NK'"),
         (lambda: {"order": Weighted(weights="age")}, "must be present"),
         (lambda: {"order": Weighted("note")}, "no 'note' to sample by"),

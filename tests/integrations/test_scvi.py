@@ -46,7 +46,7 @@ def test_scanvi_trains_with_covariates_and_unlabelled_cells(atlas, tmp_path, mon
     monkeypatch.chdir(tmp_path)
     parts = {"train": 0.8, "val": 0.2}
     keys = {"batch_key": "donor", "categorical_covariate_keys": ["treatment"], "continuous_covariate_keys": ["score"]}
-    splits = {name: {"split": cellfeed.Split(name, parts)} for name in parts}
+    splits = {name: {"split": cellfeed.Split(name, parts, "feed_cell")} for name in parts}
     data = ScviDataModule(atlas.address, labels_key=labels, unlabeled_category="unknown", **keys, **splits)
     expected = atlas.cells.obs[labels].astype(object).fillna("unknown")
     assert list(data.labels_) == list(expected)

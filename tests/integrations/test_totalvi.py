@@ -76,7 +76,9 @@ def test_proteins_that_were_not_measured_are_not_in_the_loss(panels, tmp_path, m
     from cellfeed.integrations.scvi import TOTALVI, ScviDataModule, in_memory
 
     monkeypatch.chdir(tmp_path)
-    splits = {name: {"split": cellfeed.Split(name, {"train": 0.8, "val": 0.2})} for name in ("train", "val")}
+    splits = {
+        name: {"split": cellfeed.Split(name, {"train": 0.8, "val": 0.2}, "feed_cell")} for name in ("train", "val")
+    }
     data = ScviDataModule(panels, proteins=PROTEINS, batch_key="feed_source", **splits)
     model = TOTALVI(datamodule=data, n_hidden=8)
     model.train(2, datamodule=data, **QUIET)

@@ -8,6 +8,7 @@ from cellfeed import _checks as check
 from cellfeed._options import Labels, Text
 from cellfeed_proto import frames
 from cellfeed_proto.errors import Error, short, some
+from cellfeed_proto.findings import Finding, Subject
 from cellfeed_proto.labels import find
 from cellfeed_proto.native import Array
 from cellfeed_proto.v1 import feed_pb2 as pb
@@ -39,7 +40,7 @@ class BatchColumn(NamedTuple):
     categories: list[Any] | None = None
     ids: Array | None = None  # For each of the server's codes, with the missing one last.
     unknown: list[Any] | None = None  # Labels that selected cells have and the vocabulary lacks.
-    warning: str | None = None
+    findings: tuple[Finding, ...] = ()
 
     @property
     def pinned(self) -> bool:
@@ -70,7 +71,9 @@ class BatchColumn(NamedTuple):
         by_id = {id_: label for label, id_ in reversed(vocab.items())}
         top = max(by_id, default=-1)
         categories = [by_id.get(id_) for id_ in range(top + 1)] if top < _DENSE_IDS else None
-        warning = None
+        findings = []
         if unknown and all(id_ is None for id_ in ids):
-            warning = f"the vocab of column {name!r} has none of its labels, such as {some(unknown, 3)}; check both"
-        return column._replace(categories=categories, ids=table, unknown=unknown, warning=warning)
+            cause = f"the vocab of column {name!r} has none of its labels, such as {some(unknown, 3)}"
+            remedy = "spell them alike, in the vocab or with the option relabel"
+            findings.append(Finding("unknown_label", cause, remedy, Subject("column", name)))
+        return column._replace(categories=categories, ids=table, unknown=unknown, findings=tuple(findings))

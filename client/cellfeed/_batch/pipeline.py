@@ -18,12 +18,12 @@ from cellfeed._preprocess.one_hot import OneHot
 from cellfeed._preprocess.rank_tokens import RankTokens
 from cellfeed._preprocess.scale import Log1p, Normalize
 from cellfeed._preprocess.thin import Thin
-from cellfeed_proto.errors import Error, short, some
+from cellfeed_proto.errors import Error, short
+from cellfeed_proto.findings import Finding
 from cellfeed_proto.native import Array
 from cellfeed_proto.rowcodec.scaling import UNSCALED, Scaling
+from cellfeed_proto.scales import LINEAR, unfit_values
 from cellfeed_proto.v1 import feed_pb2 as pb
-
-_FOR_COUNTS = (Thin, Normalize, Log1p, RankTokens)
 
 
 class Pipeline:
@@ -76,18 +76,14 @@ class Pipeline:
         if self._mask is not None:
             self._masker = Masker(self._mask, self.encoder, self.tokeniser.token_ids)
 
-    def warnings(self, prepared: pb.Prepared) -> Iterator[str]:
+    def findings(self, scales: Sequence[pb.Scale]) -> Iterator[Finding]:
         """What speaks against these steps for this data."""
-        for_counts = [type(step).__name__ for step in self.steps if isinstance(step, _FOR_COUNTS)]
-        unfit = {"holds negative values": prepared.negative_sources, "looks log-transformed": prepared.logged_sources}
-        for how, sources in unfit.items():
-            if for_counts and sources:
-                yield (
-                    f"{for_counts[0]} is meant for counts, and the layer {how} in {some(sources, 3)}; "
-                    "choose a layer of counts with layer=, or leave the step out"
-                )
-        if self.tokeniser is not None and self.tokeniser.token_ids.warning:
-            yield self.tokeniser.token_ids.warning
+        if self.thin is not None:
+            yield from unfit_values(scales, "Thin")
+        elif step := next((step for step in self.steps if isinstance(step, Normalize | Log1p | RankTokens)), None):
+            yield from unfit_values(scales, type(step).__name__, LINEAR)
+        if self.tokeniser is not None:
+            yield from self.tokeniser.token_ids.findings
 
     def matrix(
         self, unpack: Callable[[Scaling], Csr], totals: Array | None, n_rows: int, working: str, dtype: str

@@ -7,6 +7,7 @@ import numpy as np
 
 from cellfeed._batch.sparse import Csr
 from cellfeed_proto.errors import Error, some
+from cellfeed_proto.findings import MATRIX, Finding
 from cellfeed_proto.native import Array, Pointer, kernel, ptr
 
 # A vocabulary may be a panel, or cover several species. One that matches less than this is a mistake.
@@ -21,12 +22,12 @@ class TokenIds:
         if lacking and (unknown == "error" or len(lacking) == len(genes)):
             remedy = "check that both name genes the same way" if len(lacking) == len(genes) else "pass unknown='drop'"
             raise Error(f"the vocab lacks {len(lacking):,} of the {len(genes):,} genes: {some(lacking)}; {remedy}")
-        known, self.warning = len(genes) - len(lacking), ""
+        known = len(genes) - len(lacking)
+        self.findings: list[Finding] = []
         if known < max(_FEW_OF_THE_SHORTER * min(len(genes), n_tokens), _FEW_OF_THE_GENES * len(genes)):
-            self.warning = (
-                f"the vocab has only {known:,} of the {len(genes):,} genes and lacks {some(lacking, 3)}, so cells will "
-                "be nearly empty; check that both name genes the same way, or choose the genes with genes="
-            )
+            cause = f"the vocab has only {known:,} of the {len(genes):,} genes and lacks {some(lacking, 3)}"
+            remedy = "check that both name genes the same way, or choose the genes with genes="
+            self.findings.append(Finding("unmeasured_genes", cause, remedy, MATRIX))
         first: dict[int, int] = {}
         self._target = np.array(
             [-1 if id_ is None else first.setdefault(id_, i) for i, id_ in enumerate(ids)], np.int32

@@ -35,8 +35,7 @@ def check_aggregate(by: Any, preprocess: Any) -> tuple[tuple[str, ...], "Pipelin
 
 def aggregate(summer: Summer, pipeline: "Pipeline") -> Any:
     anndata, pandas = (need(module, "server", "aggregate") for module in ("anndata", "pandas"))
-    for warning in pipeline.warnings(summer.prepared):
-        check.warn(warning)
+    check.judge(pipeline.findings(summer.prepared.scales), summer.prepared.allowed, summer.prepared.dataset)
     target_sum = 0 if pipeline.normalize is None else pipeline.normalize.target_sum
     found = summer.sum("pseudobulk", moments=False, target_sum=target_sum, log1p=Log1p() in pipeline.steps)
     with np.errstate(invalid="ignore"):

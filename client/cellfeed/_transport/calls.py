@@ -10,18 +10,15 @@ from cellfeed._connection import Connection
 from cellfeed._transport.endpoints import Endpoint, endpoints
 from cellfeed._transport.retries import Retries, Unreachable
 from cellfeed._transport.rpc import Rpc
-from cellfeed_proto import features
+from cellfeed_proto.channel import PROTOCOL
 from cellfeed_proto.errors import DataError, Error
-from cellfeed_proto.v1 import feed_pb2 as pb
 from cellfeed_proto.waiting import waiting
 
 Result = TypeVar("Result")
 
 
 def replies(connection: Connection, endpoint: Endpoint, method: str, request: Message, reply: Any) -> Iterator[Any]:
-    if isinstance(query := getattr(request, "query", None), pb.Query):
-        _check_features(connection, endpoint, query)
-    streaming = method in ("Fetch", "Prepare", "Warm", "Sum")
+    streaming = method in ("Fetch", "Prepare", "Warm", "Sum", "Overlap")
     with closing(Rpc(connection, endpoint, method, request, streaming)) as call:
         while (data := call.receive()) is not None:
             try:
@@ -32,12 +29,11 @@ def replies(connection: Connection, endpoint: Endpoint, method: str, request: Me
                 ) from None
 
 
-def _check_features(connection: Connection, endpoint: Endpoint, query: pb.Query) -> None:
-    if used := features.used_by(query):
-        listed = replies(connection, endpoint, "List", pb.ListRequest(), pb.ListResponse)
-        known = {name for reply in listed for name in reply.features}
-        if unknown := [name for name in used if name not in known]:
-            raise Error(f"{endpoint.target} is too old for {' and '.join(unknown)}; upgrade the server")
+def check_protocol(endpoint: Endpoint, protocol: int) -> None:
+    """`protocol` is the server's."""
+    if protocol != PROTOCOL:
+        older = "server" if protocol < PROTOCOL else "client"
+        raise Error(f"{endpoint.target} runs another version of cellfeed's protocol; upgrade the {older}")
 
 
 def ask_each(connection: Connection, ask: Callable[[Endpoint, int], Result], first: bool = False) -> dict[str, Result]:

@@ -38,6 +38,16 @@ def fetch_presence(connection: Connection, query: pb.Query, n_genes: int) -> dic
     return dict(zip(table["dataset_id"], masks, strict=True))
 
 
+def count_shared(connection: Connection, one: pb.Query, other: pb.Query) -> int:
+    """The cells that both queries may give, controls included."""
+
+    def ask(endpoint: Endpoint) -> int:
+        request = pb.OverlapRequest(one=one, other=other)
+        return list(calls.replies(connection, endpoint, "Overlap", request, pb.OverlapResponse))[-1].shared_cells
+
+    return calls.ask_any(connection, ask)
+
+
 def prepare(connection: Connection, query: pb.Query) -> pb.Prepared:
     """What a query's stream will hold, on which all replicas must agree. `paging` is cleared if theirs differ."""
 
@@ -49,6 +59,7 @@ def prepare(connection: Connection, query: pb.Query) -> pb.Prepared:
                 prepared = reply.prepared if reply.HasField("prepared") else prepared
         if prepared is None or not prepared.epoch_length:
             raise DataError(f"{endpoint.target} gave no reply; check that it is a cellfeed server")
+        calls.check_protocol(endpoint, prepared.protocol)
         return prepared
 
     answers = calls.ask_each(connection, ask)

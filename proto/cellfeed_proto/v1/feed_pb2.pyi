@@ -63,6 +63,7 @@ class Query(google.protobuf.message.Message):
     LABELS_FIELD_NUMBER: builtins.int
     SOURCES_FIELD_NUMBER: builtins.int
     SOURCE_MARKS_FIELD_NUMBER: builtins.int
+    ALLOW_FIELD_NUMBER: builtins.int
     MODALITIES_FIELD_NUMBER: builtins.int
     dataset: builtins.str
     """May be empty when the server has one."""
@@ -101,6 +102,10 @@ class Query(google.protobuf.message.Message):
         """Ids. The dataset is then as if only these were served."""
 
     @property
+    def allow(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Codes of findings to go on despite."""
+
+    @property
     def modalities(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Query.Modality]: ...
     def __init__(
         self,
@@ -119,13 +124,83 @@ class Query(google.protobuf.message.Message):
         labels: collections.abc.Iterable[builtins.str] | None = ...,
         sources: collections.abc.Iterable[builtins.str] | None = ...,
         source_marks: builtins.bytes = ...,
+        allow: collections.abc.Iterable[builtins.str] | None = ...,
         modalities: collections.abc.Iterable[global___Query.Modality] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_layer", b"_layer", "layer", b"layer", "order", b"order", "selection", b"selection"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_layer", b"_layer", "dataset", b"dataset", "genes", b"genes", "labels", b"labels", "layer", b"layer", "layers", b"layers", "modalities", b"modalities", "obs", b"obs", "obsm", b"obsm", "order", b"order", "seed", b"seed", "selection", b"selection", "source_marks", b"source_marks", "sources", b"sources", "text", b"text", "zero_unknown_genes", b"zero_unknown_genes"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_layer", b"_layer", "allow", b"allow", "dataset", b"dataset", "genes", b"genes", "labels", b"labels", "layer", b"layer", "layers", b"layers", "modalities", b"modalities", "obs", b"obs", "obsm", b"obsm", "order", b"order", "seed", b"seed", "selection", b"selection", "source_marks", b"source_marks", "sources", b"sources", "text", b"text", "zero_unknown_genes", b"zero_unknown_genes"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_layer", b"_layer"]) -> typing.Literal["layer"] | None: ...
 
 global___Query = Query
+
+@typing.final
+class Finding(google.protobuf.message.Message):
+    """Something that is wrong with a dataset or a query. docs/reference.md lists the codes.
+    Prepare only lists a query's findings. The calls that give data fail if one is a refusal that is not allowed.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    CODE_FIELD_NUMBER: builtins.int
+    SEVERITY_FIELD_NUMBER: builtins.int
+    SUBJECT_KIND_FIELD_NUMBER: builtins.int
+    SUBJECT_FIELD_NUMBER: builtins.int
+    SOURCES_FIELD_NUMBER: builtins.int
+    CAUSE_FIELD_NUMBER: builtins.int
+    REMEDY_FIELD_NUMBER: builtins.int
+    code: builtins.str
+    severity: builtins.str
+    """"refusal" or "advice"."""
+    subject_kind: builtins.str
+    """"cells", "matrix", "layer", "column", "var", "obsm", "modality", or empty."""
+    subject: builtins.str
+    cause: builtins.str
+    remedy: builtins.str
+    @property
+    def sources(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        code: builtins.str = ...,
+        severity: builtins.str = ...,
+        subject_kind: builtins.str = ...,
+        subject: builtins.str = ...,
+        sources: collections.abc.Iterable[builtins.str] | None = ...,
+        cause: builtins.str = ...,
+        remedy: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cause", b"cause", "code", b"code", "remedy", b"remedy", "severity", b"severity", "sources", b"sources", "subject", b"subject", "subject_kind", b"subject_kind"]) -> None: ...
+
+global___Finding = Finding
+
+@typing.final
+class Scale(google.protobuf.message.Message):
+    """The sources whose `layer` holds one kind of values, judged on a sample."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    LAYER_FIELD_NUMBER: builtins.int
+    KIND_FIELD_NUMBER: builtins.int
+    SOURCES_FIELD_NUMBER: builtins.int
+    COUNTS_LAYER_FIELD_NUMBER: builtins.int
+    layer: builtins.str
+    kind: builtins.str
+    """"counts", unless there is proof of "normalised", "logs" or "signed"."""
+    counts_layer: builtins.str
+    """Another of their layers that holds counts, if there is one."""
+    @property
+    def sources(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        layer: builtins.str = ...,
+        kind: builtins.str = ...,
+        sources: collections.abc.Iterable[builtins.str] | None = ...,
+        counts_layer: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["counts_layer", b"counts_layer", "kind", b"kind", "layer", b"layer", "sources", b"sources"]) -> None: ...
+
+global___Scale = Scale
 
 @typing.final
 class Selection(google.protobuf.message.Message):
@@ -471,20 +546,18 @@ class ListResponse(google.protobuf.message.Message):
         def ClearField(self, field_name: typing.Literal["fingerprint", b"fingerprint", "n_cells", b"n_cells", "n_genes", b"n_genes", "n_sources", b"n_sources", "name", b"name"]) -> None: ...
 
     DATASETS_FIELD_NUMBER: builtins.int
-    FEATURES_FIELD_NUMBER: builtins.int
+    PROTOCOL_FIELD_NUMBER: builtins.int
+    protocol: builtins.int
+    """Rises with any change that a client of the one before would misread."""
     @property
     def datasets(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ListResponse.Entry]: ...
-    @property
-    def features(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """The parts of a Query that it knows and the first release would pass over."""
-
     def __init__(
         self,
         *,
         datasets: collections.abc.Iterable[global___ListResponse.Entry] | None = ...,
-        features: collections.abc.Iterable[builtins.str] | None = ...,
+        protocol: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["datasets", b"datasets", "features", b"features"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["datasets", b"datasets", "protocol", b"protocol"]) -> None: ...
 
 global___ListResponse = ListResponse
 
@@ -706,6 +779,7 @@ class DescribeResponse(google.protobuf.message.Message):
     OBSM_FIELD_NUMBER: builtins.int
     SOURCES_FIELD_NUMBER: builtins.int
     WARNINGS_FIELD_NUMBER: builtins.int
+    FINDINGS_FIELD_NUMBER: builtins.int
     MATCHES_FIELD_NUMBER: builtins.int
     MODALITIES_FIELD_NUMBER: builtins.int
     name: builtins.str
@@ -725,6 +799,10 @@ class DescribeResponse(google.protobuf.message.Message):
         """The gravest first."""
 
     @property
+    def findings(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Finding]:
+        """The gravest first."""
+
+    @property
     def matches(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___DescribeResponse.Match]: ...
     @property
     def modalities(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___DescribeResponse.Modality]: ...
@@ -740,10 +818,11 @@ class DescribeResponse(google.protobuf.message.Message):
         obsm: collections.abc.Iterable[global___DescribeResponse.Array] | None = ...,
         sources: collections.abc.Iterable[global___DescribeResponse.Source] | None = ...,
         warnings: collections.abc.Iterable[builtins.str] | None = ...,
+        findings: collections.abc.Iterable[global___Finding] | None = ...,
         matches: collections.abc.Iterable[global___DescribeResponse.Match] | None = ...,
         modalities: collections.abc.Iterable[global___DescribeResponse.Modality] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["columns", b"columns", "fingerprint", b"fingerprint", "layers", b"layers", "matches", b"matches", "modalities", b"modalities", "n_cells", b"n_cells", "n_genes", b"n_genes", "name", b"name", "obsm", b"obsm", "sources", b"sources", "warnings", b"warnings"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["columns", b"columns", "findings", b"findings", "fingerprint", b"fingerprint", "layers", b"layers", "matches", b"matches", "modalities", b"modalities", "n_cells", b"n_cells", "n_genes", b"n_genes", "name", b"name", "obsm", b"obsm", "sources", b"sources", "warnings", b"warnings"]) -> None: ...
 
 global___DescribeResponse = DescribeResponse
 
@@ -807,6 +886,7 @@ class FetchResponse(google.protobuf.message.Message):
     TABLE_FIELD_NUMBER: builtins.int
     PROGRESS_FIELD_NUMBER: builtins.int
     WARNINGS_FIELD_NUMBER: builtins.int
+    FINDINGS_FIELD_NUMBER: builtins.int
     table: builtins.bytes
     """An Arrow IPC stream."""
     @property
@@ -815,15 +895,20 @@ class FetchResponse(google.protobuf.message.Message):
     def warnings(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """In the last message."""
 
+    @property
+    def findings(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Finding]:
+        """Before the table, and after it those that reading brought to light."""
+
     def __init__(
         self,
         *,
         table: builtins.bytes = ...,
         progress: global___Progress | None = ...,
         warnings: collections.abc.Iterable[builtins.str] | None = ...,
+        findings: collections.abc.Iterable[global___Finding] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["progress", b"progress"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["progress", b"progress", "table", b"table", "warnings", b"warnings"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["findings", b"findings", "progress", b"progress", "table", b"table", "warnings", b"warnings"]) -> None: ...
 
 global___FetchResponse = FetchResponse
 
@@ -1024,6 +1109,10 @@ class Prepared(google.protobuf.message.Message):
     DIGESTS_FIELD_NUMBER: builtins.int
     PAGING_FIELD_NUMBER: builtins.int
     WARNINGS_FIELD_NUMBER: builtins.int
+    FINDINGS_FIELD_NUMBER: builtins.int
+    ALLOWED_FIELD_NUMBER: builtins.int
+    SCALES_FIELD_NUMBER: builtins.int
+    PROTOCOL_FIELD_NUMBER: builtins.int
     READ_FACTOR_FIELD_NUMBER: builtins.int
     NEGATIVE_SOURCES_FIELD_NUMBER: builtins.int
     LOGGED_SOURCES_FIELD_NUMBER: builtins.int
@@ -1038,6 +1127,8 @@ class Prepared(google.protobuf.message.Message):
     """Positions in an epoch."""
     paging: builtins.str
     """Equal on replicas that cut their pages alike."""
+    protocol: builtins.int
+    """As in ListResponse."""
     read_factor: builtins.float
     """Predicted source bytes read in an epoch, over those of one plain pass."""
     source_marks: builtins.bytes
@@ -1064,6 +1155,18 @@ class Prepared(google.protobuf.message.Message):
 
     @property
     def warnings(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    @property
+    def findings(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Finding]:
+        """Without those that are allowed."""
+
+    @property
+    def allowed(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """By the query, or by the dataset's own option."""
+
+    @property
+    def scales(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Scale]:
+        """Of `layer`, in the selected cells' sources."""
+
     @property
     def negative_sources(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The selected cells' sources whose `layer`, judged on a sample, does not suit steps that are meant for counts."""
@@ -1095,6 +1198,10 @@ class Prepared(google.protobuf.message.Message):
         digests: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         paging: builtins.str = ...,
         warnings: collections.abc.Iterable[builtins.str] | None = ...,
+        findings: collections.abc.Iterable[global___Finding] | None = ...,
+        allowed: collections.abc.Iterable[builtins.str] | None = ...,
+        scales: collections.abc.Iterable[global___Scale] | None = ...,
+        protocol: builtins.int = ...,
         read_factor: builtins.float = ...,
         negative_sources: collections.abc.Iterable[builtins.str] | None = ...,
         logged_sources: collections.abc.Iterable[builtins.str] | None = ...,
@@ -1104,7 +1211,7 @@ class Prepared(google.protobuf.message.Message):
         row_entries: builtins.float = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["shuffle", b"shuffle"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["dataset", b"dataset", "dataset_cells", b"dataset_cells", "digests", b"digests", "epoch_length", b"epoch_length", "fields", b"fields", "genes", b"genes", "logged_sources", b"logged_sources", "measured", b"measured", "negative_sources", b"negative_sources", "paging", b"paging", "read_factor", b"read_factor", "row_entries", b"row_entries", "selected_cells", b"selected_cells", "served_ids", b"served_ids", "shuffle", b"shuffle", "source_axis", b"source_axis", "source_marks", b"source_marks", "sources", b"sources", "warnings", b"warnings"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["allowed", b"allowed", "dataset", b"dataset", "dataset_cells", b"dataset_cells", "digests", b"digests", "epoch_length", b"epoch_length", "fields", b"fields", "findings", b"findings", "genes", b"genes", "logged_sources", b"logged_sources", "measured", b"measured", "negative_sources", b"negative_sources", "paging", b"paging", "protocol", b"protocol", "read_factor", b"read_factor", "row_entries", b"row_entries", "scales", b"scales", "selected_cells", b"selected_cells", "served_ids", b"served_ids", "shuffle", b"shuffle", "source_axis", b"source_axis", "source_marks", b"source_marks", "sources", b"sources", "warnings", b"warnings"]) -> None: ...
 
 global___Prepared = Prepared
 
@@ -1338,6 +1445,7 @@ class StreamResponse(google.protobuf.message.Message):
     FRAME_FIELD_NUMBER: builtins.int
     THROUGH_FIELD_NUMBER: builtins.int
     WARNING_FIELD_NUMBER: builtins.int
+    FINDING_FIELD_NUMBER: builtins.int
     TIMES_FIELD_NUMBER: builtins.int
     RING_FIELD_NUMBER: builtins.int
     SLOT_FIELD_NUMBER: builtins.int
@@ -1350,6 +1458,10 @@ class StreamResponse(google.protobuf.message.Message):
     """It may repeat one that was given before."""
     wants_sources: builtins.bool
     """The only message: ask again, with `sources` and `source_marks` in the query."""
+    @property
+    def finding(self) -> global___Finding:
+        """Advice, which may repeat what was given before."""
+
     @property
     def times(self) -> global___Times: ...
     @property
@@ -1366,13 +1478,14 @@ class StreamResponse(google.protobuf.message.Message):
         frame: builtins.bytes = ...,
         through: builtins.int = ...,
         warning: builtins.str = ...,
+        finding: global___Finding | None = ...,
         times: global___Times | None = ...,
         ring: global___StreamResponse.Ring | None = ...,
         slot: global___StreamResponse.Slot | None = ...,
         wants_sources: builtins.bool = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["ring", b"ring", "slot", b"slot", "times", b"times"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["frame", b"frame", "ring", b"ring", "slot", b"slot", "through", b"through", "times", b"times", "wants_sources", b"wants_sources", "warning", b"warning"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["finding", b"finding", "ring", b"ring", "slot", b"slot", "times", b"times"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["finding", b"finding", "frame", b"frame", "ring", b"ring", "slot", b"slot", "through", b"through", "times", b"times", "wants_sources", b"wants_sources", "warning", b"warning"]) -> None: ...
 
 global___StreamResponse = StreamResponse
 
@@ -1401,6 +1514,53 @@ class Times(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["cpu", b"cpu", "sending", b"sending", "storage", b"storage"]) -> None: ...
 
 global___Times = Times
+
+@typing.final
+class OverlapRequest(google.protobuf.message.Message):
+    """The cells of a query are the selected ones and, if it has controls, all that may come as one."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ONE_FIELD_NUMBER: builtins.int
+    OTHER_FIELD_NUMBER: builtins.int
+    @property
+    def one(self) -> global___Query: ...
+    @property
+    def other(self) -> global___Query:
+        """It may be of another dataset that serves some of the same sources."""
+
+    def __init__(
+        self,
+        *,
+        one: global___Query | None = ...,
+        other: global___Query | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["one", b"one", "other", b"other"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["one", b"one", "other", b"other"]) -> None: ...
+
+global___OverlapRequest = OverlapRequest
+
+@typing.final
+class OverlapResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PROGRESS_FIELD_NUMBER: builtins.int
+    SHARED_CELLS_FIELD_NUMBER: builtins.int
+    shared_cells: builtins.int
+    """In the last message."""
+    @property
+    def progress(self) -> global___Progress: ...
+    def __init__(
+        self,
+        *,
+        progress: global___Progress | None = ...,
+        shared_cells: builtins.int | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_shared_cells", b"_shared_cells", "progress", b"progress", "shared_cells", b"shared_cells"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_shared_cells", b"_shared_cells", "progress", b"progress", "shared_cells", b"shared_cells"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_shared_cells", b"_shared_cells"]) -> typing.Literal["shared_cells"] | None: ...
+
+global___OverlapResponse = OverlapResponse
 
 @typing.final
 class WarmRequest(google.protobuf.message.Message):

@@ -16,6 +16,7 @@ import numpy as np
 import pyarrow as pa
 
 from cellfeed_proto.errors import Error, nearest, short, some
+from cellfeed_proto.findings import Subject
 from cellfeed_proto.keyed import digest
 from cellfeed_proto.native import Array
 from cellfeed_server import host_memory
@@ -34,7 +35,7 @@ from cellfeed_server.dataset.subsets import GeneSubset
 from cellfeed_server.dataset.work import Work
 from cellfeed_server.naming import naming
 from cellfeed_server.sources.base import offsets_of
-from cellfeed_server.sources.notes import Notes, Subject
+from cellfeed_server.sources.findings import Findings
 from cellfeed_server.store import packing
 from cellfeed_server.store.store import Store
 from cellfeed_server.store.track import Segment, Tally, Track
@@ -68,12 +69,12 @@ class Dataset:
 
     def __init__(self, name: str, config: DatasetConfig, store: Store, advance: Callable[[int, int], None]) -> None:
         self.name, self.config, self.store = name, config, store
-        self.notes, self.tally, self._notes_found = Notes(), Tally(), 0
-        opened = open_sources(name, config, store, self.notes, advance)
+        self.findings, self.tally, self._findings_found = Findings(), Tally(), 0
+        opened = open_sources(name, config, store, self.findings, advance)
         self.members, self.skipped, self.ids_that_grew, self.runs = opened
         self.served_ids: dict[str, str] = {}  # Of the sources that have a longer id in `served`.
         for member in self.members:
-            member.source.notes.on_new = self._count_note
+            member.source.findings.on_new = self._count_finding
         self._assemble(name)
         if store.disk is not None:
             store.disk.drop_stale([(member.place, member.cache_version) for member in self.members])
@@ -107,7 +108,7 @@ class Dataset:
         self._always = [m for m in self.members if not (m.source.stamps and is_url(m.spec.path))]
 
     def _make_obs(self) -> ObsTable:
-        return ObsTable(self.members, self.config, self.notes, self.results, self.row_sums, self.remembered)
+        return ObsTable(self.members, self.config, self.findings, self.results, self.row_sums, self.remembered)
 
     @property
     def served(self) -> "Dataset":
@@ -115,9 +116,9 @@ class Dataset:
         return self._whole or self
 
     @property
-    def notes_found(self) -> int:
-        """Rises when a source gains a note while it is served."""
-        return self.served._notes_found
+    def findings_found(self) -> int:
+        """Rises when a source gains a finding while it is served."""
+        return self.served._findings_found
 
     def as_stored(self, member: Member) -> Member:
         """A copy, without the X that only stands for a default layer."""
@@ -143,12 +144,12 @@ class Dataset:
             for member in self.members:
                 member.views["X"] = member.views[name]
 
-    def _count_note(self) -> None:
-        self._notes_found += 1
+    def _count_finding(self) -> None:
+        self._findings_found += 1
 
-    def members_with_notes(self) -> list[Member]:
-        if self._noted[0] != (found := self.notes_found):
-            self._noted = found, [member for member in self.members if len(member.source.notes)]
+    def members_with_findings(self) -> list[Member]:
+        if self._noted[0] != (found := self.findings_found):
+            self._noted = found, [member for member in self.members if len(member.source.findings)]
         return self._noted[1]
 
     def _join_all(self, views: Callable[[Member], dict[str, View]]) -> dict[str, JoinedLayer]:
@@ -231,9 +232,9 @@ class Dataset:
         """What a source has noted about a layer or array that it does not serve, or ""."""
         for member in self.members:
             served = member.views if subject.kind == "layer" else member.source.obsm
-            for note in member.source.notes if subject.name not in served else ():
-                if note.subject in (subject, Subject(subject.kind)):
-                    return f"{member.id}: {note.text}"
+            for finding in member.source.findings if subject.name not in served else ():
+                if finding.subject in (subject, Subject(subject.kind)):
+                    return f"{member.id}: {finding}"
         return ""
 
     def overlaps(self, layer: str) -> dict[str, float]:

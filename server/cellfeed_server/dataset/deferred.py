@@ -17,7 +17,7 @@ from cellfeed_server.dataset.members import disk_notes
 from cellfeed_server.sources.base import Matrix, Meter, Source, SourceTable, Stored, Values, changed
 from cellfeed_server.sources.discovery.discover import opening
 from cellfeed_server.sources.discovery.stamps import SourceFiles
-from cellfeed_server.sources.notes import Notes
+from cellfeed_server.sources.findings import Findings
 from cellfeed_server.store.disk import Disk
 
 Facts = dict[str, Any]  # Plain data.
@@ -25,14 +25,14 @@ Class = TypeVar("Class", bound=type)
 
 
 class DeferredSource:
-    """Opens a file once, when it is first needed. What is then noted and read shows in `notes` and `meter`."""
+    """Opens a file once, when it is first needed. What is then noted and read shows in `findings` and `meter`."""
 
-    __slots__ = ("_disk", "_files", "_lock", "_reading", "_source", "_spec", "meter", "notes")
+    __slots__ = ("_disk", "_files", "_lock", "_reading", "_source", "_spec", "findings", "meter")
 
     def __init__(self, spec: SourceSpec, files: SourceFiles, reading: tuple[str, ...], disk: Disk) -> None:
         self._spec, self._files, self._reading, self._disk = spec, files, reading, disk
         self._source: Source | None = None
-        self.meter, self.notes, self._lock = _RelayedMeter(), Notes(), threading.Lock()
+        self.meter, self.findings, self._lock = _RelayedMeter(), Findings(), threading.Lock()
 
     def opened(self) -> Source:
         if self._source is None:
@@ -46,7 +46,7 @@ class DeferredSource:
         try:
             with opening(spec, partial(disk_notes, self._disk, spec)) as source:
                 self._refuse_another(source)
-                source.notes.on_new = partial(self._copy_notes, source.notes)
+                source.findings.on_new = partial(self._copy_findings, source.findings)
         except Unavailable:
             raise
         except Exception:
@@ -65,9 +65,9 @@ class DeferredSource:
         if not same or source.reading != self._reading or source.stamps.keys() - {file.path for file in files}:
             raise changed("was changed or replaced")
 
-    def _copy_notes(self, notes: Notes) -> None:
-        for note in notes:
-            self.notes.add(*note)
+    def _copy_findings(self, findings: Findings) -> None:
+        for finding in findings:
+            self.findings.add(finding)
 
     def session(self) -> AbstractContextManager[Any]:
         return self.opened().session()

@@ -7,13 +7,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from cellfeed_proto.errors import DataError, Error, Unavailable, nearest, some
+from cellfeed_proto.findings import Finding, Subject
 from cellfeed_proto.keyed import digest
 from cellfeed_proto.native import Array
 from cellfeed_server.config.options import PARQUET_OPTIONS, SourceSpec
 from cellfeed_server.config.urls import in_bucket, is_s3
 from cellfeed_server.dataset.text import as_text, text_digest
 from cellfeed_server.sources.base import RNA, Layer, Source, SourceTable
-from cellfeed_server.sources.notes import Notes, Subject
+from cellfeed_server.sources.findings import Findings
 
 GENES = "Gene Expression"
 # A column of types that has none of these is not 10x's: CELLxGENE keeps biotypes under the same name.
@@ -42,7 +43,8 @@ def apply_options(
         layers["X"] = layers[spec.layer]
     for name, array in list(source.obsm.items()):
         if array.shape[0] != n or array.dtype.kind not in "biuf":
-            source.notes.add(f"obsm {name!r} is left out: it is not {n:,} rows of numbers")
+            cause = f"obsm {name!r} is left out: it is not {n:,} rows of numbers"
+            source.findings.add(Finding("left_out", cause))
             del source.obsm[name]
     genes: dict[SourceTable, Genes] = {}
     for name, (matrix, var) in list(layers.items()):
@@ -52,25 +54,27 @@ def apply_options(
                 f"{var.length:,} genes; it is inconsistent, so write it again"
             )
         try:
-            genes[var] = genes.get(var) or _genes(var, spec, source.notes, known)
+            genes[var] = genes.get(var) or _genes(var, spec, source.findings, known)
         except Error as error:
             if name != "raw" or "X" not in layers or isinstance(error, Unavailable):
                 raise
-            source.notes.add(f"its raw is left out: {error}")
+            cause = f"its raw is left out: {error}"
+            source.findings.add(Finding("left_out", cause))
             del layers[name]
     if spec.genome is not None and any(_GENOME in var.columns for var in genes):
         for name in (name for name, layer in layers.items() if _GENOME not in layer.var.columns):
-            text = f"the option genome does not apply to its {name}, whose var has no column {_GENOME!r}"
-            source.notes.add(text, Subject("layer", name))
+            cause = f"the option genome does not apply to its {name}, whose var has no column {_GENOME!r}"
+            remedy = "use another layer, or choose its genes with genes="
+            source.findings.add(Finding("unused_option", cause, remedy, Subject("layer", name)))
     return layers, genes
 
 
-def _genes(var: SourceTable, spec: SourceSpec, notes: Notes, known: dict[str, Genes]) -> Genes:
+def _genes(var: SourceTable, spec: SourceSpec, findings: Findings, known: dict[str, Genes]) -> Genes:
     key = None if spec.gene_key in (None, "_index") else spec.gene_key
     if key is not None and key not in var.columns:
         raise DataError(f"its var has no column {key!r} for gene_key; {nearest(key, ['_index', *var.columns])}")
     names, kept = as_text(var.read(key, 0, var.length).array), None
-    if (left_out := _of_other_types(var, spec, notes) | of_other_genomes(var, spec)).any():
+    if (left_out := _of_other_types(var, spec, findings) | of_other_genomes(var, spec)).any():
         kept = np.flatnonzero(~left_out)
         names = names.take(kept)
     if names.null_count:
@@ -107,7 +111,7 @@ def _modality_as_type(source: Source, spec: SourceSpec) -> SourceSpec:
     return spec.model_copy(update={"feature_types": [spec.modality]})
 
 
-def _of_other_types(var: SourceTable, spec: SourceSpec, notes: Notes) -> Array:
+def _of_other_types(var: SourceTable, spec: SourceSpec, findings: Findings) -> Array:
     """True for each feature that the option `feature_types`, or its default, leaves out."""
     types = None if spec.feature_types == "all" else feature_types(var)
     if isinstance(spec.feature_types, list) and types is None and spec.feature_types != [GENES]:
@@ -121,7 +125,8 @@ def _of_other_types(var: SourceTable, spec: SourceSpec, notes: Notes) -> Array:
     wanted = spec.feature_types or ([GENES] if GENES in present else present)
     others = [kind for kind in present if kind not in wanted and kind != "None"]
     if others and spec.feature_types is None:
-        notes.add(f"its features of type {some(others)} are left out of X; ask for them with modalities=")
+        cause = f"its features of type {some(others)} are left out of X"
+        findings.add(Finding("read_as", cause, "ask for them with modalities="))
     return among(types, others)
 
 

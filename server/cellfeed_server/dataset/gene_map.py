@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from cellfeed_proto.errors import DataError, some
+from cellfeed_proto.findings import MATRIX, Finding
 from cellfeed_proto.keyed import digest
 from cellfeed_server.config.lookup import no_header, read_lookup, targets
 from cellfeed_server.config.sheets import with_missing
@@ -87,15 +88,17 @@ class GeneMap:
         yield match_of(option, "genes", used + len(self._unlisted), self._unlisted)
         yield match_of(option, "rows", len(self._old), self._old.filter(~self._used))
 
-    def doubts(self) -> Iterator[str]:
-        """What suggests that the table is not the one that was meant."""
+    def findings(self) -> Iterator[Finding]:
+        """What shows that the table is not the one that was meant."""
         if not self._used.any():
-            yield (
+            cause = (
                 f"gene_map {self.name} matches no gene: its old names are like {some(self._old[:2].to_pylist())} and "
-                f"the genes like {some(self._unlisted[:2].to_pylist())}; call its columns old and new, or set gene_key"
+                f"the genes like {some(self._unlisted[:2].to_pylist())}"
             )
+            yield Finding("unused_option", cause, "call its columns old and new, or set gene_key", MATRIX)
         elif mangled := [name for name in _mangled(self._old) if not self._used[self._old.index(name).as_py()]]:
-            yield f"gene_map {self.name} has the old names {some(mangled)}, which match no gene; {_MANGLED_REMEDY}"
+            cause = f"gene_map {self.name} has the old names {some(mangled)}, which match no gene"
+            yield Finding("damaged_data", cause, _MANGLED_REMEDY, MATRIX)
 
 
 def _names(column: pa.Array) -> pa.Array:

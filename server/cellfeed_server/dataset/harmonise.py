@@ -6,6 +6,7 @@ So what opening learns, and the disk cache remembers, is the same with and witho
 from collections.abc import Iterator
 
 from cellfeed_proto.errors import nearest
+from cellfeed_proto.findings import CELLS, Finding
 from cellfeed_proto.keyed import digest
 from cellfeed_server.config.options import SourceSpec
 from cellfeed_server.dataset.gene_map import GeneMap
@@ -14,7 +15,7 @@ from cellfeed_server.dataset.label_map import LabelMap
 from cellfeed_server.dataset.matches import Match, match_of
 from cellfeed_server.dataset.members import Member
 from cellfeed_server.naming import naming
-from cellfeed_server.sources.notes import CELLS, MATRIX, Notes
+from cellfeed_server.sources.findings import Findings
 
 
 class Harmoniser:
@@ -43,14 +44,15 @@ class Harmoniser:
             member.version = digest(member.version, *member.obs_changes)
 
 
-def note_doubts(members: list[Member], notes: Notes) -> None:
+def find_unused_tables(members: list[Member], findings: Findings) -> None:
     """A table or a name that several sources share is of use if it matches in one of them."""
     for table in _users_of_gene_maps(members):
-        for doubt in table.doubts():
-            notes.add(doubt, MATRIX)
+        for finding in table.findings():
+            findings.add(finding)
     for old, users in _users_of_renames(members).items():
         if not any(old in _stored_columns(member) for member in users):
-            notes.add(f"rename finds no column {old!r}; {nearest(old, _stored_columns(users[0]))}", CELLS)
+            remedy = nearest(old, _stored_columns(users[0]))
+            findings.add(Finding("unused_option", f"rename finds no column {old!r}", remedy, CELLS))
 
 
 def source_matches(members: list[Member]) -> Iterator[Match]:

@@ -9,6 +9,7 @@ from functools import cache, cached_property, partial
 from typing import Any, NamedTuple
 
 from cellfeed_proto.errors import DataError, Unavailable
+from cellfeed_proto.findings import Subject
 from cellfeed_proto.keyed import digest
 from cellfeed_proto.native import Array
 from cellfeed_server.config.options import SourceSpec
@@ -33,7 +34,6 @@ from cellfeed_server.dataset.unreadable import leave_out_corrupt, leave_out_huge
 from cellfeed_server.naming import naming
 from cellfeed_server.sources.base import Layer, LocalFiles, Matrix, Source, SourceTable, Values
 from cellfeed_server.sources.discovery.discover import opening
-from cellfeed_server.sources.notes import Subject
 from cellfeed_server.sources.storage.blocks import DiskNotes
 from cellfeed_server.sources.storage.files import PinnedFile
 from cellfeed_server.store.disk import Disk, file_name, learnt_name
@@ -84,7 +84,7 @@ class Member:
         return None if self.source.modalities is None else self.source.modalities[modality].present
 
     def as_served(self, subject: Subject | None) -> Subject | None:
-        """The subject of one of its notes, which know columns by their stored names."""
+        """The subject of one of its findings, which know columns by their stored names."""
         if subject is None or subject.kind != "column":
             return subject
         return Subject("column", self.spec.rename.get(subject.name, subject.name))

@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from cellfeed_proto.errors import Error, nearest, short
+from cellfeed_proto.findings import CELLS, Finding, Subject
 from cellfeed_server.config.settings import DatasetConfig
 from cellfeed_server.dataset import columns
 from cellfeed_server.dataset.ahead import in_order
@@ -21,7 +22,7 @@ from cellfeed_server.dataset.row_sums import RowSums
 from cellfeed_server.dataset.text import as_text
 from cellfeed_server.dataset.work import Work
 from cellfeed_server.sources.base import offsets_of
-from cellfeed_server.sources.notes import CELLS, Notes, Subject
+from cellfeed_server.sources.findings import Findings
 
 NAME, SOURCE, TOTAL, DETECTED = BUILT_IN = ("feed_name", "feed_source", "feed_total", "feed_detected")
 _PIECE = 1 << 20  # Cells read at a time. Each read of a categorical column also reads its categories.
@@ -55,16 +56,17 @@ class ObsTable:
     """`layer`, wherever it is taken, is the matrix that totals come from."""
 
     def __init__(
-        self, members: list[Member], config: DatasetConfig, notes: Notes, results: SharedResults,
+        self, members: list[Member], config: DatasetConfig, findings: Findings, results: SharedResults,
         row_sums: Callable[[str, Work], RowSums], remembered: RememberedResults | None,
     ) -> None:  # fmt: skip
         self._remembered = remembered
-        self._members, self._notes, self._results, self._row_sums = members, notes, results, row_sums
+        self._members, self._findings, self._results, self._row_sums = members, findings, results, row_sums
         self._starts = offsets_of(np.array([member.n_cells for member in members]))
         self._n_cells = int(self._starts[-1])
         stored = dict.fromkeys(column for member in members for column in member.source.obs.columns)
         for hidden in (column for column in stored if column in BUILT_IN):
-            notes.add(f"the stored column {hidden!r} is hidden by cellfeed's own", Subject("column", hidden))
+            cause = f"the stored column {hidden!r} is hidden by cellfeed's own"
+            findings.add(Finding("read_as", cause, "to serve it, use the option rename", Subject("column", hidden)))
         self._unique = {name: name == NAME for name in BUILT_IN}
         self.annotations: dict[str, ObsFile] = {}
         self.names = [column for column in stored if column not in BUILT_IN]
@@ -73,14 +75,15 @@ class ObsTable:
             table = ObsFile(entry.path, config.obs_key, members, {*self.names, *BUILT_IN}, on)
             self.annotations.update(dict.fromkeys(table.columns, table))
             self.names += table.columns
-            for note in table.notes:
-                notes.add(*note)
+            for finding in table.findings:
+                findings.add(finding)
 
     def _join_labels(self, name: str) -> JoinedColumn:
         """The column that a table is joined on. If no source has it, no cell has a row."""
         if name == SOURCE or name in self.names:
             return self.labels(name, None, Work())
-        self._notes.add(f"no source has the column {name!r} to join on; {nearest(name, self.names)}", CELLS)
+        cause = f"no source has the column {name!r} to join on"
+        self._findings.add(Finding("unused_option", cause, nearest(name, self.names), CELLS))
         return columns.join(name, [self._n_cells])
 
     def add_tables(self, tables: dict[str, ObsFile]) -> None:
@@ -88,8 +91,8 @@ class ObsTable:
         self.annotations.update(tables)
         self.names += tables
         for table in dict.fromkeys(tables.values()):
-            for note in table.notes:
-                self._notes.add(*note)
+            for finding in table.findings:
+                self._findings.add(finding)
 
     def require(self, name: str) -> None:
         if name not in BUILT_IN and name not in self.names:
@@ -120,8 +123,8 @@ class ObsTable:
         return column if column.labels is not None else self._results.get(key, build, work)
 
     def note_mixed_kinds(self, name: str) -> None:
-        text = f"column {name!r} holds numbers in some sources and labels in others; it is served as labels"
-        self._notes.add(text, Subject("column", name))
+        cause = f"column {name!r} holds numbers in some sources and labels in others"
+        self._findings.add(Finding("mixed_kinds", cause, "", Subject("column", name)))
 
     def _recall_or_join(self, name: str, work: Work) -> JoinedColumn:
         if self._remembered is None or name in BUILT_IN or name in self.annotations:

@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from cellfeed_proto.errors import DataError, nearest, some
+from cellfeed_proto.findings import CELLS, Finding, Subject
 from cellfeed_proto.native import Array
 from cellfeed_server.config.sheets import ROW_NUMBER_HEADERS, plain_header, read_table, typed
 from cellfeed_server.config.urls import is_url, split_secrets
@@ -21,7 +22,7 @@ from cellfeed_server.dataset.text import as_text
 from cellfeed_server.dataset.work import Work, slabs
 from cellfeed_server.naming import naming
 from cellfeed_server.sources.base import Values
-from cellfeed_server.sources.notes import CELLS, Notes, Subject
+from cellfeed_server.sources.findings import Findings
 from cellfeed_server.sources.storage.files import PinnedFile
 
 _NAME_HEADERS = (
@@ -44,7 +45,7 @@ class ObsFile:
         """`taken` is the column names that the dataset has already. Without `on`, it is joined on cell name."""
         self.matches: list[Match] = []
         self._by_name = on is None
-        self.name, self.notes = path.rpartition("/")[2], Notes()
+        self.name, self.findings = path.rpartition("/")[2], Findings()
         with naming(split_secrets(path)[0]):
             if is_url(path):
                 raise DataError("an obs_file is a local file; download it")
@@ -76,7 +77,8 @@ class ObsFile:
         for name in data if delimiter else ():
             data[name], doubt = typed(name, data[name], delimiter)
             if doubt is not None:
-                self.notes.add(f"{self.name}: column {name!r}: {doubt}", Subject("column", name))
+                cause = f"{self.name}: column {name!r}: {doubt}"
+                self.findings.add(Finding("mixed_kinds", cause, subject=Subject("column", name)))
         if on is None:
             self._report_names(names, rows, members)
         else:
@@ -96,11 +98,11 @@ class ObsFile:
             match_of(option, "rows", len(keys), keys.fill_null("").filter(~used[:-1])),
         ]
         if not used[:-1].any():
-            self.notes.add(
+            cause = (
                 f"{self.name}: none of its rows matches a cell: it has {some(keys[:2].to_pylist())} and the column "
-                f"{on.name!r} has {some(labels[:2].to_pylist())}",
-                CELLS,
+                f"{on.name!r} has {some(labels[:2].to_pylist())}"
             )
+            self.findings.add(Finding("unused_option", cause, "spell them alike, or join on another column", CELLS))
 
     def _report_names(self, names: pa.Array, rows: Array, members: list[Member]) -> None:
         matched = int(np.count_nonzero(rows >= 0))
@@ -111,9 +113,11 @@ class ObsFile:
                 f"named like {some(cells)}; name the right column with obs_key"
             )
         if matched < len(names):
-            self.notes.add(f"{self.name}: {len(names) - matched:,} of its {len(names):,} rows match no cell")
+            cause = f"{self.name}: {len(names) - matched:,} of its {len(names):,} rows match no cell"
+            self.findings.add(Finding("unmatched_rows", cause))
         if matched < len(rows):
-            self.notes.add(f"{self.name}: {len(rows) - matched:,} cells have no row, and count as missing")
+            cause = f"{self.name}: {len(rows) - matched:,} cells have no row, and count as missing"
+            self.findings.add(Finding("unmatched_rows", cause))
 
     def unlisted(self, rows: list[Array] | None) -> int:
         """How many cells in some lists of rows (None for all cells) have no row in the table."""

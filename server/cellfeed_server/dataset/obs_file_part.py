@@ -11,7 +11,7 @@ from cellfeed_server.sources.base import Values, offsets_of
 class ObsFilePart(ObsFile):
     def __init__(self, whole: ObsFile, starts: Array, numbers: list[int]) -> None:
         """`starts` is each served source's first row, and `numbers` the sources that are kept."""
-        self.name, self.notes, self.version, self.columns = whole.name, whole.notes, whole.version, whole.columns
+        self.name, self.findings, self.version, self.columns = whole.name, whole.findings, whole.version, whole.columns
         self._whole, self._starts = whole, offsets_of(np.diff(starts)[numbers])
         self._shifts = starts[numbers] - self._starts[:-1]
         self.matches, self.before_relabelling = whole.matches, whole.before_relabelling

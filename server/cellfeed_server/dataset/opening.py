@@ -1,23 +1,21 @@
 """From a dataset's configuration to its open sources."""
 
-import logging
 from collections.abc import Callable
 from contextlib import closing
 from typing import NamedTuple
 
 from cellfeed_proto.errors import DataError, Error, Unavailable, some
+from cellfeed_proto.findings import CELLS, Finding
 from cellfeed_server.config.settings import DatasetConfig
-from cellfeed_server.dataset.harmonise import Harmoniser, note_doubts
+from cellfeed_server.dataset.harmonise import Harmoniser, find_unused_tables
 from cellfeed_server.dataset.ids import path_ids, shortest_ids
 from cellfeed_server.dataset.members import Member
 from cellfeed_server.dataset.openers import open_members
 from cellfeed_server.dataset.survey import sampled_runs
 from cellfeed_server.sources.base import RNA
 from cellfeed_server.sources.discovery.discover import expand
-from cellfeed_server.sources.notes import CELLS, Notes
+from cellfeed_server.sources.findings import Findings
 from cellfeed_server.store.store import Store
-
-log = logging.getLogger("cellfeed")
 
 
 class OpenedSources(NamedTuple):
@@ -28,21 +26,20 @@ class OpenedSources(NamedTuple):
 
 
 def open_sources(
-    name: str, config: DatasetConfig, store: Store, notes: Notes, advance: Callable[[int, int], None]
+    name: str, config: DatasetConfig, store: Store, findings: Findings, advance: Callable[[int, int], None]
 ) -> OpenedSources:
     skipped: list[Error] = []
 
     def skip(error: Error) -> None:
         if not config.skip_bad:
             raise error
-        log.warning("source left out", extra={"dataset": name, "cause": str(error)})
-        notes.add(f"left out: {error}", CELLS)
+        findings.add(Finding("left_out", f"skip_bad left out {error}", subject=CELLS))
         skipped.append(error)
 
     specs, roots, entries = [], list[str](), list[range]()
     for given, root in config.entries():
         try:
-            specs += expand(given, notes)
+            specs += expand(given, findings)
         except (DataError, Unavailable) as error:
             skip(error)
         entries.append(range(len(roots), len(specs)))
@@ -66,23 +63,25 @@ def open_sources(
             except Error as error:
                 skip(error)
             advance(done, len(specs))
-    members = [member for entry in entries for member in _older_first([found[n] for n in entry if n in found], notes)]
+    members = [
+        member for entry in entries for member in _older_first([found[n] for n in entry if n in found], findings)
+    ]
     if not members and skipped:
         raise skipped[0]
     if not members:
         raise Error(f"dataset {name!r} has no source that can be served; give it a path to one")
     _refuse_mixed_modalities(name, members)
-    _note_unused_options(members, config, notes)
-    note_doubts(members, notes)
+    _note_unused_options(members, config, findings)
+    find_unused_tables(members, findings)
     return OpenedSources(members, skipped, ids_that_grew, sampled_runs(len(specs)))
 
 
-def _older_first(members: list[Member], notes: Notes) -> list[Member]:
+def _older_first(members: list[Member], findings: Findings) -> list[Member]:
     """Of one folder or glob. As with every newer format, MuData is served only where no older one is."""
     older = [member for member in members if member.source.modalities is None]
     if older and len(older) < len(members):
         paths = some(member.spec.path for member in members if member.source.modalities is not None)
-        notes.add(f"passed over {paths} (MuData, beside sources of another format); to serve one, name its file")
+        findings.add(Finding("left_out", f"passed over {paths} (MuData, beside sources of another format)"))
     return older or members
 
 
@@ -94,7 +93,7 @@ def _refuse_mixed_modalities(name: str, members: list[Member]) -> None:
         raise Error(f"dataset {name!r}: X would mix modalities ({found}); choose one with the option modality")
 
 
-def _note_unused_options(members: list[Member], config: DatasetConfig, notes: Notes) -> None:
+def _note_unused_options(members: list[Member], config: DatasetConfig, findings: Findings) -> None:
     """An option that several sources share is of use if it applies to one of them."""
     unused: dict[tuple[str, str], list[Member]] = {}
     for member in members:
@@ -102,10 +101,11 @@ def _note_unused_options(members: list[Member], config: DatasetConfig, notes: No
             unused.setdefault((option, _setting(member, option)), []).append(member)
     for (option, setting), ignoring in unused.items():
         if len(ignoring) == sum(_setting(member, option) == setting for member in members):
-            ids = some((member.id for member in ignoring), 3)
-            notes.add(f"the option {option} does nothing for {ids}; check it, or leave it out", CELLS)
+            ids = tuple(member.id for member in ignoring)
+            findings.add(Finding("unused_option", f"the option {option} does nothing", "leave it out", CELLS, ids))
     if config.obs_key is not None and not config.obs_file:
-        notes.add("the option obs_key does nothing without obs_file; give a table, or leave it out", CELLS)
+        cause = "the option obs_key does nothing without obs_file"
+        findings.add(Finding("unused_option", cause, "give a table, or leave it out", CELLS))
 
 
 def _setting(member: Member, option: str) -> str:

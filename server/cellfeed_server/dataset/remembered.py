@@ -19,7 +19,7 @@ from cellfeed_server.dataset.survey import Sample
 from cellfeed_server.dataset.unreadable import ORDINARY_CHUNK
 from cellfeed_server.sources.base import Layer, Source, SourceTable
 from cellfeed_server.sources.discovery.stamps import SourceFiles, Stamps
-from cellfeed_server.sources.notes import Subject
+from cellfeed_server.sources.findings import recalled, recorded
 from cellfeed_server.sources.storage.files import PinnedFile
 from cellfeed_server.store.disk import Disk, learnt_name, record_name
 
@@ -29,8 +29,8 @@ _OPTIONS = {"path", "layer", "gene_key", "feature_types", "modality", "genome", 
 _NO_BEARING = {"id", "gene_table", "s3_endpoint", "s3_region", "s3_anonymous", "requester_pays"}
 _NO_BEARING |= {"gene_map", "rename", "constants"}  # These are applied to a member once it is open.
 _RECORDED_FIELDS = {
-    "format", "obs", "layers", "obsm", "version", "check", "meter", "notes", "session", "files", "reading", "remote",
-    "stamps",
+    "format", "obs", "layers", "obsm", "version", "check", "meter", "findings", "session", "files", "reading", "remote",
+    "stamps", "said_to_be_logs",
 }  # fmt: skip
 _OTHER_FIELDS = [field for field in dataclasses.fields(Source) if field.name not in _RECORDED_FIELDS]
 
@@ -113,11 +113,11 @@ class RememberedMembers:
             for name, (facts, paged, var) in record["layers"].items()
         }
         obsm = {name: DeferredArray(deferred, name, facts) for name, facts in record["obsm"].items()}
-        for text, subject in record["notes"]:
-            deferred.notes.add(text, subject and Subject(*subject))
+        for finding in record["findings"]:
+            deferred.findings.add(recalled(finding))
         return Source(
             record["format"], table(None, *record["obs"]), layers, {**obsm}, record["version"], files.check,
-            deferred.meter, deferred.notes, deferred.session, files.local(), reading,
+            deferred.meter, deferred.findings, deferred.session, files.local(), reading,
             stamps={one.path: one.stamp for one in files.every}, remote=record["remote"],
         )  # fmt: skip
 
@@ -157,7 +157,7 @@ def _is_repeatable(member: Member) -> bool:
     sizes = [layer.matrix.decode_bytes for layer in source.layers.values()]
     sizes += [array.decode_bytes for array in source.obsm.values()]
     served: dict[str, Container[str]] = {"layer": member.views, "obsm": source.obsm}
-    subjects = (note.subject for note in source.notes if note.subject is not None and note.subject.kind in served)
+    subjects = (one.subject for one in source.findings if one.subject is not None and one.subject.kind in served)
     return max(sizes, default=0) <= ORDINARY_CHUNK and all(name in served[kind] for kind, name in subjects)
 
 
@@ -180,7 +180,7 @@ def _record(member: Member) -> dict[str, Any]:
             for name, (matrix, var) in source.layers.items()
         },
         "obsm": {name: facts_of(array) for name, array in source.obsm.items()},
-        "notes": list(source.notes),
+        "findings": [recorded(finding) for finding in source.findings],
         "views": {
             name: [stored_as[matrix], genes.digest, sample] for name, (matrix, _, genes, sample) in member.views.items()
         },

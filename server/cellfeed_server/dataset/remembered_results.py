@@ -5,11 +5,12 @@ from typing import Any
 
 import pyarrow as pa
 
+from cellfeed_proto.findings import Subject
 from cellfeed_proto.keyed import digest
 from cellfeed_server.dataset import records
 from cellfeed_server.dataset.columns import JoinedColumn
 from cellfeed_server.dataset.members import Member
-from cellfeed_server.sources.notes import Subject
+from cellfeed_server.sources.findings import recalled, recorded
 from cellfeed_server.store.disk import Disk, learnt_name
 
 
@@ -34,24 +35,24 @@ class RememberedResults:
         if (found := records.recall(self._disk, file, self._state)) is None:
             self._keep(file, subject, column := join())
             return column
-        (mixed_precision, mixed_kinds, notes), arrays = found
-        for number, text in notes:
-            self._members[number].source.notes.add(text, subject)
+        (mixed_precision, mixed_kinds, findings), arrays = found
+        for number, finding in findings:
+            self._members[number].source.findings.add(recalled(finding))
         values = arrays["values"].to_numpy(zero_copy_only=False, writable=True)
         mask = arrays["mask"].to_numpy(zero_copy_only=False) if "mask" in arrays else None
         return JoinedColumn(values, arrays.get("labels"), mask, mixed_precision, mixed_kinds)
 
     def _keep(self, file: str, subject: Subject, column: JoinedColumn) -> None:
-        """With the notes that reading it gave its sources."""
-        notes = [
-            (number, note.text)
+        """With the findings that reading it gave its sources."""
+        findings = [
+            (number, recorded(finding))
             for number, member in enumerate(self._members)
-            for note in member.source.notes
-            if member.as_served(note.subject) == subject
+            for finding in member.source.findings
+            if member.as_served(finding.subject) == subject
         ]
         parts = {"values": column.values, "labels": column.labels, "mask": column.mask}
         arrays = {key: pa.array(part) for key, part in parts.items() if part is not None}
-        records.keep(self._disk, file, self._state, [column.mixed_precision, column.mixed_kinds, notes], arrays)
+        records.keep(self._disk, file, self._state, [column.mixed_precision, column.mixed_kinds, findings], arrays)
 
 
 def _state(member: Member) -> str:

@@ -11,7 +11,7 @@ from cellfeed_server.dataset.obs import ObsTable
 from cellfeed_server.dataset.obs_file_part import ObsFilePart
 from cellfeed_server.dataset.source_choice import Choice, choose_sources
 from cellfeed_server.dataset.work import POLL_SECONDS, Work
-from cellfeed_server.sources.notes import Notes
+from cellfeed_server.sources.findings import Findings
 
 IDLE_SECONDS = 120.0  # Long enough to span a job's validation between two epochs.
 _MOST_IDLE = 32
@@ -21,7 +21,7 @@ class SourceSubset(Dataset):
     """It shares the served dataset's open sources, joined tables and counters."""
 
     def __init__(self, served: Dataset, choice: Choice) -> None:
-        self.name, self.config, self.store, self.notes = served.name, served.config, served.store, Notes()
+        self.name, self.config, self.store, self.findings = served.name, served.config, served.store, Findings()
         self._whole, self._numbers, self.tally = served, choice.numbers, served.tally
         self.members, self.runs, self.skipped = choice.members, choice.runs, []
         originals = [served.members[number].id for number in choice.numbers]
@@ -32,7 +32,7 @@ class SourceSubset(Dataset):
 
     def _make_obs(self) -> ObsTable:
         config = self.config.model_copy(update={"obs_file": []})
-        obs = ObsTable(self.members, config, self.notes, self.results, self.row_sums, self.remembered)
+        obs = ObsTable(self.members, config, self.findings, self.results, self.row_sums, self.remembered)
         tables = self.served.obs.annotations
         parts = {table: ObsFilePart(table, self.served.starts, self._numbers) for table in set(tables.values())}
         obs.add_tables({column: parts[table] for column, table in tables.items()})

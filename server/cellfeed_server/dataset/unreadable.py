@@ -3,10 +3,10 @@
 import math
 
 from cellfeed_proto.errors import DataError
+from cellfeed_proto.findings import Finding, Subject
 from cellfeed_server.dataset.survey import sample_matrix, sample_rows
 from cellfeed_server.naming import naming
 from cellfeed_server.sources.base import Layer, Source
-from cellfeed_server.sources.notes import Subject
 
 ORDINARY_CHUNK = 128 << 20  # Allowed under any budget.
 
@@ -20,7 +20,8 @@ def leave_out_huge_chunks(source: Source, layers: dict[str, Layer], budget: floa
             _leave_out(source, layers, name, _too_large(matrix.decode_bytes))
     for name, array in list(source.obsm.items()):
         if array.decode_bytes > largest:
-            source.notes.add(f"obsm {name!r} is left out: {_too_large(array.decode_bytes)}", Subject("obsm", name))
+            cause = f"obsm {name!r} is left out: {_too_large(array.decode_bytes)}"
+            source.findings.add(Finding("left_out", cause, subject=Subject("obsm", name)))
             del source.obsm[name]
 
 
@@ -47,5 +48,5 @@ def leave_out_corrupt(source: Source, layers: dict[str, Layer], runs: int) -> bo
 def _leave_out(source: Source, layers: dict[str, Layer], name: str, cause: str) -> None:
     if name == "X" or len(layers) == 1:
         raise DataError(cause)
-    source.notes.add(f"its layer {name!r} is left out: {cause}", Subject("layer", name))
+    source.findings.add(Finding("left_out", f"its layer {name!r} is left out: {cause}", subject=Subject("layer", name)))
     del layers[name]

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from cellfeed_proto.errors import some
+from cellfeed_proto.findings import CELLS, MATRIX, Subject
 from cellfeed_proto.native import Array
 from cellfeed_proto.v1 import feed_pb2 as pb
 from cellfeed_server.dataset.dataset import Dataset
@@ -15,7 +16,6 @@ from cellfeed_server.dataset.obs import SOURCE
 from cellfeed_server.dataset.same_cells import pairs_with_the_same_cells
 from cellfeed_server.dataset.work import Work
 from cellfeed_server.query.filters import Filter
-from cellfeed_server.sources.notes import CELLS, MATRIX, Subject
 
 _LOW_OVERLAP = 0.5
 _LARGEST_LOG = 20  # Even log2 of a million stays below it, and few samples of counts do.
@@ -45,7 +45,9 @@ class Reach:
             *split.also_by,
         ]
         layers = [query.layer, *query.layers] if query.HasField("layer") else []
-        rests_on_ids = query.selection.HasField("split") and (not split.by or SOURCE in (split.by, *split.also_by))
+        rests_on_ids = query.selection.HasField("split") and (
+            split.by == "feed_cell" or SOURCE in (split.by, *split.also_by)
+        )
         members, modalities = dataset.members_with(rows), tuple(modality.name for modality in query.modalities)
         return cls(rows, members, layers, list(query.obsm), columns, filters, rests_on_ids, modalities)
 
@@ -64,24 +66,24 @@ def warnings_for(dataset: Dataset, reach: Reach, work: Work) -> list[str]:
 
 
 def noted(dataset: Dataset, reach: Reach) -> list[str]:
-    """The notes that the query touches. Sources that have the same note share one warning."""
+    """The findings that the query touches. Sources that have the same note share one warning."""
     filtered = {Subject("column", name) for one in reach.filters for name in one.columns}
     asked = {CELLS, *filtered, *(Subject("column", name) for name in reach.columns)}
     asked |= {Subject("obsm", name) for name in reach.obsm}
     asked |= {Subject("modality", name) for name in reach.modalities}
     selected, holders = set(reach.members), dict[str, list[str]]()
-    for member in dataset.members_with_notes():
+    for member in dataset.members_with_findings():
         touched = asked | _matrix_subjects(member, reach.layers) if member in selected else filtered
-        for note in member.source.notes:
+        for note in member.source.findings:
             if member.as_served(note.subject) in touched:
-                holders.setdefault(note.text, []).append(member.id)
-    own = [note.text for note in dataset.notes if note.subject in asked]
+                holders.setdefault(str(note), []).append(member.id)
+    own = [str(note) for note in dataset.findings if note.subject in asked]
     return own + [f"{some(dict.fromkeys(ids), 3)}: {text}" for text, ids in holders.items()]
 
 
 def about_var(dataset: Dataset, layer: str) -> list[str]:
-    notes = ((member.id, note) for member in dataset.layers[layer].holders for note in member.source.notes)
-    return [f"{source!r}: {note.text}" for source, note in notes if note.subject and note.subject.kind == "var"]
+    findings = ((member.id, note) for member in dataset.layers[layer].holders for note in member.source.findings)
+    return [f"{source!r}: {note!s}" for source, note in findings if note.subject and note.subject.kind == "var"]
 
 
 def _matrix_subjects(member: Member, layers: list[str]) -> set[Subject]:
@@ -152,7 +154,5 @@ def judge_values(members: list[Member], layer: str, prepared: pb.Prepared) -> No
     """Tells the client which sources do not suit steps that are meant for counts."""
     for member in (member for member in members if layer in member.views):
         sample = member.views[layer].sample
-        if sample.least < 0:
-            prepared.negative_sources.append(member.id)
-        elif sample.counts is False and 0 < sample.most < _LARGEST_LOG:
-            prepared.logged_sources.append(member.id)
+        kind = "signed" if sample.least < 0 else "logs" if sample.counts is False and sample.most < _LARGEST_LOG else ""
+        prepared.scales.add(layer=layer, kind=kind or "counts", sources=[member.id])

@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 
 from cellfeed_proto import frames, limits
 from cellfeed_proto.errors import Error, some
+from cellfeed_proto.findings import Subject
 from cellfeed_proto.keyed import digest
 from cellfeed_proto.native import Array
 from cellfeed_proto.rowcodec.forms import carrier
@@ -22,7 +23,6 @@ from cellfeed_server.dataset.work import slabs
 from cellfeed_server.query.gene_choice import choose_genes
 from cellfeed_server.query.modalities import choose_features, refuse_unmarked_cells
 from cellfeed_server.query.selection import Selector
-from cellfeed_server.sources.notes import Subject
 from cellfeed_server.store import packing
 from cellfeed_server.store.records import Records
 from cellfeed_server.store.track import Track

@@ -9,7 +9,7 @@ from cellfeed_server.dataset.genes import repeated
 from cellfeed_server.dataset.work import Work
 from cellfeed_server.query import advice, cautions
 
-_LEFT_OUT = "left out: "
+_LEFT_OUT = "skip_bad left out "
 _MOST_OF_ONE_CAUSE = 5
 _NAMED = 3  # Sources or columns in one warning.
 
@@ -19,25 +19,25 @@ def ranked_warnings(dataset: Dataset, description: pb.DescribeResponse, read_err
     main = [name for name in dataset.layers if name == "X"]
     about_main, about_others = _about_layers(dataset, main), _about_layers(dataset, list(dataset.layers))
     ranked = [
-        *_by_cause([note.text for note in dataset.notes if note.subject]),
+        *_by_cause([str(note) for note in dataset.findings if note.subject]),
         *cautions.about_same_cells(dataset, dataset.members, Work()),
         *about_main.values(),
         *_unserved_counts(dataset),
-        *_source_notes(dataset, can_be_wrong=True),
+        *_source_findings(dataset, can_be_wrong=True),
         *read_errors,
         *_alike_columns(dataset, description),
         *(text for fault, text in about_others.items() if fault not in about_main),
         *_repeated_genes(dataset),
-        *(note.text for note in dataset.notes if not note.subject),
-        *_source_notes(dataset, can_be_wrong=False),
+        *(str(note) for note in dataset.findings if not note.subject),
+        *_source_findings(dataset, can_be_wrong=False),
     ]
     return list(dict.fromkeys(ranked))
 
 
-def _by_cause(notes: list[str]) -> Iterator[str]:
+def _by_cause(findings: list[str]) -> Iterator[str]:
     """Many sources that are left out for one cause share a warning."""
     causes: dict[str, list[str]] = {}
-    for text in notes:
+    for text in findings:
         cause = text.removeprefix(_LEFT_OUT).partition(": ")[2] if text.startswith(_LEFT_OUT) else text
         causes.setdefault(cause, []).append(text)
     for texts in causes.values():
@@ -65,12 +65,12 @@ def _unserved_counts(dataset: Dataset) -> Iterator[str]:
         yield f"{some(ids, _NAMED)}: the counts are in {layer!r}, not in X; to serve them as X, set layer = {layer!r}"
 
 
-def _source_notes(dataset: Dataset, can_be_wrong: bool) -> Iterator[str]:
+def _source_findings(dataset: Dataset, can_be_wrong: bool) -> Iterator[str]:
     holders: dict[str, dict[str, None]] = {}
     for member in dataset.members:
-        for note in member.source.notes:
+        for note in member.source.findings:
             if (note.subject is not None) == can_be_wrong:
-                holders.setdefault(note.text, {})[member.id] = None
+                holders.setdefault(str(note), {})[member.id] = None
     for text, ids in holders.items():
         yield f"{some(ids, _NAMED) if len(ids) > 1 else next(iter(ids))}: {text}"
 

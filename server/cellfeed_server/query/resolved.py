@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from cellfeed_proto import frames
+from cellfeed_proto.channel import PROTOCOL
 from cellfeed_proto.errors import Error
 from cellfeed_proto.keyed import digest
 from cellfeed_proto.v1 import feed_pb2 as pb
@@ -72,7 +73,7 @@ class Resolved:
         planned = plan_order(selector, query, self.selection)
         self.plan, self.paired = planned.plan, planned.controls is not None
         selections = [self.selection] if planned.controls is None else [self.selection, planned.controls]
-        served = rows_of(*selections)
+        self.served = served = rows_of(*selections)
         fields = Fields(selector, query, served)
         self._genes = fields.genes
         self._uses: object = planned  # A shared result is kept for as long as something refers to it.
@@ -86,11 +87,13 @@ class Resolved:
         for subset in fields.subsets.values() if len(self.selection) else ():
             subset.measure(int(self.plan.rows(0, 0, 1)[0, 0]))
 
-        self._reach, self.notes_found = cautions.Reach.of(dataset, query, served), dataset.notes_found
+        self._reach, self.findings_found = cautions.Reach.of(dataset, query, served), dataset.findings_found
         about_data = cautions.warnings_for(dataset, self._reach, work)
         about_filters = [warning for selection in selections for warning in selection.warnings]
         prepared = pb.Prepared(
             dataset=dataset.name,
+            protocol=PROTOCOL,
+            allowed=query.allow,
             dataset_cells=dataset.n_cells,
             selected_cells=planned.n_cells,
             epoch_length=self.plan.length,
@@ -127,7 +130,7 @@ class Resolved:
 
     def late_warnings(self) -> list[str]:
         """Those that may have come up since the query was resolved, as its sources were read."""
-        return cautions.noted(self.dataset, self._reach) if self.dataset.notes_found > self.notes_found else []
+        return cautions.noted(self.dataset, self._reach) if self.dataset.findings_found > self.findings_found else []
 
     def prepared(self, replicas: int) -> pb.Prepared:
         prepared = pb.Prepared.FromString(self._prepared)

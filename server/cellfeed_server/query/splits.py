@@ -1,4 +1,4 @@
-"""Which part of a split each cell is in. A cell's part depends on its group, or its name and source's id, alone."""
+"""Which part of a split each cell is in. A cell's part depends on its group alone."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -17,9 +17,11 @@ from cellfeed_proto.v1 import feed_pb2 as pb
 from cellfeed_server.dataset.builds import BUILDS
 from cellfeed_server.dataset.columns import JoinedColumn, nearest_label
 from cellfeed_server.dataset.dataset import Dataset
+from cellfeed_server.dataset.obs import NAME
 from cellfeed_server.dataset.text import as_text
 from cellfeed_server.dataset.work import Work, slabs
 
+CELL = "feed_cell"  # Stands for a column with each cell's source and name.
 NO_VALUE, UNLISTED = -1, -2
 _FILL_LISTED, _FILL_SHARE = "list a group for it", "give it a larger share, try another seed, or list its groups"
 _BYTES_A_CELL = 3  # At the peak of a build.
@@ -43,7 +45,13 @@ def part_names(split: pb.Split) -> list[str]:
 
 
 def columns_of(split: pb.Split) -> list[str]:
-    return [split.by, *split.also_by] if split.HasField("by") else []
+    """Those that it reads whole. A split that draws a part for each cell reads the names a slab at a time."""
+    return [] if is_by_cell(split) else [split.by, *split.also_by]
+
+
+def is_by_cell(split: pb.Split) -> bool:
+    lists_groups = any(part.groups or part.rest for part in split.parts)
+    return split.by in (NAME, CELL) and not split.also_by and not lists_groups
 
 
 def assign(dataset: Dataset, split: pb.Split, layer: str | None, work: Work) -> Assignment:
@@ -60,14 +68,16 @@ def assign(dataset: Dataset, split: pb.Split, layer: str | None, work: Work) -> 
         raise Error(f"the split's shares are {shares}; make each positive, and their sum 1")
     edges = np.cumsum(shares)[:-1]
 
-    if by_name and not split.HasField("by"):
-        raise Error("the split lists groups but not their column; pass by=")
+    if not split.HasField("by"):
+        raise Error(f"the split has no by; give a column, or {NAME!r} to split cell by cell")
+    if CELL in columns_of(split):
+        raise Error(f"by={CELL!r} draws a part for each cell; give shares, and no other column")
 
     def build() -> Assignment:
         by = {name: dataset.obs.labels(name, layer, work) for name in columns_of(split)}
         with BUILDS.turn("splitting the cells", _BYTES_A_CELL * dataset.n_cells, work):
             if not by:
-                assigned = _by_cell(dataset, edges, split.seed, work)
+                assigned = _by_cell(dataset, edges, split, work)
             elif by_name:
                 assigned = _by_listed_groups(by, parts, work)
             else:
@@ -115,10 +125,11 @@ def _by_share(keys: Array, edges: Array) -> Array:
     return np.searchsorted(edges, points, "right")
 
 
-def _by_cell(dataset: Dataset, edges: Array, seed: int, work: Work) -> Array:
+def _by_cell(dataset: Dataset, edges: Array, split: pb.Split, work: Work) -> Array:
     assigned = np.empty(dataset.n_cells, np.int16)
     for member, first in zip(dataset.members, dataset.starts.tolist(), strict=False):
-        own, split_key = assigned[first : first + member.n_cells], key("split", seed, member.id)
+        own = assigned[first : first + member.n_cells]
+        split_key = key("split", split.seed, member.id) if split.by == CELL else key("split", split.seed)
         for slab in slabs(member.n_cells):
             work.advance(first + slab.start, dataset.n_cells)
             names = as_text(member.column(None, slab.start, slab.stop).array)

@@ -221,6 +221,5 @@ def _logged(name: str) -> Callable[[int, int], None]:
 def _log_dataset(dataset: Dataset) -> None:
     about = {"dataset": dataset.name}
     log.info("dataset opened", extra={**about, "cells": dataset.n_cells, "fingerprint": dataset.fingerprint})
-    for note in dataset.notes:
-        if not note.text.startswith("left out"):
-            log.warning(note.text, extra=about)
+    for finding in dataset.findings:
+        log.warning(str(finding), extra={**about, "code": finding.code})

@@ -5,21 +5,22 @@ from collections import Counter
 from collections.abc import Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import grpc
 from google.protobuf.message import DecodeError
 
 from cellfeed_proto import frames, limits
-from cellfeed_proto.channel import SERVICE
+from cellfeed_proto.channel import PROTOCOL, SERVICE
 from cellfeed_proto.errors import DataError, Denied, Error, Exhausted, NotFound, Unavailable, nearest, short, some
-from cellfeed_proto.features import FEATURES
 from cellfeed_proto.v1 import feed_pb2 as pb
 from cellfeed_server.dataset.dataset import Dataset
 from cellfeed_server.dataset.source_subsets import SourceSubsets
 from cellfeed_server.query import sums, tables
 from cellfeed_server.query.describe import describe
 from cellfeed_server.query.named_cells import named_cells
+from cellfeed_server.query.overlap import count_shared
 from cellfeed_server.query.presence import presence
 from cellfeed_server.query.resolved import about, resolve
 from cellfeed_server.service import stream
@@ -159,7 +160,7 @@ class Service:
             return (yield from caller.wait_for(lambda: self.subsets.get(served, names, marks, caller.work)))
 
     def _list(self, request: pb.ListRequest, caller: Caller) -> pb.ListResponse:
-        response = pb.ListResponse(features=FEATURES)
+        response = pb.ListResponse(protocol=PROTOCOL)
         for name, dataset in self._visible(caller).items():
             sizes = {"n_cells": dataset.n_cells, "n_genes": dataset.n_genes, "n_sources": len(dataset.members)}
             response.datasets.append(pb.ListResponse.Entry(name=name, fingerprint=dataset.fingerprint, **sizes))
@@ -234,6 +235,15 @@ class Service:
                 lambda: tables.warm(dataset, request.query, request.part, caller.work), pb.WarmResponse
             )
         yield pb.WarmResponse(progress=caller.progress(), cached_cells=cached).SerializeToString()
+
+    def _overlap(self, request: pb.OverlapRequest, caller: Caller) -> Iterator[bytes]:
+        sides = []
+        for query in (request.one, request.other):
+            dataset = yield from self._narrowed(self._dataset(query.dataset, caller), query, caller)
+            with about(dataset):
+                sides.append((yield from caller.wait_for(partial(resolve, dataset, query, caller.work))))
+        shared = yield from caller.wait_for(lambda: count_shared(sides[0], sides[1], caller.work))
+        yield pb.OverlapResponse(shared_cells=shared).SerializeToString()
 
     def _status(self, request: pb.StatusRequest, caller: Caller) -> pb.StatusResponse:
         visible, counters = self._visible(caller), Counter[str]()

@@ -72,7 +72,7 @@ class _Sender:
         self._encoder, self._row_bytes = frames.Encoder(query.schema, request.zstd), query.row_bytes
 
     def responses(self, start: int) -> Iterator[bytes]:
-        query, meter, notes_found = self._query, self._meter, self._query.notes_found
+        query, meter, findings_found = self._query, self._meter, self._query.findings_found
         position = self._due.first(start)
         while position is not None:
             if meter.interrupted is not None:
@@ -81,8 +81,8 @@ class _Sender:
                 yield self._heartbeat()
                 continue
             message, through = self._frame(position, size) or (self._heartbeat(), position)
-            if notes_found != query.dataset.notes_found:
-                notes_found = query.dataset.notes_found
+            if findings_found != query.dataset.findings_found:
+                findings_found = query.dataset.findings_found
                 for warning in query.late_warnings():
                     yield pb.StreamResponse(warning=f"dataset {query.dataset.name!r}: {warning}").SerializeToString()
             meter.wait_for(Wait.SENDING)

@@ -13,7 +13,7 @@ import pyarrow as pa
 from cellfeed_proto.errors import DataError
 from cellfeed_proto.native import Array
 from cellfeed_server.sources.chunk_reader import ChunkLayout
-from cellfeed_server.sources.notes import Notes
+from cellfeed_server.sources.findings import Findings
 
 TILE_BYTES = 8 << 20
 RNA = "rna"  # In any case, the modality that is X by default.
@@ -242,7 +242,7 @@ class Source:
     version: str  # Differs after any change to the stored data, but for one that `LocalFiles` is needed to see.
     check: Callable[[], None]  # Raises DataError if the source is no longer the one that was opened.
     meter: Meter
-    notes: Notes = field(default_factory=Notes)
+    findings: Findings = field(default_factory=Findings)
     session: Callable[[], AbstractContextManager[Any]] = nullcontext  # Makes a series of small reads cheaper.
     files: LocalFiles | None = None  # Set by a local folder whose files may be rewritten.
     # What else decides the rows that the stored bytes give. It is part of the fingerprint and the disk cache's names.
@@ -254,6 +254,9 @@ class Source:
     remote: bool = False  # Whether its reads are small and spend their time waiting, so that many should run at once.
     modalities: dict[str, Modality] | None = None  # MuData's.
     main_modality: str | None = None  # The one of them that `layers` are from.
+    said_to_be_logs: bool = (
+        False  # Whether the file says that its X was log-transformed, as scanpy's uns["log1p"] does.
+    )
 
 
 def changed(how: str) -> DataError:

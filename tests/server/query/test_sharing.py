@@ -73,7 +73,7 @@ def test_the_matrix_is_scanned_once_for_all_parts_and_passes(atlas, store):
     resolved(dataset)
     before = sum(vars(dataset.tally).values())
     for name in [*PARTS, *PARTS]:
-        resolved(dataset, where="feed_total > 1 and feed_detected > 1", split=cellfeed.Split(name, PARTS))
+        resolved(dataset, where="feed_total > 1 and feed_detected > 1", split=cellfeed.Split(name, PARTS, "feed_cell"))
     assert sum(vars(dataset.tally).values()) - before == atlas.n
 
 
@@ -96,7 +96,7 @@ def test_an_idle_query_can_be_freed_and_one_in_use_is_not(atlas, store):
 @pytest.mark.parametrize("rows", [None, range(1002, 0, -2)])
 def test_the_size_of_a_slab_changes_nothing(atlas, store, monkeypatch, order, rows):
     def outcome():
-        where, split = "feed_name > 'c0-2' and (dna < 'g' or age > 30)", cellfeed.Split("train", PARTS)
+        where, split = "feed_name > 'c0-2' and (dna < 'g' or age > 30)", cellfeed.Split("train", PARTS, "feed_cell")
         query = resolved(opened(atlas.folder, store), order, 3, where, split, rows, labels=["depth"], text=["note"])
         return epoch(query), query.digests
 

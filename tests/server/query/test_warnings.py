@@ -96,7 +96,14 @@ def test_a_warning_is_cellfeeds_own_and_can_be_an_error(address):
 
 GENES = [f"g{i:05}" for i in range(200)]
 SILENT = [
-    ("clean", {"obs": ["kind", "depth"], "split": Split("val", HALVES), "where": "kind != 'B' and depth != 5000"}),
+    (
+        "clean",
+        {
+            "obs": ["kind", "depth"],
+            "split": Split("val", HALVES, "feed_cell"),
+            "where": "kind != 'B' and depth != 5000",
+        },
+    ),
     ("clean", {"preprocess": [Normalize(), Log1p(), GeneTokens(GENES[:20], unknown="drop")]}),
     ("namesakes", {}),
     ("copy", {"where": "feed_source != '2'"}),
@@ -109,9 +116,9 @@ SILENT = [
     ("lacking", {"where": "feed_source == '0' and age > 3"}),
     ("codes", {"obs": ["note"], "rows": [3, 4]}),
     ("annotated", {"obs": ["call"], "rows": range(300)}),
-    ("one sample", {"split": Split("val", HALVES)}),
+    ("one sample", {"split": Split("val", HALVES, "feed_cell")}),
     ("grown", {"split": Split("val", HALVES, "donor")}),
-    ("by path", {"split": Split("val", HALVES)}),
+    ("by path", {"split": Split("val", HALVES, "feed_cell")}),
 ]
 TOLD = [
     ("copy", {"layer": None}, "'0' and '2' hold the same cells"),
@@ -139,7 +146,7 @@ TOLD = [
     ("codes", {"obs": [Text("note")]}, "'0': its column 'note' has category codes out of range"),
     ("codes", {"where": "note != 'x'"}, "'0': its column 'note' has category codes out of range"),
     ("annotated", {"order": Weighted("kind"), "obs": ["call"]}, "300 cells have no row"),
-    ("grown", {"split": Split("val", HALVES)}, "rests on the ids 's1/matrix.h5ad'.*ids = 'path'"),
+    ("grown", {"split": Split("val", HALVES, "feed_cell")}, "rests on the ids 's1/matrix.h5ad'.*ids = 'path'"),
     ("grown", {"split": Split("a", {"a": ["s1/matrix.h5ad"], "b": "rest"}, "feed_source")}, "rests on the ids"),
     ("skipping", {}, "left out: .*absent.h5ad"),
 ]
@@ -183,7 +190,7 @@ def test_tables_are_told_too(address):
 
 
 def test_ids_by_path_keep_a_split_where_it_is_as_sources_are_added(address):
-    client, split = cellfeed.connect(address), Split("val", HALVES)
+    client, split = cellfeed.connect(address), Split("val", HALVES, "feed_cell")
     few, more = (
         client.obs(name, ["feed_name", "feed_source"], split=split).to_pandas() for name in ("by glob", "by path")
     )

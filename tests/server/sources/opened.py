@@ -22,9 +22,9 @@ def column(member, name):
 
 
 def cautions(member):
-    """The notes that reach a trainer, by subject."""
+    """The findings that reach a trainer, by subject."""
     found = {}
-    for text, subject in member.source.notes:
-        if subject is not None:
-            found[tuple(subject)] = found.get(tuple(subject), "") + text
+    for finding in member.source.findings:
+        if finding.subject is not None:
+            found[tuple(finding.subject)] = found.get(tuple(finding.subject), "") + str(finding)
     return found

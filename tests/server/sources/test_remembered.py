@@ -95,10 +95,10 @@ def test_a_second_start_opens_nothing_and_has_the_same_dataset(start, opened):
     assert describe(first) == describe(second)
 
 
-def test_columns_and_their_notes_are_remembered_until_a_file_is_touched(start, opened, folder):
+def test_columns_and_their_findings_are_remembered_until_a_file_is_touched(start, opened, folder):
     def columns(dataset):
         joined = [dataset.obs.column(name, None, Work()) for name in ("donor", "score", "flag", "visits")]
-        return [column.digest for column in joined], [list(member.source.notes) for member in dataset.members]
+        return [column.digest for column in joined], [list(member.source.findings) for member in dataset.members]
 
     expected = columns(start())
     assert any("out of range" in note.text for note in expected[1][3])

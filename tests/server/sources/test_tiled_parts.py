@@ -15,7 +15,7 @@ def member(path):
 
 
 def told(path):
-    return {tuple(note.subject): note.text for note in member(path).source.notes if note.subject}
+    return {tuple(note.subject): str(note) for note in member(path).source.findings if note.subject}
 
 
 def append(path, cells):

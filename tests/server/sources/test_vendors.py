@@ -6,7 +6,7 @@ import pytest
 from cellfeed_proto.errors import DataError
 from cellfeed_server.config.options import SourceSpec
 from cellfeed_server.sources.discovery.discover import expand
-from cellfeed_server.sources.notes import Notes
+from cellfeed_server.sources.findings import Findings
 
 RAW, FILTERED, MOLECULES = "raw_feature_bc_matrix.h5", "filtered_feature_bc_matrix.h5", "molecule_info.h5"
 BINS = [f"binned_outputs/square_{size:03}um/" for size in (8, 2, 16)]
@@ -46,19 +46,19 @@ def fill(folder, names):
         h5py.File(folder / name, "w").close()
 
 
-def served(path, notes=None):
-    return [spec.path for spec in expand(SourceSpec(path=str(path)), notes)]
+def served(path, findings=None):
+    return [spec.path for spec in expand(SourceSpec(path=str(path)), findings)]
 
 
 @pytest.mark.parametrize("kind", FOLDERS)
 def test_a_folder_serves_its_filtered_matrices_and_lists_the_rest(tmp_path, kind):
     wanted, others = FOLDERS[kind]
     fill(tmp_path, wanted + others)
-    notes = Notes()
-    assert served(tmp_path, notes) == [str(tmp_path / name) for name in wanted]
-    assert [note.subject for note in notes] == [None] * bool(others)
+    findings = Findings()
+    assert served(tmp_path, findings) == [str(tmp_path / name) for name in wanted]
+    assert [note.subject for note in findings] == [None] * bool(others)
     for name in others:
-        assert name in next(iter(notes)).text
+        assert name in str(next(iter(findings)))
         assert served(tmp_path / name) == [str(tmp_path / name)]
 
 

@@ -9,8 +9,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from cellfeed_proto.errors import DataError
+from cellfeed_proto.findings import Finding, Subject
 from cellfeed_server.sources.anndata.tree import Gap, Node
-from cellfeed_server.sources.notes import Notes, Subject
+from cellfeed_server.sources.findings import Findings
 
 _REMEDY = "the data was not written or copied to its end, so write or copy it again"
 
@@ -23,7 +24,7 @@ def check_distinct(node: Node, empty_is_right: bool = False) -> None:
         raise _lost(node, gaps[0])
 
 
-def check_sparse(group: Node, width: int, notes: Notes, subject: Subject) -> None:
+def check_sparse(group: Node, width: int, findings: Findings, subject: Subject) -> None:
     """For a CSR or CSC matrix whose offsets rise. `width` is the size of the axis that its indices count along."""
     indptr, indices, data = group["indptr"], group["indices"], group["data"]
     _check_offsets(indptr, indices, width)
@@ -35,7 +36,8 @@ def check_sparse(group: Node, width: int, notes: Notes, subject: Subject) -> Non
             doubtful.append((data, gap))  # A sparse matrix may store zeros, though few do.
             break
     for node, gap in doubtful[:1]:
-        notes.add(f"{_absent(node, gap)}, and those entries read as zeros; unless they were, {_REMEDY}", subject)
+        cause = f"{_absent(node, gap)}, and those entries read as zeros"
+        findings.add(Finding("unwritten_data", cause, _REMEDY, subject))
 
 
 def _check_offsets(indptr: Node, indices: Node, width: int) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from cellfeed_proto.errors import DataError, one_line, short, some
+from cellfeed_proto.findings import Finding, Subject
 from cellfeed_server.sources.anndata.absent_chunks import check_sparse
 from cellfeed_server.sources.anndata.encodings import encoding_of, members, scalar
 from cellfeed_server.sources.anndata.r_missing import watched
@@ -12,15 +13,17 @@ from cellfeed_server.sources.anndata.tree import Node, Opener
 from cellfeed_server.sources.base import Layer, Matrix, SourceTable, Stored
 from cellfeed_server.sources.csc import CscMatrix
 from cellfeed_server.sources.dense import DenseMatrix
+from cellfeed_server.sources.findings import Findings
 from cellfeed_server.sources.matrices import CsrMatrix, Densified
-from cellfeed_server.sources.notes import Notes, Subject
 
 
 def is_anndata(group: Node) -> bool:
     return scalar(group, "encoding-type") == "anndata" or {"obs", "var"} <= set(group.names())
 
 
-def read_anndata(opener: Opener, path: str, notes: Notes) -> tuple[SourceTable, dict[str, Layer], dict[str, Stored]]:
+def read_anndata(
+    opener: Opener, path: str, findings: Findings
+) -> tuple[SourceTable, dict[str, Layer], dict[str, Stored]]:
     """The obs, layers and obsm of the group at `path` in a tree."""
     with opener() as root:
         top = root[path] if path else root
@@ -30,22 +33,23 @@ def read_anndata(opener: Opener, path: str, notes: Notes) -> tuple[SourceTable, 
                 "add its /mod/NAME to the path to serve it"
             )
         encoding_of(top)
-        obs, var = TreeTable(opener, top["obs"], notes, OBS), TreeTable(opener, top["var"], notes, VAR)
-        return obs, _layers(opener, top, obs.length, var, notes), read_obsm(opener, top, notes)
+        obs, var = TreeTable(opener, top["obs"], findings, OBS), TreeTable(opener, top["var"], findings, VAR)
+        return obs, _layers(opener, top, obs.length, var, findings), read_obsm(opener, top, findings)
 
 
 @contextmanager
-def _optional(what: str, notes: Notes, subject: Subject | None) -> Iterator[None]:
+def _optional(what: str, findings: Findings, subject: Subject | None) -> Iterator[None]:
     """A fault in the block costs only the element that it opens. The others are Zarr's, for unreadable metadata."""
     try:
         yield
     except (DataError, ValueError, TypeError, KeyError) as error:
-        notes.add(f"{what} is left out: {error if isinstance(error, DataError) else one_line(error)}", subject)
+        cause = f"{what} is left out: {error if isinstance(error, DataError) else one_line(error)}"
+        findings.add(Finding("left_out", cause, subject=subject))
 
 
-def _layers(opener: Opener, top: Node, n_cells: int, var: SourceTable, notes: Notes) -> dict[str, Layer]:
+def _layers(opener: Opener, top: Node, n_cells: int, var: SourceTable, findings: Findings) -> dict[str, Layer]:
     def layer(name: str, node: Node, genes: SourceTable) -> Layer:
-        matrix = _matrix(node, notes, Subject("layer", name))
+        matrix = _matrix(node, findings, Subject("layer", name))
         if matrix.shape != (n_cells, genes.length):
             raise DataError(
                 f"its {name} is {matrix.shape[0]:,} by {matrix.shape[1]:,} but it lists {n_cells:,} cells and "
@@ -56,51 +60,52 @@ def _layers(opener: Opener, top: Node, n_cells: int, var: SourceTable, notes: No
     layers = {}
     if (node := top.get("X")) is not None and encoding_of(node) != "null":
         layers["X"] = layer("X", node, var)
-    with _optional("its raw", notes, Subject("layer", "raw")):
+    with _optional("its raw", findings, Subject("layer", "raw")):
         if (node := top.get("raw/X") or top.get("raw.X")) is not None:
             encoding_of(top.get("raw") or node)
             table = top.get("raw/var") or top.get("raw.var")
-            layers["raw"] = layer("raw", node, var if table is None else TreeTable(opener, table, notes, VAR))
-    with _optional("every other layer", notes, Subject("layer")):
+            layers["raw"] = layer("raw", node, var if table is None else TreeTable(opener, table, findings, VAR))
+    with _optional("every other layer", findings, Subject("layer")):
         group = top.get("layers")
         for stored, key in members(group).items() if group is not None else ():
             name = f"layers/{stored}" if stored in layers else stored
             if name != stored:
-                notes.add(f"its layer {stored!r} is served as {name!r}, since {stored!r} names another matrix")
-            with _optional(f"its layer {name!r}", notes, Subject("layer", name)):
+                cause = f"its layer {stored!r} is served as {name!r}, since {stored!r} names another matrix"
+                findings.add(Finding("read_as", cause))
+            with _optional(f"its layer {name!r}", findings, Subject("layer", name)):
                 layers[name] = layer(name, top[f"layers/{key}"], var)
     return layers
 
 
-def _matrix(node: Node, notes: Notes, subject: Subject) -> Matrix:
+def _matrix(node: Node, findings: Findings, subject: Subject) -> Matrix:
     name, encoding = node.path.lstrip("/"), encoding_of(node)
     if not node.is_group:
-        return DenseMatrix(name, watched(node, notes, subject))
+        return DenseMatrix(name, watched(node, findings, subject))
     kind = encoding or f"{scalar(node, 'h5sparse_format')}_matrix"
     if kind not in ("csr_matrix", "csc_matrix"):
         raise DataError(f"{name} has the unknown encoding {short(encoding)} for a matrix; save it with anndata")
     shape = node.attr("shape") or node.attr("h5sparse_shape")
-    arrays = node["indptr"].stored(), node["indices"].stored(), watched(node["data"], notes, subject)
+    arrays = node["indptr"].stored(), node["indices"].stored(), watched(node["data"], findings, subject)
     matrix = CsrMatrix(name, shape, *arrays) if kind == "csr_matrix" else CscMatrix(name, shape, *arrays)
-    check_sparse(node, matrix.shape[1 if kind == "csr_matrix" else 0], notes, subject)
+    check_sparse(node, matrix.shape[1 if kind == "csr_matrix" else 0], findings, subject)
     return matrix
 
 
-def read_obsm(opener: Opener, top: Node, notes: Notes) -> dict[str, Stored]:
+def read_obsm(opener: Opener, top: Node, findings: Findings) -> dict[str, Stored]:
     arrays: dict[str, Stored] = {}
-    with _optional("all of obsm", notes, Subject("obsm")):
+    with _optional("all of obsm", findings, Subject("obsm")):
         group = top.get("obsm")
         if group is None:
             return {}
         if not group.is_group:
             return {name: group.stored(name) for name in group.dtype.names or ()}
         for name, key in members(group).items():
-            with _optional(f"obsm {name!r}", notes, Subject("obsm", name)):
-                arrays[name] = _array(opener, group[key], notes, Subject("obsm", name))
+            with _optional(f"obsm {name!r}", findings, Subject("obsm", name)):
+                arrays[name] = _array(opener, group[key], findings, Subject("obsm", name))
     return arrays
 
 
-def _array(opener: Opener, node: Node, notes: Notes, subject: Subject) -> Stored:
+def _array(opener: Opener, node: Node, findings: Findings, subject: Subject) -> Stored:
     if encoding_of(node) == "dataframe":
-        return Stacked(TreeTable(opener, node, notes, subject))
-    return Densified(_matrix(node, notes, subject)) if node.is_group else watched(node, notes, subject)
+        return Stacked(TreeTable(opener, node, findings, subject))
+    return Densified(_matrix(node, findings, subject)) if node.is_group else watched(node, findings, subject)

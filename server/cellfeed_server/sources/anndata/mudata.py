@@ -1,5 +1,6 @@
 """MuData over an HDF5 or Zarr tree: several AnnData whose cells are among those of one table."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -8,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from cellfeed_proto.errors import DataError, nearest, some
+from cellfeed_proto.findings import CELLS, Finding, Subject
 from cellfeed_proto.keyed import digest
 from cellfeed_proto.native import Array
 from cellfeed_server.config.options import SourceOptions
@@ -17,7 +19,7 @@ from cellfeed_server.sources.anndata.realigned import RealignedArray, RealignedM
 from cellfeed_server.sources.anndata.tables import OBS, TreeTable
 from cellfeed_server.sources.anndata.tree import Node, Opener
 from cellfeed_server.sources.base import RNA, Layer, Modality, SourceTable, Stored, Values
-from cellfeed_server.sources.notes import CELLS, Notes, Subject
+from cellfeed_server.sources.findings import Findings
 
 _STACKED_AXIS = 1
 _CHECKED_NAMES = 8
@@ -48,26 +50,27 @@ def is_mudata(top: Node) -> bool:
     return (group := top.get("mod")) is not None and group.is_group
 
 
-def read_mudata(opener: Opener, top: Node, options: SourceOptions, notes: Notes) -> MuDataParts:
+def read_mudata(opener: Opener, top: Node, options: SourceOptions, findings: Findings) -> MuDataParts:
     names = _modality_names(top)
     main = _main_modality(names, options.modality)
-    cells, aligned = TreeTable(opener, top["obs"], notes, OBS), dict[str, _Aligned]()
+    cells, aligned = TreeTable(opener, top["obs"], findings, OBS), dict[str, _Aligned]()
     for name in names:
-        own = Notes()
-        own.on_new = partial(_relay, own, notes, name, name == main, options.layer)
+        own = Findings()
+        own.on_new = partial(_relay, own, findings, name, name == main, options.layer)
         try:
             aligned[name] = _aligned(opener, top, name, cells, own)
         except DataError as error:
             raise type(error)(f"modality {name!r}: {error}") from None
     # The root's obsm has a mask for each modality.
-    obsm = {key: array for key, array in read_obsm(opener, top, notes).items() if key not in names}
+    obsm = {key: array for key, array in read_obsm(opener, top, findings).items() if key not in names}
     modalities = {}
     for name, part in aligned.items():
         obsm = {f"{name}:{key}": array for key, array in part.obsm.items()} | obsm
         if (layer := part.layers.get(options.layer or "X") or part.layers.get("X")) is not None:
             modalities[name] = Modality(layer, part.present)
         else:
-            notes.add(f"its modality {name!r} has no X, so its cells count as absent", Subject("modality", name))
+            cause = f"its modality {name!r} has no X, so its cells count as absent"
+            findings.add(Finding("left_out", cause, subject=Subject("modality", name)))
     if main not in modalities:
         raise DataError(f"its modality {main!r} has no X; choose a matrix with the option layer or modality")
     reading = ("mudata", main, *(part.rows_digest for part in aligned.values()))
@@ -102,20 +105,21 @@ def _main_modality(names: list[str], wanted: str | None) -> str:
     return (alike or names)[0]
 
 
-def _relay(own: Notes, notes: Notes, name: str, is_main: bool, layer: str | None) -> None:
-    """Gives the source a modality's notes, each about what its subject is served as."""
-    for text, subject in own:
+def _relay(own: Findings, findings: Findings, name: str, is_main: bool, layer: str | None) -> None:
+    """Gives the source a modality's findings, each about what its subject is served as."""
+    for finding in own:
+        subject = finding.subject
         subjects = [subject] if is_main or subject is None else []
         if subject is not None and subject.kind in ("column", "obsm"):
             subjects.append(subject._replace(name=f"{name}:{subject.name}"))
         elif subject is not None and (subject.kind != "layer" or subject.name in ("X", layer)):
             subjects.append(Subject("modality", name))
         for served in subjects or [None]:
-            notes.add(f"modality {name!r}: {text}", served)
+            findings.add(replace(finding, cause=f"modality {name!r}: {finding.cause}", subject=served, rows=()))
 
 
-def _aligned(opener: Opener, top: Node, name: str, cells: SourceTable, notes: Notes) -> _Aligned:
-    obs, layers, obsm = read_anndata(opener, top[f"mod/{name}"].path.lstrip("/"), notes)
+def _aligned(opener: Opener, top: Node, name: str, cells: SourceTable, findings: Findings) -> _Aligned:
+    obs, layers, obsm = read_anndata(opener, top[f"mod/{name}"].path.lstrip("/"), findings)
     rows = _mapped_rows(top.get(f"obsmap/{name}"), cells, obs)
     rows = _rows_by_name(cells, obs) if rows is None else rows
     if obs.length == cells.length and np.array_equal(rows, np.arange(cells.length)):
@@ -124,14 +128,16 @@ def _aligned(opener: Opener, top: Node, name: str, cells: SourceTable, notes: No
     if unlisted := obs.length - int(present.sum()):
         if not present.any():
             raise DataError("none of its cells is in the file's obs, so they are not shared; serve PATH/mod/NAME")
-        notes.add(f"{unlisted:,} of its cells are not in the file's obs, and are left out", CELLS)
+        cause = f"{unlisted:,} of its cells are not in the file's obs, and are left out"
+        findings.add(Finding("left_out", cause, subject=CELLS))
     layers = {key: Layer(RealignedMatrix(matrix, rows), var) for key, (matrix, var) in layers.items()}
     arrays: dict[str, Stored] = {}
     for key, array in obsm.items():
         if present.all() and array.shape[0] == obs.length:
             arrays[key] = RealignedArray(array, rows)
         else:
-            notes.add(f"obsm {key!r} is left out: it lacks some of the file's cells", Subject("obsm", key))
+            cause = f"obsm {key!r} is left out: it lacks some of the file's cells"
+            findings.add(Finding("left_out", cause, subject=Subject("obsm", key)))
     return _Aligned(RealignedTable(obs, rows), layers, arrays, None if present.all() else present, digest(rows))
 
 

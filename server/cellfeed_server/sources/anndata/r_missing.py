@@ -8,11 +8,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from cellfeed_proto.findings import Finding, Subject
 from cellfeed_proto.native import Array
 from cellfeed_server.sources.anndata.encodings import scalar
 from cellfeed_server.sources.anndata.tree import Node
 from cellfeed_server.sources.base import InFile, Stored, Tile, Values
-from cellfeed_server.sources.notes import Notes, Subject
+from cellfeed_server.sources.findings import Findings
 
 NA_INTEGER = -(2**31)
 _NA_INTEGER64 = -(2**63)
@@ -54,16 +55,16 @@ def _integer_marks(node: Node, dtype: np.dtype[Any]) -> list[int]:
     return [mark for mark in marks if isinstance(mark, int) and limits.min <= mark <= limits.max]
 
 
-def watched(node: Node, notes: Notes, subject: Subject) -> Stored:
+def watched(node: Node, findings: Findings, subject: Subject) -> Stored:
     """`Node.stored` for a matrix or obsm. Those have no mask, so an NA that is read from one gets a note."""
     array = node.stored()
     marks = _integer_marks(node, node.dtype)
-    return _Watched(array, node, marks, notes, subject) if marks else array
+    return _Watched(array, node, marks, findings, subject) if marks else array
 
 
 class _Watched(Stored):
-    def __init__(self, array: Stored, node: Node, marks: list[int], notes: Notes, subject: Subject) -> None:
-        self._array, self._path, self._marks, self._notes, self._subject = array, node.path, marks, notes, subject
+    def __init__(self, array: Stored, node: Node, marks: list[int], findings: Findings, subject: Subject) -> None:
+        self._array, self._path, self._marks, self._findings, self._subject = array, node.path, marks, findings, subject
         self.shape, self.dtype, self.chunk = array.shape, array.dtype, array.chunk
         self.fast, self.storage = array.fast, array.storage
         self.chunk_bytes, self.decode_bytes = array.chunk_bytes, array.decode_bytes
@@ -84,9 +85,7 @@ class _Watched(Stored):
     def _inspected(self, values: Array) -> Array:
         for mark in self._marks:
             if (values == mark).any():
-                self._notes.add(
-                    f"{self._path.lstrip('/')} holds {mark}, which is R's NA, and it is served as that number; "
-                    "replace the missing values, or store them as floats with NaN",
-                    self._subject,
-                )
+                cause = f"{self._path.lstrip('/')} holds {mark}, which is R's NA"
+                remedy = "replace the missing values, or store them as floats with NaN"
+                self._findings.add(Finding("damaged_data", cause, remedy, self._subject))
         return values

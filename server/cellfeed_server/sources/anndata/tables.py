@@ -7,13 +7,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from cellfeed_proto.errors import DataError, short
+from cellfeed_proto.findings import CELLS, MATRIX, Finding, Subject
 from cellfeed_proto.native import Array
 from cellfeed_server.sources.anndata.absent_chunks import check_distinct
 from cellfeed_server.sources.anndata.encodings import encoding_of, frame_layout
 from cellfeed_server.sources.anndata.r_missing import read_column
 from cellfeed_server.sources.anndata.tree import Node, Opener
 from cellfeed_server.sources.base import MemoryTable, SourceTable, Stored, Values, read_by_slices
-from cellfeed_server.sources.notes import CELLS, MATRIX, Notes, Subject
+from cellfeed_server.sources.findings import Findings
 
 OBS, VAR = Subject("column"), Subject("var")  # Stand for whichever column of the table a note is about.
 _NULLABLE = ("nullable-integer", "nullable-boolean", "nullable-string-array")
@@ -24,8 +25,8 @@ _SLAB = 1 << 20
 class TreeTable(SourceTable):
     """A data frame: a group of columns or, before anndata 0.7, one compound array."""
 
-    def __init__(self, opener: Opener, node: Node, notes: Notes, subject: Subject) -> None:
-        self._open, self._path, self._notes, self._subject = opener, node.path, notes, subject
+    def __init__(self, opener: Opener, node: Node, findings: Findings, subject: Subject) -> None:
+        self._open, self._path, self._findings, self._subject = opener, node.path, findings, subject
         self._judged: set[str | None] = set()  # Categorical columns whose codes were looked at as a whole.
         self._index: str | None
         if node.is_group:
@@ -74,13 +75,16 @@ class TreeTable(SourceTable):
         return Values(pa.DictionaryArray.from_arrays(pa.array(numbers, mask=missing), dictionary, safe=False))
 
     def _note(self, column: str | None, text: str) -> None:
+        def add(cause: str, subject: Subject) -> None:
+            self._findings.add(Finding("damaged_data", cause, "write the file again", subject))
+
         if column is None:
-            self._notes.add(f"the index of {self._path.lstrip('/')} {text}", CELLS if self._subject == OBS else MATRIX)
+            add(f"the index of {self._path.lstrip('/')} {text}", CELLS if self._subject == OBS else MATRIX)
         else:
             subject = self._subject._replace(name=column) if self._subject in (OBS, VAR) else self._subject
-            self._notes.add(f"its column {column!r} {text}", subject)
+            add(f"its column {column!r} {text}", subject)
             if self._subject == VAR and column in _CHOOSING_GENES:
-                self._notes.add(f"the column {column!r} that chooses its genes {text}", MATRIX)
+                add(f"the column {column!r} that chooses its genes {text}", MATRIX)
 
 
 def _count_names(index: Node) -> int:

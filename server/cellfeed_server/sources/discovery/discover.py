@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from cellfeed_proto.errors import DataError, nearest
+from cellfeed_proto.findings import Finding
 from cellfeed_server.config.options import SourceSpec
 from cellfeed_server.config.urls import in_bucket, is_s3, is_url
 from cellfeed_server.naming import naming
@@ -19,10 +20,10 @@ from cellfeed_server.sources.discovery.parquet_files import is_parquet, parquet_
 from cellfeed_server.sources.discovery.unrecognised import HEAD_BYTES, unrecognised
 from cellfeed_server.sources.discovery.urls import NotesOfVersion, file_and_group, opening_remote
 from cellfeed_server.sources.discovery.vendors import passed_over
+from cellfeed_server.sources.findings import Findings
 from cellfeed_server.sources.hdf5.file import HdfFile, is_hdf5
 from cellfeed_server.sources.hdf5.formats import open_hdf5
 from cellfeed_server.sources.matrix_market.names import is_matrix_market
-from cellfeed_server.sources.notes import Notes
 from cellfeed_server.sources.storage.files import PinnedFile
 from cellfeed_server.sources.storage.folders import Folder, open_folder
 from cellfeed_server.sources.storage.opening import RangedFile
@@ -33,10 +34,10 @@ _SUFFIXES = (".h5ad", ".h5", ".hdf5", ".zarr.zip", *NEWER_SUFFIXES)
 _LISTED = 20
 
 
-def expand(spec: SourceSpec, notes: Notes | None = None) -> list[SourceSpec]:
+def expand(spec: SourceSpec, findings: Findings | None = None) -> list[SourceSpec]:
     """The sources that a path stands for: itself, or the sorted contents of a folder or glob.
 
-    What a vendor writes beside its filtered matrix is passed over, and `notes` is told.
+    What a vendor writes beside its filtered matrix is passed over, and `findings` is told.
     """
     path = spec.path if is_url(spec.path) else os.path.expanduser(spec.path.removeprefix("file://"))
     with naming(spec.path):
@@ -50,8 +51,9 @@ def expand(spec: SourceSpec, notes: Notes | None = None) -> list[SourceSpec]:
             passed |= newer
             if passed and not found:
                 raise DataError(f"no source of cells is there, only {_listed(passed, path)}; check the path")
-            if passed and notes is not None:
-                notes.add(f"{spec.path}: passed over {_listed(passed, path)}; to serve such a matrix, name its file")
+            if passed and findings is not None:
+                cause = f"{spec.path}: passed over {_listed(passed, path)}"
+                findings.add(Finding("left_out", cause, "to serve such a matrix, name its file"))
         if not found:
             raise DataError(
                 "no H5AD, HDF5, Zarr, SOMA, TileDB, Parquet or Matrix Market source is there; check the path"
@@ -126,7 +128,7 @@ def _store_kind(folder: Folder) -> str | None:
 
 
 @contextmanager
-def opening(spec: SourceSpec, notes: NotesOfVersion | None = None) -> Iterator[Source]:
+def opening(spec: SourceSpec, findings: NotesOfVersion | None = None) -> Iterator[Source]:
     """The source at a path. Small reads are cheap inside the block, and the source outlives it."""
     if is_parquet(spec.path):
         yield parquet_source(spec)
@@ -137,7 +139,7 @@ def opening(spec: SourceSpec, notes: NotesOfVersion | None = None) -> Iterator[S
         yield open_matrix_market(spec)
         return
     if is_url(spec.path) and (found := _remote_file(spec)) is not None:
-        with opening_remote(*found, spec, notes) as source:
+        with opening_remote(*found, spec, findings) as source:
             yield source
         return
     path, group = (spec.path, "") if is_url(spec.path) else split_at_file(spec.path)

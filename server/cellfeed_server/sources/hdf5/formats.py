@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from cellfeed_proto.errors import DataError, some
+from cellfeed_proto.findings import Finding, Subject
 from cellfeed_server.config.options import SourceOptions
 from cellfeed_server.sources.anndata.groups import only_anndata
 from cellfeed_server.sources.anndata.layout import is_anndata, read_anndata
@@ -12,10 +13,10 @@ from cellfeed_server.sources.anndata.r_missing import watched
 from cellfeed_server.sources.anndata.tables import PathTable
 from cellfeed_server.sources.anndata.tree import Node
 from cellfeed_server.sources.base import Layer, Source, SourceTable, Stored
+from cellfeed_server.sources.findings import Findings
 from cellfeed_server.sources.hdf5.file import HdfFile
 from cellfeed_server.sources.hdf5.loom import is_loom, read_loom
 from cellfeed_server.sources.hdf5.tenx import read_tenx, tenx_groups
-from cellfeed_server.sources.notes import Notes, Subject
 
 _MOLECULES = "Cell Ranger's molecule_info, whose rows are molecules and not cells; serve the filtered matrix"
 _SEURAT = "an h5Seurat file, which cellfeed does not read; convert it to H5AD with SeuratDisk's Convert"
@@ -36,26 +37,26 @@ _SPARSE_PARTS = ({"data", "indices", "indptr"}, {"i", "p", "x"}, {"data", "ir", 
 
 def open_hdf5(file: HdfFile, group: str, options: SourceOptions) -> Source:
     """`group` is the part of the source's path that lies inside the file."""
-    notes = Notes()
+    findings = Findings()
     layers: dict[str, Layer] = {}
     obsm: dict[str, Stored] = {}
     with file.open() as root:
         if not group and not is_anndata(root) and tenx_groups(root):
-            kind, (obs, layers["X"]) = "10x", read_tenx(file.open, root, options, notes)
+            kind, (obs, layers["X"]) = "10x", read_tenx(file.open, root, options, findings)
         elif (path := _anndata_path(file, root, group)) is not None:
             if is_mudata(top := root[path] if path else root):
                 return Source(
-                    "h5mu", version=file.version, check=file.check, meter=file.meter, notes=notes, session=file.open,
-                    files=file, **read_mudata(file.open, top, options, notes)._asdict(),
+                    "h5mu", version=file.version, check=file.check, meter=file.meter, findings=findings,
+                    session=file.open, files=file, **read_mudata(file.open, top, options, findings)._asdict(),
                 )  # fmt: skip
-            kind, (obs, layers, obsm) = "h5ad", read_anndata(file.open, path, notes)
+            kind, (obs, layers, obsm) = "h5ad", read_anndata(file.open, path, findings)
         elif is_loom(root):
-            kind, (obs, layers, obsm) = "loom", read_loom(file.open, root, notes)
+            kind, (obs, layers, obsm) = "loom", read_loom(file.open, root, findings)
         elif root.get("X") is not None and file.path.endswith(".h5ad"):
             raise DataError("it has X but not obs and var; it was not written to its end, so write it again")
         else:
-            kind, (obs, obsm) = "hdf5 table", _table(file, root, notes)
-    return Source(kind, obs, layers, obsm, file.version, file.check, file.meter, notes, file.open, files=file)
+            kind, (obs, obsm) = "hdf5 table", _table(file, root, findings)
+    return Source(kind, obs, layers, obsm, file.version, file.check, file.meter, findings, file.open, files=file)
 
 
 def _anndata_path(file: HdfFile, root: Node, group: str) -> str | None:
@@ -95,7 +96,7 @@ def _is_sparse(arrays: dict[str, Node]) -> bool:
     return any("indptr" in parts or len({arrays[name].shape for name in parts}) > 1 for parts in found)
 
 
-def _table(file: HdfFile, root: Node, notes: Notes) -> tuple[SourceTable, dict[str, Stored]]:
+def _table(file: HdfFile, root: Node, findings: Findings) -> tuple[SourceTable, dict[str, Stored]]:
     arrays = {node.path.lstrip("/"): node for node in _arrays(root)}
     _refuse_other_formats(set(root.names()), arrays)
     lengths = Counter(node.shape[0] for node in arrays.values()).most_common()
@@ -104,8 +105,9 @@ def _table(file: HdfFile, root: Node, notes: Notes) -> tuple[SourceTable, dict[s
         raise DataError(f"it is HDF5 but not AnnData, 10x, or a table of datasets of one length (lengths: {found})")
     length = lengths[0][0]
     if odd := [name for name, node in arrays.items() if node.shape[0] != length or node.dtype.names]:
-        notes.add(f"left out, being compound or not {length:,} long: {some(odd)}")
+        cause = f"left out, being compound or not {length:,} long: {some(odd)}"
+        findings.add(Finding("left_out", cause))
     kept = {name: node for name, node in arrays.items() if name not in odd}
     columns = {name: name for name, node in kept.items() if len(node.shape) == 1}
-    obsm = {name: watched(node, notes, Subject("obsm", name)) for name, node in kept.items() if name not in columns}
+    obsm = {name: watched(node, findings, Subject("obsm", name)) for name, node in kept.items() if name not in columns}
     return PathTable(file.open, length, None, columns), obsm

@@ -8,14 +8,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from cellfeed_proto.errors import DataError, some
+from cellfeed_proto.findings import Finding, Subject
 from cellfeed_proto.native import Array
 from cellfeed_server.sources.anndata.r_missing import read_column, watched
 from cellfeed_server.sources.anndata.tree import Node, Opener, to_arrow
 from cellfeed_server.sources.base import CsrRows, Layer, MemoryTable, SourceTable, Stored, Values
 from cellfeed_server.sources.dense import DenseMatrix
+from cellfeed_server.sources.findings import Findings
 from cellfeed_server.sources.hdf5.file import HdfNode
 from cellfeed_server.sources.matrices import check_shape, from_entries, numeric
-from cellfeed_server.sources.notes import Notes, Subject
 from cellfeed_server.sources.row_copy import CopiedByRow, LooseEntries
 
 # The format fixes no names. These are loompy's and velocyto's, then those of anndata and other writers.
@@ -29,39 +30,44 @@ def is_loom(root: Node) -> bool:
     return {"row_attrs", "col_attrs"} <= set(root.names())
 
 
-def read_loom(opener: Opener, root: Node, notes: Notes) -> tuple[SourceTable, dict[str, Layer], dict[str, Stored]]:
+def read_loom(
+    opener: Opener, root: Node, findings: Findings
+) -> tuple[SourceTable, dict[str, Layer], dict[str, Stored]]:
     """The obs, layers and obsm."""
-    matrix = _LoomMatrix(root["matrix"], notes, "X")
+    matrix = _LoomMatrix(root["matrix"], findings, "X")
     n_cells, n_genes = matrix.shape
-    of_cells = _attributes(root["col_attrs"], n_cells, "cells", notes)
-    of_genes = _attributes(root["row_attrs"], n_genes, "genes", notes)
-    obs = _LoomTable(opener, n_cells, of_cells, _name_column(of_cells, _CELL_NAMES, "cells", notes))
-    var = _LoomTable(opener, n_genes, of_genes, _name_column(of_genes, _GENE_NAMES, "genes", notes))
+    of_cells = _attributes(root["col_attrs"], n_cells, "cells", findings)
+    of_genes = _attributes(root["row_attrs"], n_genes, "genes", findings)
+    obs = _LoomTable(opener, n_cells, of_cells, _name_column(of_cells, _CELL_NAMES, "cells", findings))
+    var = _LoomTable(opener, n_genes, of_genes, _name_column(of_genes, _GENE_NAMES, "genes", findings))
     obsm = {
-        name: watched(node, notes, Subject("obsm", name)) for name, node in of_cells.items() if not _is_column(node)
+        name: watched(node, findings, Subject("obsm", name)) for name, node in of_cells.items() if not _is_column(node)
     }
-    layers = {name: Layer(other, var) for name, other in _other_layers(root, matrix.shape, notes)}
+    layers = {name: Layer(other, var) for name, other in _other_layers(root, matrix.shape, findings)}
     return obs, {"X": Layer(matrix, var), **layers}, obsm
 
 
-def _other_layers(root: Node, shape: tuple[int, int], notes: Notes) -> Iterator[tuple[str, "_LoomMatrix"]]:
+def _other_layers(root: Node, shape: tuple[int, int], findings: Findings) -> Iterator[tuple[str, "_LoomMatrix"]]:
     group = root.get("layers")
     for stored in group.names() if group is not None else ():
         name = "layers/X" if stored == "X" else stored
         try:
-            matrix = _LoomMatrix(root[f"layers/{stored}"], notes, name)
+            matrix = _LoomMatrix(root[f"layers/{stored}"], findings, name)
             if matrix.shape != shape:
                 raise DataError(f"it is {matrix.shape[0]:,} by {matrix.shape[1]:,}, unlike the main matrix")
         except DataError as error:
-            notes.add(f"its layer {name!r} is left out: {error}", Subject("layer", name))
+            findings.add(
+                Finding("left_out", f"its layer {name!r} is left out: {error}", subject=Subject("layer", name))
+            )
         else:
             yield name, matrix
 
 
-def _attributes(group: Node, length: int, what: str, notes: Notes) -> dict[str, Node]:
+def _attributes(group: Node, length: int, what: str, findings: Findings) -> dict[str, Node]:
     nodes = {name: group[name] for name in group.names()}
     if odd := [name for name, node in nodes.items() if not node.shape or node.dtype.names]:
-        notes.add(f"left out of {group.path.lstrip('/')}, being no plain array: {some(odd)}")
+        cause = f"left out of {group.path.lstrip('/')}, being no plain array: {some(odd)}"
+        findings.add(Finding("left_out", cause))
     nodes = {name: node for name, node in nodes.items() if name not in odd}
     for node in nodes.values():
         if node.shape[0] != length:
@@ -76,10 +82,11 @@ def _is_column(node: Node) -> bool:
     return node.shape[1:] in ((), (1,))
 
 
-def _name_column(nodes: dict[str, Node], usual: tuple[str, ...], what: str, notes: Notes) -> str | None:
+def _name_column(nodes: dict[str, Node], usual: tuple[str, ...], what: str, findings: Findings) -> str | None:
     name = next((name for name in usual if name in nodes and _is_column(nodes[name])), None)
     if name is None:
-        notes.add(f"its {what} have no {usual[0]}, so numbers stand for their names")
+        cause = f"its {what} have no {usual[0]}, so numbers stand for their names"
+        findings.add(Finding("read_as", cause))
     return name
 
 
@@ -115,8 +122,8 @@ def _unescaped(texts: pa.Array) -> pa.Array:
 
 
 class _LoomMatrix(CopiedByRow):
-    def __init__(self, node: Node, notes: Notes, layer: str) -> None:
-        name, array = node.path.lstrip("/"), watched(node, notes, Subject("layer", layer))
+    def __init__(self, node: Node, findings: Findings, layer: str) -> None:
+        name, array = node.path.lstrip("/"), watched(node, findings, Subject("layer", layer))
         super().__init__(check_shape(name, array.shape[::-1]), numeric(array.dtype, name))
         self._array, self._by_gene = array, DenseMatrix(name, array)
         self.decode_bytes, self.fast = array.decode_bytes, array.fast

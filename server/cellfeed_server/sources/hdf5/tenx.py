@@ -1,14 +1,15 @@
 """10x Genomics' HDF5 matrices: v3, with its features, and v2, with a group for each genome."""
 
 from cellfeed_proto.errors import DataError, nearest, some
+from cellfeed_proto.findings import Finding, Subject
 from cellfeed_server.config.options import SourceOptions
 from cellfeed_server.sources.anndata.absent_chunks import check_distinct, check_sparse
 from cellfeed_server.sources.anndata.r_missing import watched
 from cellfeed_server.sources.anndata.tables import PathTable
 from cellfeed_server.sources.anndata.tree import Node, Opener
 from cellfeed_server.sources.base import Layer, SourceTable
+from cellfeed_server.sources.findings import Findings
 from cellfeed_server.sources.matrices import CsrMatrix
-from cellfeed_server.sources.notes import Notes, Subject
 
 _MATRIX_PARTS = {"data", "indices", "indptr", "shape"}
 _GENE_PARTS = {"features", "gene_names", "genes"}
@@ -32,7 +33,7 @@ def _is_by_columns(group: Node) -> bool:
     return len(shape) == 2 and shape[0] != shape[1] and group["indptr"].shape == (shape[1] + 1,)
 
 
-def read_tenx(opener: Opener, root: Node, options: SourceOptions, notes: Notes) -> tuple[SourceTable, Layer]:
+def read_tenx(opener: Opener, root: Node, options: SourceOptions, findings: Findings) -> tuple[SourceTable, Layer]:
     name = _chosen(root, tenx_groups(root), options.genome)
     group = root[name]
     # Genes by cells in CSC is cells by genes in CSR.
@@ -40,7 +41,8 @@ def read_tenx(opener: Opener, root: Node, options: SourceOptions, notes: Notes) 
     barcodes, (genes, columns) = group.get("barcodes"), _features(group)
     for names, what, wanted in ((barcodes, "barcodes", n_cells), (genes, "gene names", n_genes)):
         if names is None:
-            notes.add(f"it has no {what}, so numbers stand for them")
+            cause = f"it has no {what}, so numbers stand for them"
+            findings.add(Finding("read_as", cause))
         elif names.shape != (wanted,):
             raise DataError(
                 f"its matrix is {n_cells:,} cells by {n_genes:,} genes but it has {names.shape[0]:,} {what}; "
@@ -48,9 +50,9 @@ def read_tenx(opener: Opener, root: Node, options: SourceOptions, notes: Notes) 
             )
         else:
             check_distinct(names)
-    arrays = group["indptr"].stored(), group["indices"].stored(), watched(group["data"], notes, _X)
+    arrays = group["indptr"].stored(), group["indices"].stored(), watched(group["data"], findings, _X)
     matrix = CsrMatrix(name, (n_cells, n_genes), *arrays)
-    check_sparse(group, n_genes, notes, _X)
+    check_sparse(group, n_genes, findings, _X)
     obs = PathTable(opener, n_cells, barcodes.path if barcodes else None, {})
     return obs, Layer(matrix, PathTable(opener, n_genes, genes.path if genes else None, columns))
 

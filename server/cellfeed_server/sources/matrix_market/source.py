@@ -7,11 +7,13 @@ from contextlib import suppress
 import pyarrow as pa
 
 from cellfeed_proto.errors import DataError
+from cellfeed_proto.findings import Finding
 from cellfeed_proto.keyed import digest
 from cellfeed_server.config.options import SourceSpec
 from cellfeed_server.config.urls import in_bucket
 from cellfeed_server.naming import naming
 from cellfeed_server.sources.base import Layer, Source
+from cellfeed_server.sources.findings import Findings
 from cellfeed_server.sources.matrix_market.matrix import MarketMatrix, MatrixHeader, read_header
 from cellfeed_server.sources.matrix_market.names import BARCODES, FEATURES, TableKind, table_among, usual_names
 from cellfeed_server.sources.matrix_market.tables import (
@@ -21,7 +23,6 @@ from cellfeed_server.sources.matrix_market.tables import (
     has_heading,
     read_lines,
 )
-from cellfeed_server.sources.notes import Notes
 from cellfeed_server.sources.storage.folders import open_folder
 from cellfeed_server.sources.storage.opening import Opened, Opener, RangedFile, is_url, open_file
 
@@ -50,18 +51,19 @@ class ThreeFiles:
 
 
 def open_matrix_market(spec: SourceSpec) -> Source:
-    file, notes = open_file(spec.path, spec), Notes()
+    file, findings = open_file(spec.path, spec), Findings()
     header, (barcodes, features) = read_header(file), tables_beside(file.path, spec, open_file)
     cells, genes = (barcodes, read_lines(barcodes)), (features, feature_lines(features))
     cell_axis = _cell_axis(header, cells, genes)
     if cell_axis == 0:
-        notes.add("its matrix is stored as cells by features, as only that fits its tables")
+        cause = "its matrix is stored as cells by features, as only that fits its tables"
+        findings.add(Finding("read_as", cause))
     obs = BarcodeTable(*cells, len(cells[1]) - header.shape[cell_axis])
     var = FeatureTable(features, len(genes[1]) - header.shape[1 - cell_axis])
     layers, files = {"X": Layer(MarketMatrix(file, header, cell_axis), var)}, ThreeFiles(file, barcodes, features)
     local = None if is_url(file.path) else files
     stamps = {one.path: one.stamp for one in (file, barcodes, features)}
-    return Source("mtx", obs, layers, {}, files.version, files.check, file.meter, notes, files=local, stamps=stamps)
+    return Source("mtx", obs, layers, {}, files.version, files.check, file.meter, findings, files=local, stamps=stamps)
 
 
 def tables_beside(path: str, spec: SourceSpec, opener: Opener[Opened]) -> list[Opened]:

@@ -8,10 +8,11 @@ import numpy as np
 import pyarrow as pa
 
 from cellfeed_proto.errors import Unavailable, some
+from cellfeed_proto.findings import Finding
 from cellfeed_proto.keyed import digest
 from cellfeed_server.config.options import SourceSpec
 from cellfeed_server.sources.base import Layer, MemoryTable, Source, SourceTable, Values
-from cellfeed_server.sources.notes import Notes
+from cellfeed_server.sources.findings import Findings
 from cellfeed_server.sources.parquet.file import RowGroups
 from cellfeed_server.sources.parquet.genes import gene_table
 from cellfeed_server.sources.parquet.layouts import CellColumns, cell_columns, find_lists, is_text, plain_type
@@ -23,21 +24,22 @@ _FOOTERS_AT_ONCE = 16
 
 
 def open_parquet(file: RangedFile, spec: SourceSpec) -> Source:
-    groups, notes = RowGroups(file), Notes()
+    groups, findings = RowGroups(file), Findings()
     schema = groups.schema()
     columns = cell_columns(schema, spec)
     genes, table = gene_table(spec, columns)
     genes.check_kind(schema.field(columns.genes).type.value_type)
     if columns.names is None:
-        notes.add("its cells are numbered; the option name_column names them")
+        findings.add(Finding("read_as", "its cells are numbered", "the option name_column names them"))
     others = [field for field in schema if field.name not in (columns.genes, columns.values, columns.names)]
     if nested := [field.name for field in others if pa.types.is_nested(field.type)]:
-        notes.add(f"its columns {some(nested)} are left out: they hold more than one value for a cell")
+        cause = f"its columns {some(nested)} are left out: they hold more than one value for a cell"
+        findings.add(Finding("left_out", cause))
     obs = CellTable(groups, columns, [field.name for field in others if field.name not in nested])
     layers = {"X": Layer(ListMatrix(groups, columns, genes), genes)}
     version, reading = digest(file.version, table.version), (repr(tuple(columns)), genes.digest)
     return Source(
-        "parquet", obs, layers, {}, version, file.check, file.meter, notes,
+        "parquet", obs, layers, {}, version, file.check, file.meter, findings,
         files=file.files, reading=reading, stamps={file.path: file.stamp, table.path: table.stamp},
     )  # fmt: skip
 

@@ -7,12 +7,13 @@ import numpy as np
 import pyarrow as pa
 
 from cellfeed_proto.errors import DataError, nearest, need, some
+from cellfeed_proto.findings import Finding, Subject
 from cellfeed_proto.native import Array
 from cellfeed_server.config.options import SourceOptions
 from cellfeed_server.sources.anndata.tree import to_arrow
 from cellfeed_server.sources.base import Layer, Matrix, MemoryTable, Meter, Source, SourceTable, Values
 from cellfeed_server.sources.dense import DenseMatrix
-from cellfeed_server.sources.notes import Notes, Subject
+from cellfeed_server.sources.findings import Findings
 from cellfeed_server.sources.storage.faults import passing_faults
 from cellfeed_server.sources.storage.folders import Folder
 from cellfeed_server.sources.tiledb.tiled import (
@@ -47,7 +48,7 @@ def _snapshot(uri: str, options: SourceOptions, timestamp: int) -> Snapshot[Any]
 
 @passing_faults()
 def open_array(uri: str, options: SourceOptions) -> Source:
-    snapshot, meter, notes = _snapshot(uri, options, pin(options)), Meter(), Notes()
+    snapshot, meter, findings = _snapshot(uri, options, pin(options)), Meter(), Findings()
     schema, filled = _two_dimensional(snapshot), snapshot.handle.nonempty_domain()
     axes = []
     for axis, dimension in enumerate(schema.domain):
@@ -58,12 +59,13 @@ def open_array(uri: str, options: SourceOptions) -> Source:
                 raise DataError("the array is empty; write to it first, or give a later timestamp")
             written = (low if schema.sparse else int(filled[axis][0]), int(filled[axis][1]))
             if written != (low, high):
-                notes.add(f"dimension {dimension.name!r} is served from {written[0]:,} to {written[1]:,}, as written")
+                cause = f"dimension {dimension.name!r} is served from {written[0]:,} to {written[1]:,}, as written"
+                findings.add(Finding("read_as", cause))
             low, high = written
         axes.append(Ids(low, high - low + 1))
     layer = Layer(_matrix(snapshot, *axes, options=options, meter=meter), MemoryTable(axes[1].length))
-    note_unwritten(notes, Subject("layer", "X"), _unwritten(snapshot, *axes, options=options), schema.sparse)
-    return Source("tiledb", MemoryTable(axes[0].length), {"X": layer}, {}, *watch([snapshot]), meter, notes)
+    note_unwritten(findings, Subject("layer", "X"), _unwritten(snapshot, *axes, options=options), schema.sparse)
+    return Source("tiledb", MemoryTable(axes[0].length), {"X": layer}, {}, *watch([snapshot]), meter, findings)
 
 
 @passing_faults()
@@ -89,11 +91,11 @@ def open_cellarr(uri: str, folder: Folder, options: SourceOptions) -> Source:
     if "X" not in layers and ("counts" in layers or len(layers) == 1):
         main = "counts" if "counts" in layers else next(iter(layers))
         layers["X"], assays["X"] = layers[main], assays[main]
-    notes = Notes()
+    findings = Findings()
     for name, assay in assays.items():
         runs = _unwritten(assay, obs.ids, var.ids, options=options)
-        note_unwritten(notes, Subject("layer", name), runs, assay.handle.schema.sparse)
-    return Source("cellarr", obs, layers, {}, *watch(snapshots.values()), meter, notes)
+        note_unwritten(findings, Subject("layer", name), runs, assay.handle.schema.sparse)
+    return Source("cellarr", obs, layers, {}, *watch(snapshots.values()), meter, findings)
 
 
 def _unwritten(snapshot: Snapshot[Any], cells: Ids, genes: Ids, *, options: SourceOptions) -> list[Rows]:

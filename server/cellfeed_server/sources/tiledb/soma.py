@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from cellfeed_proto.errors import DataError, nearest, need, some
+from cellfeed_proto.findings import Finding, Subject
 from cellfeed_proto.keyed import digest
 from cellfeed_proto.native import Array
 from cellfeed_server.config.options import SourceOptions
@@ -25,8 +26,8 @@ from cellfeed_server.sources.base import (
     expand_ranges,
 )
 from cellfeed_server.sources.dense import DenseMatrix
+from cellfeed_server.sources.findings import Findings
 from cellfeed_server.sources.matrices import Densified
-from cellfeed_server.sources.notes import Notes, Subject
 from cellfeed_server.sources.storage.faults import passing_faults
 from cellfeed_server.sources.tiledb import census
 from cellfeed_server.sources.tiledb.soma_gaps import SomaGaps
@@ -91,7 +92,7 @@ class _Opening:
         version, check = watch(self._snapshots)
         if own_names := [table.index for table in self._tables if table.own_index]:
             version = digest(version, *own_names)  # A disk cache may hold the names that other columns gave.
-        source = Source("soma", obs, layers, obsm, version, check, self._meter, self._notes(obs, layers, obsm))
+        source = Source("soma", obs, layers, obsm, version, check, self._meter, self._findings(obs, layers, obsm))
         source.default_layer, source.presence = census.default_layer(layers), presence
         return source
 
@@ -106,8 +107,8 @@ class _Opening:
         matrix, genes = measurement[census.PRESENCE].uri, self._tables[-1].ids
         return partial(census.read_presence, self._uri, matrix, genes, open_array)
 
-    def _notes(self, obs: "_SomaTable", layers: dict[str, Layer], obsm: dict[str, Stored]) -> Notes:
-        notes, uri = Notes(), obs.snapshot.handle.uri
+    def _findings(self, obs: "_SomaTable", layers: dict[str, Layer], obsm: dict[str, Stored]) -> Findings:
+        findings, uri = Findings(), obs.snapshot.handle.uri
 
         def last_id_at(time: int) -> int:
             with soma.DataFrame.open(uri, "r", context=self._how["context"], tiledb_timestamp=time) as table:
@@ -121,11 +122,12 @@ class _Opening:
 
         parts: dict[Subject, Matrix | Stored] = {Subject("layer", name): layer.matrix for name, layer in layers.items()}
         for subject, array in (parts | {Subject("obsm", name): array for name, array in obsm.items()}).items():
-            note_unwritten(notes, subject, unwritten(array), self._arrays[array][0].handle.is_sparse)
+            note_unwritten(findings, subject, unwritten(array), self._arrays[array][0].handle.is_sparse)
         for table in self._tables:
             if table.own_index:
-                notes.add(f"the names in its {table.snapshot.handle.uri.rpartition('/')[2]} are from {table.index!r}")
-        return notes
+                cause = f"the names in its {table.snapshot.handle.uri.rpartition('/')[2]} are from {table.index!r}"
+                findings.add(Finding("read_as", cause))
+        return findings
 
     def _table(self, frame: Any, usual_index: str) -> "_SomaTable":
         self._tables.append(_SomaTable(self._snapshot(frame), usual_index))

@@ -5,7 +5,8 @@ from collections.abc import Iterable
 import numpy as np
 
 from cellfeed_proto.errors import some
-from cellfeed_server.sources.notes import Notes, Subject
+from cellfeed_proto.findings import Finding, Subject
+from cellfeed_server.sources.findings import Findings
 
 Rows = tuple[int, int]  # From one row to before another.
 Box = tuple[Rows, Rows]  # Rows and columns.
@@ -42,13 +43,11 @@ def merged(runs: Iterable[Rows]) -> list[Rows]:
     return found
 
 
-def note_unwritten(notes: Notes, subject: Subject, runs: list[Rows], sparse: bool) -> None:
+def note_unwritten(findings: Findings, subject: Subject, runs: list[Rows], sparse: bool) -> None:
     if not runs:
         return
     count, where = sum(stop - start for start, stop in runs), some((f"{a}-{b - 1}" for a, b in runs), 3)
     state, reading = ("has no entries", "zeros") if sparse else ("was not written in full", "its fill value")
-    notes.add(
-        f"its {subject.kind} {subject.name!r} {state} for {count:,} cells (rows {where}), which are served as "
-        f"{reading}; if they were added without it, write it for them or leave them out of the selection",
-        subject,
-    )
+    cause = f"its {subject.kind} {subject.name!r} {state} for {count:,} cells (rows {where}), which read as {reading}"
+    remedy = "if they were added without it, write it for them or leave them out of the selection"
+    findings.add(Finding("unwritten_data", cause, remedy, subject, rows=tuple(runs)))

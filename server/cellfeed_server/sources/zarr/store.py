@@ -20,7 +20,7 @@ from cellfeed_server.sources.anndata.layout import is_anndata, read_anndata
 from cellfeed_server.sources.anndata.mudata import is_mudata, read_mudata
 from cellfeed_server.sources.anndata.tree import Gap, Node, gaps_of, to_arrow
 from cellfeed_server.sources.base import Source, Stored, read_by_slices
-from cellfeed_server.sources.notes import Notes
+from cellfeed_server.sources.findings import Findings
 from cellfeed_server.sources.storage.folders import Folder
 from cellfeed_server.sources.zarr.snapshot import ZarrSnapshot
 
@@ -47,14 +47,14 @@ def open_zarr(folder: Folder, group: str, options: SourceOptions) -> Source:
     if not is_anndata(top):
         found = some(top.names()) or "nothing"
         raise DataError(f"it is a Zarr store but not AnnData: no group in it has obs and var (it holds {found})")
-    notes = Notes()
+    findings = Findings()
     if is_mudata(top):
         return Source(
-            "mudata zarr", version=store.version, check=store.check, meter=store.meter, notes=notes,
-            files=store.local_files, **read_mudata(lambda: nullcontext(root), top, options, notes)._asdict(),
+            "mudata zarr", version=store.version, check=store.check, meter=store.meter, findings=findings,
+            files=store.local_files, **read_mudata(lambda: nullcontext(root), top, options, findings)._asdict(),
         )  # fmt: skip
-    obs, layers, obsm = read_anndata(lambda: nullcontext(root), group, notes)
-    return Source("zarr", obs, layers, obsm, store.version, store.check, store.meter, notes, files=store.local_files)
+    obs, layers, obsm = read_anndata(lambda: nullcontext(root), group, findings)
+    return Source("zarr", obs, layers, obsm, store.version, store.check, store.meter, findings, files=store.local_files)
 
 
 class _ZarrNode(Node):
