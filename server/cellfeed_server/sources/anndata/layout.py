@@ -1,7 +1,7 @@
 """AnnData's on-disk layouts, up to anndata 0.14's, over an HDF5 or Zarr tree."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from cellfeed_proto.errors import DataError, one_line, short, some
 from cellfeed_proto.findings import Finding, Subject
@@ -16,9 +16,18 @@ from cellfeed_server.sources.dense import DenseMatrix
 from cellfeed_server.sources.findings import Findings
 from cellfeed_server.sources.matrices import CsrMatrix, Densified
 
+_UNREADABLE = (DataError, ValueError, TypeError, KeyError)  # The others are Zarr's, for unreadable metadata.
+
 
 def is_anndata(group: Node) -> bool:
     return scalar(group, "encoding-type") == "anndata" or {"obs", "var"} <= set(group.names())
+
+
+def says_logs(top: Node) -> bool:
+    """Whether an AnnData has the mark that scanpy's `log1p` leaves."""
+    with suppress(*_UNREADABLE):
+        return top.get("uns/log1p") is not None
+    return False
 
 
 def read_anndata(
@@ -39,10 +48,10 @@ def read_anndata(
 
 @contextmanager
 def _optional(what: str, findings: Findings, subject: Subject | None) -> Iterator[None]:
-    """A fault in the block costs only the element that it opens. The others are Zarr's, for unreadable metadata."""
+    """A fault in the block costs only the element that it opens."""
     try:
         yield
-    except (DataError, ValueError, TypeError, KeyError) as error:
+    except _UNREADABLE as error:
         cause = f"{what} is left out: {error if isinstance(error, DataError) else one_line(error)}"
         findings.add(Finding("left_out", cause, subject=subject))
 

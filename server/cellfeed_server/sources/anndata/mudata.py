@@ -14,7 +14,7 @@ from cellfeed_proto.keyed import digest
 from cellfeed_proto.native import Array
 from cellfeed_server.config.options import SourceOptions
 from cellfeed_server.sources.anndata.encodings import scalar
-from cellfeed_server.sources.anndata.layout import read_anndata, read_obsm
+from cellfeed_server.sources.anndata.layout import read_anndata, read_obsm, says_logs
 from cellfeed_server.sources.anndata.realigned import RealignedArray, RealignedMatrix, RealignedTable
 from cellfeed_server.sources.anndata.tables import OBS, TreeTable
 from cellfeed_server.sources.anndata.tree import Node, Opener
@@ -34,6 +34,7 @@ class MuDataParts(NamedTuple):
     modalities: dict[str, Modality]
     main_modality: str
     reading: tuple[str, ...]
+    said_to_be_logs: bool
 
 
 class _Aligned(NamedTuple):
@@ -75,7 +76,8 @@ def read_mudata(opener: Opener, top: Node, options: SourceOptions, findings: Fin
         raise DataError(f"its modality {main!r} has no X; choose a matrix with the option layer or modality")
     reading = ("mudata", main, *(part.rows_digest for part in aligned.values()))
     obs = MuDataObs(cells, aligned, main)
-    return MuDataParts(obs, aligned[main].layers, aligned[main].obsm | obsm, modalities, main, reading)
+    logs = says_logs(top[f"mod/{main}"])
+    return MuDataParts(obs, aligned[main].layers, aligned[main].obsm | obsm, modalities, main, reading, logs)
 
 
 def _modality_names(top: Node) -> list[str]:

@@ -10,7 +10,7 @@ from cellfeed_proto.errors import DataError, short
 from cellfeed_proto.findings import CELLS, MATRIX, Finding, Subject
 from cellfeed_proto.native import Array
 from cellfeed_server.sources.anndata.absent_chunks import check_distinct
-from cellfeed_server.sources.anndata.encodings import encoding_of, frame_layout
+from cellfeed_server.sources.anndata.encodings import encoding_of, frame_layout, scalar
 from cellfeed_server.sources.anndata.r_missing import read_column
 from cellfeed_server.sources.anndata.tree import Node, Opener
 from cellfeed_server.sources.base import MemoryTable, SourceTable, Stored, Values, read_by_slices
@@ -20,6 +20,7 @@ OBS, VAR = Subject("column"), Subject("var")  # Stand for whichever column of th
 _NULLABLE = ("nullable-integer", "nullable-boolean", "nullable-string-array")
 _CHOOSING_GENES = ("feature_types", "feature_type", "genome")  # Columns of var that decide which genes are served.
 _SLAB = 1 << 20
+_TRUE = (True, "TRUE", "True", "true")
 
 
 class TreeTable(SourceTable):
@@ -51,14 +52,18 @@ class TreeTable(SourceTable):
             else:
                 values = _plain(node, start, stop, field)
             if labels is not None and (pa.types.is_integer(values.array.type) or node.path.endswith("/codes")):
-                values = self._categorical(column, values.array, labels, node, field)
+                # Before anndata 0.8, the attribute was on the categories.
+                ordered = scalar(table[key] if table.is_group and table[key].is_group else labels, "ordered")
+                values = self._categorical(column, values.array, labels, node, field, ordered in _TRUE)
         if len(values.array) != stop - start:
             raise DataError(
                 f"its column {column or key!r} is shorter than its {self.length:,} rows; write the file again"
             )
         return values
 
-    def _categorical(self, column: str | None, codes: pa.Array, labels: Node, node: Node, field: str | None) -> Values:
+    def _categorical(
+        self, column: str | None, codes: pa.Array, labels: Node, node: Node, field: str | None, ordered: bool
+    ) -> Values:
         dictionary, numbers = _plain(labels, 0, None).array, _code_numbers(codes)
         missing = (numbers < 0) | (numbers >= len(dictionary))
         if column not in self._judged and len(numbers):
@@ -72,7 +77,8 @@ class TreeTable(SourceTable):
             self._judged.add(column)
         if (numbers[missing] != -1).any():
             self._note(column, "has category codes out of range; those cells count as missing")
-        return Values(pa.DictionaryArray.from_arrays(pa.array(numbers, mask=missing), dictionary, safe=False))
+        indices = pa.array(numbers, mask=missing)
+        return Values(pa.DictionaryArray.from_arrays(indices, dictionary, ordered=ordered, safe=False))
 
     def _note(self, column: str | None, text: str) -> None:
         def add(cause: str, subject: Subject) -> None:

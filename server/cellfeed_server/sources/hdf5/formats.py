@@ -7,7 +7,7 @@ from cellfeed_proto.errors import DataError, some
 from cellfeed_proto.findings import Finding, Subject
 from cellfeed_server.config.options import SourceOptions
 from cellfeed_server.sources.anndata.groups import only_anndata
-from cellfeed_server.sources.anndata.layout import is_anndata, read_anndata
+from cellfeed_server.sources.anndata.layout import is_anndata, read_anndata, says_logs
 from cellfeed_server.sources.anndata.mudata import is_mudata, read_mudata
 from cellfeed_server.sources.anndata.r_missing import watched
 from cellfeed_server.sources.anndata.tables import PathTable
@@ -40,6 +40,7 @@ def open_hdf5(file: HdfFile, group: str, options: SourceOptions) -> Source:
     findings = Findings()
     layers: dict[str, Layer] = {}
     obsm: dict[str, Stored] = {}
+    logs = False
     with file.open() as root:
         if not group and not is_anndata(root) and tenx_groups(root):
             kind, (obs, layers["X"]) = "10x", read_tenx(file.open, root, options, findings)
@@ -50,13 +51,16 @@ def open_hdf5(file: HdfFile, group: str, options: SourceOptions) -> Source:
                     session=file.open, files=file, **read_mudata(file.open, top, options, findings)._asdict(),
                 )  # fmt: skip
             kind, (obs, layers, obsm) = "h5ad", read_anndata(file.open, path, findings)
+            logs = says_logs(top)
         elif is_loom(root):
             kind, (obs, layers, obsm) = "loom", read_loom(file.open, root, findings)
         elif root.get("X") is not None and file.path.endswith(".h5ad"):
             raise DataError("it has X but not obs and var; it was not written to its end, so write it again")
         else:
             kind, (obs, obsm) = "hdf5 table", _table(file, root, findings)
-    return Source(kind, obs, layers, obsm, file.version, file.check, file.meter, findings, file.open, files=file)
+    source = Source(kind, obs, layers, obsm, file.version, file.check, file.meter, findings, file.open, files=file)
+    source.said_to_be_logs = logs
+    return source
 
 
 def _anndata_path(file: HdfFile, root: Node, group: str) -> str | None:

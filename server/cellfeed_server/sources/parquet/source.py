@@ -48,9 +48,9 @@ class CellTable(SourceTable):
     def __init__(self, file: RowGroups, columns: CellColumns, names: list[str]) -> None:
         self._file, self._index, self.length, self.columns = file, columns.names, file.n_rows, names
         schema = file.schema()
-        self._types = {
-            name: plain_type(schema.field(name).type) for name in [*names, columns.names] if name is not None
-        }
+        self._types = {name: _column_type(schema.field(name).type) for name in names}
+        if columns.names is not None:
+            self._types[columns.names] = plain_type(schema.field(columns.names).type)
         self._nullable = {name for name in names if is_text(self._types[name]) and _may_hold_nulls(file, name)}
 
     def read(self, column: str | None, start: int, stop: int) -> Values:
@@ -62,6 +62,13 @@ class CellTable(SourceTable):
         whole = (_kept_groups if stop - start < self.length else _groups)(self._file, name, first, last)
         part = whole.slice(start - int(self._file.starts[first]), stop - start)
         return Values(part.cast(self._types[name]).combine_chunks(), name in self._nullable)
+
+
+def _column_type(kind: pa.DataType) -> pa.DataType:
+    """Only a dictionary can hold the order of ordered labels."""
+    if pa.types.is_dictionary(kind) and kind.ordered:
+        return pa.dictionary(pa.int32(), plain_type(kind), ordered=True)
+    return plain_type(kind)
 
 
 def _may_hold_nulls(file: RowGroups, name: str) -> bool:

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from cellfeed_proto.errors import DataError, nearest, need, some
 from cellfeed_proto.findings import Finding, Subject
@@ -179,4 +180,7 @@ class _TileTable(SourceTable):
         array = to_arrow(np.asarray(np.ma.getdata(values)))
         if attribute.isnullable:
             array = array.take(pa.array(np.arange(len(array)), mask=np.ma.getmaskarray(values)))
+        if attribute.enum_label and (enumeration := handle.enum(attribute.enum_label)).ordered:
+            labels = to_arrow(enumeration.values())
+            array = pa.DictionaryArray.from_arrays(pc.index_in(array, value_set=labels), labels, ordered=True)
         return Values(array[: stop - start], attribute.isnullable)

@@ -16,7 +16,7 @@ from zarr.core.sync import sync
 from cellfeed_proto.errors import DataError, some
 from cellfeed_proto.native import Array
 from cellfeed_server.config.options import SourceOptions
-from cellfeed_server.sources.anndata.layout import is_anndata, read_anndata
+from cellfeed_server.sources.anndata.layout import is_anndata, read_anndata, says_logs
 from cellfeed_server.sources.anndata.mudata import is_mudata, read_mudata
 from cellfeed_server.sources.anndata.tree import Gap, Node, gaps_of, to_arrow
 from cellfeed_server.sources.base import Source, Stored, read_by_slices
@@ -54,7 +54,10 @@ def open_zarr(folder: Folder, group: str, options: SourceOptions) -> Source:
             files=store.local_files, **read_mudata(lambda: nullcontext(root), top, options, findings)._asdict(),
         )  # fmt: skip
     obs, layers, obsm = read_anndata(lambda: nullcontext(root), group, findings)
-    return Source("zarr", obs, layers, obsm, store.version, store.check, store.meter, findings, files=store.local_files)
+    source = Source("zarr", obs, layers, obsm, store.version, store.check, store.meter, findings)
+    source.files = store.local_files
+    source.said_to_be_logs = says_logs(top)
+    return source
 
 
 class _ZarrNode(Node):
