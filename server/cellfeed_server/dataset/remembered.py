@@ -119,6 +119,7 @@ class RememberedMembers:
             record["format"], table(None, *record["obs"]), layers, {**obsm}, record["version"], files.check,
             deferred.meter, deferred.findings, deferred.session, files.local(), reading,
             stamps={one.path: one.stamp for one in files.every}, remote=record["remote"],
+            said_to_be_logs=record["said_to_be_logs"],
         )  # fmt: skip
 
     def _keep_genes(self, genes: Genes) -> None:
@@ -173,6 +174,7 @@ def _record(member: Member) -> dict[str, Any]:
         "version": source.version,
         "reading": source.reading,
         "remote": source.remote,
+        "said_to_be_logs": source.said_to_be_logs,
         "obs": [int(source.obs.length), source.obs.columns],
         "vars": {name: [int(var.length), var.columns] for var, name in var_names.items()},
         "layers": {
