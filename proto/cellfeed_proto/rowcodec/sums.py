@@ -1,4 +1,4 @@
-"""Sums packed rows without unpacking them."""
+"""Sums and searches packed rows without unpacking them."""
 
 import numpy as np
 
@@ -41,3 +41,17 @@ def sum_rows(addresses: Array, sizes: Array, like: Array, sums: Array) -> None:
         if sizes[row]:
             n, _, values = sections(addresses[row], sizes[row], like.itemsize, MAX_WIDTH)
             sums[row] = _sum_values(values, n, like)
+
+
+@kernel
+def any_row_holds(addresses: Array, sizes: Array, wanted: Array) -> bool:
+    """For one negative value of the rows' own type, so of a row of counts only the header is read."""
+    value, found = wanted[0], False
+    for row in range(len(addresses)):
+        if sizes[row]:
+            n, _, (form, where, extras) = sections(addresses[row], sizes[row], wanted.itemsize, MAX_WIDTH)
+            skipped, count = (n + 4 * extras, n, 0, 0)[form], (extras, extras, n, 0)[form]
+            values = at(where + skipped, wanted)
+            for i in range(count):
+                found |= values[i] == value
+    return found

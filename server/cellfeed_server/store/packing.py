@@ -13,7 +13,8 @@ from cellfeed_proto.rowcodec.forms import (
     count,
     count_rows,
 )
-from cellfeed_proto.rowcodec.sums import sum_rows
+from cellfeed_proto.rowcodec.sums import any_row_holds, sum_rows
+from cellfeed_server.sources.anndata.r_missing import NA_INTEGER, NA_REMEDY
 from cellfeed_server.sources.base import CsrRows, Meter, UnreadRows
 from cellfeed_server.sources.chunk_reader import (
     FAULTS,
@@ -97,6 +98,14 @@ def totals(records: Records, dtype: Any) -> Array:
     sums = np.empty(len(sizes))
     sum_rows(addresses, sizes, np.empty(0, carrier(dtype)), sums)
     return sums
+
+
+def refuse_na(records: Records, dtype: Any) -> Records:
+    """The same rows, unless one holds the number that R stores for a missing integer."""
+    addresses, sizes = address(records.data) + records.offsets[:-1], np.diff(records.offsets)
+    if any_row_holds(addresses, sizes, np.array([NA_INTEGER], carrier(dtype))):
+        raise DataError(f"its matrix holds {NA_INTEGER}, which is R's NA; {NA_REMEDY}")
+    return records
 
 
 def recut(records: Records, mapping: Array, width: int, dtype: Any) -> Records:

@@ -5,10 +5,11 @@ from contextlib import contextmanager, suppress
 
 from cellfeed_proto.errors import DataError, one_line, short, some
 from cellfeed_proto.findings import Finding, Subject
-from cellfeed_server.sources.anndata.absent_chunks import check_sparse
+from cellfeed_server.sources.anndata.absent_chunks import check_dense, check_sparse
+from cellfeed_server.sources.anndata.column_checks import OBS, VAR
 from cellfeed_server.sources.anndata.encodings import encoding_of, members, scalar
 from cellfeed_server.sources.anndata.r_missing import watched
-from cellfeed_server.sources.anndata.tables import OBS, VAR, Stacked, TreeTable
+from cellfeed_server.sources.anndata.tables import Stacked, TreeTable
 from cellfeed_server.sources.anndata.tree import Node, Opener
 from cellfeed_server.sources.base import Layer, Matrix, SourceTable, Stored
 from cellfeed_server.sources.csc import CscMatrix
@@ -89,14 +90,14 @@ def _layers(opener: Opener, top: Node, n_cells: int, var: SourceTable, findings:
 def _matrix(node: Node, findings: Findings, subject: Subject) -> Matrix:
     name, encoding = node.path.lstrip("/"), encoding_of(node)
     if not node.is_group:
-        return DenseMatrix(name, watched(node, findings, subject))
+        return DenseMatrix(name, dense_array(node, findings, subject))
     kind = encoding or f"{scalar(node, 'h5sparse_format')}_matrix"
     if kind not in ("csr_matrix", "csc_matrix"):
         raise DataError(f"{name} has the unknown encoding {short(encoding)} for a matrix; save it with anndata")
     shape = node.attr("shape") or node.attr("h5sparse_shape")
     arrays = node["indptr"].stored(), node["indices"].stored(), watched(node["data"], findings, subject)
     matrix = CsrMatrix(name, shape, *arrays) if kind == "csr_matrix" else CscMatrix(name, shape, *arrays)
-    check_sparse(node, matrix.shape[1 if kind == "csr_matrix" else 0], findings, subject)
+    check_sparse(node, matrix.shape, kind == "csr_matrix", findings, subject)
     return matrix
 
 
@@ -117,4 +118,11 @@ def read_obsm(opener: Opener, top: Node, findings: Findings) -> dict[str, Stored
 def _array(opener: Opener, node: Node, findings: Findings, subject: Subject) -> Stored:
     if encoding_of(node) == "dataframe":
         return Stacked(TreeTable(opener, node, findings, subject))
-    return Densified(_matrix(node, findings, subject)) if node.is_group else watched(node, findings, subject)
+    return Densified(_matrix(node, findings, subject)) if node.is_group else dense_array(node, findings, subject)
+
+
+def dense_array(node: Node, findings: Findings, subject: Subject, by_cell: bool = True) -> Stored:
+    """A matrix or obsm, checked for gaps now and for R's NA as it is read. `by_cell` is as in `check_dense`."""
+    array = watched(node, findings, subject)
+    check_dense(node, findings, subject, by_cell)
+    return array

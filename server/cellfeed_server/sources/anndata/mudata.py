@@ -13,12 +13,14 @@ from cellfeed_proto.findings import CELLS, Finding, Subject
 from cellfeed_proto.keyed import digest
 from cellfeed_proto.native import Array
 from cellfeed_server.config.options import SourceOptions
+from cellfeed_server.sources.anndata.column_checks import OBS
 from cellfeed_server.sources.anndata.encodings import scalar
 from cellfeed_server.sources.anndata.layout import read_anndata, read_obsm, says_logs
 from cellfeed_server.sources.anndata.realigned import RealignedArray, RealignedMatrix, RealignedTable
-from cellfeed_server.sources.anndata.tables import OBS, TreeTable
+from cellfeed_server.sources.anndata.tables import TreeTable
 from cellfeed_server.sources.anndata.tree import Node, Opener
 from cellfeed_server.sources.base import RNA, Layer, Modality, SourceTable, Stored, Values
+from cellfeed_server.sources.empty_runs import Rows, bounded, runs_of
 from cellfeed_server.sources.findings import Findings
 
 _STACKED_AXIS = 1
@@ -44,7 +46,7 @@ class _Aligned(NamedTuple):
     layers: dict[str, Layer]
     obsm: dict[str, Stored]
     present: Array | None
-    rows_digest: str
+    rows: Array | None  # Each cell's row in the modality, or -1. None if those are the cells' own numbers.
 
 
 def is_mudata(top: Node) -> bool:
@@ -57,11 +59,12 @@ def read_mudata(opener: Opener, top: Node, options: SourceOptions, findings: Fin
     cells, aligned = TreeTable(opener, top["obs"], findings, OBS), dict[str, _Aligned]()
     for name in names:
         own = Findings()
-        own.on_new = partial(_relay, own, findings, name, name == main, options.layer)
         try:
             aligned[name] = _aligned(opener, top, name, cells, own)
         except DataError as error:
             raise type(error)(f"modality {name!r}: {error}") from None
+        own.on_new = partial(_relay, own, findings, name, name == main, options.layer, aligned[name].rows)
+        own.on_new()
     # The root's obsm has a mask for each modality.
     obsm = {key: array for key, array in read_obsm(opener, top, findings).items() if key not in names}
     modalities = {}
@@ -71,10 +74,10 @@ def read_mudata(opener: Opener, top: Node, options: SourceOptions, findings: Fin
             modalities[name] = Modality(layer, part.present)
         else:
             cause = f"its modality {name!r} has no X, so its cells count as absent"
-            findings.add(Finding("left_out", cause, subject=Subject("modality", name)))
+            findings.add(Finding("left_out", cause, "the option layer chooses a matrix", Subject("modality", name)))
     if main not in modalities:
         raise DataError(f"its modality {main!r} has no X; choose a matrix with the option layer or modality")
-    reading = ("mudata", main, *(part.rows_digest for part in aligned.values()))
+    reading = ("mudata", main, *("" if part.rows is None else digest(part.rows) for part in aligned.values()))
     obs = MuDataObs(cells, aligned, main)
     logs = says_logs(top[f"mod/{main}"])
     return MuDataParts(obs, aligned[main].layers, aligned[main].obsm | obsm, modalities, main, reading, logs)
@@ -107,17 +110,26 @@ def _main_modality(names: list[str], wanted: str | None) -> str:
     return (alike or names)[0]
 
 
-def _relay(own: Findings, findings: Findings, name: str, is_main: bool, layer: str | None) -> None:
+def _relay(own: Findings, findings: Findings, name: str, is_main: bool, layer: str | None, rows: Array | None) -> None:
     """Gives the source a modality's findings, each about what its subject is served as."""
     for finding in own:
-        subject = finding.subject
+        subject, cells = finding.subject, _realigned_runs(finding.rows, rows)
+        if finding.rows and not cells:
+            continue
         subjects = [subject] if is_main or subject is None else []
         if subject is not None and subject.kind in ("column", "obsm"):
             subjects.append(subject._replace(name=f"{name}:{subject.name}"))
         elif subject is not None and (subject.kind != "layer" or subject.name in ("X", layer)):
             subjects.append(Subject("modality", name))
         for served in subjects or [None]:
-            findings.add(replace(finding, cause=f"modality {name!r}: {finding.cause}", subject=served, rows=()))
+            findings.add(replace(finding, cause=f"modality {name!r}: {finding.cause}", subject=served, rows=cells))
+
+
+def _realigned_runs(own: tuple[Rows, ...], rows: Array | None) -> tuple[Rows, ...]:
+    """The cells whose rows in a modality lie in some ascending runs."""
+    if rows is None or not own:
+        return own
+    return bounded(runs_of(np.ravel(own).searchsorted(rows, "right") % 2 == 1))
 
 
 def _aligned(opener: Opener, top: Node, name: str, cells: SourceTable, findings: Findings) -> _Aligned:
@@ -125,13 +137,14 @@ def _aligned(opener: Opener, top: Node, name: str, cells: SourceTable, findings:
     rows = _mapped_rows(top.get(f"obsmap/{name}"), cells, obs)
     rows = _rows_by_name(cells, obs) if rows is None else rows
     if obs.length == cells.length and np.array_equal(rows, np.arange(cells.length)):
-        return _Aligned(obs, layers, obsm, None, "")
+        return _Aligned(obs, layers, obsm, None, None)
     present = rows >= 0
     if unlisted := obs.length - int(present.sum()):
         if not present.any():
             raise DataError("none of its cells is in the file's obs, so they are not shared; serve PATH/mod/NAME")
         cause = f"{unlisted:,} of its cells are not in the file's obs, and are left out"
-        findings.add(Finding("left_out", cause, subject=CELLS))
+        remedy = "to serve them, call update() on the MuData and write it again, or serve PATH/mod/NAME"
+        findings.add(Finding("left_out", cause, remedy, CELLS))
     layers = {key: Layer(RealignedMatrix(matrix, rows), var) for key, (matrix, var) in layers.items()}
     arrays: dict[str, Stored] = {}
     for key, array in obsm.items():
@@ -139,8 +152,8 @@ def _aligned(opener: Opener, top: Node, name: str, cells: SourceTable, findings:
             arrays[key] = RealignedArray(array, rows)
         else:
             cause = f"obsm {key!r} is left out: it lacks some of the file's cells"
-            findings.add(Finding("left_out", cause, subject=Subject("obsm", key)))
-    return _Aligned(RealignedTable(obs, rows), layers, arrays, None if present.all() else present, digest(rows))
+            findings.add(Finding("left_out", cause, "to read it, serve PATH/mod/NAME", Subject("obsm", key)))
+    return _Aligned(RealignedTable(obs, rows), layers, arrays, None if present.all() else present, rows)
 
 
 def _mapped_rows(obsmap: Node | None, cells: SourceTable, own: SourceTable) -> Array | None:

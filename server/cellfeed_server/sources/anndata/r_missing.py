@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from cellfeed_proto.errors import DataError
 from cellfeed_proto.findings import Finding, Subject
 from cellfeed_proto.native import Array
 from cellfeed_server.sources.anndata.encodings import scalar
@@ -17,6 +18,7 @@ from cellfeed_server.sources.findings import Findings
 
 NA_INTEGER = -(2**31)
 _NA_INTEGER64 = -(2**63)
+NA_REMEDY = "replace the missing values, or store them as floats with NaN"
 _RHDF5 = "rhdf5-NA.OK"  # rhdf5 puts this attribute on every array that it writes.
 
 
@@ -56,7 +58,10 @@ def _integer_marks(node: Node, dtype: np.dtype[Any]) -> list[int]:
 
 
 def watched(node: Node, findings: Findings, subject: Subject) -> Stored:
-    """`Node.stored` for a matrix or obsm. Those have no mask, so an NA that is read from one gets a note."""
+    """`Node.stored` for a matrix or obsm. Those have no mask, so reading an NA from one is an error.
+
+    For the usual NA in a layer, that error is left to the packing of rows, so that the layer can still be sampled.
+    """
     array = node.stored()
     marks = _integer_marks(node, node.dtype)
     return _Watched(array, node, marks, findings, subject) if marks else array
@@ -68,8 +73,8 @@ class _Watched(Stored):
         self.shape, self.dtype, self.chunk = array.shape, array.dtype, array.chunk
         self.fast, self.storage = array.fast, array.storage
         self.chunk_bytes, self.decode_bytes = array.chunk_bytes, array.decode_bytes
-        # What kernels read is not seen here. Only R's own files give up that speed, since R's sparse type is double.
-        self.kernel_reads = array.kernel_reads and not scalar(node, _RHDF5)
+        self._left_to_packing = [NA_INTEGER] if subject.kind == "layer" else []
+        self.kernel_reads = array.kernel_reads and marks == self._left_to_packing  # What kernels read is not seen here.
 
     def in_file(self) -> InFile | None:
         return self._array.in_file()
@@ -86,6 +91,7 @@ class _Watched(Stored):
         for mark in self._marks:
             if (values == mark).any():
                 cause = f"{self._path.lstrip('/')} holds {mark}, which is R's NA"
-                remedy = "replace the missing values, or store them as floats with NaN"
-                self._findings.add(Finding("damaged_data", cause, remedy, self._subject))
+                if mark not in self._left_to_packing:
+                    raise DataError(f"{cause}; {NA_REMEDY}")
+                self._findings.add(Finding("damaged_data", cause, NA_REMEDY, self._subject))
         return values

@@ -1,25 +1,25 @@
 """Tables of cells or genes in an HDF5 or Zarr tree."""
 
 import posixpath
+from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from cellfeed_proto.errors import DataError, short
-from cellfeed_proto.findings import CELLS, MATRIX, Finding, Subject
+from cellfeed_proto.findings import Subject
 from cellfeed_proto.native import Array
 from cellfeed_server.sources.anndata.absent_chunks import check_distinct
+from cellfeed_server.sources.anndata.column_checks import ColumnChecks
 from cellfeed_server.sources.anndata.encodings import encoding_of, frame_layout, scalar
 from cellfeed_server.sources.anndata.r_missing import read_column
 from cellfeed_server.sources.anndata.tree import Node, Opener
 from cellfeed_server.sources.base import MemoryTable, SourceTable, Stored, Values, read_by_slices
 from cellfeed_server.sources.findings import Findings
 
-OBS, VAR = Subject("column"), Subject("var")  # Stand for whichever column of the table a note is about.
 _NULLABLE = ("nullable-integer", "nullable-boolean", "nullable-string-array")
-_CHOOSING_GENES = ("feature_types", "feature_type", "genome")  # Columns of var that decide which genes are served.
-_SLAB = 1 << 20
+_FIRST_CODES, _SLAB = 1 << 12, 1 << 20  # Most columns show a 0 among their first codes.
 _TRUE = (True, "TRUE", "True", "true")
 
 
@@ -27,8 +27,8 @@ class TreeTable(SourceTable):
     """A data frame: a group of columns or, before anndata 0.7, one compound array."""
 
     def __init__(self, opener: Opener, node: Node, findings: Findings, subject: Subject) -> None:
-        self._open, self._path, self._findings, self._subject = opener, node.path, findings, subject
-        self._judged: set[str | None] = set()  # Categorical columns whose codes were looked at as a whole.
+        self._open, self._path, self._checks = opener, node.path, ColumnChecks(findings, subject)
+        self._first_codes: dict[str | None, int] = {}  # What each categorical column counts from, once it is read.
         self._index: str | None
         if node.is_group:
             self._index, self._keys = frame_layout(node)
@@ -39,6 +39,8 @@ class TreeTable(SourceTable):
             self._index, self._keys = node.dtype.names[0], {name: name for name in node.dtype.names[1:]}
             self.length = _count_names(node)
         self.columns = list(self._keys)
+        if node.is_group and self._index is not None and node[self._index].get("codes") is not None:
+            self.read(None, 0, 0)  # The names may come from the disk cache later, so their codes are judged now.
 
     def read(self, column: str | None, start: int, stop: int) -> Values:
         key = self._index if column is None else self._keys[column]
@@ -51,7 +53,10 @@ class TreeTable(SourceTable):
                 values = Values(node.values(start, stop, field))  # A row may be named NA.
             else:
                 values = _plain(node, start, stop, field)
-            if labels is not None and (pa.types.is_integer(values.array.type) or node.path.endswith("/codes")):
+            is_codes = labels is not None and (pa.types.is_integer(values.array.type) or node.path.endswith("/codes"))
+            if column is not None:
+                self._checks.look_for_gaps(column, node, is_codes)
+            if labels is not None and is_codes:
                 # Before anndata 0.8, the attribute was on the categories.
                 ordered = scalar(table[key] if table.is_group and table[key].is_group else labels, "ordered")
                 values = self._categorical(column, values.array, labels, node, field, ordered in _TRUE)
@@ -65,32 +70,19 @@ class TreeTable(SourceTable):
         self, column: str | None, codes: pa.Array, labels: Node, node: Node, field: str | None, ordered: bool
     ) -> Values:
         dictionary, numbers = _plain(labels, 0, None).array, _code_numbers(codes)
-        missing = (numbers < 0) | (numbers >= len(dictionary))
-        if column not in self._judged and len(numbers):
+        if column not in self._first_codes:
             check_distinct(labels.get("values") or labels, empty_is_right=True)
-            if numbers.all() and _count_from_one(node, field, len(dictionary)):
-                self._note(
-                    column,
-                    "has category codes that count from 1, as R's do, so each label is served as the next one and "
-                    "the last is out of range; subtract 1 from the codes, or write the file with a newer writer",
-                )
-            self._judged.add(column)
+            if from_one := _count_from_one(node, field, len(dictionary)):
+                self._checks.add(column, "read_as", "has category codes that count from 1, as R's do, and is read so")
+            self._first_codes[column] = int(from_one)
+        if self._first_codes[column]:
+            numbers = numbers - (numbers > 0)
+        missing = (numbers < 0) | (numbers >= len(dictionary))
         if (numbers[missing] != -1).any():
-            self._note(column, "has category codes out of range; those cells count as missing")
+            remedy = "write it again, with -1 as the code of a missing label"
+            self._checks.add(column, "damaged_data", "has category codes out of range", remedy)
         indices = pa.array(numbers, mask=missing)
         return Values(pa.DictionaryArray.from_arrays(indices, dictionary, ordered=ordered, safe=False))
-
-    def _note(self, column: str | None, text: str) -> None:
-        def add(cause: str, subject: Subject) -> None:
-            self._findings.add(Finding("damaged_data", cause, "write the file again", subject))
-
-        if column is None:
-            add(f"the index of {self._path.lstrip('/')} {text}", CELLS if self._subject == OBS else MATRIX)
-        else:
-            subject = self._subject._replace(name=column) if self._subject in (OBS, VAR) else self._subject
-            add(f"its column {column!r} {text}", subject)
-            if self._subject == VAR and column in _CHOOSING_GENES:
-                add(f"the column {column!r} that chooses its genes {text}", MATRIX)
 
 
 def _count_names(index: Node) -> int:
@@ -143,12 +135,12 @@ def _code_numbers(codes: pa.Array) -> Array:
 def _count_from_one(codes: Node, field: str | None, n_categories: int) -> bool:
     """Whether no code of the whole column is 0, and the largest is one past the last category."""
     largest = -1
-    for start in range(0, codes.shape[0], _SLAB):
-        numbers = _code_numbers(read_column(codes, start, start + _SLAB, field).array)
+    for start, stop in pairwise([0, *range(_FIRST_CODES, codes.shape[0], _SLAB), codes.shape[0]]):
+        numbers = _code_numbers(read_column(codes, start, stop, field).array)
         if not numbers.all():
             return False
-        largest = max(largest, int(numbers.max()))
-    return largest == n_categories
+        largest = max(largest, int(numbers.max(initial=0)))
+    return largest == n_categories > 0
 
 
 class Stacked(Stored):
@@ -180,8 +172,11 @@ class Stacked(Stored):
 class PathTable(MemoryTable):
     """A table whose columns are 1-D arrays anywhere in a tree."""
 
-    def __init__(self, opener: Opener, length: int, index: str | None, columns: dict[str, str]) -> None:
+    def __init__(
+        self, opener: Opener, length: int, index: str | None, columns: dict[str, str], checks: ColumnChecks
+    ) -> None:
         super().__init__(length)
+        self._checks = checks
         self._open, self._index, self._paths, self.columns = opener, index, columns, list(columns)
 
     def read(self, column: str | None, start: int, stop: int) -> Values:
@@ -192,4 +187,7 @@ class PathTable(MemoryTable):
             node = root[path]
             if node.shape != (self.length,):
                 raise DataError(f"{path} has shape {node.shape}, not {self.length:,} entries; write the file again")
-            return Values(node.values(start, stop)) if column is None else read_column(node, start, stop)
+            if column is None:
+                return Values(node.values(start, stop))
+            self._checks.look_for_gaps(column, node)
+            return read_column(node, start, stop)

@@ -10,6 +10,7 @@ import pyarrow as pa
 from cellfeed_proto.errors import DataError
 from cellfeed_proto.native import Array
 from cellfeed_server.sources.base import Stored
+from cellfeed_server.sources.empty_runs import runs_of
 
 
 class Gap(NamedTuple):
@@ -18,6 +19,12 @@ class Gap(NamedTuple):
     start: int
     stop: int
     chunk: int  # The number of the first chunk among them.
+
+
+class AbsentChunks(NamedTuple):
+    marks: Array  # bool, with an entry for each of an array's chunks: true where it is not stored.
+    chunk: tuple[int, ...]  # A chunk's shape.
+    fill: Any
 
 
 class Node:
@@ -46,9 +53,20 @@ class Node:
     def stored(self, field: str | None = None) -> Stored:
         raise NotImplementedError
 
-    def gaps(self) -> list[Gap]:
-        """What a 1-D array lacks, in order. No chunk is read to tell."""
+    def part(self, index: tuple[slice, ...]) -> Array:
+        """A few entries, through the format's own library."""
         raise NotImplementedError
+
+    def absent(self) -> AbsentChunks | None:
+        """None if an array has all of its chunks. No chunk is read to tell."""
+        raise NotImplementedError
+
+    def gaps(self) -> list[Gap]:
+        """What a 1-D array lacks, in order."""
+        if len(self.shape) != 1 or (absent := self.absent()) is None:
+            return []
+        (height,) = absent.chunk
+        return [Gap(start, stop, start // height) for start, stop in runs_of(absent.marks, height, self.shape[0])]
 
     def referent(self, attribute: str) -> "Node | None":
         """The node that an attribute points to."""
@@ -64,10 +82,9 @@ class Node:
 Opener: TypeAlias = Callable[[], AbstractContextManager[Node]]
 
 
-def gaps_of(stored: Array, chunk: int, length: int) -> list[Gap]:
-    """The runs of absent chunks, given whether each chunk of an array is stored."""
-    edges = np.flatnonzero(np.diff(stored[: -(-length // chunk)], prepend=True, append=True)).reshape(-1, 2)
-    return [Gap(first * chunk, min(last * chunk, length), first) for first, last in edges.tolist()]
+def grid(shape: tuple[int, ...], chunk: tuple[int, ...]) -> tuple[int, ...]:
+    """The number of chunks along each axis."""
+    return tuple(-(-size // step) for size, step in zip(shape, chunk, strict=True))
 
 
 def to_arrow(values: Array) -> pa.Array:

@@ -61,7 +61,11 @@ def understood(dataset: Any, filters: list[int]) -> bool:
         return False
     if filters and not _filters_partial_chunks(dataset):
         return False
-    # HDF5 lists wrong coordinates for chunks when the only unlimited axis is not the first.
+    return lists_true_places(dataset)
+
+
+def lists_true_places(dataset: Any) -> bool:
+    """HDF5 may list wrong coordinates for chunks when the only unlimited axis is not the first."""
     unlimited = [axis for axis, size in enumerate(dataset.maxshape) if size is None]
     return not (len(unlimited) == 1 and unlimited[0] > 0)
 

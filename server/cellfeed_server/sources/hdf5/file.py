@@ -15,7 +15,7 @@ import pyarrow as pa
 
 from cellfeed_proto.errors import DataError, one_line
 from cellfeed_proto.native import Array
-from cellfeed_server.sources.anndata.tree import Gap, Node, gaps_of, text, to_arrow
+from cellfeed_server.sources.anndata.tree import AbsentChunks, Node, grid, text, to_arrow
 from cellfeed_server.sources.base import InFile, Meter, Stored, Tile, read_by_slices
 from cellfeed_server.sources.hdf5 import direct, heap
 from cellfeed_server.sources.hdf5.inflating import ReadAt
@@ -235,17 +235,23 @@ class HdfNode(Node):
         with file.ranges(partial(ranges, sizes), of_table=True) as descriptor:
             return heap.read_strings(descriptor, file.size, pointers)
 
-    def gaps(self) -> list[Gap]:
-        if len(self.shape) != 1 or not self.shape[0]:
-            return []
-        length, dataset = self.shape[0], self.item.id
+    def part(self, index: tuple[slice, ...]) -> Array:
+        return self.file.ask(self.item.__getitem__, index)
+
+    def absent(self) -> AbsentChunks | None:
+        if not self.shape or 0 in self.shape:
+            return None
+        dataset, chunk = self.item.id, self.item.chunks or self.shape
         if self.item.chunks is None:
-            return [] if dataset.get_storage_size() else [Gap(0, length, 0)]
-        chunk = self.item.chunks[0]
-        count = len(self.file.chunks_of(self)) if self.file.remote else dataset.get_num_chunks()
-        if count * chunk >= length:
-            return []
-        return gaps_of(np.isin(np.arange(0, length, chunk), self.file.chunks_of(self)[:, 3]), chunk, length)
+            count = int(dataset.get_storage_size() > 0)
+        else:
+            count = len(self.file.chunks_of(self)) if self.file.remote else dataset.get_num_chunks()
+        if count >= math.prod(grid(self.shape, chunk)):
+            return None
+        marks = np.ones(grid(self.shape, chunk), np.bool_)
+        if count and direct.lists_true_places(self.item):
+            marks[tuple((self.file.chunks_of(self)[:, 3:] // chunk).T)] = False
+        return AbsentChunks(marks, chunk, self.file.ask(lambda: self.item.fillvalue))
 
     def stored(self, field: str | None = None) -> Stored:
         if self.is_group or not self.shape:

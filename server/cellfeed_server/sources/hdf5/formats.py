@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from cellfeed_proto.errors import DataError, some
 from cellfeed_proto.findings import Finding, Subject
 from cellfeed_server.config.options import SourceOptions
+from cellfeed_server.sources.anndata.column_checks import OBS, ColumnChecks
 from cellfeed_server.sources.anndata.groups import only_anndata
-from cellfeed_server.sources.anndata.layout import is_anndata, read_anndata, says_logs
+from cellfeed_server.sources.anndata.layout import dense_array, is_anndata, read_anndata, says_logs
 from cellfeed_server.sources.anndata.mudata import is_mudata, read_mudata
-from cellfeed_server.sources.anndata.r_missing import watched
 from cellfeed_server.sources.anndata.tables import PathTable
 from cellfeed_server.sources.anndata.tree import Node
 from cellfeed_server.sources.base import Layer, Source, SourceTable, Stored
@@ -113,5 +113,7 @@ def _table(file: HdfFile, root: Node, findings: Findings) -> tuple[SourceTable, 
         findings.add(Finding("left_out", cause))
     kept = {name: node for name, node in arrays.items() if name not in odd}
     columns = {name: name for name, node in kept.items() if len(node.shape) == 1}
-    obsm = {name: watched(node, findings, Subject("obsm", name)) for name, node in kept.items() if name not in columns}
-    return PathTable(file.open, length, None, columns), obsm
+    obsm = {
+        name: dense_array(node, findings, Subject("obsm", name)) for name, node in kept.items() if name not in columns
+    }
+    return PathTable(file.open, length, None, columns, ColumnChecks(findings, OBS)), obsm

@@ -10,7 +10,9 @@ import pyarrow.compute as pc
 from cellfeed_proto.errors import DataError, some
 from cellfeed_proto.findings import Finding, Subject
 from cellfeed_proto.native import Array
-from cellfeed_server.sources.anndata.r_missing import read_column, watched
+from cellfeed_server.sources.anndata.column_checks import OBS, VAR, ColumnChecks
+from cellfeed_server.sources.anndata.layout import dense_array
+from cellfeed_server.sources.anndata.r_missing import read_column
 from cellfeed_server.sources.anndata.tree import Node, Opener, to_arrow
 from cellfeed_server.sources.base import CsrRows, Layer, MemoryTable, SourceTable, Stored, Values
 from cellfeed_server.sources.dense import DenseMatrix
@@ -38,10 +40,14 @@ def read_loom(
     n_cells, n_genes = matrix.shape
     of_cells = _attributes(root["col_attrs"], n_cells, "cells", findings)
     of_genes = _attributes(root["row_attrs"], n_genes, "genes", findings)
-    obs = _LoomTable(opener, n_cells, of_cells, _name_column(of_cells, _CELL_NAMES, "cells", findings))
-    var = _LoomTable(opener, n_genes, of_genes, _name_column(of_genes, _GENE_NAMES, "genes", findings))
+    cell_names = _name_column(of_cells, _CELL_NAMES, "cells", findings)
+    gene_names = _name_column(of_genes, _GENE_NAMES, "genes", findings)
+    obs = _LoomTable(opener, n_cells, of_cells, cell_names, ColumnChecks(findings, OBS))
+    var = _LoomTable(opener, n_genes, of_genes, gene_names, ColumnChecks(findings, VAR))
     obsm = {
-        name: watched(node, findings, Subject("obsm", name)) for name, node in of_cells.items() if not _is_column(node)
+        name: dense_array(node, findings, Subject("obsm", name))
+        for name, node in of_cells.items()
+        if not _is_column(node)
     }
     layers = {name: Layer(other, var) for name, other in _other_layers(root, matrix.shape, findings)}
     return obs, {"X": Layer(matrix, var), **layers}, obsm
@@ -91,9 +97,13 @@ def _name_column(nodes: dict[str, Node], usual: tuple[str, ...], what: str, find
 
 
 class _LoomTable(MemoryTable):
-    def __init__(self, opener: Opener, length: int, nodes: dict[str, Node], index: str | None) -> None:
+    def __init__(
+        self, opener: Opener, length: int, nodes: dict[str, Node], index: str | None, checks: ColumnChecks
+    ) -> None:
         super().__init__(length)
-        self._open, self._index = opener, index
+        self._open, self._index, self._checks = opener, index, checks
+        if index is not None:
+            checks.look_for_gaps(None, nodes[index])
         self._paths = {name: node.path for name, node in nodes.items() if _is_column(node)}
         self.columns = list(self._paths)
 
@@ -104,6 +114,7 @@ class _LoomTable(MemoryTable):
         with self._open() as root:
             node = root[self._paths[name]]
             assert isinstance(node, HdfNode)
+            self._checks.look_for_gaps(column, node)
             if len(node.shape) > 1:
                 values = Values(to_arrow(node.item[start:stop, 0]))
             else:
@@ -123,8 +134,9 @@ def _unescaped(texts: pa.Array) -> pa.Array:
 
 class _LoomMatrix(CopiedByRow):
     def __init__(self, node: Node, findings: Findings, layer: str) -> None:
-        name, array = node.path.lstrip("/"), watched(node, findings, Subject("layer", layer))
-        super().__init__(check_shape(name, array.shape[::-1]), numeric(array.dtype, name))
+        name = node.path.lstrip("/")
+        super().__init__(check_shape(name, node.shape[::-1]), numeric(node.dtype, name))
+        array = dense_array(node, findings, Subject("layer", layer), by_cell=False)
         self._array, self._by_gene = array, DenseMatrix(name, array)
         self.decode_bytes, self.fast = array.decode_bytes, array.fast
         self.storage = f"genes by cells (transposed at first use), {array.storage}"

@@ -4,6 +4,7 @@ from cellfeed_proto.errors import DataError, nearest, some
 from cellfeed_proto.findings import Finding, Subject
 from cellfeed_server.config.options import SourceOptions
 from cellfeed_server.sources.anndata.absent_chunks import check_distinct, check_sparse
+from cellfeed_server.sources.anndata.column_checks import OBS, VAR, ColumnChecks
 from cellfeed_server.sources.anndata.r_missing import watched
 from cellfeed_server.sources.anndata.tables import PathTable
 from cellfeed_server.sources.anndata.tree import Node, Opener
@@ -52,9 +53,10 @@ def read_tenx(opener: Opener, root: Node, options: SourceOptions, findings: Find
             check_distinct(names)
     arrays = group["indptr"].stored(), group["indices"].stored(), watched(group["data"], findings, _X)
     matrix = CsrMatrix(name, (n_cells, n_genes), *arrays)
-    check_sparse(group, n_genes, findings, _X)
-    obs = PathTable(opener, n_cells, barcodes.path if barcodes else None, {})
-    return obs, Layer(matrix, PathTable(opener, n_genes, genes.path if genes else None, columns))
+    check_sparse(group, matrix.shape, True, findings, _X)
+    obs = PathTable(opener, n_cells, barcodes.path if barcodes else None, {}, ColumnChecks(findings, OBS))
+    var = PathTable(opener, n_genes, genes.path if genes else None, columns, ColumnChecks(findings, VAR))
+    return obs, Layer(matrix, var)
 
 
 def _chosen(root: Node, genomes: list[str], wanted: str | None) -> str:

@@ -28,6 +28,7 @@ _TYPES = {
     "double": pa.float64(),
     "pattern": pa.int32(),
 }
+_R_MISSING = 1e308  # What R's writeMM gives for NA and NaN.
 _NEWLINE, _SPACE, _TAB, _RETURN = b"\n \t\r"
 
 
@@ -121,6 +122,8 @@ class MarketMatrix(CopiedByRow):
                 f"it has a line that is no entry of its {header.field} matrix ({one_line(error)}); write it again"
             ) from None
         values = table["value"].to_numpy() if "value" in types else np.ones(len(table), self.dtype)
+        if values.dtype.kind == "f" and (missing := values == _R_MISSING).any():
+            values = np.where(missing, np.nan, values)
         if header.dense:
             indices = np.divmod(np.arange(before, before + len(values)), max(header.shape[0], 1))[::-1]
         else:

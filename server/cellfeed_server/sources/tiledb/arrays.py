@@ -14,6 +14,7 @@ from cellfeed_server.config.options import SourceOptions
 from cellfeed_server.sources.anndata.tree import to_arrow
 from cellfeed_server.sources.base import Layer, Matrix, MemoryTable, Meter, Source, SourceTable, Values
 from cellfeed_server.sources.dense import DenseMatrix
+from cellfeed_server.sources.empty_runs import Rows
 from cellfeed_server.sources.findings import Findings
 from cellfeed_server.sources.storage.faults import passing_faults
 from cellfeed_server.sources.storage.folders import Folder
@@ -27,7 +28,7 @@ from cellfeed_server.sources.tiledb.tiled import (
     pin,
     watch,
 )
-from cellfeed_server.sources.tiledb.unwritten import Rows, gaps, long_gaps, note_unwritten
+from cellfeed_server.sources.tiledb.unwritten import among_filled_cells, gaps, long_gaps, note_unwritten
 
 tiledb = need("tiledb", "tiledb", "reading a TileDB array")
 _UNBOUNDED = 2**31 - 2**20
@@ -65,7 +66,8 @@ def open_array(uri: str, options: SourceOptions) -> Source:
             low, high = written
         axes.append(Ids(low, high - low + 1))
     layer = Layer(_matrix(snapshot, *axes, options=options, meter=meter), MemoryTable(axes[1].length))
-    note_unwritten(findings, Subject("layer", "X"), _unwritten(snapshot, *axes, options=options), schema.sparse)
+    runs = _unwritten(snapshot, layer.matrix, *axes, options=options)
+    note_unwritten(findings, Subject("layer", "X"), runs, schema.sparse)
     return Source("tiledb", MemoryTable(axes[0].length), {"X": layer}, {}, *watch([snapshot]), meter, findings)
 
 
@@ -94,19 +96,21 @@ def open_cellarr(uri: str, folder: Folder, options: SourceOptions) -> Source:
         layers["X"], assays["X"] = layers[main], assays[main]
     findings = Findings()
     for name, assay in assays.items():
-        runs = _unwritten(assay, obs.ids, var.ids, options=options)
+        runs = _unwritten(assay, layers[name].matrix, obs.ids, var.ids, options=options)
         note_unwritten(findings, Subject("layer", name), runs, assay.handle.schema.sparse)
     return Source("cellarr", obs, layers, {}, *watch(snapshots.values()), meter, findings)
 
 
-def _unwritten(snapshot: Snapshot[Any], cells: Ids, genes: Ids, *, options: SourceOptions) -> list[Rows]:
-    """Told from the bounds that each fragment records, so no entry is read."""
+def _unwritten(
+    snapshot: Snapshot[Any], matrix: Matrix, cells: Ids, genes: Ids, *, options: SourceOptions
+) -> list[Rows]:
+    """Told from the bounds that each fragment records."""
     handle = snapshot.handle
     fragments = tiledb.FragmentInfoList(handle.uri, ctx=_context_for(handle.uri, options))
     bounds = [part.nonempty_domain for part in fragments if part.timestamp_range[0] <= handle.timestamp_range[1]]
     boxes = [(cells.between(*rows), genes.between(*columns)) for rows, columns in bounds]
     if handle.schema.sparse:
-        return long_gaps([rows for rows, _ in boxes], cells.length)
+        return among_filled_cells(matrix, long_gaps([rows for rows, _ in boxes], cells.length))
     return gaps(boxes, (cells.length, genes.length))
 
 

@@ -26,6 +26,7 @@ from cellfeed_server.sources.base import (
     expand_ranges,
 )
 from cellfeed_server.sources.dense import DenseMatrix
+from cellfeed_server.sources.empty_runs import Rows
 from cellfeed_server.sources.findings import Findings
 from cellfeed_server.sources.matrices import Densified
 from cellfeed_server.sources.storage.faults import passing_faults
@@ -41,7 +42,7 @@ from cellfeed_server.sources.tiledb.tiled import (
     pin,
     watch,
 )
-from cellfeed_server.sources.tiledb.unwritten import Rows, note_unwritten
+from cellfeed_server.sources.tiledb.unwritten import note_unwritten
 
 soma = need("tiledbsoma", "soma", "reading a SOMA store")
 _JOINID = "soma_joinid"
@@ -118,7 +119,9 @@ class _Opening:
 
         @cache
         def unwritten(array: Matrix | Stored) -> list[Rows]:
-            return finder.of(*self._arrays[array])
+            snapshot, columns = self._arrays[array]
+            layer = array if isinstance(array, Matrix) else None
+            return finder.of(snapshot, columns, layer, partial(self._was_ingested, obs, snapshot))
 
         parts: dict[Subject, Matrix | Stored] = {Subject("layer", name): layer.matrix for name, layer in layers.items()}
         for subject, array in (parts | {Subject("obsm", name): array for name, array in obsm.items()}).items():
@@ -128,6 +131,18 @@ class _Opening:
                 cause = f"the names in its {table.snapshot.handle.uri.rpartition('/')[2]} are from {table.index!r}"
                 findings.add(Finding("read_as", cause))
         return findings
+
+    def _was_ingested(self, obs: "_SomaTable", layer: Snapshot[Any]) -> bool:
+        """Whether one call of `from_anndata` made all the cells and the layer. It lists a layer only once written."""
+        writes, (collection, _, name) = obs.snapshot.writes(), layer.handle.uri.rstrip("/").rpartition("/")
+        if _RECORDED_INDEX not in obs.snapshot.handle.metadata or len(writes) != 1:
+            return False
+        beside = (one for one in self._snapshots if one.handle.uri.startswith(f"{collection}/"))
+        began = min(snapshot.created() for snapshot in beside)
+        if writes[0][1] > began or len(layer.writes()) != 1:
+            return False
+        with soma.Collection.open(collection, "r", context=self._how["context"], tiledb_timestamp=began) as first:
+            return name in list(first)
 
     def _table(self, frame: Any, usual_index: str) -> "_SomaTable":
         self._tables.append(_SomaTable(self._snapshot(frame), usual_index))

@@ -81,6 +81,9 @@ class Snapshot(Generic[Handle]):
         """The first and last time of each fragment, in order. The two differ for one that was consolidated."""
         return sorted(map(_times, self._fragments))
 
+    def created(self) -> int:
+        return min((_times(name)[0] for name in self._schemas), default=0)
+
     def stored_bytes(self) -> int:
         return sum(file.size for file in self._folder.listing().values())
 

@@ -4,15 +4,17 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from cellfeed_proto.errors import some
-from cellfeed_proto.findings import Finding, Subject
+from cellfeed_proto.findings import Subject
+from cellfeed_proto.native import Array
+from cellfeed_server.sources.base import Matrix
+from cellfeed_server.sources.empty_runs import Rows, beside, lost_among, merged, mostly_empty, nearly_empty, unwritten
 from cellfeed_server.sources.findings import Findings
 
-Rows = tuple[int, int]  # From one row to before another.
 Box = tuple[Rows, Rows]  # Rows and columns.
 
 # A sparse array keeps no trace of a cell whose values are all zero. Up to so many in a row are taken to be such cells.
 FEW_EMPTY_CELLS = 16
+_REACH = 32  # Rows that are looked at on each side of a gap.
 
 
 def gaps(boxes: Iterable[Box], shape: tuple[int, int]) -> list[Rows]:
@@ -33,21 +35,20 @@ def long_gaps(written: Iterable[Rows], n_rows: int) -> list[Rows]:
     return [(start, stop) for start, stop in found if stop - start > FEW_EMPTY_CELLS]
 
 
-def merged(runs: Iterable[Rows]) -> list[Rows]:
-    found: list[Rows] = []
-    for start, stop in sorted(runs):
-        if found and start <= found[-1][1]:
-            found[-1] = (found[-1][0], max(stop, found[-1][1]))
-        else:
-            found.append((start, stop))
-    return found
+def among_filled_cells(matrix: Matrix, runs: list[Rows]) -> list[Rows]:
+    """Those runs of a sparse array that are not among raw droplets, where long runs of empty cells are ordinary."""
+
+    def empty(rows: slice) -> Array:
+        return nearly_empty(np.diff(matrix.read(np.arange(rows.start, rows.stop)).indptr), matrix.shape[1])
+
+    def is_lost(number: int) -> bool:
+        sides = beside(runs[number], matrix.shape[0], _REACH, empty)
+        return not mostly_empty(sides)
+
+    return lost_among(runs, is_lost)
 
 
 def note_unwritten(findings: Findings, subject: Subject, runs: list[Rows], sparse: bool) -> None:
-    if not runs:
-        return
-    count, where = sum(stop - start for start, stop in runs), some((f"{a}-{b - 1}" for a, b in runs), 3)
-    state, reading = ("has no entries", "zeros") if sparse else ("was not written in full", "its fill value")
-    cause = f"its {subject.kind} {subject.name!r} {state} for {count:,} cells (rows {where}), which read as {reading}"
-    remedy = "if they were added without it, write it for them or leave them out of the selection"
-    findings.add(Finding("unwritten_data", cause, remedy, subject, rows=tuple(runs)))
+    if runs:
+        state = "has no entries" if sparse else "was not written in full"
+        findings.add(unwritten(f"its {subject.kind} {subject.name!r} {state}", subject, runs))

@@ -18,7 +18,7 @@ from cellfeed_proto.native import Array
 from cellfeed_server.config.options import SourceOptions
 from cellfeed_server.sources.anndata.layout import is_anndata, read_anndata, says_logs
 from cellfeed_server.sources.anndata.mudata import is_mudata, read_mudata
-from cellfeed_server.sources.anndata.tree import Gap, Node, gaps_of, to_arrow
+from cellfeed_server.sources.anndata.tree import AbsentChunks, Node, grid, to_arrow
 from cellfeed_server.sources.base import Source, Stored, read_by_slices
 from cellfeed_server.sources.findings import Findings
 from cellfeed_server.sources.storage.folders import Folder
@@ -94,19 +94,30 @@ class _ZarrNode(Node):
         part = np.asarray(self._item[start:stop])
         return to_arrow(part if field is None else part[field])
 
-    def gaps(self) -> list[Gap]:
-        if len(self.shape) != 1 or not self.shape[0]:
-            return []
-        item, length = self._item, self.shape[0]
-        chunk, file_length = item.chunks[0], (item.shards or item.chunks)[0]
-        keys = [f"{item.path}/{item.metadata.encode_chunk_key((i,))}" for i in range(-(-length // file_length))]
+    def part(self, index: tuple[slice, ...]) -> Array:
+        return np.asarray(self._item[index])
+
+    def absent(self) -> AbsentChunks | None:
+        if not self.shape or 0 in self.shape:
+            return None
+        item, files = self._item, grid(self.shape, self._item.shards or self._item.chunks)
+        keys = [f"{item.path}/{item.metadata.encode_chunk_key(place)}" for place in np.ndindex(files)]
         stored = np.array([key in self._store.files for key in keys])
-        if item.shards:
-            shards, stored = np.flatnonzero(stored), np.zeros((len(keys), file_length // chunk), np.bool_)
-            for start in range(0, len(shards), _INDEXES_AT_ONCE):
-                some_shards = shards[start : start + _INDEXES_AT_ONCE]
-                stored[some_shards] = sync(self._chunks_in([keys[i] for i in some_shards], stored.shape[1]))
-        return gaps_of(stored.reshape(-1), chunk, length)
+        stored = self._inside_shards(keys, stored, files) if item.shards else stored.reshape(files)
+        if stored.all():
+            return None
+        return AbsentChunks(~stored, item.chunks, 0 if item.fill_value is None else item.fill_value)
+
+    def _inside_shards(self, keys: list[str], shard_is_stored: Array, files: tuple[int, ...]) -> Array:
+        """Whether each chunk is stored."""
+        inner, shards = grid(self._item.shards, self._item.chunks), np.flatnonzero(shard_is_stored)
+        stored = np.zeros((len(keys), math.prod(inner)), np.bool_)
+        for start in range(0, len(shards), _INDEXES_AT_ONCE):
+            some_shards = shards[start : start + _INDEXES_AT_ONCE]
+            stored[some_shards] = sync(self._chunks_in([keys[i] for i in some_shards], stored.shape[1]))
+        paired_axes = np.arange(2 * len(files)).reshape(2, -1).T.ravel()  # Each axis of shards, then that within one.
+        stored = stored.reshape(*files, *inner).transpose(paired_axes).reshape(np.multiply(files, inner))
+        return stored[tuple(map(slice, grid(self.shape, self._item.chunks)))]
 
     async def _chunks_in(self, shards: list[str], count: int) -> Array:
         """For each shard, whether each of its `count` chunks is stored."""
