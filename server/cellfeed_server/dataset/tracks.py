@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from cellfeed_proto.findings import CELLS, Subject
 from cellfeed_proto.native import Array
 from cellfeed_proto.rowcodec.encoder import MAX_HEADER
 from cellfeed_proto.rowcodec.forms import carrier
@@ -26,6 +27,7 @@ from cellfeed_server.store.whole_pass import WholePass
 
 _TEXT_ROWS = 4096
 _TEXT_BYTES = 256 << 10
+_WRITTEN_BY_R = ("h5ad", "zarr", "loom", "h5mu", "mudata zarr", "hdf5 table")
 TextReader = Callable[[Member, int, int], pa.Array]  # A source's texts, from a start to a stop.
 
 
@@ -84,7 +86,7 @@ def _view_segment(member: Member, view: View, layer: str, axis: Axis, dtype: np.
     n_columns, width = matrix.shape[1], len(axis.stored)
 
     def pack(block: CsrRows | UnreadRows) -> Records:
-        return packing.pack(block, n_columns, axis.mapping(genes, n_columns), width, dtype)
+        return packing.refuse_na(packing.pack(block, n_columns, axis.mapping(genes, n_columns), width, dtype), dtype)
 
     def read(rows: Array) -> Records:
         with member.reading():
@@ -92,7 +94,7 @@ def _view_segment(member: Member, view: View, layer: str, axis: Axis, dtype: np.
                 return matrix.read_into(pack, rows)
             return joined([pack(block) for block in matrix.read_in_parts(rows)])
 
-    file = member.cache_file("matrix", layer, genes.digest, axis.digest, str(dtype))
+    file = member.cache_file("matrix", layer, genes.digest, axis.digest, str(dtype), *_na_mark(member, matrix.dtype))
     sizes = sample.row_bytes, sample.row_entries, matrix.chunk_rows
     if matrix.whole_pass:
         bands, guard = partial(_packed_bands, member, matrix, pack), partial(_passing, member, store)
@@ -103,6 +105,12 @@ def _view_segment(member: Member, view: View, layer: str, axis: Axis, dtype: np.
         member.n_cells, read, file, *sizes, matrix.aligned, prepare, kernel_reads, matrix.whole_bands,
         remote=member.source.remote,
     )  # fmt: skip
+
+
+def _na_mark(member: Member, stored: np.dtype[Any]) -> list[str]:
+    """For a name in the disk cache. Under the bare name, earlier releases kept rows that may hold R's NA."""
+    from_r = member.source.format in _WRITTEN_BY_R and stored.kind == "i" and stored.itemsize >= 4
+    return ["no NA"] if from_r else []
 
 
 @contextmanager
@@ -130,7 +138,7 @@ def array_segment(member: Member, name: str, dtype: np.dtype[Any]) -> Segment:
             data = array.take(rows).astype(dtype, copy=False) if entries else np.empty(0, dtype)
         return Records(np.arange(len(rows) + 1) * entries * dtype.itemsize, data.reshape(-1).view(np.uint8))
 
-    file = member.cache_file("obsm", name, str(dtype))
+    file = member.cache_file("obsm", name, str(dtype), *_na_mark(member, array.dtype))
     sizes = entries * dtype.itemsize, entries, max(1, min(array.chunk, member.n_cells))
     return Segment(
         member.n_cells, read, file, *sizes, prepare=_Once(member, array.prepare), remote=member.source.remote
@@ -148,7 +156,10 @@ def text_segment(member: Member, name: str | None, row_bytes: float, get: TextRe
         _, offsets, data = pc.binary_join_element_wise(mark, texts, nothing).fill_null("").buffers()
         return Records(np.frombuffer(offsets, np.int64, len(rows) + 1), np.frombuffer(data or b"", np.uint8))
 
-    file = member.cache_file("text", repr(name), *(() if name is None else member.obs_changes))
+    subject = CELLS if name is None else Subject("column", name)
+    findings = (one for one in member.source.findings if member.as_served(one.subject) == subject)
+    read_as = {one.code for one in findings} & {"read_as"}  # Such a column was once cached as it is stored.
+    file = member.cache_file("text", repr(name), *(() if name is None else member.obs_changes), *read_as)
     return Segment(member.n_cells, read, file, row_bytes, row_bytes, chunk, remote=member.source.remote)
 
 
