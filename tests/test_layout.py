@@ -12,7 +12,7 @@ PACKAGES = {"cellfeed": "client", "cellfeed_server": "server", "cellfeed_proto":
 # A folder may import those before it in its list, directly or through other modules, and none after it.
 LAYERS = {
     "cellfeed": ["_preprocess", "_transport", "_batch", "_summaries", "_epochs", "integrations", "_cli"],
-    "cellfeed_server": ["config", "sources", "plan", "store", "dataset", "query", "service"],
+    "cellfeed_server": ["config", "sources", "plan", "store", "dataset", "query", "checks", "service"],
     "cellfeed_proto": ["v1", "rowcodec"],
 }
 

@@ -15,7 +15,6 @@ from cellfeed._summaries.sums import Summer
 from cellfeed._transport import calls
 from cellfeed._transport.endpoints import Endpoint
 from cellfeed._transport.queries import fetch, prepare
-from cellfeed._transport.rpc import UnknownCall
 from cellfeed_proto.errors import DataError
 from cellfeed_proto.messages import plain
 from cellfeed_proto.v1 import feed_pb2 as pb
@@ -77,64 +76,63 @@ class Client:
 
     def obs(
         self, dataset: str | None = None, columns: Sequence[str] | None = None, *, where: str | None = None,
-        rows: Any = None, split: Split | None = None, layer: str | None = "X",
+        rows: Any = None, split: Split | None = None, layer: str | None = "X", allow: Sequence[str] = (),
     ) -> pa.Table:  # fmt: skip
         """The selected cells in ascending order: `feed_index`, then `columns`, or the name and every stored column."""
-        query = _query.query(dataset, layer, where, rows, split)
+        query = _query.query(dataset, layer, where, rows, split, allow=allow)
         query.obs.extend(check.texts("columns", columns))
         return fetch(self.connection, query, pb.FetchRequest.OBS, "obs")
 
     def read(
         self, dataset: str | None = None, *, where: str | None = None, rows: Any = None, names: Any = None,
         split: Split | None = None, genes: Sequence[str] | None = None, layer: str | None = "X",
-        obs: Sequence[str] | None = None, modalities: Any = (),
+        obs: Sequence[str] | None = None, modalities: Any = (), allow: Sequence[str] = (),
     ) -> Any:  # fmt: skip
         """The selected cells as AnnData, with var and their names, in the order of `rows` or `names`."""
         from cellfeed._read import read  # It brings in the kernels, and torch where that is installed.
 
         if obs is None:
             obs = [column["name"] for column in self.describe(dataset)["columns"] if column["name"] not in _UNREAD]
-        return read(self.connection, dataset, where, rows, names, split, genes, layer, obs, modalities)
+        return read(self.connection, dataset, where, rows, names, split, genes, layer, obs, modalities, allow)
 
-    def var(self, dataset: str | None = None, *, layer: str = "X") -> pa.Table:
+    def var(self, dataset: str | None = None, *, layer: str = "X", allow: Sequence[str] = ()) -> pa.Table:
         """The genes of a layer in order: `feed_gene`, then the stored columns."""
-        return fetch(self.connection, _query.query(dataset, layer), pb.FetchRequest.VAR, "var")
+        return fetch(self.connection, _query.query(dataset, layer, allow=allow), pb.FetchRequest.VAR, "var")
 
     def gene_stats(
         self, dataset: str | None = None, *, layer: str = "X", where: str | None = None, rows: Any = None,
-        split: Split | None = None, genes: Sequence[str] | None = None, measured_only: bool = False,
+        split: Split | None = None, genes: Sequence[str] | None = None, measured_only: bool = True,
+        allow: Sequence[str] = (),
     ) -> pa.Table:  # fmt: skip
-        """`gene`, `mean`, `variance` (over n - 1), `detected` and `measured`, the cells whose source has the gene."""
-        query = _query.query(dataset, layer, where, rows, split, genes)
-        measured_only = check.flag("measured_only", measured_only)
-        try:
-            return tables.gene_stats(self._summer(query, ()), measured_only)
-        except UnknownCall:
-            if measured_only:
-                raise
-        return fetch(self.connection, query, pb.FetchRequest.GENE_STATS, "gene statistics")
+        """`gene`, `mean`, `variance` (over n - 1), `detected` and `measured`, the cells that were measured for it.
+
+        The mean and variance are over those cells, or with `measured_only=False` count the others as zeros.
+        """
+        query = _query.query(dataset, layer, where, rows, split, genes, allow)
+        return tables.gene_stats(self._summer(query, ()), check.flag("measured_only", measured_only))
 
     def highly_variable_genes(
         self, dataset: str | None = None, *, n_top_genes: int = 2000, flavor: str = "seurat_v3",
         batch_key: str | None = None, span: float = 0.3, where: str | None = None, split: Split | None = None,
-        layer: str = "X",
+        layer: str = "X", allow: Sequence[str] = (),
     ) -> pa.Table:  # fmt: skip
         """`gene`, `highly_variable` and scanpy's other columns. A gene is judged on the cells whose source has it."""
         choose = variable_genes.method(flavor, n_top_genes, span)
         by = () if batch_key is None else (check.text("batch_key", batch_key),)
-        return choose(self._summer(_query.query(dataset, layer, where, None, split), by))
+        return choose(self._summer(_query.query(dataset, layer, where, None, split, allow=allow), by))
 
     def aggregate(
         self, dataset: str | None = None, *, by: str | Sequence[str], preprocess: Any = (), where: str | None = None,
-        split: Split | None = None, genes: Sequence[str] | None = None, layer: str = "X",
+        split: Split | None = None, genes: Sequence[str] | None = None, layer: str = "X", allow: Sequence[str] = (),
     ) -> Any:  # fmt: skip
         """AnnData with each group's means, over the cells whose source has the gene, and `n_cells` in obs."""
         columns, pipeline = tables.check_aggregate(by, preprocess)
-        query = _query.query(dataset, layer, where, None, split, genes)
+        query = _query.query(dataset, layer, where, None, split, genes, allow)
         return tables.aggregate(self._summer(query, columns), pipeline)
 
     def _summer(self, query: pb.Query, by: Sequence[str]) -> Summer:
         query.layer = query.layer or "X"
         query.labels.extend(by)
+        query.allow.append("unmeasured_genes")  # Each gene is judged on the cells that were measured for it.
         query.order.sequential.SetInParent()
         return Summer(self.connection, query, prepare(self.connection, query))

@@ -177,8 +177,7 @@ class RemoteDataset(IterableDataset[Any]):
         self._scales = [copy.deepcopy(scale) for scale in prepared.scales]  # A part of a message keeps all of it.
         about_columns = [finding for column in self._columns for finding in column.findings]
         self._judge([*map(Finding.of, prepared.findings), *pipeline.findings(self._scales), *about_columns])
-        for warning in prepared.warnings:
-            self._producer.warn(f"dataset {self._name!r}: {warning}")
+        self._producer.warned.update(f"dataset {self._name!r}: {Finding.of(one)}" for one in prepared.findings)
         if os.environ.get("GRPC_ENABLE_FORK_SUPPORT", "").lower() in ("0", "false"):
             check.warn("GRPC_ENABLE_FORK_SUPPORT=0 makes forked workers hang; unset it, or start workers with spawn")
 

@@ -17,9 +17,10 @@ from cellfeed_proto.v1 import feed_pb2 as pb
 
 def query(
     dataset: str | None, layer: str | None, where: str | None = None, rows: Any = None, split: Split | None = None,
-    genes: Any = None,
+    genes: Any = None, allow: Any = (),
 ) -> pb.Query:  # fmt: skip
     result = pb.Query(dataset="" if dataset is None else check.text("dataset", dataset))
+    result.allow.extend(check.allowed(allow))
     if layer is not None:
         result.layer = check.text("layer", layer)
     if genes is not None:

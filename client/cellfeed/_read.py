@@ -21,15 +21,17 @@ from cellfeed_proto.v1 import feed_pb2 as pb
 
 _NAME = "feed_name"
 _BATCH = 8_192
+_SHOWN_AS_THEY_ARE = ("misnamed_column", "mixed_kinds", "missing_numbers", "missing_labels")  # In a DataFrame.
 _DENSE_FEATURES = 300  # A large panel of antibodies.
 _BYTES_A_NAME, _BYTES_A_VALUE, _BYTES_A_COLUMN_INDEX = 80, 8, 4
 
 
 def read(
     connection: Connection, dataset: str | None, where: str | None, rows: Any, names: Any, split: Split | None,
-    genes: Sequence[str] | None, layer: str | None, obs: Sequence[str], modalities: Any,
+    genes: Sequence[str] | None, layer: str | None, obs: Sequence[str], modalities: Any, allow: Any,
 ) -> Any:  # fmt: skip
     anndata = need("anndata", "server", "read")
+    allow = (*check.allowed(allow), *_SHOWN_AS_THEY_ARE)
     if rows is not None and names is not None:
         raise Error("rows and names both list the cells; give one of them")
     columns, asked = [*check.items("obs", obs), _NAME], None if rows is None else _query.row_numbers(rows)
@@ -37,13 +39,13 @@ def read(
         names = check.texts("names", names)
         asked = _rows_named(connection, _query.query(dataset, layer, where, None, split), names)
     distinct = None if asked is None else np.unique(asked)
-    query = _query.query(dataset, layer, where, distinct, split, genes)
+    query = _query.query(dataset, layer, where, distinct, split, genes, allow)
     _query.add_modalities(query, modalities)
     _refuse_too_much(connection, query, len(columns), asked)
     cells = RemoteDataset(
         connection, dataset, batch_size=_BATCH, layer=layer, obs=columns, genes=genes, where=where,
         rows=distinct, split=split, order=Sequential(), rank=0, world_size=1, layout="scipy", dtype="stored",
-        modalities=modalities,
+        modalities=modalities, allow=allow,
     )  # fmt: skip
     (parts, found), stack = _batches(cells), need("scipy.sparse", "server", "read").vstack
     result = anndata.AnnData(
@@ -51,7 +53,9 @@ def read(
         obs=need("pandas", "server", "read").concat([part.obs for part in parts]),
         var=None
         if layer is None
-        else _var(fetch(connection, _query.query(dataset, layer), pb.FetchRequest.VAR, "var"), cells.genes),
+        else _var(
+            fetch(connection, _query.query(dataset, layer, allow=allow), pb.FetchRequest.VAR, "var"), cells.genes
+        ),
         obsm={name: stack([part.obsm[name] for part in parts], "csr") for name in cells.features},
         uns={"features": cells.features} if cells.features else None,
     )

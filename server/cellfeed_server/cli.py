@@ -21,6 +21,7 @@ _DATASET_OPTIONS: list[tuple[str, str, dict[str, Any]]] = [
     ("--name", "The dataset's name. [default: from the first PATH]", {}),
     ("--manifest", "A CSV or JSON list of sources.", {"metavar": "FILE"}),
     ("--skip-bad", "Log and leave out sources that cannot be read.", _FLAG),
+    ("--allow", "A finding to serve every query despite.", {"metavar": "CODE", **_MANY}),
     ("--join", "How genes are joined: union or intersection. [default: union]", {}),
     ("--ids", "Name sources by file name, or by path from the PATH given: name or path. [default: name]", {}),
     ("--obs-file", "A CSV or Parquet table to join on cell name.", {"metavar": "FILE", **_MANY}),
@@ -160,9 +161,9 @@ def inspect(terminal: Terminal, /, paths: tuple[str, ...], as_json: bool, draft:
     """Say what would be served and what is wrong, with no server."""
     config = _configure(paths, flags)
     from cellfeed_proto.messages import plain
+    from cellfeed_server.checks.describe import describe
+    from cellfeed_server.checks.draft import refuse_existing, write_config
     from cellfeed_server.dataset.dataset import Dataset
-    from cellfeed_server.query.describe import describe
-    from cellfeed_server.query.draft import refuse_existing, write_config
     from cellfeed_server.service import logs
     from cellfeed_server.store.store import Store
 
@@ -185,7 +186,7 @@ def inspect(terminal: Terminal, /, paths: tuple[str, ...], as_json: bool, draft:
         with terminal.progress(f"drafting {draft}"):
             written = " and ".join(write_config(draft, config, described))
         click.echo(f"wrote {written}; check it, then run: cellfeed serve --config {shlex.quote(draft)}", err=as_json)
-    elif not as_json and not flags["config"] and any(description["warnings"] for description in found):
+    elif not as_json and not flags["config"] and any(description["findings"] for description in found):
         click.echo("next: add --write-config cellfeed.toml to draft the layer, gene_key and rename options")
     if faults:
         raise faults[0]

@@ -11,12 +11,14 @@ from typing import TYPE_CHECKING, Any
 
 from cellfeed._progress import progress as progress
 from cellfeed_proto.errors import size_text, some
+from cellfeed_proto.findings import Finding
+from cellfeed_proto.v1 import feed_pb2 as pb
 
 if TYPE_CHECKING:
     from rich.table import Table
     from rich.text import Text
 
-_MOST_SOURCES, _MOST_ROWS, _MOST_WARNINGS = 20, 60, 30
+_MOST_SOURCES, _MOST_ROWS, _MOST_FINDINGS = 20, 60, 30
 _OVERLAP = (
     "overlap: the share of a source's genes that other sources have too, or of theirs if they have fewer. "
     "Sources with the same genes count as one."
@@ -94,8 +96,13 @@ def show_description(data: dict[str, Any]) -> None:
                 show(_OVERLAP)
             if headings[0] == "source" and total > _MOST_SOURCES:
                 show(f"These are the {_MOST_SOURCES} of {total:,} sources with the least overlap; --json lists all.")
-    warnings = [f"warning: {warning}" for warning in data["warnings"]]
-    show("", *warnings[:_MOST_WARNINGS], *_rest(len(warnings) - _MOST_WARNINGS))
+    show_findings(data["findings"])
+
+
+def show_findings(findings: list[dict[str, Any]]) -> None:
+    """They are `Finding` messages as plain data."""
+    lines = (f"{x['severity']} ({x['code']}): {Finding.of(pb.Finding(**x))}" for x in findings[:_MOST_FINDINGS])
+    show("", *(lines if findings else ["No findings."]), *_rest(len(findings) - _MOST_FINDINGS))
 
 
 def _lacking(part: dict[str, Any], n_sources: int) -> str:

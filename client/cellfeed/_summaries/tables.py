@@ -15,10 +15,13 @@ if TYPE_CHECKING:
 
 
 def gene_stats(summer: Summer, measured_only: bool) -> pa.Table:
-    found = summer.sum("gene statistics")
-    stored, measured = found.moments(0), summer.measured(found.cells[0])
-    mean, variance = stored.with_zeros(measured if measured_only else found.cells.sum()).mean_and_variance()
-    columns = {"mean": mean, "variance": variance, "detected": stored.n.astype(np.int64), "measured": measured}
+    summer.judge()
+    found = summer.sum("gene statistics", ignore_presence=not measured_only)
+    stored = found.moments(0)
+    mean, variance = (
+        found.over_measured(0) if measured_only else stored.with_zeros(found.cells[0])
+    ).mean_and_variance()
+    columns = {"mean": mean, "variance": variance, "detected": stored.n.astype(np.int64), "measured": found.measured[0]}
     return pa.table({"gene": summer.genes, **columns})
 
 
@@ -35,17 +38,16 @@ def check_aggregate(by: Any, preprocess: Any) -> tuple[tuple[str, ...], "Pipelin
 
 def aggregate(summer: Summer, pipeline: "Pipeline") -> Any:
     anndata, pandas = (need(module, "server", "aggregate") for module in ("anndata", "pandas"))
-    check.judge(pipeline.findings(summer.prepared.scales), summer.prepared.allowed, summer.prepared.dataset)
+    summer.judge(pipeline.findings(summer.prepared.scales))
     target_sum = 0 if pipeline.normalize is None else pipeline.normalize.target_sum
     found = summer.sum("pseudobulk", moments=False, target_sum=target_sum, log1p=Log1p() in pipeline.steps)
     with np.errstate(invalid="ignore"):
-        for sums, cells in zip(found.sums, found.cells, strict=True):
-            sums /= summer.measured(cells)
+        found.sums /= found.measured
     labels = {name: column.to_pylist() for name, column in found.labels.items()}
     names = pandas.Index(["_".join(map(str, group)) for group in zip(*labels.values(), strict=True)], dtype=object)
     obs = {name: pandas.Categorical(values) for name, values in labels.items()}
     return anndata.AnnData(
         found.sums,
-        obs=pandas.DataFrame({**obs, "n_cells": found.cells.sum(1)}, index=anndata.utils.make_index_unique(names)),
+        obs=pandas.DataFrame({**obs, "n_cells": found.cells}, index=anndata.utils.make_index_unique(names)),
         var=pandas.DataFrame(index=pandas.Index(summer.genes.to_pylist(), dtype=object)),
     )

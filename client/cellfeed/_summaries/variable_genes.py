@@ -14,8 +14,10 @@ from cellfeed import _checks as check
 from cellfeed._preprocess.scale import Normalize
 from cellfeed._summaries.sums import GroupSums, Summer
 from cellfeed_proto.errors import Error, need, one_line, some
+from cellfeed_proto.findings import Finding
 from cellfeed_proto.moments import Moments
 from cellfeed_proto.native import Array
+from cellfeed_proto.scales import COUNTS, LINEAR, LOGS, unfit_values
 
 Columns = dict[str, Array]
 _BINS = 20
@@ -33,8 +35,8 @@ def method(flavor: str, n_top_genes: int, span: float) -> Callable[[Summer], pa.
     loess = need("skmisc.loess", "loess", "flavor='seurat_v3'").loess if is_v3 else None
 
     def choose(summer: Summer) -> pa.Table:
-        if negative := summer.prepared.negative_sources:
-            raise Error(f"the layer holds negative values in {some(negative, 3)}; choose a layer of counts with layer=")
+        fit = (COUNTS,) if is_v3 else (*LINEAR, LOGS)
+        summer.judge(unfit_values(summer.prepared.scales, f"flavor={flavor!r}", fit))
         columns = _seurat_v3(summer, n_top, span, loess) if is_v3 else _seurat(summer, n_top)
         return pa.table({"gene": summer.genes, **columns})
 
@@ -42,19 +44,17 @@ def method(flavor: str, n_top_genes: int, span: float) -> Callable[[Summer], pa.
 
 
 def _seurat_v3(summer: Summer, n_top: int, span: float, loess: Any) -> Columns:
-    if logged := summer.prepared.logged_sources:
-        check.warn(
-            f"flavor='seurat_v3' is meant for counts, and the layer looks log-transformed in {some(logged, 3)}; "
-            "choose a layer of counts with layer=, or pass flavor='seurat'"
-        )
     found = summer.sum("variable genes, pass 1 of 2")
-    batches = [_over_measured(summer, found, number) for number in range(len(found.cells))]
+    batches = [found.over_measured(number) for number in range(len(found.cells))]
     expected = np.array([_trend(batch, span, loess, _name(found, number)) for number, batch in enumerate(batches)])
     if unfitted := [_name(found, number) for number in np.flatnonzero(np.isnan(expected).all(1)).tolist()]:
         fault = f"too few genes vary in {some(unfitted, 3)} to fit a trend"
         if len(unfitted) == len(batches):
             raise Error(f"{fault}; select more cells, or raise span")
-        check.warn(f"{fault}, so those cells have no say; choose a batch_key with larger batches")
+        advice = Finding(
+            "small_batches", f"{fault}, so those cells have no say", "choose a batch_key with larger batches"
+        )
+        check.judge([advice], summer.prepared.allowed)
     scores = _clipped_variances(summer, batches, expected) / expected
     ranks = np.argsort(np.argsort(-scores, kind="stable"))
     among_top = (ranks < n_top) & ~np.isnan(scores)
@@ -111,9 +111,10 @@ def _clipped_variances(summer: Summer, batches: list[Moments], expected: Array) 
 
 def _seurat(summer: Summer, n_top: int) -> Columns:
     """Seurat takes moments of normalised values without the log, so counts are normalised, and logs are undone."""
-    steps: dict[str, Any] = {"expm1": True} if summer.prepared.logged_sources else {"target_sum": Normalize.target_sum}
+    are_logs = any(scale.kind == LOGS for scale in summer.prepared.scales)
+    steps: dict[str, Any] = {"expm1": True} if are_logs else {"target_sum": Normalize.target_sum}
     found = summer.sum("variable genes", **steps)
-    batches = (_over_measured(summer, found, number) for number in range(len(found.cells)))
+    batches = (found.over_measured(number) for number in range(len(found.cells)))
     means, dispersions, scores, top = np.stack([_dispersions(b, n_top, bool(found.labels)) for b in batches], axis=1)
     n_batches, score = top.sum(0).astype(np.int64), _mean_of_known(scores)
     columns = {"means": _mean_of_known(means), "dispersions": _mean_of_known(dispersions), "dispersions_norm": score}
@@ -151,10 +152,6 @@ def _standardised_in_bins(values: Array, by: Array) -> Array:
         with np.errstate(invalid="ignore", divide="ignore"):
             scores[own] = (values[own] - values[own].mean()) / values[own].std(ddof=1) if own.sum() > 1 else 1
     return scores
-
-
-def _over_measured(summer: Summer, found: GroupSums, batch: int) -> Moments:
-    return found.moments(batch).with_zeros(summer.measured(found.cells[batch]))
 
 
 def _name(found: GroupSums, batch: int) -> str:

@@ -13,20 +13,27 @@ from cellfeed._transport import calls
 from cellfeed._transport.endpoints import Endpoint
 from cellfeed_proto import frames
 from cellfeed_proto.errors import DataError
+from cellfeed_proto.findings import Finding
 from cellfeed_proto.native import Array
 from cellfeed_proto.v1 import feed_pb2 as pb
 
 
+def heed(reply: pb.FetchResponse, told: set[Finding]) -> None:
+    """Refuses or warns for a reply's findings, but for those in `told`, to which they are added."""
+    new = [finding for finding in map(Finding.of, reply.findings) if finding not in told]
+    told.update(new)
+    check.judge(new, dataset=reply.dataset)
+
+
 def fetch(connection: Connection, query: pb.Query, table: Any, title: str, names: Sequence[str] = ()) -> pa.Table:
     def ask(endpoint: Endpoint) -> pa.Table:
-        pieces, warnings, request = [], [], pb.FetchRequest(query=query, table=table, names=names)
+        pieces, told, request = [], set[Finding](), pb.FetchRequest(query=query, table=table, names=names)
         with progress(title) as advance:
             for reply in calls.replies(connection, endpoint, "Fetch", request, pb.FetchResponse):
                 advance(reply.progress.done, reply.progress.total)
-                pieces += [frames.read_table(reply.table)] if reply.table else []
-                warnings += reply.warnings
-        for warning in warnings:
-            check.warn(warning)
+                heed(reply, told)
+                if reply.table:
+                    pieces.append(frames.read_table(reply.table))
         return pa.concat_tables(pieces)
 
     return calls.ask_any(connection, ask)
@@ -49,7 +56,10 @@ def count_shared(connection: Connection, one: pb.Query, other: pb.Query) -> int:
 
 
 def prepare(connection: Connection, query: pb.Query) -> pb.Prepared:
-    """What a query's stream will hold, on which all replicas must agree. `paging` is cleared if theirs differ."""
+    """What a query's stream will hold, on which all replicas must agree. `paging` is cleared if theirs differ.
+
+    The caller judges its findings, together with any of its own.
+    """
 
     def ask(endpoint: Endpoint, replicas: int) -> pb.Prepared:
         request, prepared = pb.PrepareRequest(query=query, replicas=replicas), None
@@ -63,6 +73,8 @@ def prepare(connection: Connection, query: pb.Query) -> pb.Prepared:
         return prepared
 
     answers = calls.ask_each(connection, ask)
+    if refused := [prepared for prepared in answers.values() if not prepared.digests]:
+        return refused[0]
     marks = {server: sorted(prepared.digests.items()) for server, prepared in answers.items()}
     usual = max(marks, key=lambda server: list(marks.values()).count(marks[server]))
     for server, other in answers.items():

@@ -19,6 +19,7 @@ from cellfeed._transport.shared_memory import RingReader, introduction
 from cellfeed._transport.stats import Stats
 from cellfeed_proto import frames
 from cellfeed_proto.errors import DataError
+from cellfeed_proto.findings import Finding
 from cellfeed_proto.v1 import feed_pb2 as pb
 
 _FAIL_BACK_SECONDS = 30.0  # Until a part tries its own replica again. The wait doubles each time.
@@ -165,6 +166,8 @@ class Receiver:
             stats.storage += (times[0] - part.times[0]) / len(self._parts)
             stats.server_cpu += (times[1] - part.times[1]) / len(self._parts)
             part.times = times
+        if response.HasField("finding"):
+            self.warnings.append(f"dataset {self._request.query.dataset!r}: {Finding.of(response.finding)}")
         if response.warning:
             self.warnings.append(response.warning)
         if response.HasField("ring") and self._connection.shared_memory:

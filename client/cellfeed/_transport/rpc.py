@@ -30,10 +30,6 @@ _TURN_SECONDS = 0.05
 _LEAST_SILENCE_SECONDS, _MOST_SILENCE_SECONDS = 3 * HEARTBEAT_SECONDS, 10.0
 
 
-class UnknownCall(Error):
-    """The server is older than the call, or is not a cellfeed server."""
-
-
 class Rpc:
     """One RPC, whose replies come as bytes. One thread receives; any may cancel or close.
 
@@ -144,7 +140,6 @@ class Rpc:
             return Unreachable(details.rpartition("last error: ")[2][-200:] or code, time.monotonic())
         if code == "UNIMPLEMENTED":
             details = "it does not know this call; check that it is a cellfeed server, and upgrade it"
-            return UnknownCall(f"{self.endpoint.target}: {details}")
         return Error(f"{self.endpoint.target}: {details or code}")
 
     def cancel(self) -> None:

@@ -185,7 +185,7 @@ class Scale(google.protobuf.message.Message):
     COUNTS_LAYER_FIELD_NUMBER: builtins.int
     layer: builtins.str
     kind: builtins.str
-    """"counts", unless there is proof of "normalised", "logs" or "signed"."""
+    """"counts", "normalised", "logs" or "signed"; empty if none is proven."""
     counts_layer: builtins.str
     """Another of their layers that holds counts, if there is one."""
     @property
@@ -778,7 +778,6 @@ class DescribeResponse(google.protobuf.message.Message):
     COLUMNS_FIELD_NUMBER: builtins.int
     OBSM_FIELD_NUMBER: builtins.int
     SOURCES_FIELD_NUMBER: builtins.int
-    WARNINGS_FIELD_NUMBER: builtins.int
     FINDINGS_FIELD_NUMBER: builtins.int
     MATCHES_FIELD_NUMBER: builtins.int
     MODALITIES_FIELD_NUMBER: builtins.int
@@ -794,10 +793,6 @@ class DescribeResponse(google.protobuf.message.Message):
     def obsm(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___DescribeResponse.Array]: ...
     @property
     def sources(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___DescribeResponse.Source]: ...
-    @property
-    def warnings(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """The gravest first."""
-
     @property
     def findings(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Finding]:
         """The gravest first."""
@@ -817,12 +812,11 @@ class DescribeResponse(google.protobuf.message.Message):
         columns: collections.abc.Iterable[global___DescribeResponse.Column] | None = ...,
         obsm: collections.abc.Iterable[global___DescribeResponse.Array] | None = ...,
         sources: collections.abc.Iterable[global___DescribeResponse.Source] | None = ...,
-        warnings: collections.abc.Iterable[builtins.str] | None = ...,
         findings: collections.abc.Iterable[global___Finding] | None = ...,
         matches: collections.abc.Iterable[global___DescribeResponse.Match] | None = ...,
         modalities: collections.abc.Iterable[global___DescribeResponse.Modality] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["columns", b"columns", "findings", b"findings", "fingerprint", b"fingerprint", "layers", b"layers", "matches", b"matches", "modalities", b"modalities", "n_cells", b"n_cells", "n_genes", b"n_genes", "name", b"name", "obsm", b"obsm", "sources", b"sources", "warnings", b"warnings"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["columns", b"columns", "findings", b"findings", "fingerprint", b"fingerprint", "layers", b"layers", "matches", b"matches", "modalities", b"modalities", "n_cells", b"n_cells", "n_genes", b"n_genes", "name", b"name", "obsm", b"obsm", "sources", b"sources"]) -> None: ...
 
 global___DescribeResponse = DescribeResponse
 
@@ -840,8 +834,6 @@ class FetchRequest(google.protobuf.message.Message):
         """`query.obs` (all stored columns if empty) of the selected cells, with labels as values."""
         VAR: FetchRequest._Table.ValueType  # 1
         """The genes of `query.layer`."""
-        GENE_STATS: FetchRequest._Table.ValueType  # 2
-        """Mean, variance and detected count of each gene over the selected cells."""
         PRESENCE: FetchRequest._Table.ValueType  # 3
         """Of a Census: `dataset_id`, and `measured`, a bit for each gene, most significant first."""
         NAMED: FetchRequest._Table.ValueType  # 4
@@ -852,8 +844,6 @@ class FetchRequest(google.protobuf.message.Message):
     """`query.obs` (all stored columns if empty) of the selected cells, with labels as values."""
     VAR: FetchRequest.Table.ValueType  # 1
     """The genes of `query.layer`."""
-    GENE_STATS: FetchRequest.Table.ValueType  # 2
-    """Mean, variance and detected count of each gene over the selected cells."""
     PRESENCE: FetchRequest.Table.ValueType  # 3
     """Of a Census: `dataset_id`, and `measured`, a bit for each gene, most significant first."""
     NAMED: FetchRequest.Table.ValueType  # 4
@@ -885,37 +875,35 @@ class FetchResponse(google.protobuf.message.Message):
 
     TABLE_FIELD_NUMBER: builtins.int
     PROGRESS_FIELD_NUMBER: builtins.int
-    WARNINGS_FIELD_NUMBER: builtins.int
+    DATASET_FIELD_NUMBER: builtins.int
     FINDINGS_FIELD_NUMBER: builtins.int
     table: builtins.bytes
     """An Arrow IPC stream."""
+    dataset: builtins.str
+    """With `findings`."""
     @property
     def progress(self) -> global___Progress: ...
     @property
-    def warnings(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """In the last message."""
-
-    @property
     def findings(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Finding]:
-        """Before the table, and after it those that reading brought to light."""
+        """Before the table, and again if reading it brings more to light."""
 
     def __init__(
         self,
         *,
         table: builtins.bytes = ...,
         progress: global___Progress | None = ...,
-        warnings: collections.abc.Iterable[builtins.str] | None = ...,
+        dataset: builtins.str = ...,
         findings: collections.abc.Iterable[global___Finding] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["progress", b"progress"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["findings", b"findings", "progress", b"progress", "table", b"table", "warnings", b"warnings"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["dataset", b"dataset", "findings", b"findings", "progress", b"progress", "table", b"table"]) -> None: ...
 
 global___FetchResponse = FetchResponse
 
 @typing.final
 class SumRequest(google.protobuf.message.Message):
-    """The reply has a row for each group, in sorted order: its labels as `labels/NAME`; `cells`, a count for each entry
-    of Prepared.measured; and `sums`, a float64 for each gene. Replies for the parts have the same rows.
+    """The reply has a row for each group, in sorted order: its labels as `labels/NAME`; `cells`; `measured`, for each
+    gene, the cells that were measured for it; and `sums`, a float64 for each gene. The parts' replies have the same rows.
     """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
@@ -946,6 +934,7 @@ class SumRequest(google.protobuf.message.Message):
     CEILINGS_FIELD_NUMBER: builtins.int
     FIRST_GROUP_FIELD_NUMBER: builtins.int
     MOMENTS_FIELD_NUMBER: builtins.int
+    IGNORE_PRESENCE_FIELD_NUMBER: builtins.int
     paging: builtins.str
     target_sum: builtins.float
     """Done to each value, in this order.
@@ -959,6 +948,8 @@ class SumRequest(google.protobuf.message.Message):
     """Of `ceilings`."""
     moments: builtins.bool
     """`sums` then has three for each gene: the number of its stored values, their mean, and their squares about it."""
+    ignore_presence: builtins.bool
+    """`measured` then goes by the source alone, also in a Census."""
     @property
     def query(self) -> global___Query:
         """Its `labels` make the groups."""
@@ -982,9 +973,10 @@ class SumRequest(google.protobuf.message.Message):
         ceilings: builtins.bytes = ...,
         first_group: builtins.int = ...,
         moments: builtins.bool = ...,
+        ignore_presence: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["part", b"part", "query", b"query"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["ceilings", b"ceilings", "digests", b"digests", "expm1", b"expm1", "first_group", b"first_group", "log1p", b"log1p", "moments", b"moments", "paging", b"paging", "part", b"part", "query", b"query", "target_sum", b"target_sum"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["ceilings", b"ceilings", "digests", b"digests", "expm1", b"expm1", "first_group", b"first_group", "ignore_presence", b"ignore_presence", "log1p", b"log1p", "moments", b"moments", "paging", b"paging", "part", b"part", "query", b"query", "target_sum", b"target_sum"]) -> None: ...
 
 global___SumRequest = SumRequest
 
@@ -1108,14 +1100,11 @@ class Prepared(google.protobuf.message.Message):
     MEASURED_FIELD_NUMBER: builtins.int
     DIGESTS_FIELD_NUMBER: builtins.int
     PAGING_FIELD_NUMBER: builtins.int
-    WARNINGS_FIELD_NUMBER: builtins.int
     FINDINGS_FIELD_NUMBER: builtins.int
     ALLOWED_FIELD_NUMBER: builtins.int
     SCALES_FIELD_NUMBER: builtins.int
     PROTOCOL_FIELD_NUMBER: builtins.int
     READ_FACTOR_FIELD_NUMBER: builtins.int
-    NEGATIVE_SOURCES_FIELD_NUMBER: builtins.int
-    LOGGED_SOURCES_FIELD_NUMBER: builtins.int
     SHUFFLE_FIELD_NUMBER: builtins.int
     SERVED_IDS_FIELD_NUMBER: builtins.int
     SOURCE_MARKS_FIELD_NUMBER: builtins.int
@@ -1151,10 +1140,8 @@ class Prepared(google.protobuf.message.Message):
 
     @property
     def digests(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
-        """Hashes of what decides the stream: "data", "selection", "sampling" and "fields"."""
+        """Hashes of what decides the stream: "data", "selection", "sampling" and "fields". Empty if it is refused."""
 
-    @property
-    def warnings(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     @property
     def findings(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Finding]:
         """Without those that are allowed."""
@@ -1167,12 +1154,6 @@ class Prepared(google.protobuf.message.Message):
     def scales(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Scale]:
         """Of `layer`, in the selected cells' sources."""
 
-    @property
-    def negative_sources(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """The selected cells' sources whose `layer`, judged on a sample, does not suit steps that are meant for counts."""
-
-    @property
-    def logged_sources(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     @property
     def shuffle(self) -> global___Order.Shuffle:
         """What was chosen for an AutoShuffle."""
@@ -1197,21 +1178,18 @@ class Prepared(google.protobuf.message.Message):
         measured: collections.abc.Iterable[builtins.bytes] | None = ...,
         digests: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         paging: builtins.str = ...,
-        warnings: collections.abc.Iterable[builtins.str] | None = ...,
         findings: collections.abc.Iterable[global___Finding] | None = ...,
         allowed: collections.abc.Iterable[builtins.str] | None = ...,
         scales: collections.abc.Iterable[global___Scale] | None = ...,
         protocol: builtins.int = ...,
         read_factor: builtins.float = ...,
-        negative_sources: collections.abc.Iterable[builtins.str] | None = ...,
-        logged_sources: collections.abc.Iterable[builtins.str] | None = ...,
         shuffle: global___Order.Shuffle | None = ...,
         served_ids: collections.abc.Iterable[builtins.str] | None = ...,
         source_marks: builtins.bytes = ...,
         row_entries: builtins.float = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["shuffle", b"shuffle"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["allowed", b"allowed", "dataset", b"dataset", "dataset_cells", b"dataset_cells", "digests", b"digests", "epoch_length", b"epoch_length", "fields", b"fields", "findings", b"findings", "genes", b"genes", "logged_sources", b"logged_sources", "measured", b"measured", "negative_sources", b"negative_sources", "paging", b"paging", "protocol", b"protocol", "read_factor", b"read_factor", "row_entries", b"row_entries", "scales", b"scales", "selected_cells", b"selected_cells", "served_ids", b"served_ids", "shuffle", b"shuffle", "source_axis", b"source_axis", "source_marks", b"source_marks", "sources", b"sources", "warnings", b"warnings"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["allowed", b"allowed", "dataset", b"dataset", "dataset_cells", b"dataset_cells", "digests", b"digests", "epoch_length", b"epoch_length", "fields", b"fields", "findings", b"findings", "genes", b"genes", "measured", b"measured", "paging", b"paging", "protocol", b"protocol", "read_factor", b"read_factor", "row_entries", b"row_entries", "scales", b"scales", "selected_cells", b"selected_cells", "served_ids", b"served_ids", "shuffle", b"shuffle", "source_axis", b"source_axis", "source_marks", b"source_marks", "sources", b"sources"]) -> None: ...
 
 global___Prepared = Prepared
 

@@ -1,39 +1,51 @@
 """Finds sources that hold the same cells: copies, subsets and merges of one another.
 
-Names alone prove nothing, since samples share barcodes by chance. So a few of each source's cells are looked for by
-name in the others, and where they are found their rows are compared. The work is bounded whatever the dataset's size.
+Names alone prove nothing, since samples share barcodes by chance, and merging changes them. So rows are compared. A
+small selection has all of its rows hashed. In a large one, a bounded number of cells are looked for in the other
+sources, by name and by the length of their rows.
 """
 
-from collections import defaultdict
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import combinations
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from cellfeed_proto.findings import CELLS, Finding
+from cellfeed_proto.keyed import digest
 from cellfeed_proto.native import Array
 from cellfeed_server.dataset.dataset import Dataset
 from cellfeed_server.dataset.members import Member
 from cellfeed_server.dataset.text import as_text
 from cellfeed_server.dataset.work import Work
+from cellfeed_server.query.selection import Selection, Selector
 from cellfeed_server.store import packing
 
-_MOST_SOURCES = 1_000  # Among more, only exact copies are found.
-_MOST_NAMES = 10_000_000  # Past this, each source is searched only as far as its share of them.
-_MOST_ROWS = 2_048
+_HASHED_ENTRIES = 4_000_000
+_MOST_SOURCES, _SAMPLED_SOURCES = 1_000, 32  # Among more than the first, a sample is searched.
+_MOST_CELLS = 10_000_000  # Past this, each source is searched only as far as its share of them.
 _NAMES_AT_ONCE = 1 << 17
 _PROBE_RUNS, _PROBE_RUN = 16, 4
-_COMPARED = 8  # Cells, for each pair of sources.
-_TELLING_VALUES = 8  # So many equal values are no accident.
-_TELLING_GENES = 20  # Nor are so many genes on and off alike, as after normalising.
+_MOST_NAMESAKES, _COMPARED = 2_048, 8  # Rows in all, and cells for each pair of sources.
+_ROWS_OF_ONE_LENGTH, _ROWS_TO_COUNT = 96, 1_024  # Read to find a copy, and then to estimate how many there are.
+_TELLING_NAMESAKES = 8  # So many equal values, in cells of one name, are no accident.
+_TELLING_VALUES = 20  # Nor are so many in any two cells.
+_TELLING_GENES = 50  # Nor so many genes on and off alike, as after normalising.
+_MOST_NAMED = 5  # Pairs of sources.
+_SEPARATOR = re.compile(r"[-_:.#+| ]")
 
 Pair = tuple[int, int]
+Copies = dict[Pair, int]  # For two sources' numbers, about how many cells both hold.
 
 
-@dataclass
+@dataclass(eq=False)
 class _Found:
-    pairs: list[tuple[str, str]]
+    copies: Copies
     nbytes: int = 0
 
 
@@ -42,97 +54,271 @@ class _Cell(NamedTuple):
     values: Array
 
 
-def pairs_with_the_same_cells(dataset: Dataset, work: Work) -> list[tuple[str, str]]:
-    def search() -> list[Pair]:
-        originals, pairs = _copies(dataset.members)
-        comparable = [number for number in originals if "X" in dataset.members[number].views]
-        if 1 < len(comparable) <= _MOST_SOURCES:
-            pairs |= _confirmed(dataset, _namesakes(dataset, comparable, work), work)
-        return sorted(pairs)
-
-    def find() -> _Found:
-        pairs = search() if dataset.remembered is None else dataset.remembered.facts("same cells", search)
-        return _Found([(dataset.members[one].id, dataset.members[other].id) for one, other in pairs])
-
-    return dataset.results.get("same cells", find, work).pairs
-
-
-def _copies(members: list[Member]) -> tuple[list[int], set[Pair]]:
-    """The first of each set of sources with equal samples, and each other one paired with it."""
-    first: dict[tuple[object, ...], int] = {}
-    pairs = set()
-    for number, member in enumerate(members):
-        view = member.views.get("X") or next(iter(member.views.values()), None)
-        blank = view is not None and view.sample.counts is None
-        mark = (number,) if blank else (member.n_cells, member.names_digest, view and view.sample.digest)
-        if member.n_cells and first.setdefault(mark, number) != number:
-            pairs.add((first[mark], number))
-    return list(first.values()), pairs
+def in_selection(selector: Selector, selections: list[Selection]) -> Iterator[Finding]:
+    """Copies may fall on two sides of a split, so all of its parts count."""
+    dataset, work = selector.dataset, selector.work
+    numbers = sorted({number for selection in selections for number in selection.whole.sources})
+    if len(numbers) < 2:
+        return
+    search = _Search(dataset, selector.layer or "X", work)
+    n_cells = sum(selection.whole.n_cells for selection in selections)
+    copies: Copies = {}
+    if not search.is_small(numbers, n_cells):
+        copies = search.among(numbers)
+        numbers = sorted({number for pair in copies for number in pair})
+    if numbers:
+        lists = [selector.select(selection.whole.wanted).sorted for selection in selections]
+        key = ("copies", search.layer, *(selection.whole.key for selection in selections))
+        copies = dataset.results.get(key, lambda: _Found(search.within(numbers, lists)), work).copies
+    yield from _findings(dataset, copies)
 
 
-def _namesakes(dataset: Dataset, numbers: list[int], work: Work) -> dict[Pair, list[Pair]]:
-    """For pairs of sources, some pairs of the dataset's rows that have one name."""
-    runs, depth = min(max(256 // len(numbers), 2), _PROBE_RUNS), _depth(dataset, numbers)
-    probes: dict[str, list[Pair]] = defaultdict(list)
-    for number in numbers:
-        work.advance(0, 0)
-        for row, name in _probes(dataset.members[number], runs).items():
-            probes[name].append((number, int(dataset.starts[number]) + row))
-    wanted, found = pa.array(list(probes), pa.large_string()), defaultdict[Pair, list[Pair]](list)
-    for number in numbers:
-        member, first = dataset.members[number], int(dataset.starts[number])
-        for start in range(0, min(member.n_cells, depth), _NAMES_AT_ONCE):
-            work.advance(first + start, dataset.n_cells)
-            names = as_text(member.column(None, start, min(start + _NAMES_AT_ONCE, member.n_cells, depth)).array)
-            hits = np.flatnonzero(pc.is_in(names, wanted).to_numpy(zero_copy_only=False))[:_MOST_ROWS]
-            for row, name in zip(hits.tolist(), names.take(hits).to_pylist(), strict=True):
+def in_dataset(dataset: Dataset, work: Work) -> Iterator[Finding]:
+    numbers = [number for number, member in enumerate(dataset.members) if member.n_cells]
+    if len(numbers) > 1:
+        yield from _findings(dataset, _Search(dataset, "X", work).among(numbers))
+
+
+def _findings(dataset: Dataset, copies: Copies) -> Iterator[Finding]:
+    worst = sorted(copies, key=lambda pair: -copies[pair])
+    for place, pair in enumerate(worst[:_MOST_NAMED], 1):
+        cause = f"they hold the same cells, about {copies[pair]:,}"
+        if place == _MOST_NAMED and len(worst) > place:
+            cause += f", as do {len(worst) - place:,} more pairs of sources"
+        yield Finding(
+            "same_cells",
+            f"{cause}, which would come twice and fall on both sides of a split",
+            "serve only one of the two, or leave one out with a filter on feed_source",
+            CELLS,
+            tuple(dataset.members[number].id for number in pair),
+        )
+
+
+class _Search:
+    def __init__(self, dataset: Dataset, layer: str, work: Work) -> None:
+        self._dataset, self.layer, self._work = dataset, layer, work
+        self._members, self._starts = dataset.members, dataset.starts
+        self._kept: dict[int, Array] = {}  # The rows of each source that count, where that is not all of them.
+
+    def is_small(self, numbers: list[int], n_cells: int) -> bool:
+        """Whether so many cells of these sources can all be hashed."""
+        views = (self._members[number].views.get(self.layer) for number in numbers)
+        longest = max((view.sample.row_entries for view in views if view is not None), default=0)
+        return len(numbers) <= _MOST_SOURCES and n_cells * longest <= _HASHED_ENTRIES
+
+    def among(self, numbers: list[int]) -> Copies:
+        """In all cells of some sources. It is shared between queries, and kept in the disk cache."""
+        name = f"copies {self.layer} {digest(np.array(numbers))}"
+
+        def listed() -> list[tuple[int, int, int]]:
+            return [(*pair, count) for pair, count in self._search(numbers).items()]
+
+        def find() -> _Found:
+            remembered = self._dataset.remembered
+            found = listed() if remembered is None else remembered.facts(name, listed)
+            return _Found({(one, other): count for one, other, count in found})
+
+        return self._dataset.results.get(name, find, self._work).copies
+
+    def within(self, numbers: list[int], lists: list[Array | None]) -> Copies:
+        """In those of the sources' cells that some list of ascending rows has. None stands for all rows."""
+        given = [rows for rows in lists if rows is not None]
+        for number in numbers if len(given) == len(lists) else ():
+            start, stop = self._starts[number : number + 2].tolist()
+            parts = [rows[slice(*rows.searchsorted(np.array([start, stop], rows.dtype)))] for rows in given]
+            if len(own := np.unique(np.concatenate(parts)).astype(np.int64) - start) < stop - start:
+                self._kept[number] = own
+        return self._search(numbers) if self._kept else self.among(numbers)
+
+    def _size(self, number: int) -> int:
+        return len(self._kept[number]) if number in self._kept else self._members[number].n_cells
+
+    def _search(self, numbers: list[int]) -> Copies:
+        originals, copies = self._whole_copies(numbers)
+        numbers = [number for number in originals if self.layer in self._members[number].views]
+        if len(numbers) < 2:
+            return copies
+        if self.is_small(numbers, sum(map(self._size, numbers))):
+            return copies | self._by_name(numbers) | self._by_hash(numbers)
+        sample = self._sample(numbers)
+        return copies | self._by_name(numbers if len(numbers) <= _MOST_SOURCES else sample) | self._by_length(sample)
+
+    def _sample(self, numbers: list[int]) -> list[int]:
+        """A merge is larger than its parts, so half are the largest."""
+        if len(numbers) <= _SAMPLED_SOURCES:
+            return numbers
+        half = _SAMPLED_SOURCES // 2
+        spread = np.linspace(0, len(numbers) - 1, half).astype(np.int64)
+        return sorted({*sorted(numbers, key=self._size)[-half:], *(numbers[place] for place in spread)})
+
+    def _whole_copies(self, numbers: list[int]) -> tuple[list[int], Copies]:
+        """The first of each set of sources whose samples are equal, and each other one paired with it."""
+        first: dict[tuple[object, ...], int] = {}
+        copies = {}
+        for number in numbers:
+            member = self._members[number]
+            view = member.views.get(self.layer) or next(iter(member.views.values()), None)
+            mark: tuple[object, ...] = (member.n_cells, member.names_digest, view and view.sample.digest)
+            if number in self._kept or (view is not None and view.sample.counts is None):
+                mark = (number,)
+            elif view is not None and view.sample.row_entries >= _TELLING_VALUES and member.n_cells > _PROBE_RUN:
+                mark = (member.n_cells, view.sample.digest, view.matrix.stored)
+            if first.setdefault(mark, number) != number:
+                copies[first[mark], number] = member.n_cells
+        return list(first.values()), copies
+
+    def _rows(self, number: int) -> Array:
+        return self._kept.get(number, np.arange(self._members[number].n_cells))
+
+    def _held(self, number: int) -> Array:
+        return self._dataset.layers[self.layer].axis.held_by(self._members[number].views[self.layer].genes)
+
+    def _scan(self, rows: Array) -> Iterator[packing.Unpacked]:
+        """By way of the cache, where the stream will find them."""
+        layer = self._dataset.layers[self.layer]
+        for records in self._dataset.store.scan(self._dataset.matrix_track(self.layer), rows, self._work.stop):
+            yield packing.unpack(records, len(layer.axis.stored), layer.dtype)
+
+    def _by_hash(self, numbers: list[int]) -> Copies:
+        """On the genes that all the sources have, since a merge may keep only those."""
+        lists = {self._members[number].views[self.layer].genes.digest: number for number in numbers}
+        common = np.logical_and.reduce([self._held(number) for number in lists.values()])
+        if np.count_nonzero(common) < _TELLING_GENES:
+            common[:] = True
+        rows = np.concatenate([self._rows(number) + self._starts[number] for number in numbers])
+        hashes = np.hstack([_hashes(part, common) for part in self._scan(rows)])
+        owners = self._starts.searchsorted(rows, "right") - 1
+        by_values, by_genes = (_shared_hashes(kind, owners) for kind in hashes)
+        return {pair: max(by_values[pair], by_genes[pair]) for pair in by_values | by_genes}
+
+    def _by_length(self, numbers: list[int]) -> Copies:
+        """A cell and its copy have rows of one length, and few other cells have the rarest lengths."""
+        depth, lengths = self._depth(numbers), {}
+        for number in numbers:
+            self._work.check()
+            with (member := self._members[number]).reading():
+                found = member.views[self.layer].matrix.row_lengths(min(member.n_cells, depth))
+            if found is not None:
+                lengths[number] = found
+            if found is not None and number in self._kept:
+                found[np.isin(np.arange(len(found)), self._kept[number], invert=True)] = 0
+        if len(lengths) < 2 or not self._compare_rare(lengths, _ROWS_OF_ONE_LENGTH):
+            return {}
+        return self._compare_rare(lengths, _ROWS_TO_COUNT)
+
+    def _compare_rare(self, lengths: dict[int, Array], budget: int) -> Copies:
+        """Reads all rows of the rarest lengths that several sources have, up to about `budget` rows."""
+        width = max(int(own.max(initial=0)) for own in lengths.values()) + 1
+        counts = np.array([np.bincount(own, minlength=width) for own in lengths.values()])
+        counts[:, :_TELLING_VALUES] = 0
+        totals, is_shared = counts.sum(0), np.count_nonzero(counts, axis=0) > 1
+        chosen = np.zeros(width, np.bool_)
+        for own in counts:
+            rarest = np.flatnonzero(is_shared & (own > 0))
+            rarest = rarest[np.argsort(totals[rarest], kind="stable")]
+            share = np.cumsum(totals[rarest]) <= budget / len(counts)
+            chosen[rarest[share | ((np.arange(len(rarest)) == 0) & (totals[rarest] <= budget / 4))]] = True
+        rows = {number: np.flatnonzero(chosen[own]) for number, own in lengths.items()}
+        rows = {number: own for number, own in rows.items() if len(own)}
+        if not rows:
+            return {}
+        every_gene = np.ones(len(self._dataset.layers[self.layer].axis.stored), np.bool_)
+        hashes = np.hstack([_hashes(self._sampled(number, own), every_gene) for number, own in rows.items()])
+        owners = np.repeat(list(rows), [len(own) for own in rows.values()])
+        by_values, by_genes = (_shared_hashes(kind, owners) for kind in hashes)
+        # Cells of a length that no other source has are no copies, and count as looked at.
+        looked_at = dict(zip(lengths, counts[:, chosen | ~is_shared].sum(1).tolist(), strict=True))
+        return {
+            pair: min(round(max(by_values[pair], by_genes[pair]) / looked_at[one] * self._size(one)) for one in pair)
+            for pair in by_values | by_genes
+        }
+
+    def _sampled(self, number: int, rows: Array) -> packing.Unpacked:
+        """Past the cache, which would read each row's whole page."""
+        layer, member = self._dataset.layers[self.layer], self._members[number]
+        matrix, _, genes, _ = member.views[self.layer]
+        n_columns, width = matrix.shape[1], len(layer.axis.stored)
+        with member.reading(), member.source.session():
+            records = packing.pack(
+                matrix.sample(rows), n_columns, layer.axis.mapping(genes, n_columns), width, layer.dtype
+            )
+        return packing.unpack(records, width, layer.dtype)
+
+    def _depth(self, numbers: list[int]) -> int:
+        """How many of each source's cells are searched."""
+        sizes = [self._members[number].n_cells for number in numbers]
+        return max(sizes) if sum(sizes) <= _MOST_CELLS else _MOST_CELLS // len(numbers)
+
+    def _by_name(self, numbers: list[int]) -> Copies:
+        """This also finds copies in formats that do not give their rows' lengths, and those cut to other genes."""
+        namesakes, shares = self._namesakes(numbers)
+        rows, chosen = set[int](), {}
+        for pair, cells in sorted(namesakes.items(), key=lambda item: -len(item[1])):
+            if len(rows) < _MOST_NAMESAKES:
+                chosen[pair] = cells
+                rows.update(*cells)
+        read: list[_Cell] = []
+        for indptr, columns, values in self._scan(np.array(sorted(rows), np.int64)):
+            read += map(_Cell, np.split(columns, indptr[1:-1]), np.split(values, indptr[1:-1]))
+        cell_at, copies = dict(zip(sorted(rows), read, strict=True)), Copies()
+        for (owner, other), cells in chosen.items():
+            if _alike([(cell_at[one], cell_at[twin]) for one, twin in cells], self._held(owner) & self._held(other)):
+                count = min(max(round(shares[owner, other] * self._size(owner)), 1), self._size(other))
+                copies[min(owner, other), max(owner, other)] = count
+        return copies
+
+    def _namesakes(self, numbers: list[int]) -> tuple[dict[Pair, list[Pair]], dict[Pair, float]]:
+        """For a source and another, some pairs of rows with one name, and the share of the first's that have one."""
+        runs, depth = min(max(256 // len(numbers), 2), _PROBE_RUNS), self._depth(numbers)
+        probes: dict[str, list[Pair]] = defaultdict(list)
+        n_probes = {}
+        for number in numbers:
+            self._work.advance(0, 0)
+            names = _probes(self._members[number], runs, self._kept.get(number))
+            n_probes[number] = len(names)
+            for row, name in names.items():
+                for spelling in _before_merging(name):
+                    probes[spelling].append((number, int(self._starts[number]) + row))
+        wanted = pa.array(list(probes), pa.large_string())
+        found: dict[Pair, dict[int, int]] = defaultdict(dict)
+        for number in numbers:
+            for row, name in self._named(number, wanted, depth):
                 for owner, probe in probes[name][:_PROBE_RUNS]:
-                    if owner != number and len(found[owner, number]) < _COMPARED:
-                        found[owner, number].append((probe, first + start + row))
-    return found
+                    if owner != number:
+                        found[owner, number].setdefault(probe, row)
+        shares = {pair: len(cells) / n_probes[pair[0]] for pair, cells in found.items()}
+        return {pair: list(cells.items())[:_COMPARED] for pair, cells in found.items()}, shares
+
+    def _named(self, number: int, wanted: pa.Array, depth: int) -> Iterator[tuple[int, str]]:
+        """The dataset's rows in one source that have a wanted name."""
+        member, first = self._members[number], int(self._starts[number])
+        for start in range(0, min(member.n_cells, depth), _NAMES_AT_ONCE):
+            self._work.advance(first + start, self._dataset.n_cells)
+            names = as_text(member.column(None, start, min(start + _NAMES_AT_ONCE, member.n_cells, depth)).array)
+            hits = np.flatnonzero(pc.is_in(names, wanted).to_numpy(zero_copy_only=False))
+            if number in self._kept:
+                hits = hits[np.isin(start + hits, self._kept[number])]
+            hits = hits[:_MOST_NAMESAKES]
+            yield from zip((first + start + hits).tolist(), names.take(hits).to_pylist(), strict=True)
 
 
-def _depth(dataset: Dataset, numbers: list[int]) -> int:
-    """How many of each source's names are searched."""
-    sizes = [dataset.members[number].n_cells for number in numbers]
-    return max(sizes) if sum(sizes) <= _MOST_NAMES else _MOST_NAMES // len(numbers)
-
-
-def _probes(member: Member, runs: int) -> dict[int, str]:
+def _probes(member: Member, runs: int, kept: Array | None) -> dict[int, str]:
     """The names of runs of cells from all over a source, by row."""
+    places = np.linspace(0, max((member.n_cells if kept is None else len(kept)) - _PROBE_RUN, 0), runs).astype(np.int64)
     probes: dict[int, str] = {}
     with member.reading(), member.source.session():
-        for start in np.unique(np.linspace(0, max(member.n_cells - _PROBE_RUN, 0), runs).astype(np.int64)).tolist():
+        for start in np.unique(places if kept is None else kept[places]).tolist():
             names = as_text(member.column(None, start, min(start + _PROBE_RUN, member.n_cells)).array)
             probes |= {row: name for row, name in enumerate(names.to_pylist(), start) if name is not None}
-    return probes
+    return probes if kept is None else {row: probes[row] for row in np.intersect1d(list(probes), kept).tolist()}
 
 
-def _confirmed(dataset: Dataset, namesakes: dict[Pair, list[Pair]], work: Work) -> set[Pair]:
-    """The pairs of sources whose namesakes have equal rows. Those with the most namesakes are compared first."""
-    rows, chosen = set[int](), {}
-    for pair, cells in sorted(namesakes.items(), key=lambda item: -len(item[1])):
-        if len(rows) < _MOST_ROWS:
-            chosen[pair] = cells
-            rows.update(*cells)
-    read, axis, pairs = _read(dataset, sorted(rows), work), dataset.layers["X"].axis, set()
-    measured: dict[str, Array] = {}
-    for pair, cells in chosen.items():
-        lists = [dataset.members[number].views["X"].genes for number in pair]
-        for genes in (genes for genes in lists if genes.digest not in measured):
-            measured[genes.digest] = axis.held_by(genes)
-        common = measured[lists[0].digest] & measured[lists[1].digest]
-        if _alike([(read[one], read[other]) for one, other in cells], common):
-            pairs.add((min(pair), max(pair)))
-    return pairs
-
-
-def _read(dataset: Dataset, rows: list[int], work: Work) -> dict[int, _Cell]:
-    layer, cells = dataset.layers["X"], list[_Cell]()
-    for records in dataset.store.scan(dataset.matrix_track("X"), np.array(rows, np.int64), work.stop):
-        indptr, columns, values = packing.unpack(records, len(layer.axis.stored), layer.dtype)
-        cells += map(_Cell, np.split(columns, indptr[1:-1]), np.split(values, indptr[1:-1]))
-    return dict(zip(rows, cells, strict=True))
+def _before_merging(name: str) -> set[str]:
+    """What a cell may have been called before a sample's name or number was put at either end. 10x's end in -1."""
+    cuts = [match.start() for match in _SEPARATOR.finditer(name)]
+    heads = {name[:cut] for cut in cuts[-2:] if 2 * cut >= len(name)}
+    tails = {name[cut + 1 :] for cut in cuts[:2] if 2 * cut <= len(name)}
+    return {name, *heads, *tails, *(f"{head}-1" for head in heads if head[-1] in "ACGT")}
 
 
 def _alike(namesakes: list[tuple[_Cell, _Cell]], common: Array) -> bool:
@@ -142,8 +328,39 @@ def _alike(namesakes: list[tuple[_Cell, _Cell]], common: Array) -> bool:
     for pair in namesakes:
         one, other = (_Cell(*(part[common[cell.columns]] for part in cell)) for cell in pair)
         compared += bool(len(one.columns) or len(other.columns))
-        telling = _TELLING_GENES <= len(one.columns) <= n_common // 2
-        if len(one.columns) and np.array_equal(one.columns, other.columns):
+        telling = _TELLING_VALUES <= len(one.columns) <= n_common // 2
+        if len(one.columns) > 2 and np.array_equal(one.columns, other.columns):
             agrees = bool(telling) or np.array_equal(one.values, other.values)
             agreeing, evidence = agreeing + agrees, evidence + agrees * len(one.columns)
-    return 2 * agreeing > compared and evidence >= _TELLING_VALUES
+    return 2 * agreeing > compared and evidence >= _TELLING_NAMESAKES
+
+
+def _hashes(rows: packing.Unpacked, common: Array) -> Array:
+    """Two for each row: of its values, and of which genes it has. Each is 0 if it would prove nothing."""
+    indptr, columns, values = rows
+    weights = np.random.default_rng(0).integers(1, 1 << 63, len(common), np.uint64) * common
+    by_gene = weights[columns]
+    bits = values.astype(np.float32).view(np.uint32).astype(np.uint64)
+
+    def row_sums(terms: Array) -> Array:
+        return np.diff(np.concatenate((np.zeros(1, terms.dtype), np.cumsum(terms)))[indptr])
+
+    lengths = row_sums(common[columns].astype(np.int64))
+    telling_genes = (lengths >= _TELLING_GENES) & (2 * lengths <= np.count_nonzero(common))
+    return np.stack(
+        [row_sums(by_gene * (2 * bits + 1)) * (lengths >= _TELLING_VALUES), row_sums(by_gene) * telling_genes]
+    )
+
+
+def _shared_hashes(hashes: Array, owners: Array) -> Counter[Pair]:
+    """How many hashes each two sources have in common. One that a source repeats is a pattern, and not a cell."""
+    order = np.argsort(hashes, kind="stable")
+    order = order[hashes[order] != 0]
+    _, firsts, counts = np.unique(hashes[order], return_index=True, return_counts=True)
+    shared = Counter[Pair]()
+    for size in np.unique(counts[counts > 1]).tolist():
+        groups = owners[order[firsts[counts == size, None] + np.arange(size)]]
+        for group, times in zip(*np.unique(groups, axis=0, return_counts=True), strict=True):
+            if np.diff(group).all():
+                shared.update(dict.fromkeys(combinations(group[:_SAMPLED_SOURCES].tolist(), 2), int(times)))
+    return shared

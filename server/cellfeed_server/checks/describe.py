@@ -1,36 +1,48 @@
 """What a dataset holds, and what is wrong with it."""
 
+from collections.abc import Iterator
+from dataclasses import replace
+
 import numpy as np
 import pyarrow as pa
 
-from cellfeed_proto.errors import Error, Unavailable
+from cellfeed_proto.errors import Error, Unavailable, some
+from cellfeed_proto.findings import Finding, Subject, gathered
+from cellfeed_proto.scales import COUNTS, UNKNOWN
 from cellfeed_proto.v1 import feed_pb2 as pb
+from cellfeed_server.checks import columns, copies, genes, values
+from cellfeed_server.checks.gene_keys import gene_tables
+from cellfeed_server.checks.reach import Reach
 from cellfeed_server.dataset.columns import common_type, is_number
 from cellfeed_server.dataset.dataset import Dataset
+from cellfeed_server.dataset.features import GENES
+from cellfeed_server.dataset.genes import repeated
 from cellfeed_server.dataset.obs import BUILT_IN
 from cellfeed_server.dataset.work import Work
-from cellfeed_server.query.gene_keys import gene_tables
 from cellfeed_server.query.matches import matches
-from cellfeed_server.query.ranked_warnings import ranked_warnings
+from cellfeed_server.query.selection import Selector
+from cellfeed_server.sources.base import RNA
 
 _PROBED_SOURCES = 16
 _PROBED_CELLS = 10_000
 _PROBED_GENE_TABLES = 64
 _EXAMPLE_GENES = 2
+_LARGEST_PASS = 20_000_000  # Entries that are read to tell what a matrix holds.
 
 
 def describe(dataset: Dataset) -> pb.DescribeResponse:
     result = pb.DescribeResponse(
         name=dataset.name, n_cells=dataset.n_cells, n_genes=dataset.n_genes, fingerprint=dataset.fingerprint
     )
-    warnings = list[str]()
+    findings = list[Finding]()
+    scales = {name: values.scales(dataset, name, dataset.members, Work(), _LARGEST_PASS) for name in dataset.layers}
     for name, layer in dataset.layers.items():
-        kinds = {member.views[name].sample.counts for member in layer.holders} - {None}
+        kinds = {scale.kind for scale in scales[name]} - {UNKNOWN}
         result.layers.add(
             name=name,
             n_genes=len(layer.axis.names),
             dtype=layer.dtype.name,
-            values="mixed" if len(kinds) > 1 else "not counts" if False in kinds else "counts",
+            values="mixed" if len(kinds) > 1 else "not counts" if kinds - {COUNTS} else "counts",
             cache_bytes=dataset.matrix_track(name).total_bytes,
             missing_in=[member.id for member in dataset.members if name not in member.views],
         )
@@ -44,12 +56,40 @@ def describe(dataset: Dataset) -> pb.DescribeResponse:
             dtype, shape = dataset.array_type(name)
             result.obsm.add(name=name, dtype=dtype.name, shape=shape)
         except Error as error:
-            warnings.append(str(error))
-    _columns(dataset, result, warnings)
+            findings.append(Finding("left_out", str(error), subject=Subject("obsm", name)))
+    _columns(dataset, result, findings)
     _sources(dataset, result)
     result.matches.extend(pb.DescribeResponse.Match(**match._asdict()) for match in matches(dataset))
-    result.warnings.extend(ranked_warnings(dataset, result, warnings))
+    findings += _about_all_cells(dataset, result, scales.get("X", []))
+    result.findings.extend(finding.message() for finding in gathered(findings, dataset.config.allow))
     return result
+
+
+def _about_all_cells(dataset: Dataset, description: pb.DescribeResponse, scales: list[pb.Scale]) -> Iterator[Finding]:
+    """What a query of every cell, column and X would be told, and what is found only in passing."""
+    members = dataset.members_with(None)
+    yield from dataset.findings
+    for member in dataset.members_with_findings():
+        yield from (replace(finding, sources=(member.id,)) for finding in member.source.findings)
+    yield from copies.in_dataset(dataset, Work())
+    yield from columns.census_duplicates(Reach(dataset, None, members), Selector(dataset, None, Work()))
+    if "X" in dataset.layers:
+        axis = dataset.layers["X"].axis
+        mixed, unlike = list(values.mixed(scales)), list(genes.unlike(dataset, "X", members))
+        yield from mixed or values.counts_elsewhere(scales)
+        yield from unlike
+        if not any(finding.is_refusal for finding in unlike):
+            yield from genes.unmeasured(dataset, "X", members, axis.names)
+        if axis.identical and (twice := repeated(axis.names)):
+            cause = f"several columns are named {some(twice)}, and stay apart unless genes= asks for them"
+            yield Finding("repeated_genes", cause)
+    for name in dataset.modalities:
+        yield from values.mixed_in_modality(name, members)
+        if name not in (GENES, RNA):
+            yield from genes.unmeasured_features(dataset, pb.Query.Modality(name=name), members)
+    for name, others in columns.alike_columns(dataset, description.columns).items():
+        for other in others:
+            yield columns.misnamed(name, other, tuple(m.id for m in members if other in m.source.obs.columns))
 
 
 def _sources(dataset: Dataset, result: pb.DescribeResponse) -> None:
@@ -69,7 +109,7 @@ def _sources(dataset: Dataset, result: pb.DescribeResponse) -> None:
             entries[member].gene_keys_read = True
 
 
-def _columns(dataset: Dataset, result: pb.DescribeResponse, warnings: list[str]) -> None:
+def _columns(dataset: Dataset, result: pb.DescribeResponse, findings: list[Finding]) -> None:
     """Types are judged from the first cells of the first few sources that have each column."""
     kinds: dict[str, list[pa.DataType]] = {name: [] for name in dataset.obs.names}
     for member in dataset.members:
@@ -81,7 +121,7 @@ def _columns(dataset: Dataset, result: pb.DescribeResponse, warnings: list[str])
                     except Unavailable:
                         raise
                     except Error as error:
-                        warnings.append(str(error))
+                        findings.append(Finding("damaged_data", str(error), subject=Subject("column", name)))
     for name, found in kinds.items():
         lacking = []
         if name in dataset.obs.annotations:
@@ -90,7 +130,7 @@ def _columns(dataset: Dataset, result: pb.DescribeResponse, warnings: list[str])
             lacking = [member.id for member in dataset.members if name not in member.source.obs.columns]
         numbers = [kind for kind in found if is_number(kind)]
         if numbers and len(numbers) < len(found):
-            dataset.obs.note_mixed_kinds(name)
+            findings.append(columns.mixed_kinds(name))
         kind = common_type(numbers).name if numbers and numbers == found else "labels"
         result.columns.add(name=name, type=kind, missing_in=lacking)
     for name, kind in zip(BUILT_IN, ("text", "labels", "float64", "int64"), strict=True):

@@ -39,7 +39,7 @@ def gene_tables(views: Iterable[tuple[Member, View]], limit: int) -> list[Shared
         kind = (view.genes.digest, member.spec.gene_key, member.spec.gene_map, *_usable_columns(member, view))
         alike.setdefault(kind, []).append((member, view))
     return [
-        SharedVar([member for member, _ in group], group[0][0].spec.gene_key or INDEX, _possible_names(*group[0]))
+        SharedVar([member for member, _ in group], group[0][0].spec.gene_key or INDEX, possible_names(*group[0]))
         for group in sorted(alike.values(), key=len, reverse=True)[:limit]
     ]
 
@@ -50,7 +50,7 @@ def _usable_columns(member: Member, view: View) -> list[str]:
     return [column for column in view.var.columns if all(column in var.columns for var in others)]
 
 
-def _possible_names(member: Member, view: View) -> dict[str, pa.Array]:
+def possible_names(member: Member, view: View) -> dict[str, pa.Array]:
     found = {}
     with member.reading(), member.source.session():
         for key in (INDEX, *_usable_columns(member, view)):

@@ -6,9 +6,10 @@ import re
 import tomllib
 from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ByteSize, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ByteSize, Field, ValidationError
 
 from cellfeed_proto.errors import Error, nearest, short
+from cellfeed_proto.findings import check_codes
 from cellfeed_proto.text import read_text
 from cellfeed_server.config.options import SourceOptions, SourceSpec, Strict, listed
 from cellfeed_server.config.sheets import plain_header, read_sheet, typed
@@ -46,6 +47,11 @@ def _tables(value: Any) -> Any:
     return [{"path": item} if isinstance(item, str) else item for item in items]
 
 
+def _known_codes(codes: list[str]) -> list[str]:
+    check_codes(codes)
+    return codes
+
+
 class Entry(NamedTuple):
     """A path as it was given, which may hold many sources."""
 
@@ -65,6 +71,7 @@ class DatasetConfig(SourceOptions):
     obs_key: str | None = None
     skip_bad: bool = False
     ids: Literal["name", "path"] = "name"
+    allow: Annotated[list[str], BeforeValidator(listed), AfterValidator(_known_codes)] = []
 
     def entries(self) -> list[Entry]:
         entries = []

@@ -31,6 +31,8 @@ class JoinedColumn:
     mask: Array | None = None
     mixed_precision: bool = False  # Some sources hold it as float32 and others as float64.
     mixed_kinds: bool = False  # Some sources hold numbers and others labels.
+    orders: tuple[tuple[str, ...], ...] = ()  # The text labels of each ordered categorical in it, from low to high.
+    unused: frozenset[str] = frozenset()  # Text labels that a categorical lists and no cell has.
 
     @property
     def nbytes(self) -> int:
@@ -103,12 +105,15 @@ def join(name: str, pieces: Iterable[Piece]) -> JoinedColumn:
     """The column that pieces make end to end. It has labels if any piece with a value in it is not plain numbers."""
     parts: list[pa.Array | int] = []
     nullable = False
+    orders: dict[tuple[str, ...], None] = {}
     try:
         for piece in pieces:
             if isinstance(piece, int):
                 parts.append(piece)
             else:
                 nullable |= piece.nullable
+                if getattr(piece.array.type, "ordered", False) and not is_number(piece.array.type.value_type):
+                    orders[tuple(as_text(piece.array.dictionary).to_pylist())] = None
                 parts.append(piece.array if is_number(piece.array.type) else _encoded(piece.array))
         # A piece with no value in it has whatever type its writer chose, and gets no say.
         blanked = [part if isinstance(part, int) or not _all_missing(part) else len(part) for part in parts]
@@ -119,7 +124,7 @@ def join(name: str, pieces: Iterable[Piece]) -> JoinedColumn:
         if telling and all(is_number(array.type) for array in telling):
             return replace(_numbers(parts, common_type(kinds), nullable), mixed_precision=mixed_precision)
         column = _without_doubles(_labelled(parts)) if mixed_precision else _labelled(parts)
-        return replace(column, mixed_kinds=any(is_number(array.type) for array in telling))
+        return replace(column, mixed_kinds=any(is_number(array.type) for array in telling), orders=tuple(orders))
     except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
         raise DataError(
             f"column {name!r} cannot be served exactly ({one_line(error)}); store it as one plain type"
@@ -197,4 +202,5 @@ def _labelled(parts: list[Any]) -> JoinedColumn:
             codes[start : start + len(part)] = table[part.indices.fill_null(-1).to_numpy()]
             first += len(part.dictionary)
         start += part if isinstance(part, int) else len(part)
-    return JoinedColumn(codes, labels)
+    unused = pa.chunked_array(lists, kind).filter(found < 0).unique().drop_null()[:SEARCHED_LABELS]
+    return JoinedColumn(codes, labels, unused=frozenset(as_text(unused).to_pylist()))

@@ -164,7 +164,7 @@ class Dataset:
 
     def _identity(self) -> Iterator[str]:
         for name in sorted(self.layers):
-            yield from (name, self.layers[name].axis.digest)
+            yield from (name, self.layers[name].axis.digest_as_spelled)
         for member in self.members:
             yield member.id
             yield from marks.identity(member)
@@ -199,6 +199,14 @@ class Dataset:
             return self._with_cells
         edges = [part.searchsorted(self.starts.astype(part.dtype)) for part in rows]
         return [self.members[number] for number in np.flatnonzero(np.diff(edges).any(axis=0))]
+
+    def start_of(self, member: Member) -> int:
+        """The row of its first cell."""
+        return self._first_rows[member]
+
+    @cached_property
+    def _first_rows(self) -> dict[Member, int]:
+        return dict(zip(self.members, self.starts.tolist(), strict=False))
 
     def layer(self, name: str) -> JoinedLayer:
         if name not in self.layers:

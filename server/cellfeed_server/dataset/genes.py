@@ -1,16 +1,27 @@
 """One gene axis over the members of a dataset."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from cellfeed_proto.errors import some
+from cellfeed_proto.findings import MATRIX, Finding, Subject
 from cellfeed_proto.keyed import digest
 from cellfeed_proto.native import Array
 from cellfeed_server.dataset.features import Genes
 from cellfeed_server.dataset.text import text_digest
+
+_VERSIONED = r"^(ENS[A-Z]*\d{11})\.\d+(_PAR_Y)?$"
+
+
+def without_versions(names: pa.Array) -> pa.Array:
+    """An Ensembl id names one gene whatever its version."""
+    if not pc.any(pc.starts_with(names, "ENS")).as_py():
+        return names
+    return pc.replace_substring_regex(names, _VERSIONED, r"\1\2")
 
 
 def places(names: pa.Array, among: pa.Array) -> Array:
@@ -23,10 +34,17 @@ def repeated(names: pa.Array) -> list[str]:
     return counts.field("values").filter(pc.greater(counts.field("counts"), 1)).to_pylist()
 
 
+def summed(names: Iterable[str], subject: Subject = MATRIX) -> Finding:
+    where = f"modality {subject.name!r}" if subject.kind == "modality" else "the matrix"
+    cause = f"{where} has several columns named {some(names)}, and each name's are summed"
+    return Finding("repeated_genes", cause, "to keep them apart, choose a gene_key with no repeats", subject)
+
+
 class Axis:
     """`stored` names the columns of cached rows, and `names` the genes served.
 
     They differ for an intersection, which is cut as rows are sent, so that totals still cover all of a source's genes.
+    Where sources give one Ensembl id different versions, no id has its version.
     """
 
     def __init__(self, lists: Sequence[Genes], intersection: bool) -> None:
@@ -36,13 +54,22 @@ class Axis:
         self.stored = self.names = first
         self._mappings: dict[str, Array | None] = {}
         self._bits: dict[str, Array] = {}  # For each list, a bit for each stored column. Empty if `identical`.
+        self._drops_versions = False
         if not self.identical:
-            self._unite()
-            self.names = self.stored.filter(self._holders == len(self.lists)) if intersection else self.stored
+            self._unite(intersection)
+        self.digest_as_spelled = self.digest = self._digest()  # Saved states rest on the first.
+        if not self.identical and len(without_versions(self.stored).unique()) < len(self.stored):
+            self._drops_versions = True
+            self._unite(intersection)
+            self.digest = self._digest()
 
-    def _unite(self) -> None:
+    def spelled(self, genes: Genes) -> pa.Array:
+        """A member's names as this axis has them."""
+        return without_versions(genes.names) if self._drops_versions else genes.names
+
+    def _unite(self, intersection: bool) -> None:
         """Each name is hashed here once, so that no query has to."""
-        filled = {mark: genes.names for mark, genes in self.lists.items() if len(genes.names)}
+        filled = {mark: self.spelled(genes) for mark, genes in self.lists.items() if len(genes.names)}
         encoded = pa.chunked_array(filled.values()).dictionary_encode().chunks
         union = encoded[-1].dictionary
         order = pc.sort_indices(union).to_numpy()
@@ -54,14 +81,16 @@ class Axis:
             held[column_of[codes.indices.to_numpy()]] = True
             self._holders += held
             self._bits[mark] = np.packbits(held)
+        self.names = self.stored.filter(self._holders == len(self.lists)) if intersection else self.stored
 
-    @cached_property
-    def digest(self) -> str:
+    def _digest(self) -> str:
         return digest(text_digest(self.stored), text_digest(self.names))
 
     def columns(self, genes: Genes) -> Array:
         """The stored column of each of a member's genes."""
-        return np.arange(len(genes.names), dtype=np.int32) if self.identical else places(genes.names, self.stored)
+        if self.identical:
+            return np.arange(len(genes.names), dtype=np.int32)
+        return places(self.spelled(genes), self.stored)
 
     def held_by(self, genes: Genes) -> Array:
         """For each stored column, whether one of the lists has it."""
@@ -87,7 +116,7 @@ class Axis:
     def summed(self) -> dict[str, list[str]]:
         """The names that a list has more than once and that share a stored column, by the list's digest."""
         return {
-            mark: repeated(genes.names)
+            mark: repeated(self.spelled(genes))
             for mark, genes in self.lists.items()
             if not genes.meet and np.count_nonzero(self.held_by(genes)) < len(genes.names)
         }
@@ -105,10 +134,25 @@ class Axis:
             self._mappings[genes.digest] = None if np.array_equal(mapping, np.arange(n_columns)) else mapping
         return self._mappings[genes.digest]
 
+    def respelled(self, wanted: pa.Array) -> pa.Array:
+        """The names, with each that differs from a served gene only in its Ensembl version spelled as that gene.
+
+        Of several that could be one gene, the one that is spelled like it, or else the first, is that gene.
+        """
+        if not pc.any(pc.starts_with(wanted, "ENS")).as_py() or (exact := places(wanted, self.names)).min() >= 0:
+            return wanted
+        near = places(without_versions(wanted), without_versions(self.names))
+        near[(exact >= 0) | np.isin(near, exact)] = -1
+        is_first = np.zeros(len(near), np.bool_)
+        is_first[np.unique(near, return_index=True)[1]] = True
+        taken = is_first & (near >= 0)
+        return pc.if_else(taken, self.names.take(pa.array(near, mask=~taken)), wanted)
+
     def cut(self, wanted: pa.Array) -> Array | None:
         """For each stored column, its place in `wanted` or -1. None if `wanted` is the stored axis."""
         if len(self.names) == len(self.stored) and wanted.equals(self.stored):
             return None
+        wanted = self.respelled(wanted)
         # Only the served names are hashed, since `wanted` may be far longer.
         served = np.flatnonzero(places(wanted, self.names) >= 0)
         return np.append(served, -1).astype(np.int32)[places(self.stored, wanted.take(served))]

@@ -163,7 +163,7 @@ def open_member(
                     raise
                 seen, found = _sighting_and_survey(spec, source, files, layers, runs, disk)
             views = {
-                name: View(matrix, var, genes[var], Sample(*found["layers"][name], *found["ranges"][name]))
+                name: View(matrix, var, genes[var], Sample(*found["layers"][name], *found["scales"][name]))
                 for name, (matrix, var) in layers.items()
             }
             modalities = _modalities(source, views.get("X"), spec, known, budget)
@@ -233,6 +233,6 @@ def _sighting_and_survey(
         seen = cached_version(disk, place_of(spec), source.version, files, same_rows)
     if disk is None:
         return seen, survey(runs)
-    if "ranges" not in (found := disk.recall(survey_file(seen.version, runs)) or {}):
+    if "scales" not in (found := disk.recall(survey_file(seen.version, runs)) or {}):
         disk.keep(survey_file(seen.version, runs), found := survey(runs))
     return seen, found

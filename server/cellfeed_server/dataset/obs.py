@@ -106,10 +106,7 @@ class ObsTable:
                 raise Error(f"{name} is computed from a matrix; give a layer")
             sums = self._row_sums(layer, work)
             return sums.total if name == TOTAL else sums.detected
-        column = self._results.get(("column", name), partial(self._recall_or_join, name, work), work)
-        if column.mixed_kinds:
-            self.note_mixed_kinds(name)
-        return column
+        return self._results.get(("column", name), partial(self._recall_or_join, name, work), work)
 
     def labels(self, name: str, layer: str | None, work: Work) -> JoinedColumn:
         """The column with each distinct number as a label."""
@@ -121,10 +118,6 @@ class ObsTable:
 
         key = ("labels", name, layer if name in (TOTAL, DETECTED) else None)
         return column if column.labels is not None else self._results.get(key, build, work)
-
-    def note_mixed_kinds(self, name: str) -> None:
-        cause = f"column {name!r} holds numbers in some sources and labels in others"
-        self._findings.add(Finding("mixed_kinds", cause, "", Subject("column", name)))
 
     def _recall_or_join(self, name: str, work: Work) -> JoinedColumn:
         if self._remembered is None or name in BUILT_IN or name in self.annotations:

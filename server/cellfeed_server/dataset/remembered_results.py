@@ -35,12 +35,13 @@ class RememberedResults:
         if (found := records.recall(self._disk, file, self._state)) is None:
             self._keep(file, subject, column := join())
             return column
-        (mixed_precision, mixed_kinds, findings), arrays = found
+        (mixed_precision, mixed_kinds, orders, unused, findings), arrays = found
         for number, finding in findings:
             self._members[number].source.findings.add(recalled(finding))
         values = arrays["values"].to_numpy(zero_copy_only=False, writable=True)
         mask = arrays["mask"].to_numpy(zero_copy_only=False) if "mask" in arrays else None
-        return JoinedColumn(values, arrays.get("labels"), mask, mixed_precision, mixed_kinds)
+        orders = tuple(map(tuple, orders))
+        return JoinedColumn(values, arrays.get("labels"), mask, mixed_precision, mixed_kinds, orders, frozenset(unused))
 
     def _keep(self, file: str, subject: Subject, column: JoinedColumn) -> None:
         """With the findings that reading it gave its sources."""
@@ -52,7 +53,8 @@ class RememberedResults:
         ]
         parts = {"values": column.values, "labels": column.labels, "mask": column.mask}
         arrays = {key: pa.array(part) for key, part in parts.items() if part is not None}
-        records.keep(self._disk, file, self._state, [column.mixed_precision, column.mixed_kinds, findings], arrays)
+        facts = [column.mixed_precision, column.mixed_kinds, column.orders, sorted(column.unused), findings]
+        records.keep(self._disk, file, self._state, facts, arrays)
 
 
 def _state(member: Member) -> str:

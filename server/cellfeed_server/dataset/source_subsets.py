@@ -28,6 +28,10 @@ class SourceSubset(Dataset):
         pairs = list(zip(self.members, originals, strict=True))
         self.served_ids = {member.id: name for member, name in pairs if name.endswith(f"/{member.id}")}
         self.ids_that_grew = {member.id for member, name in pairs if name in served.ids_that_grew and "/" in member.id}
+        for finding in served.findings:
+            # What was left out of the served dataset is not among the sources that were asked for.
+            if finding.code not in ("left_out", "unserved_data"):
+                self.findings.add(finding)
         self._assemble(f"{self.name} {digest(repr(originals))}")
 
     def _make_obs(self) -> ObsTable:

@@ -6,6 +6,8 @@ import numpy as np
 
 from cellfeed_proto.keyed import digest
 from cellfeed_proto.native import Array
+from cellfeed_proto.scales import UNKNOWN
+from cellfeed_server.dataset.scale import judge_rows, judge_values
 from cellfeed_server.dataset.text import text_digest
 from cellfeed_server.sources.base import Layer, Matrix, Source
 from cellfeed_server.store import packing
@@ -19,8 +21,8 @@ class Sample(NamedTuple):
     row_bytes: float
     row_entries: float
     counts: bool | None  # None if every sampled value is zero.
-    least: float = 0.0
     most: float = 0.0
+    scale: str | None = UNKNOWN  # One of `scales`; None if it would take whole rows to tell, and the sample has none.
 
 
 def sampled_runs(n_sources: int) -> int:
@@ -46,11 +48,11 @@ def take_survey(source: Source, layers: dict[str, Layer], runs: int) -> dict[str
         names += [text_digest(source.obs.read(name, n // 2, min(n // 2 + 64, n)).array) for name in source.obs.columns]
         names += [digest(array.take(rows)) for array in source.obsm.values()]
     samples = {matrix: sample_matrix(matrix, rows) for matrix in {layer.matrix for layer in layers.values()}}
-    # The first release reads this record too, and takes four values for each layer.
+    # Caches from before there were scales have the first two, which say whether their rows are still right.
     return {
         "names": digest(*names, *source.reading),
         "layers": {name: samples[layer.matrix][:4] for name, layer in layers.items()},
-        "ranges": {name: samples[layer.matrix][4:] for name, layer in layers.items()},
+        "scales": {name: samples[layer.matrix][4:] for name, layer in layers.items()},
     }
 
 
@@ -75,6 +77,7 @@ def sample_matrix(matrix: Matrix, rows: Array) -> Sample:
     else:
         row_bytes = entries * records.offsets[-1] / len(block.data)
     mark, finite = digest(indptr, columns, values.astype(np.float64)), values[np.isfinite(values)]
-    return Sample(
-        mark, float(row_bytes), float(entries), counts, float(finite.min(initial=0)), float(finite.max(initial=0))
-    )
+    scale = judge_values(finite)
+    if scale is None and not matrix.whole_pass:
+        scale = judge_rows(np.split(values, indptr[1:-1]))
+    return Sample(mark, float(row_bytes), float(entries), counts, float(finite.max(initial=0)), scale)

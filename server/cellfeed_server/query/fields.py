@@ -9,14 +9,14 @@ import pyarrow.compute as pc
 
 from cellfeed_proto import frames, limits
 from cellfeed_proto.errors import Error, some
-from cellfeed_proto.findings import Subject
+from cellfeed_proto.findings import Finding, Subject
 from cellfeed_proto.keyed import digest
 from cellfeed_proto.native import Array
 from cellfeed_proto.rowcodec.forms import carrier
 from cellfeed_proto.v1 import feed_pb2 as pb
 from cellfeed_server.dataset import subsets, tracks
 from cellfeed_server.dataset.columns import JoinedColumn
-from cellfeed_server.dataset.genes import repeated
+from cellfeed_server.dataset.genes import repeated, summed
 from cellfeed_server.dataset.obs import DETECTED, TOTAL
 from cellfeed_server.dataset.text import as_text
 from cellfeed_server.dataset.work import slabs
@@ -74,7 +74,7 @@ class Fields:
         limits.within("the number of fields", sum(map(len, names)) + len(query.modalities), limits.FIELDS)
         self._selector, self._dataset, self._layer, self._served = selector, selector.dataset, selector.layer, served
         self.genes = choose_genes(self._dataset, query, self._layer, selector.work)
-        self.warnings = list(self.genes.warnings)
+        self.findings: list[Finding] = []
         self.subsets: dict[str, subsets.GeneSubset] = {}  # By layer.
         self._may_cache_cut_rows = bool(query.genes) and DETECTED not in query.obs  # That counts a whole row's genes.
         if self._layer is not None:
@@ -116,8 +116,8 @@ class Fields:
             return Field(about, track, as_stored)
         if not (cut >= 0).any():
             raise Error(f"layer {name!r} has none of the genes of {self._layer!r}; give them one gene_key")
-        if summed := repeated(layer.axis.stored.filter(cut >= 0)):
-            self.warnings.append(f"layer {name!r} has several columns named {some(summed)}; each name's are summed")
+        if twice := repeated(layer.axis.stored.filter(cut >= 0)):
+            self.findings.append(summed(twice))
         if self._may_cache_cut_rows and subsets.is_worth_caching(cut):
             subset = self.subsets[name] = self._dataset.gene_subset(name, cut, width, self._selector.work)
             return Field(about, subset.track, _subset_rows, uses=subset)
@@ -125,8 +125,8 @@ class Fields:
 
     def _modality(self, asked: pb.Query.Modality, zero_unknown: bool) -> Field:
         modality, track = self._dataset.modality(asked.name), self._dataset.modality_track(asked.name)
-        names, cut, warnings = choose_features(modality, asked, zero_unknown, self._dataset.members_with(self._served))
-        self.warnings += warnings
+        names = choose_features(modality, asked, zero_unknown)
+        cut = modality.axis.cut(names)
         about = pb.Prepared.Field(name=frames.MODALITIES + asked.name, features=names.to_pylist())
         about.dtype, about.packed = modality.dtype.name, carrier(modality.dtype).name
         return Field(about, track, as_stored) if cut is None else _recut(about, track, cut, len(names))

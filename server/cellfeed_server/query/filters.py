@@ -5,13 +5,14 @@ A missing value (NaN included) makes a comparison unknown, as in SQL, and only c
 
 import ast
 import warnings
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from cellfeed_proto import limits
 from cellfeed_proto.errors import Error, Exhausted, short
+from cellfeed_proto.findings import CELLS, Finding
 from cellfeed_proto.native import Array
 from cellfeed_server.dataset.columns import JoinedColumn
 from cellfeed_server.dataset.work import Work
@@ -31,6 +32,12 @@ _OPERATORS: dict[type, tuple[str, type]] = {
 }
 
 
+class Outcome(NamedTuple):
+    passing: Array
+    undecided: Array  # The cells that fail only for want of a value.
+    comparisons: list[Comparison]
+
+
 class Filter:
     def __init__(self, text: str) -> None:
         limits.within("the filter's length", len(text), limits.FILTER_CHARS, "pass row numbers as rows=")
@@ -38,7 +45,6 @@ class Filter:
         self.columns: dict[str, None] = {}  # In the order written.
         self.shares: dict[str, tuple[str, ...]] = {}  # The patterns of each `share(...)`, by a name for it.
         self.asks_for_missing: set[str] = set()  # The columns that it compares with None.
-        self.hints: list[str] = []  # After `mask`: about labels that the filter names and no cell has.
         self._terms: list[tuple[str, str | None, list[Any]]] = []  # Column, ordering operator and values.
         try:
             with warnings.catch_warnings():
@@ -49,18 +55,25 @@ class Filter:
             raise self._wrong(f"it cannot be parsed ({reason}); write it like tissue == 'lung' and n > 200") from None
         except (RecursionError, MemoryError):
             raise Exhausted(f"the filter nests deeper than the limit of {limits.FILTER_DEPTH}; flatten it") from None
-        self._test = self._compile(tree, 0)
+        self._tree, self._test = tree, self._compile(tree, 0)
 
-    def mask(self, columns: Columns, n_cells: int, work: Work) -> Array:
-        """Whether each cell passes. `columns` has an entry for each of `self.columns` and `self.shares`."""
+    def apply(self, columns: Columns, n_cells: int, work: Work) -> Outcome:
+        """`columns` has an entry for each of `self.columns` and `self.shares`."""
         comparisons = [Comparison(name, columns[name], how, given, self._wrong) for name, how, given in self._terms]
-        passing = np.empty(n_cells, np.bool_)
+        passing, undecided = np.empty(n_cells, np.bool_), np.empty(n_cells, np.bool_)
         for slab in work.slabs(n_cells):
-            passing[slab] = self._test(comparisons, slab)[0]
-        self.hints = [hint for comparison in comparisons if (hint := comparison.hint())]
+            true, false = self._test(comparisons, slab)
+            passing[slab], undecided[slab] = true, ~(true | false)
+        return Outcome(passing, undecided, comparisons)
+
+    def and_terms(self) -> list["Filter"]:
+        """Filters that a cell passes all of just when it passes this one."""
+        return [Filter(ast.unparse(term)) for term in _conjuncts(self._tree)]
+
+    def findings(self) -> Iterator[Finding]:
+        """What its text alone shows."""
         if any(name in self.shares and any(value > 1 for value in given) for name, _, given in self._terms):
-            self.hints.append("a share runs from 0 to 1; write 20% as 0.2")
-        return passing
+            yield Finding("share_above_one", "the filter compares a share with more than 1", "write 20% as 0.2", CELLS)
 
     def _wrong(self, reason: str) -> Error:
         return Error(f"filter {short(self.text, 120)}: {reason}")
@@ -137,7 +150,8 @@ class Filter:
         if name not in self.shares:
             self.columns[name] = None
         self._terms.append((name, _OPERATORS[kind][0] if ordered else None, given))
-        self.asks_for_missing.update([name] * asks_for_missing)
+        if asks_for_missing:
+            self.asks_for_missing.add(name)
 
         def test(comparisons: list[Comparison], slab: slice) -> Truth:
             hit, missing = comparisons[number](slab)
@@ -145,6 +159,14 @@ class Filter:
             return truth[::-1] if negated else truth
 
         return test
+
+
+def _conjuncts(node: ast.expr) -> list[ast.expr]:
+    if isinstance(node, ast.BoolOp) and isinstance(node.op, ast.And):
+        return [term for part in node.values for term in _conjuncts(part)]
+    if isinstance(node, ast.BinOp) and isinstance(node.op, ast.BitAnd):
+        return [*_conjuncts(node.left), *_conjuncts(node.right)]
+    return [node]
 
 
 def _combine(tests: list[Test], every: bool) -> Test:

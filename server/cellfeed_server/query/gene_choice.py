@@ -1,6 +1,5 @@
 """The genes that a query asks for, and which of them each source has."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,7 +16,6 @@ from cellfeed_server.dataset.genes import places
 from cellfeed_server.dataset.text import text_digest
 from cellfeed_server.dataset.work import Work, slabs
 
-_FEW_GENES = 0.2  # Two lists that share less than this probably name genes in different ways.
 _BYTES_A_GENE = 150  # At the peak of a build.
 _SHOWN = 5
 
@@ -27,7 +25,6 @@ class GeneChoice:
     names: pa.Array
     digest: str
     prepared: bytes  # A `Prepared` with only `genes`, `sources`, `source_axis` and `measured`.
-    warnings: list[str]
 
     @property
     def nbytes(self) -> int:
@@ -42,15 +39,16 @@ def choose_genes(dataset: Dataset, query: pb.Query, layer_name: str | None, work
     layer = None if layer_name is None else dataset.layer(layer_name)
 
     def build() -> GeneChoice:
-        names, warnings = pa.array([], pa.large_string()), list[str]()
+        names = pa.array([], pa.large_string())
         with BUILDS.turn("matching the genes", _BYTES_A_GENE * len(query.genes), work):
             if layer is not None:
                 names = _asked(query, work) if query.genes else layer.axis.names
-                warnings += [] if names.equals(layer.axis.names) else _check(layer, names, query.zero_unknown_genes)
+                if not names.equals(layer.axis.names):
+                    _check(layer, names, query.zero_unknown_genes)
             # Serialised messages that are put end to end read as one.
             pieces = [pb.Prepared(genes=names[slab].to_pylist()).SerializeToString() for slab in work.slabs(len(names))]
             pieces.append(_measured(dataset, layer, names, work).SerializeToString())
-            return GeneChoice(names, text_digest(names), b"".join(pieces), warnings)
+            return GeneChoice(names, text_digest(names), b"".join(pieces))
 
     asked = (pb.Query(genes=query.genes[slab]).SerializeToString() for slab in slabs(len(query.genes)))
     return dataset.results.get(
@@ -62,12 +60,11 @@ def _asked(query: pb.Query, work: Work) -> pa.Array:
     return pa.concat_arrays([pa.array(query.genes[slab], pa.large_string()) for slab in work.slabs(len(query.genes))])
 
 
-def _check(layer: JoinedLayer, asked: pa.Array, zero_unknown: bool) -> Iterator[str]:
-    """Raises, or yields warnings."""
+def _check(layer: JoinedLayer, asked: pa.Array, zero_unknown: bool) -> None:
     if len(twice := _listed_twice(asked)):
         raise Error(f"genes lists {_first_few(twice)} more than once; list each gene once")
     own = layer.axis.names
-    is_unknown = places(asked, own) < 0
+    is_unknown = places(layer.axis.respelled(asked), own) < 0
     known = len(asked) - int(np.count_nonzero(is_unknown))
     if known < len(asked) and (not zero_unknown or not known):
         unknown = asked.filter(is_unknown)
@@ -75,11 +72,6 @@ def _check(layer: JoinedLayer, asked: pa.Array, zero_unknown: bool) -> Iterator[
         hint = hint if hint.startswith("did") else f"its genes are named like {some(own[:3].to_pylist())}."
         remedy = "Pass unknown_genes='zero' to keep them as zeros" if known else "Check gene_key"
         raise Error(f"layer {layer.name!r} lacks {len(unknown):,} of the genes: {_first_few(unknown)}; {hint} {remedy}")
-    if known < _FEW_GENES * min(len(asked), len(own)):
-        yield (
-            f"layer {layer.name!r} has only {known:,} of the {len(asked):,} genes, and the rest are "
-            f"zero; its own are named like {some(own[:3].to_pylist())}, so check gene_key"
-        )
 
 
 def _listed_twice(names: pa.Array) -> pa.Array:
@@ -109,7 +101,7 @@ def _measured(dataset: Dataset, layer: JoinedLayer | None, names: pa.Array, work
     if layer is None:
         prepared.measured.append(b"")
         return prepared
-    axis = layer.axis
+    axis, names = layer.axis, layer.axis.respelled(names)
     columns = np.where(places(names, axis.names) >= 0, places(names, axis.stored), -1)
     for mark in numbers:
         work.check()

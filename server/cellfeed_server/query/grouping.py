@@ -1,23 +1,27 @@
 """The groups, and pools of controls, that `Grouped` draws from. They depend on neither the seed nor the sets' size."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from cellfeed_proto.errors import Error, short
+from cellfeed_proto.errors import Error, short, some
+from cellfeed_proto.findings import CELLS, Finding
 from cellfeed_proto.native import Array
 from cellfeed_proto.v1 import feed_pb2 as pb
 from cellfeed_server.dataset.builds import BUILDS
-from cellfeed_server.dataset.columns import JoinedColumn
+from cellfeed_server.dataset.columns import JoinedColumn, distinct_in_slabs
+from cellfeed_server.dataset.obs import SOURCE
 from cellfeed_server.dataset.text import as_text
-from cellfeed_server.dataset.work import Work
+from cellfeed_server.dataset.work import Work, slabs
 from cellfeed_server.plan.groups import Groups
 from cellfeed_server.query import splits
 from cellfeed_server.query.classes import number_classes, widened_digest
+from cellfeed_server.query.filters import Filter
 from cellfeed_server.query.selection import Selection, Selector
 
 _BYTES_A_CELL = 24  # At the peak of a build.
+_UNFILTERED = "unfiltered_controls"  # Where it is allowed, controls obey no term of `where`.
 _CROSS_SPLIT = "let them come from outside the split or rows with cross_split=True"
 
 
@@ -27,45 +31,92 @@ class Grouping:
     digest: str
     controls: tuple[Groups, Array] | None = None  # The pools, and the pool of each entry of `groups.members`.
     candidates: Selection | None = None  # Every cell that may come as a control.
+    findings: tuple[Finding, ...] = ()
 
     @property
     def nbytes(self) -> int:
         return self.groups.nbytes + sum(part.nbytes for part in self.controls or ())
 
 
-def group(selector: Selector, wanted: pb.Selection, selection: Selection, order: pb.Order.Grouped) -> Grouping:
-    """`selection` is what `wanted` selects."""
-    work, controls = selector.work, order.controls if order.HasField("controls") else None
+def group(selector: Selector, query: pb.Query, selection: Selection) -> Grouping:
+    """`selection` is what the query selects."""
+    order, work = query.order.grouped, selector.work
+    controls = order.controls if order.HasField("controls") else None
+    unfiltered = _UNFILTERED in (*query.allow, *selector.dataset.config.allow)
 
     def build() -> Grouping:
-        candidates = None if controls is None else _candidates(selector, wanted, controls)
-        match, by = selector.label_columns(order.controls.match), selector.label_columns(order.by)
-        n_cells = len(selection) + len(candidates or ())
-        with BUILDS.turn("grouping the cells", _BYTES_A_CELL * n_cells, work):
-            if candidates is not None:
-                return _with_controls(selection, by, candidates, match, order.controls, work)
-            rows = selection.rows()
-            codes, count = number_classes(by, rows, len(rows), work)
-            return Grouping(Groups.of(rows, codes, count), widened_digest((codes, np.int64)))
+        by = selector.label_columns(order.by)
+        if controls is None:
+            with BUILDS.turn("grouping the cells", _BYTES_A_CELL * len(selection), work):
+                rows = selection.rows()
+                codes, count = number_classes(by, rows, len(rows), work)
+                return Grouping(Groups.of(rows, codes, count), widened_digest((codes, np.int64)))
+        where, findings = _controls_filter("" if unfiltered else query.selection.where, controls.where)
+        candidates = _candidates(selector, query.selection, where, controls.cross_split)
+        match = selector.label_columns(controls.match)
+        with BUILDS.turn("grouping the cells", _BYTES_A_CELL * (len(selection) + len(candidates)), work):
+            grouping = _with_controls(selection, by, candidates, match, controls, work)
+        if len(grouping.groups.members) < len(selection):
+            findings += _lost_for_want_of_controls(selector, query, selection, grouping.groups.members, where)
+        return replace(grouping, findings=tuple(findings))
 
     identity = pb.Order.Grouped(by=order.by, controls=controls).SerializeToString()
-    return selector.dataset.results.get(("groups", selection.key, identity), build, work)
+    return selector.dataset.results.get(("groups", selection.key, identity, unfiltered), build, work)
 
 
-def _candidates(selector: Selector, selected: pb.Selection, controls: pb.Order.Controls) -> Selection:
-    if not controls.where.strip():
+def _controls_filter(where: str, own: str) -> tuple[str, list[Finding]]:
+    """The controls' own filter, with the `and` terms of `where` that use none of its columns."""
+    if not own.strip():
         raise Error("Controls needs a filter that says which cells are controls")
+    terms, findings = [own], []
+    theirs = Filter(own).columns.keys()
+    for term in Filter(where).and_terms() if where.strip() else ():
+        used = term.columns.keys() | term.shares.keys()
+        if used.isdisjoint(theirs):
+            terms.append(term.text)
+        elif not used <= theirs:
+            cause = f"controls cannot obey {short(term.text, 120)}, which also uses a column of their own filter"
+            remedy = "write where= as terms joined by `and`, each on the controls' columns alone or on none of them"
+            findings.append(Finding(_UNFILTERED, cause, remedy, CELLS))
+    return " and ".join(f"(\n{term}\n)" for term in terms) if len(terms) > 1 else own, findings
+
+
+def _candidates(selector: Selector, selected: pb.Selection, where: str, cross_split: bool) -> Selection:
     wanted = pb.Selection()
-    if not controls.cross_split:
+    if not cross_split:
         wanted.CopyFrom(selected)
-    wanted.where = controls.where
-    if (by := splits.columns_of(wanted.split)) and not wanted.split.HasField("missing"):
-        wanted.where = " and ".join([f"(\n{controls.where}\n)", *(f"attr({name!r}) != None" for name in by)])
+    wanted.where = where
+    if wanted.HasField("split") and not wanted.split.HasField("missing"):
+        known = (f"attr({name!r}) != None" for name in splits.columns_of(wanted.split))
+        wanted.where = " and ".join([f"(\n{where}\n)", *known])
     try:
         return selector.select(wanted)
     except Error as error:
-        within = wanted.HasField("split") or wanted.HasField("rows")
-        raise type(error)(f"no controls: {error}" + (f", or {_CROSS_SPLIT}" if within else "")) from None
+        ways = f", or {_CROSS_SPLIT}" if wanted.HasField("split") or wanted.HasField("rows") else ""
+        if selected.where.strip():
+            ways += ". Controls obey each `and` term of where= that uses no column of their own filter"
+        raise type(error)(f"no controls: {error}{ways}") from None
+
+
+def _lost_for_want_of_controls(
+    selector: Selector, query: pb.Query, selection: Selection, kept: Array, where: str
+) -> Iterator[Finding]:
+    """Dropping a few cells is what was asked for, but not a whole source, nor a label whose controls are held out."""
+
+    def codes_in(column: JoinedColumn, rows: Array) -> Array:
+        return distinct_in_slabs(column.values[rows[slab]] for slab in slabs(len(rows)))
+
+    names_sources = bool(query.selection.where.strip()) and SOURCE in Filter(query.selection.where).columns
+    for name in dict.fromkeys([*query.order.grouped.controls.match, *([] if names_sources else [SOURCE])]):
+        column = selector.labels(name)
+        lost = np.setdiff1d(codes_in(column, selection.rows()), codes_in(column, kept))
+        remedy = "match on fewer columns, or leave them out with a filter on feed_source"
+        if len(lost) and name != SOURCE:
+            lost = np.intersect1d(lost, codes_in(column, selector.select(pb.Selection(where=where)).rows()))
+            remedy = f"their controls are held out, so {_CROSS_SPLIT}, or leave those cells out with where="
+        if len(lost) and column.labels is not None:
+            cause = f"every cell whose {name!r} is {some(column.labels.take(lost).to_pylist())} lacks a control"
+            yield Finding("dropped_group", f"{cause}, and would be left out", remedy, CELLS)
 
 
 def _with_controls(

@@ -1,8 +1,5 @@
 """The features that a query gets of a modality, and the cells that lack one."""
 
-from typing import NamedTuple
-
-import numpy as np
 import pyarrow as pa
 
 from cellfeed_proto import limits
@@ -11,19 +8,9 @@ from cellfeed_proto.native import Array
 from cellfeed_proto.v1 import feed_pb2 as pb
 from cellfeed_server.dataset.dataset import Dataset, JoinedLayer
 from cellfeed_server.dataset.genes import places, repeated
-from cellfeed_server.dataset.members import Member
 
 
-class FeatureChoice(NamedTuple):
-    names: pa.Array
-    cut: Array | None  # As `Axis.cut` gives it.
-    warnings: list[str]
-
-
-def choose_features(
-    modality: JoinedLayer, asked: pb.Query.Modality, zero_unknown: bool, members: list[Member]
-) -> FeatureChoice:
-    """`members` are the sources of the query's cells."""
+def choose_features(modality: JoinedLayer, asked: pb.Query.Modality, zero_unknown: bool) -> pa.Array:
     axis, what = modality.axis, f"modality {modality.name!r}"
     limits.within(f"the number of features of {what}", len(asked.features), limits.GENES)
     names = pa.array(list(asked.features), pa.large_string()) if asked.features else axis.names
@@ -32,13 +19,13 @@ def choose_features(
     if not names.equals(axis.names):
         if twice := repeated(names):
             raise Error(f"modalities lists {some(twice)} more than once for {asked.name!r}; list each feature once")
-        unknown = names.filter(places(names, axis.names) < 0).to_pylist()
+        unknown = names.filter(places(axis.respelled(names), axis.names) < 0).to_pylist()
         if unknown and (not zero_unknown or len(unknown) == len(names)):
             raise Error(
                 f"{what} lacks {len(unknown):,} of the features: {some(unknown)}; its own are named like "
                 f"{some(axis.names[:3].to_pylist())}. Correct them, or pass unknown_genes='zero' if it has the rest"
             )
-    return FeatureChoice(names, axis.cut(names), _doubts(modality, names, members))
+    return names
 
 
 def refuse_unmarked_cells(dataset: Dataset, query: pb.Query, served: list[Array] | None) -> None:
@@ -54,24 +41,3 @@ def refuse_unmarked_cells(dataset: Dataset, query: pb.Query, served: list[Array]
                 f"some of the cells of {member.id} are absent from {main!r}, the modality that is X; select the others "
                 f"with where= on the column {f'has_{main}'!r}, or have them marked with modalities=[{main!r}]"
             )
-
-
-def _doubts(modality: JoinedLayer, names: pa.Array, members: list[Member]) -> list[str]:
-    axis, what = modality.axis, f"modality {modality.name!r}"
-    views = {member.id: member.modalities[modality.name] for member in members if modality.name in member.modalities}
-    lists = {view.genes.digest: view.genes for view in views.values()}
-    columns, found = places(names, axis.stored), []
-    short_lists = {mark for mark, genes in lists.items() if not np.append(axis.held_by(genes), False)[columns].all()}
-    if lacking := [source for source, view in views.items() if view.genes.digest in short_lists]:
-        found.append(
-            f"some features of {what} were not measured in {some(lacking, 3)}, and are zero there; "
-            "list those that you want in modalities=, or join by intersection"
-        )
-    if axis.cut(names) is not None or not axis.identical:
-        summed = dict.fromkeys(name for genes in lists.values() for name in repeated(genes.names))
-        found += [f"{what} has several columns named {some(summed)}; each name's are summed"] if summed else []
-    if {True, False} <= {view.sample.counts for view in views.values()}:
-        found.append(
-            f"{what} mixes counts with normalised values; point each source at its counts with the option layer"
-        )
-    return found

@@ -141,7 +141,7 @@ def _grouped(selector: Selector, query: pb.Query, selection: Selection) -> Plann
     limits.within("the size of a set", order.size, limits.BATCH_SIZE)
     if not order.size or not order.by:
         raise Error("Grouped needs at least one column in by, and a size of 1 or more")
-    grouping = group(selector, query.selection, selection, order)
+    grouping = group(selector, query, selection)
 
     def build() -> Planned:
         groups = grouping.groups
@@ -153,4 +153,5 @@ def _grouped(selector: Selector, query: pb.Query, selection: Selection) -> Plann
             )
         return Planned(plan, len(groups.members), grouping.digest, plan.nbytes, grouping)
 
-    return selector.dataset.results.get(("sets", selection.key, order.SerializeToString()), build, selector.work)
+    # The plan keeps its grouping alive, so that no other has its id meanwhile.
+    return selector.dataset.results.get(("sets", id(grouping), order.size, order.drop_short), build, selector.work)

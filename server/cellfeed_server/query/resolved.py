@@ -11,7 +11,6 @@ from cellfeed_proto.keyed import digest
 from cellfeed_proto.v1 import feed_pb2 as pb
 from cellfeed_server.dataset.dataset import MANY_SOURCES, Dataset
 from cellfeed_server.dataset.work import Work
-from cellfeed_server.query import cautions
 from cellfeed_server.query.fields import Field, Fields, as_stored, totals
 from cellfeed_server.query.gene_choice import choose_genes
 from cellfeed_server.query.orders import plan_order
@@ -37,7 +36,7 @@ def get_ready(dataset: Dataset) -> None:
     """Does for many sources what nearly every query needs, so that the first job does not wait for it."""
     if len(dataset.members) >= MANY_SOURCES and "X" in dataset.layers:
         track = dataset.matrix_track("X")
-        dataset.members_with_notes()
+        dataset.members_with_findings()
         _ = dataset.source_marks
         if dataset.store.disk is not None:
             dataset.store.disk.files(track)
@@ -65,17 +64,18 @@ class Resolved:
     """It is made without the query's seed, which `with_seed` adds."""
 
     def __init__(self, dataset: Dataset, query: pb.Query, identity: str, work: Work) -> None:
-        self.dataset, self.identity, layer = dataset, identity, layer_of(query)
+        self.dataset, layer = dataset, layer_of(query)
+        self.identity = self.seedless = identity
         if layer is not None:
             dataset.layer(layer)
         selector = Selector(dataset, layer, work)
         self.selection = selector.select(query.selection)
         planned = plan_order(selector, query, self.selection)
         self.plan, self.paired = planned.plan, planned.controls is not None
-        selections = [self.selection] if planned.controls is None else [self.selection, planned.controls]
-        self.served = served = rows_of(*selections)
-        fields = Fields(selector, query, served)
-        self._genes = fields.genes
+        self.selections = [self.selection] if planned.controls is None else [self.selection, planned.controls]
+        self.served = rows_of(*self.selections)
+        fields = Fields(selector, query, self.served)
+        self.genes = fields.genes
         self._uses: object = planned  # A shared result is kept for as long as something refers to it.
         self.fields = fields.fields
         self.tracks = list(dict.fromkeys(field.track for field in self.fields if field.track is not None))
@@ -87,13 +87,13 @@ class Resolved:
         for subset in fields.subsets.values() if len(self.selection) else ():
             subset.measure(int(self.plan.rows(0, 0, 1)[0, 0]))
 
-        self._reach, self.findings_found = cautions.Reach.of(dataset, query, served), dataset.findings_found
-        about_data = cautions.warnings_for(dataset, self._reach, work)
-        about_filters = [warning for selection in selections for warning in selection.warnings]
+        self.findings = [finding for selection in self.selections for finding in selection.findings]
+        self.findings += fields.findings
+        if planned.grouping is not None:
+            self.findings += planned.grouping.findings
         prepared = pb.Prepared(
             dataset=dataset.name,
             protocol=PROTOCOL,
-            allowed=query.allow,
             dataset_cells=dataset.n_cells,
             selected_cells=planned.n_cells,
             epoch_length=self.plan.length,
@@ -103,10 +103,7 @@ class Resolved:
             else _row_entries(dataset.matrix_track(layer), self.fields[0], len(fields.genes.names)),
             fields=[field.about for field in self.fields],
             paging=self.tracks[0].paging if self.tracks else "",
-            warnings=dict.fromkeys([*about_filters, *fields.warnings, *about_data]),
         )
-        if layer is not None:
-            cautions.judge_values(self._reach.members, layer, prepared)
         self.digests = {
             "data": dataset.fingerprint,
             "selection": self.selection.digest(keep_order=query.order.HasField("sequential")),
@@ -128,18 +125,13 @@ class Resolved:
         cached = sum(track.total_bytes / max(track.n_rows, 1) for track in self.tracks)
         return (16 + cached + sum(field.row_bytes for field in self.fields)) * (1 + self.paired)
 
-    def late_warnings(self) -> list[str]:
-        """Those that may have come up since the query was resolved, as its sources were read."""
-        return cautions.noted(self.dataset, self._reach) if self.dataset.findings_found > self.findings_found else []
-
     def prepared(self, replicas: int) -> pb.Prepared:
         prepared = pb.Prepared.FromString(self._prepared)
-        prepared.MergeFromString(self._genes.prepared)
+        prepared.MergeFromString(self.genes.prepared)
         prepared.source_marks, longer = self.dataset.source_marks, self.dataset.served_ids
         prepared.served_ids.extend([longer.get(name, name) for name in prepared.sources] if longer else ())
-        prepared.warnings.extend([late for late in self.late_warnings() if late not in prepared.warnings])
-        prepared.read_factor, warning = predict_reads(
+        prepared.read_factor, advice = predict_reads(
             self.dataset.store, self.tracks, self.plan, self.selection.sorted, self.row_bytes, max(replicas, 1)
         )
-        prepared.warnings.extend(filter(None, [warning]))
+        prepared.findings.extend(finding.message() for finding in advice)
         return prepared

@@ -1,28 +1,41 @@
 """The cells that a query selects."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from cellfeed_proto import limits
 from cellfeed_proto.errors import Error, short, some
+from cellfeed_proto.findings import CELLS, Finding
 from cellfeed_proto.keyed import digest
+from cellfeed_proto.labels import find
 from cellfeed_proto.native import Array
 from cellfeed_proto.v1 import feed_pb2 as pb
 from cellfeed_server.dataset.builds import BUILDS
 from cellfeed_server.dataset.columns import JoinedColumn
 from cellfeed_server.dataset.dataset import Dataset
+from cellfeed_server.dataset.obs import SOURCE
 from cellfeed_server.dataset.work import Work, slabs
 from cellfeed_server.query import splits
-from cellfeed_server.query.comparisons import Texts
-from cellfeed_server.query.filters import Filter
+from cellfeed_server.query.comparisons import Comparison, Texts
+from cellfeed_server.query.filters import Columns, Filter
 from cellfeed_server.query.shares import Share
 
 _DIGEST_ROWS = 1 << 20  # Saved states hold hashes that are made of so many rows at a time.
 _SAMPLED = 1 << 16  # Cells whose groups a message draws on.
-_BYTES_A_CELL, _BYTES_A_LISTED_ROW = 6, 16  # At the peak of a build.
+_BYTES_A_CELL, _BYTES_A_LISTED_ROW = 7, 16  # At the peak of a build.
+
+
+class Unsplit(NamedTuple):
+    """What a selection's filter and rows leave, in all parts of its split."""
+
+    key: str
+    wanted: pb.Selection
+    n_cells: int
+    sources: list[int]  # The numbers of those cells' members.
 
 
 @dataclass(eq=False)
@@ -30,15 +43,17 @@ class Selection:
     key: Hashable  # Equal for equal requests.
     n_cells: int  # Of the dataset.
     listed: Array | None  # In the order asked for; None for every cell.
+    whole: Unsplit
     ascending: bool = True
-    warnings: tuple[str, ...] = ()
+    findings: tuple[Finding, ...] = ()
 
     def __len__(self) -> int:
         return self.n_cells if self.listed is None else len(self.listed)
 
     @property
     def nbytes(self) -> int:
-        return 0 if self.listed is None else self.listed.nbytes * (1 if self.ascending else 2)
+        rows = 0 if self.listed is None else self.listed.nbytes * (1 if self.ascending else 2)
+        return rows + self.whole.wanted.ByteSize()
 
     @cached_property
     def sorted(self) -> Array | None:
@@ -100,20 +115,71 @@ class Selector:
         shares = {name: Share(self.dataset, self.layer, own, self.work) for name, own in patterns.items()}
         columns |= {name: share.column() for name, share in shares.items()}
         parts = splits.assign(self.dataset, wanted.split, self.layer, self.work) if wanted.HasField("split") else None
-        if test is None and parts is None and rows is None:
-            return Selection(key, n, None)
+        findings = [finding for share in shares.values() for finding in share.findings]
         size = _BYTES_A_CELL * n + (0 if rows is None else _BYTES_A_LISTED_ROW * len(rows))
-        with BUILDS.turn("selecting the cells", size, self.work):
+        with BUILDS.turn("selecting the cells", size if wanted.ByteSize() else 0, self.work):
+            comparisons: list[Comparison] = []
             if test is not None:
-                rows = self._kept(rows, test.mask(columns, n, self.work).__getitem__)
-                test.hints += [hint for share in shares.values() for hint in share.hints]
-                if rows is not None and not len(rows):
-                    raise Error(f"filter {short(test.text, 120)} selects no cell; {(test.hints or ['loosen it'])[0]}")
+                rows, comparisons = self._filtered(rows, test, columns, findings)
+            whole = self._unsplit(wanted, rows)
             if parts is not None:
                 rows = self._in_part(rows, wanted.split, parts)
             ascending = rows is None or all((np.diff(rows[s.start : s.stop + 1]) > 0).all() for s in slabs(len(rows)))
-        warnings = () if test is None else tuple(f"filter {short(test.text, 120)}: {hint}" for hint in test.hints)
-        return Selection(key, n, rows, ascending, warnings)
+        for comparison in comparisons:
+            findings += comparison.findings(self._is_served_label)
+        return Selection(key, n, rows, whole, ascending, tuple(findings))
+
+    def _filtered(
+        self, rows: Array | None, test: Filter, columns: Columns, findings: list[Finding]
+    ) -> tuple[Array | None, list[Comparison]]:
+        """Those of `rows` that pass. It adds to `findings`."""
+        outcome = test.apply(columns, self.dataset.n_cells, self.work)
+        findings += test.findings()
+        kept = self._kept(rows, outcome.passing.__getitem__)
+        if kept is not None and not len(kept):
+            findings += (found for one in outcome.comparisons for found in one.findings(lambda *_: False))
+            raise Error(f"filter {short(test.text, 120)} selects no cell; {findings[-1] if findings else 'loosen it'}")
+        if kept is not rows and SOURCE not in test.columns and outcome.undecided.any():
+            undecided = self._kept(rows, outcome.undecided.__getitem__)
+            findings += self._dropped_sources(test, columns, set(self._sources(undecided)) - set(self._sources(kept)))
+        return kept, outcome.comparisons
+
+    def _dropped_sources(self, test: Filter, columns: Columns, numbers: set[int]) -> Iterator[Finding]:
+        """`numbers` are sources of which no cell passes, and some only for want of a value."""
+        for number in sorted(numbers):
+            member, cells = self.dataset.members[number], slice(*self.dataset.starts[number : number + 2].tolist())
+            for name in (name for name in columns if name not in test.asks_for_missing):
+                if _has_no_value(columns[name], cells):
+                    term, way = f"attr({name!r})", "give them the column with the option rename or constants"
+                    if name in test.shares:
+                        term, way = name, "add a pattern for their genes"
+                    cause = f"no cell there has a value for {name}, so the filter leaves all of them out"
+                    remedy = f"{way}, or say what is meant with `or {term} == None` or `and {term} != None`"
+                    yield Finding("dropped_source", cause, remedy, CELLS, (member.id,))
+
+    def _sources(self, rows: Array | None) -> list[int]:
+        """The numbers of the members that hold some rows, in any order."""
+        starts = self.dataset.starts
+        if rows is None:
+            return np.flatnonzero(np.diff(starts)).tolist()
+        held = np.zeros(len(starts), np.bool_)
+        for slab in slabs(len(rows)):
+            part = np.sort(rows[slab])
+            held[:-1] |= np.diff(part.searchsorted(starts.astype(part.dtype))) > 0
+        return np.flatnonzero(held).tolist()
+
+    def _unsplit(self, wanted: pb.Selection, rows: Array | None) -> Unsplit:
+        unsplit = pb.Selection(where=wanted.where, rows=wanted.rows if wanted.HasField("rows") else None)
+        n_cells = self.dataset.n_cells if rows is None else len(rows)
+        return Unsplit(digest(unsplit.SerializeToString()), unsplit, n_cells, self._sources(rows))
+
+    def _is_served_label(self, name: str, label: Any) -> bool:
+        """A label that only other sources than a query's have is spelled right."""
+        served = self.dataset.served
+        if served is self.dataset:
+            return False
+        column = served.obs.labels(name, self.layer, self.work)
+        return label in column.unused or (column.labels is not None and find([label], column.labels)[0] >= 0)
 
     def _compared(self, name: str) -> JoinedColumn | Texts:
         if (read := self.dataset.obs.unique_text(name, self.work)) is None:
@@ -154,6 +220,13 @@ class Selector:
         if (mine := assigned_to(splits.part_names(split).index(split.take))) is not None and not len(mine):
             raise Error(f"part {short(split.take)} of the split is empty among the selected cells; loosen the filter")
         return mine
+
+
+def _has_no_value(column: JoinedColumn | Texts, cells: slice) -> bool:
+    if isinstance(column, JoinedColumn):
+        return bool(column.missing(cells).all())
+    parts = (slice(cells.start + slab.start, cells.start + slab.stop) for slab in slabs(cells.stop - cells.start))
+    return not any(column(part).is_valid().true_count for part in parts)
 
 
 def _listed(data: bytes, n_cells: int) -> Array:

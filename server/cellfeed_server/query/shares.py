@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from cellfeed_proto.errors import Error, some
+from cellfeed_proto.findings import CELLS, Finding
 from cellfeed_proto.keyed import digest
 from cellfeed_proto.native import Array, kernel, ptr
 from cellfeed_server.dataset.builds import BUILDS
@@ -26,18 +27,25 @@ class Share:
             raise Error("share(...) is computed from a matrix; give a layer")
         self._dataset, self._layer, self._work = dataset, dataset.layer(layer), work
         self._wanted, unmatched = _match(self._layer, patterns, work)
-        self.hints = [_about_unmatched(self._layer, unmatched)] if unmatched else []
+        self.findings = [found for pattern in unmatched if (found := self._about_unmatched(pattern))]
         if not self._wanted.any():
-            raise Error(self.hints[0])
+            raise Error(str(self.findings[0]))
         axis, name = self._layer.axis, self._layer.name
         with_any = {mark for mark, genes in axis.lists.items() if (axis.held_by(genes) & self._wanted).any()}
         measures = (name in member.views and member.views[name].genes.digest in with_any for member in dataset.members)
         self._lacking = [number for number, found in enumerate(measures) if not found]
-        if ids := [dataset.members[number].id for number in self._lacking if dataset.members[number].n_cells]:
-            self.hints.append(
-                f"no gene of {some(ids, 3)} matches {some(patterns)}, so the share is missing in those cells; "
-                "add a pattern for their genes, or keep them with `or share(...) == None`"
-            )
+
+    def _about_unmatched(self, pattern: str) -> Finding | None:
+        """A pattern for another species' spelling of genes that are matched already is as it should be."""
+        names = self._layer.axis.stored.to_pylist()
+        cause = f"no gene of layer {self._layer.name!r} matches {pattern!r}"
+        in_other_case = [i for i, name in enumerate(names) if fnmatch.fnmatchcase(name.lower(), pattern.lower())]
+        if not in_other_case:
+            remedy = f"use * and ? as in a shell; its genes are named like {some(names[:3])}"
+            return Finding("unmatched_pattern", cause, remedy, CELLS)
+        if missed := [names[i] for i in in_other_case if not self._wanted[i]]:
+            return Finding("unknown_pattern", cause, f"patterns heed case, and it has {some(missed[:3])}", CELLS)
+        return None
 
     def column(self) -> JoinedColumn:
         """It is shared by all filters whose patterns match the same genes."""
@@ -79,15 +87,6 @@ def _match(layer: JoinedLayer, patterns: Sequence[str], work: Work) -> tuple[Arr
         matched.update(found)
         unmatched += [] if found else [pattern]
     return np.array([name in matched for name in names], np.bool_), unmatched
-
-
-def _about_unmatched(layer: JoinedLayer, patterns: list[str]) -> str:
-    names = layer.axis.stored.to_pylist()
-    in_other_case = [name for name in names if fnmatch.fnmatchcase(name.lower(), patterns[0].lower())]
-    remedy = (
-        "patterns heed case, and it has" if in_other_case else "use * and ? as in a shell; its genes are named like"
-    )
-    return f"no gene of layer {layer.name!r} matches {some(patterns)}; {remedy} {some((in_other_case or names)[:3])}"
 
 
 @kernel

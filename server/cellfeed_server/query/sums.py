@@ -10,17 +10,21 @@ from cellfeed_proto.errors import DataError, Error, Exhausted, Unavailable, some
 from cellfeed_proto.native import Array
 from cellfeed_proto.v1 import feed_pb2 as pb
 from cellfeed_server.dataset.builds import BUILDS
-from cellfeed_server.dataset.columns import distinct_in_slabs
+from cellfeed_server.dataset.columns import JoinedColumn, distinct_in_slabs
 from cellfeed_server.dataset.dataset import Dataset
 from cellfeed_server.dataset.gene_sums import GeneSums, ValueSteps
+from cellfeed_server.dataset.genes import places
+from cellfeed_server.dataset.text import as_text
 from cellfeed_server.dataset.work import Work, slabs
 from cellfeed_server.query.gene_choice import GeneChoice, choose_genes
+from cellfeed_server.query.presence import presence
 from cellfeed_server.query.replicas import check_part, falls_to
 from cellfeed_server.query.resolved import Resolved, resolve
-from cellfeed_server.query.selection import Selection, Selector, rows_of
+from cellfeed_server.query.selection import Selection, Selector
 from cellfeed_server.store.records import Records
 
 _REPLY_NUMBERS = 1 << 17  # In one message, unless one group has more.
+_STUDY = "dataset_id"
 _MOST_COMBINATIONS = 1 << 62
 
 
@@ -62,9 +66,11 @@ class SumGroups:
 def sums(dataset: Dataset, request: pb.SumRequest, work: Work) -> Iterator[pa.Table]:
     query = request.query
     layer, resolved = dataset.layer(query.layer), resolve(dataset, query, work)
-    _check(dataset, request, resolved)
+    _check(request, resolved)
     genes = choose_genes(dataset, query, layer.name, work)
-    groups = SumGroups(Selector(dataset, query.layer, work), query.labels, resolved.selection)
+    selector = Selector(dataset, query.layer, work)
+    groups = SumGroups(selector, query.labels, resolved.selection)
+    coverage = _Coverage(selector, query, genes, by_study=not request.ignore_presence)
     first, count = _groups_asked(request, len(groups), len(genes.names))
     table = GeneSums(layer, layer.axis.cut(genes.names), (count, len(genes.names)), request.moments, work)
 
@@ -76,29 +82,17 @@ def sums(dataset: Dataset, request: pb.SumRequest, work: Work) -> Iterator[pa.Ta
             asked = (numbers >= 0) & (numbers < count)
             yield rows[asked], numbers[asked]
 
-    cells = _count_cells(dataset, genes, own_cells(), count, work)
+    cells = _count_cells(coverage, own_cells(), count, work)
     steps = ValueSteps(request.target_sum, request.log1p, request.expm1, np.frombuffer(request.ceilings, "<f8"))
     table.add(_pieces(dataset, layer.name, own_cells(), int(cells.sum()), bool(steps.target_sum), work), steps)
-    for slab in slabs(count, max(_REPLY_NUMBERS // (table.table[0].size + cells.shape[1]), 1)):
+    for slab in slabs(count, max(_REPLY_NUMBERS // (table.table[0].size + len(genes.names)), 1)):
         values = np.stack(table.moments(slab), axis=1) if request.moments else table.table[slab]
         labels = groups.labels(slice(first + slab.start, first + slab.stop))
-        yield pa.table({**labels, "cells": _lists(cells[slab]), "sums": _lists(values)})
+        measured = _lists(coverage.measured(cells[slab]))
+        yield pa.table({**labels, "cells": cells[slab].sum(1), "measured": measured, "sums": _lists(values)})
 
 
-def gene_stats(dataset: Dataset, query: pb.Query, work: Work) -> Iterator[pa.Table]:
-    """The table for clients that do not call Sum. A gene that a source lacks is zero there."""
-    layer = dataset.layer(query.layer or "X")
-    selection = Selector(dataset, layer.name, work).select(query.selection)
-    genes = choose_genes(dataset, query, layer.name, work).names
-    table = GeneSums(layer, layer.axis.cut(genes), (1, len(genes)), True, work)
-    cells = ((rows, np.zeros(len(rows), np.int64)) for rows in _selected(selection, work))
-    table.add(_pieces(dataset, layer.name, cells, len(selection), False, work), ValueSteps())
-    stored = table.moments(0)
-    mean, variance = stored.with_zeros(len(selection)).mean_and_variance()
-    yield pa.table({"gene": genes, "mean": mean, "variance": variance, "detected": stored.n.astype(np.int64)})
-
-
-def _check(dataset: Dataset, request: pb.SumRequest, resolved: Resolved) -> None:
+def _check(request: pb.SumRequest, resolved: Resolved) -> None:
     check_part(request.part)
     if not request.query.HasField("layer") or not 0 <= request.target_sum < math.inf:
         raise Error("sums need a layer, and a finite target_sum of 0 or more")
@@ -106,12 +100,6 @@ def _check(dataset: Dataset, request: pb.SumRequest, resolved: Resolved) -> None
         raise DataError("it has changed since these sums began, or differs between replicas; ask again")
     if request.part.count > 1 and not request.part.by_row and request.paging != resolved.tracks[0].paging:
         raise Unavailable("this replica cuts its pages unlike the others, so it cannot take a part")
-    members, name = dataset.members_with(rows_of(resolved.selection)), request.query.layer
-    if request.expm1 and (counts := [m.id for m in members if name in m.views and m.views[name].sample.counts]):
-        raise Error(
-            f"layer {name!r} mixes counts ({some(counts, 3)}) with log-transformed values; "
-            "point each source at its counts with the option layer, or select sources of one kind"
-        )
 
 
 def _groups_asked(request: pb.SumRequest, n_groups: int, n_genes: int) -> tuple[int, int]:
@@ -131,17 +119,51 @@ def _selected(selection: Selection, work: Work) -> Iterator[Array]:
         yield np.arange(slab.start, slab.stop) if selection.sorted is None else selection.sorted[slab]
 
 
-def _count_cells(
-    dataset: Dataset, genes: GeneChoice, cells: Iterator[tuple[Array, Array]], n_groups: int, work: Work
-) -> Array:
-    """By group, and by the list of genes that the cell's source has."""
-    about = pb.Prepared.FromString(genes.prepared)
-    lists = dict(zip(about.sources, about.source_axis, strict=True))
-    list_of, n_lists = np.array([lists[member.id] for member in dataset.members]), len(about.measured)
+class _Coverage:
+    """Which genes each cell was measured for: its study's in a Census, and else its source's."""
+
+    def __init__(self, selector: Selector, query: pb.Query, genes: GeneChoice, by_study: bool) -> None:
+        dataset, about = selector.dataset, pb.Prepared.FromString(genes.prepared)
+        lists = dict(zip(about.sources, about.source_axis, strict=True))
+        self._starts, self._n_genes = dataset.starts, len(genes.names)
+        self._of_source = np.array([lists[member.id] for member in dataset.members])
+        self._masks: list[bytes] = list(about.measured)
+        self._is_census = np.array([by_study and member.source.presence is not None for member in dataset.members])
+        self._studies: JoinedColumn | None = None
+        if self._is_census.any() and _STUDY in dataset.obs.names:
+            table = next(presence(dataset, query, selector.work))
+            self._studies = selector.labels(_STUDY)
+            found = places(as_text(self._studies.labels), as_text(table[_STUDY].combine_chunks()))
+            self._of_study = np.append(np.where(found < 0, -1, found + len(self._masks)), -1)
+            self._masks += table["measured"].to_pylist()
+
+    def __len__(self) -> int:
+        return len(self._masks)
+
+    def of(self, rows: Array) -> Array:
+        """The number of each cell's list of genes."""
+        sources = self._starts.searchsorted(rows, "right") - 1
+        if self._studies is None:
+            return self._of_source[sources]
+        by_study = self._of_study[self._studies.values[rows]]
+        return np.where(self._is_census[sources] & (by_study >= 0), by_study, self._of_source[sources])
+
+    def measured(self, cells: Array) -> Array:
+        """From cells by group and list, to cells by group and gene."""
+        counts = np.zeros((len(cells), self._n_genes), np.uint32)
+        for number in np.flatnonzero(cells.any(0)).tolist():
+            mask = np.unpackbits(np.frombuffer(self._masks[number], np.uint8), count=self._n_genes)
+            counts += cells[:, number, None].astype(np.uint32) * mask
+        return counts
+
+
+def _count_cells(coverage: _Coverage, cells: Iterator[tuple[Array, Array]], n_groups: int, work: Work) -> Array:
+    """By group, and by the list of genes that the cell was measured for."""
+    n_lists = len(coverage)
     with BUILDS.turn(f"counting the cells of {n_groups:,} groups", 8 * n_groups * n_lists, work):
         counts = np.full(n_groups * n_lists, 0, np.int64)
     for rows, groups in cells:
-        np.add.at(counts, groups * n_lists + list_of[dataset.starts.searchsorted(rows, "right") - 1], 1)
+        np.add.at(counts, groups * n_lists + coverage.of(rows), 1)
     return counts.reshape(n_groups, n_lists)
 
 

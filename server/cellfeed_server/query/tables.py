@@ -12,31 +12,12 @@ from cellfeed_server.dataset.dataset import Dataset
 from cellfeed_server.dataset.genes import places
 from cellfeed_server.dataset.obs import NAME
 from cellfeed_server.dataset.work import Work
-from cellfeed_server.query import cautions
 from cellfeed_server.query.fields import Fields
 from cellfeed_server.query.replicas import check_part, falls_to
 from cellfeed_server.query.resolved import layer_of
 from cellfeed_server.query.selection import Selector, rows_of
 
 _PIECE = 1 << 15
-
-
-def warnings(dataset: Dataset, request: pb.FetchRequest, work: Work) -> list[str]:
-    """For a table that has been made."""
-    if request.table in (pb.FetchRequest.PRESENCE, pb.FetchRequest.NAMED):
-        return []  # The stream that it belongs to gives them.
-    query, layer = pb.Query(), layer_of(request.query)
-    query.CopyFrom(request.query)
-    if request.table == pb.FetchRequest.OBS:
-        query.ClearField("layer")
-        query.obs.extend([] if query.obs else dataset.obs.names)
-    else:
-        query.layer = layer = layer or "X"
-    if request.table == pb.FetchRequest.VAR:
-        return cautions.about_var(dataset, query.layer)
-    selection = Selector(dataset, layer, work).select(query.selection)
-    reach = cautions.Reach.of(dataset, query, rows_of(selection))
-    return [*selection.warnings, *cautions.warnings_for(dataset, reach, work)]
 
 
 def obs(dataset: Dataset, query: pb.Query, work: Work) -> Iterator[pa.Table]:
@@ -71,7 +52,11 @@ def var(dataset: Dataset, query: pb.Query, work: Work) -> Iterator[pa.Table]:
                 work.advance(0, 0)
                 with member.reading():
                     pieces.append(frame.read(name, 0, frame.length))
-                found = np.arange(len(rows)) if layer.axis.identical else places(layer.axis.names, genes.names)
+                found = (
+                    np.arange(len(rows))
+                    if layer.axis.identical
+                    else places(layer.axis.names, layer.axis.spelled(genes))
+                )
                 stored = found if genes.kept is None else genes.kept[found]
                 rows = np.where((rows < 0) & (found >= 0), first + stored, rows)
                 first += frame.length

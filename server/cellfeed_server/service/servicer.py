@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
@@ -14,15 +14,17 @@ from google.protobuf.message import DecodeError
 from cellfeed_proto import frames, limits
 from cellfeed_proto.channel import PROTOCOL, SERVICE
 from cellfeed_proto.errors import DataError, Denied, Error, Exhausted, NotFound, Unavailable, nearest, short, some
+from cellfeed_proto.findings import check_codes, refuse
 from cellfeed_proto.v1 import feed_pb2 as pb
+from cellfeed_server.checks.describe import describe
+from cellfeed_server.checks.review import Review, review_reading, review_stream, review_table
 from cellfeed_server.dataset.dataset import Dataset
 from cellfeed_server.dataset.source_subsets import SourceSubsets
 from cellfeed_server.query import sums, tables
-from cellfeed_server.query.describe import describe
 from cellfeed_server.query.named_cells import named_cells
 from cellfeed_server.query.overlap import count_shared
 from cellfeed_server.query.presence import presence
-from cellfeed_server.query.resolved import about, resolve
+from cellfeed_server.query.resolved import Resolved, about, resolve
 from cellfeed_server.service import stream
 from cellfeed_server.service.access import Tokens, bearer
 from cellfeed_server.service.activity import Activity
@@ -38,7 +40,6 @@ _STATUS_BYTES = 2000  # A status travels in HTTP/2 headers, which clients cap at
 _TABLES = {
     pb.FetchRequest.OBS: tables.obs,
     pb.FetchRequest.VAR: tables.var,
-    pb.FetchRequest.GENE_STATS: sums.gene_stats,
     pb.FetchRequest.PRESENCE: presence,
 }
 _CODES: list[tuple[type[Exception], Any]] = [
@@ -67,6 +68,11 @@ class TokenCheck(grpc.ServerInterceptor):
         self._service.errors += 1
         message = "the token is missing or unknown; set CELLFEED_TOKEN, or pass Connection(address, token=...)"
         context.abort(grpc.StatusCode.UNAUTHENTICATED, message)
+
+
+def _review(resolved: Resolved, query: pb.Query, digests: Mapping[str, str], caller: Caller) -> Review:
+    """Prepare gives digests only for a query that passed its review, which a job then keeps through reloads."""
+    return review_reading(resolved, query) if digests else review_stream(resolved, query, caller.work)
 
 
 class Service:
@@ -151,6 +157,7 @@ class Service:
 
     def _narrowed(self, served: Dataset, query: pb.Query, caller: Caller) -> Generator[bytes, None, Dataset]:
         """The dataset of a query's sources. They are taken out of the query, so that equal queries share their work."""
+        check_codes(query.allow)
         names, marks = list(query.sources), query.source_marks
         query.ClearField("sources")
         query.ClearField("source_marks")
@@ -179,25 +186,34 @@ class Service:
 
         make = _TABLES.get(request.table)
         pieces = make(dataset, request.query, work) if make else named_cells(dataset, request, work)
-        yield from self._send_table(dataset, pieces, request, caller)
+        yield from self._send_table(dataset, pieces, partial(review_table, dataset, request, work), caller)
 
     def _sum(self, request: pb.SumRequest, caller: Caller) -> Iterator[bytes]:
         dataset = yield from self._narrowed(self._dataset(request.query.dataset, caller), request.query, caller)
-        work = caller.work
-        like = pb.FetchRequest(query=request.query, table=pb.FetchRequest.GENE_STATS)
-        yield from self._send_table(dataset, sums.sums(dataset, request, work), like, caller)
+
+        def review() -> Review:
+            return _review(resolve(dataset, request.query, caller.work), request.query, request.digests, caller)
+
+        yield from self._send_table(dataset, sums.sums(dataset, request, caller.work), review, caller)
 
     def _send_table(
-        self, dataset: Dataset, pieces: Iterator[Any], request: pb.FetchRequest, caller: Caller
+        self, dataset: Dataset, pieces: Iterator[Any], make_review: Callable[[], Review], caller: Caller
     ) -> Iterator[bytes]:
-        """Makes the pieces between heartbeats, and then gives the warnings that `request` calls for."""
+        """Makes the pieces between heartbeats. Findings go first, and again after any piece that brought new ones."""
+
+        def tell(review: Review) -> Iterator[pb.FetchResponse]:
+            found = review.findings()
+            yield pb.FetchResponse(dataset=dataset.name, findings=[finding.message() for finding in found])
+            refuse(found)
 
         def responses() -> Iterator[pb.FetchResponse]:
             dataset.check()
+            review, known = make_review(), dataset.findings_found
+            yield from tell(review)
             for table in pieces:
+                if known != (known := dataset.findings_found):
+                    yield from tell(review)
                 yield pb.FetchResponse(table=frames.table_bytes(table), progress=caller.progress())
-            found = tables.warnings(dataset, request, caller.work)
-            yield pb.FetchResponse(warnings=[f"dataset {dataset.name!r}: {warning}" for warning in found])
 
         remaining = responses()
         with about(dataset):
@@ -210,7 +226,14 @@ class Service:
         dataset = yield from self._narrowed(self._dataset(request.query.dataset, caller), request.query, caller)
 
         def prepare() -> bytes:
-            prepared = resolve(dataset, request.query, caller.work).prepared(request.replicas)
+            resolved = resolve(dataset, request.query, caller.work)
+            review, prepared = review_stream(resolved, request.query, caller.work), resolved.prepared(request.replicas)
+            found = review.findings()
+            prepared.findings.extend(finding.message() for finding in found)
+            prepared.allowed.extend(sorted(review.allowed))
+            prepared.scales.extend(review.scales)
+            if any(finding.is_refusal for finding in found):
+                prepared.ClearField("digests")
             return pb.PrepareResponse(prepared=prepared).SerializeToString()
 
         with about(dataset):
@@ -225,8 +248,9 @@ class Service:
         with about(dataset):
             due = stream.check_request(request)
             query = yield from caller.wait_for(lambda: resolve(dataset, request.query, caller.work))
+            review = yield from caller.wait_for(lambda: _review(query, request.query, request.digests, caller))
             with self.rings.ring_for(request.neighbour) as ring:
-                yield from stream.responses(query, request, due, caller, self.activity, self._epochs, ring)
+                yield from stream.responses(query, review, request, due, caller, self.activity, self._epochs, ring)
 
     def _warm(self, request: pb.WarmRequest, caller: Caller) -> Iterator[bytes]:
         dataset = yield from self._narrowed(self._dataset(request.query.dataset, caller), request.query, caller)

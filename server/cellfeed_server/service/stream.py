@@ -9,6 +9,7 @@ from contextlib import AbstractContextManager, closing
 from cellfeed_proto import frames, limits
 from cellfeed_proto.errors import DataError, Error, Unavailable
 from cellfeed_proto.v1 import feed_pb2 as pb
+from cellfeed_server.checks.review import Review
 from cellfeed_server.query.replicas import check_part
 from cellfeed_server.query.resolved import Resolved
 from cellfeed_server.service import framing
@@ -41,11 +42,12 @@ def check_request(request: pb.StreamRequest) -> DuePositions:
 
 
 def responses(
-    query: Resolved, request: pb.StreamRequest, due: DuePositions, caller: Caller, activity: Activity,
-    epochs: EpochCheck, ring: Ring | None,
+    query: Resolved, review: Review, request: pb.StreamRequest, due: DuePositions, caller: Caller,
+    activity: Activity, epochs: EpochCheck, ring: Ring | None,
 ) -> Iterator[bytes]:  # fmt: skip
     """Serialised StreamResponses, made as fast as they are taken."""
     _check_digests(query, request)
+    review.advice()
     store, trainer, started = query.dataset.store, request.trainer, time.monotonic()
     with closing(Outlet(store.budget, query.row_bytes, ring)) as outlet:
         yield from outlet.open()
@@ -54,7 +56,7 @@ def responses(
             yield pb.StreamResponse(warning=warning).SerializeToString()
         try:
             with store.using(*query.tracks), _join_job(query, request, due, caller, activity) as meter:
-                yield from _Sender(query, request, due, meter, outlet).responses(request.skip_before)
+                yield from _Sender(query, request, due, meter, outlet).responses(request.skip_before, review)
         finally:
             job_name = trainer.name or trainer.job
             details = {"dataset": query.dataset.name, "job": job_name, "rank": trainer.rank, "epoch": request.epoch}
@@ -71,8 +73,8 @@ class _Sender:
         self._base, self._parts = request.epoch * query.plan.length, max(request.part.count, 1)
         self._encoder, self._row_bytes = frames.Encoder(query.schema, request.zstd), query.row_bytes
 
-    def responses(self, start: int) -> Iterator[bytes]:
-        query, meter, findings_found = self._query, self._meter, self._query.findings_found
+    def responses(self, start: int, review: Review) -> Iterator[bytes]:
+        query, meter, findings_found = self._query, self._meter, 0
         position = self._due.first(start)
         while position is not None:
             if meter.interrupted is not None:
@@ -83,8 +85,8 @@ class _Sender:
             message, through = self._frame(position, size) or (self._heartbeat(), position)
             if findings_found != query.dataset.findings_found:
                 findings_found = query.dataset.findings_found
-                for warning in query.late_warnings():
-                    yield pb.StreamResponse(warning=f"dataset {query.dataset.name!r}: {warning}").SerializeToString()
+                for finding in review.advice():  # Before the frame whose reading may have found it.
+                    yield pb.StreamResponse(finding=finding.message()).SerializeToString()
             meter.wait_for(Wait.SENDING)
             yield message
             del message  # The budget allows for one at a time.

@@ -166,6 +166,10 @@ class Matrix:
         """The same rows, in a form that is cheap to read page by page. `row_bytes` is a packed row's usual size."""
         return self
 
+    def row_lengths(self, n_rows: int) -> Array | None:
+        """The entries in each of the first rows, if that is known without reading them. `sample` then gives rows."""
+        return None
+
     def sample(self, rows: Array) -> CsrRows:
         """Stands for `rows` in the fingerprint, and is cheap."""
         return self.read(rows)

@@ -116,6 +116,9 @@ class CsrMatrix(Matrix):
         with data.descriptor(wanted) as descriptor:  # A matrix's arrays are in one file.
             return pack(UnreadRows(rows, self._offsets, indices.layout, data.layout, descriptor, data.meter))
 
+    def row_lengths(self, n_rows: int) -> Array | None:
+        return np.diff(self._indptr.slice(0, n_rows + 1).astype(np.int64)).clip(0, self.shape[1])
+
     def sample(self, rows: Array) -> CsrRows:
         # Offsets are kept only for layers that are streamed.
         wanted = np.union1d(rows, rows + 1)

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 from cellfeed_proto.errors import Error, some
 from cellfeed_proto.v1 import feed_pb2 as pb
+from cellfeed_server.checks import columns, gene_keys, values
 from cellfeed_server.config.options import SourceOptions
 from cellfeed_server.config.settings import FORMAT, Config, DatasetConfig
 from cellfeed_server.config.urls import UrlSecrets
 from cellfeed_server.config.writing import comment, portable, setting, toml_key
 from cellfeed_server.dataset.dataset import Dataset
 from cellfeed_server.dataset.members import Member
-from cellfeed_server.query import advice, gene_keys
 
 _MOST_GENE_TABLES = 500
 _MOST_LISTED = 100  # More sources than this go in a manifest.
@@ -93,7 +93,7 @@ def _create(files: dict[str, str]) -> None:
 def _draft_sources(dataset: Dataset) -> dict[Member, SourceDraft]:
     drafts, views = {member: SourceDraft({}, []) for member in dataset.members}, []
     for member, draft in drafts.items():
-        layer = advice.counts_layer(member) if member.spec.layer is None else None
+        layer = values.better_layer(member) if member.spec.layer is None else None
         if layer is not None:
             draft.guesses["layer"] = Guess(layer, "Its sampled values are counts, and X has none.")
         if (view := member.views.get(layer or "X")) is not None:
@@ -137,7 +137,7 @@ def _settings(options: dict[str, Any], guesses: dict[str, Guess]) -> list[str]:
 def _renames(dataset: Dataset, description: pb.DescribeResponse, given: dict[str, str]) -> Iterator[str]:
     for old, new in given.items():
         yield f"rename.{setting(old, new)}"
-    for new, others in advice.alike_columns(dataset, description.columns).items():
+    for new, others in columns.alike_columns(dataset, description.columns).items():
         for old in (old for old in others if old not in given):
             yield f"rename.{setting(old, new, 'The names are alike. Check that the labels or units are too.')}"
 

@@ -1,0 +1,163 @@
+"""Whether the selected sources' genes can be joined, and whether each source measured what is streamed."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from cellfeed_proto.errors import some
+from cellfeed_proto.findings import MATRIX, Finding, Subject
+from cellfeed_proto.v1 import feed_pb2 as pb
+from cellfeed_server.checks import gene_keys
+from cellfeed_server.dataset.dataset import Dataset
+from cellfeed_server.dataset.features import GENES, Genes
+from cellfeed_server.dataset.genes import Axis, places, repeated, summed
+from cellfeed_server.dataset.members import Member
+from cellfeed_server.sources.base import RNA
+
+_LEAST_OVERLAP = 0.2  # Of the shorter of two lists, if they name genes in one way.
+_LEAST_MEASURED = 1 / 3  # Of the streamed genes. Whole transcriptomes have 37% to 73% of their union.
+_TRANSCRIPTOME = 8_000  # A source with so many of them is no panel: what it lacks was filtered out as unexpressed.
+_COMPARED_VARS = 64
+_PROBED_NAMES = 64
+_RNA_NAMES = (RNA, GENES.lower(), "gex")
+_JOIN_ANYWAY = "or, if they are meant to be joined as they are, set the option join"
+
+
+def _join_was_chosen(dataset: Dataset) -> bool:
+    return "join" in dataset.config.model_fields_set
+
+
+def _by_list(members: list[Member], layer: str) -> dict[str, list[Member]]:
+    """By the digest of their genes."""
+    holders: dict[str, list[Member]] = {}
+    for member in members:
+        if layer in member.views:
+            holders.setdefault(member.views[layer].genes.digest, []).append(member)
+    return holders
+
+
+def unlike(dataset: Dataset, layer: str, members: list[Member]) -> Iterator[Finding]:
+    axis, holders = dataset.layers[layer].axis, _by_list(members, layer)
+    if not axis.identical and (twice := sorted({name for mark in holders for name in axis.summed.get(mark, ())})):
+        yield summed(twice)
+    members = [member for group in holders.values() for member in group]
+    if _join_was_chosen(dataset) or len(members) < 2:
+        return
+    yield from _other_features(members, layer)
+    numbered = [member for mark in holders if mark in axis.positional for member in holders[mark]]
+    if len(numbered) > 1 and not _have_the_same_names(numbered, layer):
+        cause = "their genes have only numbers, so they would be joined by position"
+        yield from _with_keys(numbered, members, layer, cause)
+    elif len(families := _families(axis, list(holders))) > 1:
+        usual = max(families, key=lambda family: sum(len(holders[mark]) for mark in family))
+        odd = [mark for family in families if family is not usual for mark in family]
+        theirs, others = (some(axis.lists[marks[0]].names[:2].to_pylist()) for marks in (odd, usual))
+        cause = f"genes are named like {theirs} there and like {others} in other sources, so they would not meet"
+        yield from _with_keys([member for mark in odd for member in holders[mark]], members, layer, cause)
+
+
+def _families(axis: Axis, marks: list[str]) -> list[list[str]]:
+    """Lists that name genes in one way. Each is compared with the longest of each family."""
+    families: list[list[str]] = []
+    for mark in sorted(marks, key=lambda mark: -len(axis.lists[mark].names)):
+        genes = axis.lists[mark]
+        family = next((family for family in families if _are_alike(axis, axis.lists[family[0]], genes)), None)
+        if family is not None:
+            family.append(mark)
+        elif len(genes.names) and len(families) < _COMPARED_VARS:
+            families.append([mark])
+    return families
+
+
+def _are_alike(axis: Axis, longer: Genes, shorter: Genes) -> bool:
+    """A list of symbols may have Ensembl ids for a third of its genes, which have no symbol."""
+    shared = int(np.count_nonzero(axis.held_by(longer) & axis.held_by(shorter)))
+    if shared < _LEAST_OVERLAP * len(shorter.names):
+        return False
+    return 2 * shared > len(shorter.names) or _are_ids(longer.names) == _are_ids(shorter.names)
+
+
+def _are_ids(names: pa.Array) -> bool:
+    probe = names.take(np.linspace(0, len(names) - 1, _PROBED_NAMES).astype(np.int64))
+    return pc.starts_with(probe, "ENS").true_count > 0.8 * len(probe)
+
+
+def _have_the_same_names(numbered: list[Member], layer: str) -> bool:
+    """Whether a var column shows that positions mean the same genes in all of them."""
+    first, *others = (gene_keys.possible_names(member, member.views[layer]) for member in numbered[:_COMPARED_VARS])
+    return any(all(key in other and other[key].equals(names) for other in others) for key, names in first.items())
+
+
+def _with_keys(odd: list[Member], members: list[Member], layer: str, cause: str) -> Iterator[Finding]:
+    """The finding about the `odd` sources, with the `gene_key` that would join all `members`, if there is one."""
+    tables = gene_keys.gene_tables(((member, member.views[layer]) for member in members), _COMPARED_VARS)
+    named = [table for table in tables if table.names]
+    changes: dict[str, list[str]] = {}
+    for table, choice in zip(named, gene_keys.best_keys(named), strict=True):
+        if choice.key != table.key and choice.overlap >= _LEAST_OVERLAP:
+            changes.setdefault(choice.key, []).extend(member.id for member in table.members)
+    steps = [f"gene_key = {key!r} for {some(ids, 3)}" for key, ids in changes.items()]
+    remedy = f"set {' and '.join(steps)}" if steps else "no var column would join them, so rename them with gene_map"
+    yield Finding("unlike_genes", cause, f"{remedy}, {_JOIN_ANYWAY}", MATRIX, tuple(member.id for member in odd))
+
+
+def _other_features(members: list[Member], layer: str) -> Iterator[Finding]:
+    """An antibody may have the name of a gene."""
+    kinds = {member.id: _feature_kind(member, layer) for member in members}
+    if len(set(kinds.values())) < 2:
+        return
+    for member in members:
+        if kinds[member.id] != RNA and member.spec.modality is None and member.spec.feature_types is None:
+            cause = f"its features are {kinds[member.id]!r}, and would be joined to other sources' genes"
+            remedy = f"leave it out with a filter on feed_source, or serve it as another dataset, {_JOIN_ANYWAY}"
+            yield Finding("unlike_genes", cause, remedy, MATRIX, (member.id,))
+
+
+def _feature_kind(member: Member, layer: str) -> str:
+    genes = member.views[layer].genes
+    typed = (name for name, view in member.modalities.items() if view.genes.digest == genes.digest)
+    kind = member.source.main_modality or next(typed, RNA)
+    return RNA if kind.lower() in _RNA_NAMES else kind
+
+
+def unmeasured(dataset: Dataset, layer: str, members: list[Member], streamed: pa.Array) -> Iterator[Finding]:
+    """A gene that a source lacks is served as zero there."""
+    axis = dataset.layers[layer].axis
+    cut = axis.cut(streamed)
+    if cut is None and (axis.identical or _join_was_chosen(dataset)):
+        return
+    wanted = np.ones(len(axis.stored), np.bool_) if cut is None else cut >= 0
+    enough = min(_LEAST_MEASURED * len(streamed), _TRANSCRIPTOME)
+    lacking, fewest = list[str](), len(streamed)
+    for mark, holders in _by_list(members, layer).items():
+        if (own := int(np.count_nonzero(axis.held_by(axis.lists[mark]) & wanted))) < enough:
+            lacking += (member.id for member in holders)
+            fewest = min(fewest, own)
+    if lacking:
+        cause = f"layer {layer!r} has as few as {fewest:,} of the {len(streamed):,} genes, and the rest would be zeros"
+        remedy = "stream the genes that all have, with genes= or join = 'intersection', or filter on feed_source"
+        yield Finding("unmeasured_genes", cause, remedy, MATRIX, tuple(lacking))
+
+
+def unmeasured_features(dataset: Dataset, asked: pb.Query.Modality, members: list[Member]) -> Iterator[Finding]:
+    """A cell has one mark for a whole modality, so a feature that its panel lacks would look measured."""
+    axis, subject = dataset.modality(asked.name).axis, Subject("modality", asked.name)
+    names = pa.array(list(asked.features), pa.large_string()) if asked.features else axis.names
+    holders: dict[str, list[str]] = {}
+    for member in members:
+        if asked.name in member.modalities:
+            holders.setdefault(member.modalities[asked.name].genes.digest, []).append(member.id)
+    twice = dict.fromkeys(name for mark in holders for name in repeated(axis.lists[mark].names))
+    if twice and (axis.cut(names) is not None or not axis.identical):
+        yield summed(twice, subject)
+    if _join_was_chosen(dataset) and not asked.features:
+        return
+    columns = places(axis.respelled(names), axis.stored)
+    for mark, ids in holders.items():
+        held = np.append(axis.held_by(axis.lists[mark]), False)[columns]
+        if not held.all() and (asked.name.lower() not in _RNA_NAMES or held.mean() < _LEAST_MEASURED):
+            cause = f"modality {asked.name!r} lacks {some(names.filter(~held).to_pylist())}, which would be zeros"
+            remedy = "list the features that all have in modalities=, or set join = 'intersection'"
+            yield Finding("unmeasured_features", cause, remedy, subject, tuple(ids))

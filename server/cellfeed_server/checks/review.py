@@ -1,0 +1,116 @@
+"""Every check of a query, in one place. A new check is a function that yields findings, and a line in here."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from cellfeed_proto.findings import Finding, gathered, refuse
+from cellfeed_proto.scales import COUNTS, LINEAR, unfit_values
+from cellfeed_proto.v1 import feed_pb2 as pb
+from cellfeed_server.checks import columns, copies, genes, values
+from cellfeed_server.checks.reach import Reach
+from cellfeed_server.dataset.dataset import Dataset
+from cellfeed_server.dataset.obs import SOURCE, TOTAL
+from cellfeed_server.dataset.work import Work
+from cellfeed_server.query import splits
+from cellfeed_server.query.resolved import Resolved, layer_of
+from cellfeed_server.query.selection import Selector, rows_of
+
+
+@dataclass(eq=False)
+class Review:
+    """The findings of one query. Any thread may use it."""
+
+    reach: Reach
+    allowed: frozenset[str]
+    settled: tuple[Finding, ...] = ()  # Those that no later read can add to.
+    scales: tuple[pb.Scale, ...] = ()
+    nbytes: int = 0
+
+    def findings(self) -> list[Finding]:
+        """Without those that are allowed."""
+        return gathered([*self.settled, *self.reach.from_reading()], self.allowed)
+
+    def advice(self) -> list[Finding]:
+        """Raises if there is a refusal."""
+        found = self.findings()
+        refuse(found)
+        return found
+
+
+def allowed_codes(dataset: Dataset, query: pb.Query) -> frozenset[str]:
+    return frozenset([*query.allow, *dataset.config.allow])
+
+
+def review_stream(resolved: Resolved, query: pb.Query, work: Work) -> Review:
+    """It is shared by queries that differ only in their seed."""
+    dataset = resolved.dataset
+
+    def build() -> Review:
+        reach, allowed = Reach.of(dataset, query, resolved.served), allowed_codes(dataset, query)
+        selector = Selector(dataset, layer_of(query), work)
+        found = [*resolved.findings, *_about_filters(reach, selector)]
+        scales = {name: values.scales(dataset, name, reach.members, work) for name in reach.layers}
+        for name in reach.layers:
+            found += values.mixed(scales[name])
+            found += genes.unlike(dataset, name, reach.members)
+            found += genes.unmeasured(dataset, name, reach.members, resolved.genes.names)
+        for asked in query.modalities:
+            found += values.mixed_in_modality(asked.name, reach.members)
+            found += genes.unmeasured_features(dataset, asked, reach.members)
+        found += columns.absent(reach)
+        found += columns.misread(reach, selector, query.obs)
+        found += columns.census_duplicates(reach, selector)
+        found += _unstable_ids(reach, query.selection.split)
+        if "same_cells" not in allowed:
+            found += copies.in_selection(selector, resolved.selections)
+        return Review(reach, allowed, tuple(found), tuple(scales.get(query.layer, ())))
+
+    return dataset.results.get(("review", resolved.seedless), build, work)
+
+
+def review_reading(resolved: Resolved, query: pb.Query) -> Review:
+    """For a query that passed its review when it was prepared. It is stopped only for damage that comes to light."""
+    dataset = resolved.dataset
+    reach = replace(Reach.of(dataset, query, resolved.served), sources_only=True)
+    return Review(reach, allowed_codes(dataset, query))
+
+
+def review_table(dataset: Dataset, request: pb.FetchRequest, work: Work) -> Review:
+    """A table shows missing values and copies as they are, so only its filter and what it reads are checked."""
+    asked, allowed = request.query, allowed_codes(dataset, request.query)
+    if request.table == pb.FetchRequest.VAR:
+        holders = dataset.layer(asked.layer or "X").holders
+        about_var = (
+            replace(finding, sources=(member.id,))
+            for member in holders
+            for finding in member.source.findings
+            if finding.subject and finding.subject.kind == "var"
+        )
+        return Review(Reach(dataset, [], [], sources_only=True), allowed, tuple(about_var))
+    if request.table != pb.FetchRequest.OBS:
+        return Review(Reach(dataset, [], [], sources_only=True), allowed)  # The stream that it is for has its own.
+    selector = Selector(dataset, layer_of(asked), work)
+    selection = selector.select(asked.selection)
+    query = pb.Query(selection=asked.selection, obs=asked.obs or dataset.obs.names)
+    reach = Reach.of(dataset, query, rows_of(selection))
+    return Review(reach, allowed, (*selection.findings, *_about_filters(reach, selector)))
+
+
+def _about_filters(reach: Reach, selector: Selector) -> Iterator[Finding]:
+    """Values that a filter is computed from decide which sources are selected, so all of them count."""
+    for test in reach.filters:
+        if selector.layer is not None and (test.shares or TOTAL in test.columns):
+            members = reach.members if SOURCE in test.columns else reach.dataset.members_with(None)
+            scales = values.scales(reach.dataset, selector.layer, members, selector.work)
+            if TOTAL in test.columns:
+                yield from unfit_values(scales, f"a filter on {TOTAL}", (COUNTS,))
+            else:
+                yield from unfit_values(scales, "share(...)", LINEAR)
+
+
+def _unstable_ids(reach: Reach, split: pb.Split) -> Iterator[Finding]:
+    if {SOURCE, splits.CELL}.intersection([split.by, *split.also_by]):
+        grown = tuple(member.id for member in reach.members if member.id in reach.dataset.ids_that_grew)
+        if grown:
+            cause = "the split rests on these ids, which grew to tell sources of one name apart, and may grow again"
+            yield Finding("unstable_ids", cause, "serve with ids = 'path', or give each source an id", sources=grown)

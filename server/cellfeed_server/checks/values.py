@@ -1,0 +1,124 @@
+"""What a layer's values are in each source, and whether they can share a batch."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from cellfeed_proto.findings import MATRIX, Finding, Subject
+from cellfeed_proto.scales import COUNTS, IN_WORDS, LOGS, UNKNOWN
+from cellfeed_proto.v1 import feed_pb2 as pb
+from cellfeed_server.dataset.dataset import Dataset
+from cellfeed_server.dataset.members import Member, View
+from cellfeed_server.dataset.scale import judge_rows
+from cellfeed_server.dataset.work import Work
+from cellfeed_server.store import packing
+
+_PARTS_OF_COUNTS = ("spliced", "unspliced", "ambiguous", "spanning")  # RNA velocity's layers.
+_LARGEST_LOG = 20  # Even log2 of a million stays below it.
+_JUDGED_ROWS = 16
+_MOST_PASSES = 8  # Sources that are read whole for their rows. Those after them are taken to be like the last.
+
+
+@dataclass(eq=False)
+class _Judged:
+    kind: str
+    nbytes: int = 0
+
+
+def scales(
+    dataset: Dataset, layer: str, members: Iterable[Member], work: Work, largest_pass: float = np.inf
+) -> list[pb.Scale]:
+    """Where a sample has fractions but no whole rows, some are read, if the source has at most `largest_pass` entries.
+
+    A stream of such a source takes that pass anyway.
+    """
+    groups: dict[tuple[str, str], list[str]] = {}
+    passes: list[str] = []
+    for member in members:
+        if (view := member.views.get(layer)) is None:
+            continue
+        kind = _sampled_kind(member, view)
+        if kind is None and (view.matrix.stored or 0) > largest_pass:
+            kind = UNKNOWN
+        elif kind is None:
+            if len(passes) < _MOST_PASSES:
+                passes.append(_kind_of_rows(dataset, layer, member, work))
+            kind = passes[-1]
+        other = "" if kind in (COUNTS, UNKNOWN) else counts_layer(member) or ""
+        groups.setdefault((kind, other), []).append(member.id)
+    return [pb.Scale(layer=layer, kind=kind, sources=ids, counts_layer=other) for (kind, other), ids in groups.items()]
+
+
+def _sampled_kind(member: Member, view: View) -> str | None:
+    """Files keep saying that X is logs after counts are put back, so the values must agree."""
+    sample, stored = view.sample, member.source.layers.get("X")
+    is_said = member.source.said_to_be_logs and stored is not None and stored.matrix is view.matrix
+    if is_said and sample.scale in (None, UNKNOWN) and 0 < sample.most < _LARGEST_LOG:
+        return LOGS
+    return sample.scale
+
+
+def _kind_of_rows(dataset: Dataset, name: str, member: Member, work: Work) -> str:
+    def judge() -> _Judged:
+        layer = dataset.layers[name]
+        rows = dataset.start_of(member) + np.arange(min(member.n_cells, _JUDGED_ROWS))
+        cells = []
+        for records in dataset.store.scan(dataset.matrix_track(name), rows, work.stop):
+            indptr, _, values = packing.unpack(records, len(layer.axis.stored), layer.dtype)
+            cells += np.split(values, indptr[1:-1])
+        return _Judged(judge_rows(cells))
+
+    return dataset.results.get(("scale", name, member.id), judge, work).kind
+
+
+def counts_layer(member: Member) -> str | None:
+    """The likeliest of its layers to hold the counts."""
+    found = [name for name, view in member.views.items() if view.sample.scale == COUNTS]
+    found += [name for name, view in member.views.items() if name == "counts" and not view.sample.scale]
+    whole = (name for name in found if name not in _PARTS_OF_COUNTS)
+    return min(whole, key=lambda name: (name != "counts", "count" not in name.lower(), name != "raw"), default=None)
+
+
+def better_layer(member: Member) -> str | None:
+    """The layer to serve as X, if X does not hold whole counts and that one does."""
+    if "X" in member.views and member.views["X"].sample.counts is not False:
+        return None
+    return None if (layer := counts_layer(member)) == "X" else layer
+
+
+def mixed(found: list[pb.Scale]) -> Iterator[Finding]:
+    """Names the sources that do not hold counts."""
+    kinds = list(dict.fromkeys(scale.kind for scale in found if scale.kind != UNKNOWN))
+    if len(kinds) < 2:
+        return
+    for scale in found:
+        if scale.kind not in (COUNTS, UNKNOWN):
+            others = " and ".join(IN_WORDS[kind] for kind in kinds if kind != scale.kind)
+            cause = f"layer {scale.layer!r} holds {IN_WORDS[scale.kind]} there, and {others} in other sources"
+            if scale.counts_layer:
+                remedy = f"serve those sources with the option layer = {scale.counts_layer!r}, which has their counts"
+            else:
+                remedy = "no layer there holds counts, so leave those sources out with a filter on feed_source"
+            yield Finding("mixed_scales", cause, remedy, MATRIX, tuple(scale.sources))
+
+
+def mixed_in_modality(name: str, members: list[Member]) -> Iterator[Finding]:
+    kinds = {member.id: member.modalities[name].sample.scale for member in members if name in member.modalities}
+    proven = {source: kind for source, kind in kinds.items() if kind}
+    if len(set(proven.values())) > 1:
+        yield Finding(
+            "mixed_scales",
+            f"modality {name!r} does not hold counts there, and is on another scale in other sources",
+            "point each source at its counts with the option layer",
+            Subject("modality", name),
+            tuple(source for source, kind in proven.items() if kind != COUNTS),
+        )
+
+
+def counts_elsewhere(found: list[pb.Scale]) -> Iterator[Finding]:
+    for scale in found:
+        if scale.counts_layer:
+            cause = f"the counts are in {scale.counts_layer!r}, and X holds {IN_WORDS[scale.kind]}"
+            remedy = f"to serve them as X, set layer = {scale.counts_layer!r}"
+            yield Finding("counts_elsewhere", cause, remedy, MATRIX, tuple(scale.sources))
