@@ -90,14 +90,22 @@ class Finding:
     def is_refusal(self) -> bool:
         return self.code in REFUSALS
 
+    @property
+    def severity(self) -> str:
+        return "refusal" if self.is_refusal else "advice"
+
+    @property
+    def situation(self) -> str:
+        """The cause, with its sources."""
+        return f"{some(self.sources, _NAMED_SOURCES)}: {self.cause}" if self.sources else self.cause
+
     def __str__(self) -> str:
-        cause = f"{some(self.sources, _NAMED_SOURCES)}: {self.cause}" if self.sources else self.cause
-        return f"{cause}; {self.remedy}" if self.remedy else cause
+        return f"{self.situation}; {self.remedy}" if self.remedy else self.situation
 
     def message(self) -> pb.Finding:
         return pb.Finding(
             code=self.code,
-            severity="refusal" if self.is_refusal else "advice",
+            severity=self.severity,
             subject_kind=self.subject.kind if self.subject else "",
             subject=self.subject.name if self.subject else "",
             sources=self.sources,
@@ -143,7 +151,7 @@ def refuse(findings: Iterable[Finding], allow: Collection[str] = (), dataset: st
         return
     codes = list(dict.fromkeys(finding.code for finding in refusals))
     if len(refusals) == 1:
-        text = f"{refusals[0]}. If it is meant, pass allow={codes}"
+        text = f"{refusals[0]}\nIf it is meant, pass allow={codes}"
     else:
         lines = "".join(f"\n- {finding} ({finding.code})" for finding in refusals)
         text = f"refused for {len(refusals)} reasons:{lines}\nFor any that is meant, pass its code: allow={codes}"

@@ -7,7 +7,7 @@ import click
 
 import cellfeed
 from cellfeed._cli import report
-from cellfeed._cli.common import cells, ordered, remote
+from cellfeed._cli.common import allowing, cells, ordered, remote
 from cellfeed._connection import Connection
 from cellfeed._options import Order
 from cellfeed_proto.errors import size_text
@@ -23,6 +23,7 @@ _ADVICE = {
 @remote
 @cells
 @ordered
+@allowing
 @click.option("--batch-size", default=512, show_default=True)
 @click.option("--seconds", type=click.FloatRange(0, min_open=True), default=10.0, show_default=True)
 @click.option("--compression", type=click.Choice(["zstd"]))

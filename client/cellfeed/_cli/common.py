@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from cellfeed._connection import Connection
-from cellfeed._options import Grouped, Order, Sequential, Shuffle, Weighted
+from cellfeed._options import Controls, Grouped, Order, Sequential, Shuffle, Weighted
 from cellfeed_proto.errors import Error
 
 Command = Callable[..., None]
@@ -57,19 +57,27 @@ def cells(command: Command) -> Any:
     )
 
 
+def allowing(command: Command) -> Any:
+    return click.option("--allow", multiple=True, metavar="CODE", help="A finding to go on despite.")(command)
+
+
 def ordered(command: Command) -> Any:
     """Gives a command the options of an order as `order`."""
 
     @functools.wraps(command)
     def with_order(
         *arguments: Any, order: str, block_size: str, window: int, by: tuple[str, ...], size: int,
-        bucket_by: str | None, bucket_size: int, no_replace: bool, **rest: Any,
+        bucket_by: str | None, bucket_size: int, no_replace: bool, controls: str | None,
+        match: tuple[str, ...], drop_unmatched: bool, cross_split: bool, **rest: Any,
     ) -> None:  # fmt: skip
+        if (controls and order != "grouped") or (not controls and (match or drop_unmatched or cross_split)):
+            raise Error("--match, --drop-unmatched and --cross-split need --controls, and that needs --order grouped")
+        paired = Controls(controls, match, "drop" if drop_unmatched else "error", cross_split) if controls else None
         orders: dict[str, Callable[[], Order]] = {
             "shuffle": lambda: Shuffle(_block_size(block_size), window, bucket_by, bucket_size),
             "sequential": Sequential,
             "weighted": lambda: Weighted(by, replace=not no_replace),
-            "grouped": lambda: Grouped(by, size),
+            "grouped": lambda: Grouped(by, size, paired),
         }
         if by and order not in ("weighted", "grouped"):
             raise Error("--by belongs to --order weighted or grouped; give one of those")
@@ -93,6 +101,10 @@ def ordered(command: Command) -> Any:
         click.option("--by", multiple=True, metavar="COLUMN", help="What to balance, or to group by."),
         click.option("--no-replace", is_flag=True, help="Weighted: repeat no cell before its class is used up."),
         click.option("--size", default=1, help="The cells in a grouped set."),
+        click.option("--controls", metavar="FILTER", help="Grouped: the cells that are controls."),
+        click.option("--match", multiple=True, metavar="COLUMN", help="What a cell shares with its control."),
+        click.option("--drop-unmatched", is_flag=True, help="Leave out cells that have no control."),
+        click.option("--cross-split", is_flag=True, help="Take controls from every part of the split."),
     )
 
 

@@ -82,16 +82,13 @@ def in_dataset(dataset: Dataset, work: Work) -> Iterator[Finding]:
 def _findings(dataset: Dataset, copies: Copies) -> Iterator[Finding]:
     worst = sorted(copies, key=lambda pair: -copies[pair])
     for place, pair in enumerate(worst[:_MOST_NAMED], 1):
-        cause = f"they hold the same cells, about {copies[pair]:,}"
+        ids = tuple(dataset.members[number].id for number in sorted(pair, key=lambda n: dataset.members[n].n_cells))
+        cause = f"they hold the same cells, about {copies[pair]:,} of those in {ids[0]!r}"
+        cause += ", which would come twice and fall on both sides of a split"
         if place == _MOST_NAMED and len(worst) > place:
-            cause += f", as do {len(worst) - place:,} more pairs of sources"
-        yield Finding(
-            "same_cells",
-            f"{cause}, which would come twice and fall on both sides of a split",
-            "serve only one of the two, or leave one out with a filter on feed_source",
-            CELLS,
-            tuple(dataset.members[number].id for number in pair),
-        )
+            cause += f" (and so do {len(worst) - place:,} more pairs of sources)"
+        remedy = "serve only one of the two, or leave one out with a filter on feed_source"
+        yield Finding("same_cells", cause, remedy, CELLS, ids)
 
 
 class _Search:

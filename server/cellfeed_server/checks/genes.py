@@ -8,6 +8,7 @@ import pyarrow.compute as pc
 
 from cellfeed_proto.errors import some
 from cellfeed_proto.findings import MATRIX, Finding, Subject
+from cellfeed_proto.native import Array
 from cellfeed_proto.v1 import feed_pb2 as pb
 from cellfeed_server.checks import gene_keys
 from cellfeed_server.dataset.dataset import Dataset
@@ -22,7 +23,7 @@ _TRANSCRIPTOME = 8_000  # A source with so many of them is no panel: what it lac
 _COMPARED_VARS = 64
 _PROBED_NAMES = 64
 _RNA_NAMES = (RNA, GENES.lower(), "gex")
-_JOIN_ANYWAY = "or, if they are meant to be joined as they are, set the option join"
+_JOIN_ANYWAY = "or set join = 'union' to join them as they are"
 
 
 def _join_was_chosen(dataset: Dataset) -> bool:
@@ -122,22 +123,27 @@ def _feature_kind(member: Member, layer: str) -> str:
     return RNA if kind.lower() in _RNA_NAMES else kind
 
 
+def _vouched_for(dataset: Dataset, axis: Axis, mark: str) -> Array:
+    """The stored columns that one list has. To choose a join is to say that the other sources' columns are wanted."""
+    return np.ones(len(axis.stored), np.bool_) if _join_was_chosen(dataset) else axis.held_by(axis.lists[mark])
+
+
 def unmeasured(dataset: Dataset, layer: str, members: list[Member], streamed: pa.Array) -> Iterator[Finding]:
     """A gene that a source lacks is served as zero there."""
     axis = dataset.layers[layer].axis
     cut = axis.cut(streamed)
-    if cut is None and (axis.identical or _join_was_chosen(dataset)):
+    if cut is None and axis.identical:
         return
     wanted = np.ones(len(axis.stored), np.bool_) if cut is None else cut >= 0
     enough = min(_LEAST_MEASURED * len(streamed), _TRANSCRIPTOME)
     lacking, fewest = list[str](), len(streamed)
     for mark, holders in _by_list(members, layer).items():
-        if (own := int(np.count_nonzero(axis.held_by(axis.lists[mark]) & wanted))) < enough:
+        if (own := int(np.count_nonzero(_vouched_for(dataset, axis, mark) & wanted))) < enough:
             lacking += (member.id for member in holders)
             fewest = min(fewest, own)
     if lacking:
         cause = f"layer {layer!r} has as few as {fewest:,} of the {len(streamed):,} genes, and the rest would be zeros"
-        remedy = "stream the genes that all have, with genes= or join = 'intersection', or filter on feed_source"
+        remedy = "list the genes that are there in genes=, or leave the source out with a filter on feed_source"
         yield Finding("unmeasured_genes", cause, remedy, MATRIX, tuple(lacking))
 
 
@@ -152,11 +158,9 @@ def unmeasured_features(dataset: Dataset, asked: pb.Query.Modality, members: lis
     twice = dict.fromkeys(name for mark in holders for name in repeated(axis.lists[mark].names))
     if twice and (axis.cut(names) is not None or not axis.identical):
         yield summed(twice, subject)
-    if _join_was_chosen(dataset) and not asked.features:
-        return
     columns = places(axis.respelled(names), axis.stored)
     for mark, ids in holders.items():
-        held = np.append(axis.held_by(axis.lists[mark]), False)[columns]
+        held = np.append(_vouched_for(dataset, axis, mark), False)[columns]
         if not held.all() and (asked.name.lower() not in _RNA_NAMES or held.mean() < _LEAST_MEASURED):
             cause = f"modality {asked.name!r} lacks {some(names.filter(~held).to_pylist())}, which would be zeros"
             remedy = "list the features that all have in modalities=, or set join = 'intersection'"

@@ -1,16 +1,15 @@
 """`cellfeed audit`: a dry run of a stream, from obs alone, and a verdict on it."""
 
-from dataclasses import asdict
 from typing import Any
 
 import click
 
 from cellfeed._cli import report
-from cellfeed._cli.audit.findings import findings_of
-from cellfeed._cli.audit.measure import Trial, measure
+from cellfeed._cli.audit.findings import verdict
+from cellfeed._cli.audit.measure import DryRun, Trial
 from cellfeed._cli.audit.plot import save_plot
 from cellfeed._cli.audit.text import show_audit
-from cellfeed._cli.common import cells, ordered, parts_of, remote
+from cellfeed._cli.common import allowing, cells, ordered, parts_of, remote
 from cellfeed._connection import Connection
 from cellfeed._options import Split
 from cellfeed_proto.errors import Error, need
@@ -19,6 +18,7 @@ from cellfeed_proto.errors import Error, need
 @remote
 @cells
 @ordered
+@allowing
 @click.option(
     "--label",
     "columns",
@@ -44,15 +44,18 @@ def audit(
     connection: Connection, as_json: bool, plot: str | None, strict: bool, split: str | None,
     split_by: tuple[str, ...], split_seed: int, **options: Any,
 ) -> None:  # fmt: skip
-    """Check mixing, class shares, splits, gene coverage and dropped cells before training."""
+    """List what a trainer would be refused for, and check mixing, class shares, splits and gene coverage."""
     figures = need("matplotlib.figure", "plot", "--plot") if plot else None
+    if split and not split_by:
+        raise Error("--split needs --split-by: a column such as the donor, or feed_name to split cell by cell")
     if (split_by or split_seed) and not split:
         raise Error(f"{'--split-by' if split_by else '--split-seed'} needs the parts; give --split")
     parts = parts_of(split) if split else {}
-    splits = {name: Split(name, parts, split_by or None, split_seed) for name in parts}
+    splits = {name: Split(name, parts, split_by, split_seed) for name in parts}
     trial = Trial(splits=splits, split_by=split_by, **options)
-    found = measure(connection, trial)
-    found["findings"] = [asdict(finding) for finding in findings_of(found, trial)]
+    run = DryRun(connection, trial)
+    found = run.numbers()
+    found["findings"] = verdict(run.told, run.allowed, found, trial)
     if figures is not None and plot:
         save_plot(figures.Figure(layout="constrained"), found, trial, plot)
     (report.show_json if as_json else show_audit)(found)

@@ -10,14 +10,18 @@ import click
 import numpy as np
 
 import cellfeed
+from cellfeed import _query
 from cellfeed._cli.audit.columns import is_origin
 from cellfeed._cli.gene_list import read_gene_list
 from cellfeed._client import Client
 from cellfeed._connection import Connection
 from cellfeed._options import Order, Sequential, Shuffle, Split, Weighted
 from cellfeed._query import needs_matrix
+from cellfeed._transport.queries import prepare
 from cellfeed_proto.errors import Error, some
+from cellfeed_proto.findings import CODES, Finding, gathered
 from cellfeed_proto.native import Array
+from cellfeed_proto.v1 import feed_pb2 as pb
 
 _MOST_LABELS = 1_000
 _READ_CELLS = 1 << 16
@@ -42,21 +46,12 @@ class Trial:
     genes: str | None
     most: int
     max_length: int | None
+    allow: tuple[str, ...]
 
 
-def measure(connection: Connection, trial: Trial) -> dict[str, Any]:
-    run = _DryRun(connection, trial)
-    return {
-        "dataset": run.about["name"],
-        "order": repr(run.order),
-        "cells": run.cells(),
-        **run.batches(),
-        **run.parts(),
-        "gene_coverage": run.coverage() if run.matrix else {},
-    }
+class DryRun:
+    """`told` is what a trainer with the trial's options would be told. The numbers are taken despite it."""
 
-
-class _DryRun:
     def __init__(self, connection: Connection, trial: Trial) -> None:
         self._client, self._trial = Client(connection), trial
         self.about = self._client.describe(trial.dataset)
@@ -67,6 +62,13 @@ class _DryRun:
         kinds = {column["name"]: column["type"] for column in self.about["columns"]}
         if numbers := [name for name in trial.columns if kinds.get(name, "labels") != "labels"]:
             raise Error(f"--label {some(numbers)} holds no labels; name a text or categorical column")
+        self._genes = None if trial.genes is None else read_gene_list(trial.genes)
+        answers = [prepare(connection, self._trainers_query(split)) for split in trial.splits.values() or [None]]
+        self.told = gathered(Finding.of(finding) for prepared in answers for finding in prepared.findings)
+        self.allowed = list(answers[0].allowed)
+        # To allow that one changes which cells are controls.
+        self._despite = [*trial.allow, *(code for code in CODES if code != "unfiltered_controls")]
+        self._despite += [finding.code for finding in self.told]
         labelled = [name for name, kind in kinds.items() if kind == "labels"]
         self._origins = [name for name in labelled if is_origin(name)]
         plain = self._stream(obs=list(trial.columns) or labelled)
@@ -75,6 +77,24 @@ class _DryRun:
             name: found for name, found in plain.categories.items() if trial.columns or 1 < len(found) <= _MOST_LABELS
         }
         self.order = self._settled(trial.order)
+
+    def _trainers_query(self, split: Split | None) -> pb.Query:
+        trial = self._trial
+        query = _query.query(trial.dataset, self.matrix, trial.where, None, split, self._genes, trial.allow)
+        _query.set_order(query, trial.order, trial.seed)
+        query.obs.extend(trial.columns)
+        query.zero_unknown_genes = True
+        return query
+
+    def numbers(self) -> dict[str, Any]:
+        return {
+            "dataset": self.about["name"],
+            "order": repr(self.order),
+            "cells": self.cells(),
+            **self.batches(),
+            **self.parts(),
+            "gene_coverage": self.coverage() if self.matrix else {},
+        }
 
     def cells(self) -> dict[str, int]:
         trial, size = self._trial, getattr(self.order, "size", 1)
@@ -124,12 +144,12 @@ class _DryRun:
             "splits": {name: len(table) for name, table in tables.items()},
             "split_shares": {name: {"asked": asked.get(name), "got": len(tables[name]) / total} for name in splits},
             "split_labels": {column: _spread([part[column] for part in held.values()]) for column in columns if splits},
-            "overlaps": [_overlap(pair, tables, held) for pair in combinations(tables, 2)],
+            "overlaps": [_overlap(pair, held) for pair in combinations(tables, 2)],
         }
 
     def coverage(self) -> dict[str, float]:
         """The share of the genes that each source has, for the sources with a cell that passes the filter."""
-        genes = None if self._trial.genes is None else read_gene_list(self._trial.genes)
+        genes = self._genes
         stream = self._stream(layer=self.matrix, genes=genes, unknown_genes="zero", obs=[_SOURCE], order=Sequential())
         sources = stream.categories[_SOURCE]
         passing = set(self._obs([_SOURCE])[_SOURCE].unique().to_pylist() if self._trial.where else sources)
@@ -146,6 +166,7 @@ class _DryRun:
             "batch_size": trial.batch_size,
             "rank": 0,
             "world_size": 1,
+            "allow": self._despite,
             "split": next(iter(trial.splits.values()), None),
             "layer": self.matrix if needs_matrix(trial.where) or needs_matrix(bucket_by) else None,
         }
@@ -155,7 +176,8 @@ class _DryRun:
         )  # fmt: skip
 
     def _obs(self, columns: list[str], split: Split | None = None) -> Any:
-        return self._client.obs(self._trial.dataset, columns, where=self._trial.where, split=split, layer=self.matrix)
+        dataset, where = self._trial.dataset, self._trial.where
+        return self._client.obs(dataset, columns, where=where, split=split, layer=self.matrix, allow=self._despite)
 
     def _settled(self, order: Order) -> Order:
         """With the numbers that `auto` chooses."""
@@ -213,8 +235,7 @@ def _spread(parts: list[set[Any]]) -> dict[str, int]:
     return {"labels": len(homes), "shared": sum(count > 1 for count in homes.values())}
 
 
-def _overlap(pair: tuple[str, str], tables: Mapping[str, Any], held: Mapping[str, Any]) -> dict[str, Any]:
+def _overlap(pair: tuple[str, str], held: Mapping[str, Any]) -> dict[str, Any]:
     one, other = pair
-    cells = len(np.intersect1d(tables[one][_ROWS], tables[other][_ROWS], True))
     shared = {column: len(labels & held[other][column]) for column, labels in held[one].items()}
-    return {"parts": pair, "cells": cells, "labels": shared}
+    return {"parts": pair, "labels": shared}

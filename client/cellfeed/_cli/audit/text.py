@@ -65,4 +65,6 @@ def _verdict(findings: list[dict[str, Any]]) -> None:
     count = len(findings)
     report.show("", f"{count} finding{'s' * (count > 1)}:" if count else "No findings.")
     for number, finding in enumerate(findings, 1):
-        report.show(f"{number}. {finding['message']}", f"   {finding['remedy']}")
+        report.show(f"{number}. {finding['severity']} ({finding['kind']}): {finding['message']}")
+        if finding["remedy"]:
+            report.show(f"   {finding['remedy']}")
