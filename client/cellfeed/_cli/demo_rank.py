@@ -13,19 +13,23 @@ import torch.distributed as dist
 import cellfeed
 from cellfeed._cli import report
 from cellfeed_proto import waiting
+from cellfeed_proto.scales import LINEAR
 
 
 def train(address: str, label: str, epochs: int, most_steps: int) -> None:
     about = cellfeed.connect(address).describe()
     if any(column["name"] == label and column["type"] != "labels" for column in about["columns"]):
         raise cellfeed.Error(f"column {label!r} holds numbers, not labels; name another with --label")
-    counts = any(layer["name"] == "X" and layer["values"] == "counts" for layer in about["layers"])
+    scales = {kind for layer in about["layers"] if layer["name"] == "X" for kind in layer["scales"]}
+    where = f"attr({label!r}) != None"
+    if any(finding["code"] == "census_duplicates" for finding in about["findings"]):
+        where += " and is_primary_data == True"
     cells = cellfeed.RemoteDataset(
         address,
         batch_size=min(max(about["n_cells"] // 16, 2), 256),
         obs=[label],
-        where=f"attr({label!r}) != None",
-        preprocess=[cellfeed.Normalize(), cellfeed.Log1p()] if counts else [],
+        where=where,
+        preprocess=[cellfeed.Normalize(), cellfeed.Log1p()] if scales.issubset(LINEAR) else [],
         layout="dense",
     )
     torch.manual_seed(0)

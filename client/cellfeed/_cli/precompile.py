@@ -3,11 +3,12 @@
 import subprocess
 import sys
 import tempfile
-import warnings
 from pathlib import Path
 
 import cellfeed
 from cellfeed_proto.errors import need
+
+_ON_PURPOSE = ["same_cells", "mixed_scales"]
 
 
 def write_sources(folder: Path) -> None:
@@ -39,9 +40,8 @@ def read_every_way(address: str) -> None:
 
 
 if __name__ == "__main__":
-    warnings.simplefilter("ignore", cellfeed.Warning)  # The files are copies of each other on purpose.
     with tempfile.TemporaryDirectory() as sources, tempfile.TemporaryDirectory() as cache:
         write_sources(Path(sources))
         for _ in ("from the sources", "from the disk cache"):
-            with cellfeed.local(sources, cache_dir=cache, log_level="error") as server:
+            with cellfeed.local(sources, cache_dir=cache, log_level="error", allow=_ON_PURPOSE) as server:
                 read_every_way(server.address)

@@ -590,6 +590,7 @@ class DescribeResponse(google.protobuf.message.Message):
         VALUES_FIELD_NUMBER: builtins.int
         CACHE_BYTES_FIELD_NUMBER: builtins.int
         MISSING_IN_FIELD_NUMBER: builtins.int
+        SCALES_FIELD_NUMBER: builtins.int
         name: builtins.str
         n_genes: builtins.int
         dtype: builtins.str
@@ -599,6 +600,10 @@ class DescribeResponse(google.protobuf.message.Message):
         """An estimate."""
         @property
         def missing_in(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+        @property
+        def scales(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+            """The kinds of Scale that its sources are proven to have."""
+
         def __init__(
             self,
             *,
@@ -608,8 +613,9 @@ class DescribeResponse(google.protobuf.message.Message):
             values: builtins.str = ...,
             cache_bytes: builtins.int = ...,
             missing_in: collections.abc.Iterable[builtins.str] | None = ...,
+            scales: collections.abc.Iterable[builtins.str] | None = ...,
         ) -> None: ...
-        def ClearField(self, field_name: typing.Literal["cache_bytes", b"cache_bytes", "dtype", b"dtype", "missing_in", b"missing_in", "n_genes", b"n_genes", "name", b"name", "values", b"values"]) -> None: ...
+        def ClearField(self, field_name: typing.Literal["cache_bytes", b"cache_bytes", "dtype", b"dtype", "missing_in", b"missing_in", "n_genes", b"n_genes", "name", b"name", "scales", b"scales", "values", b"values"]) -> None: ...
 
     @typing.final
     class Column(google.protobuf.message.Message):

@@ -43,6 +43,7 @@ def describe(dataset: Dataset) -> pb.DescribeResponse:
             n_genes=len(layer.axis.names),
             dtype=layer.dtype.name,
             values="mixed" if len(kinds) > 1 else "not counts" if kinds - {COUNTS} else "counts",
+            scales=sorted(kinds),
             cache_bytes=dataset.matrix_track(name).total_bytes,
             missing_in=[member.id for member in dataset.members if name not in member.views],
         )

@@ -1,8 +1,10 @@
-"""What the server learns reaches the trainers whose query touches it, once, and nobody else."""
+"""A finding reaches the trainers whose query touches it, and nobody else. A refusal stops them unless it is allowed."""
 
 import warnings
+from functools import partial
 
 import anndata
+import grpc
 import h5py
 import numpy as np
 import pandas as pd
@@ -22,8 +24,11 @@ from cellfeed import (
     Text,
     Weighted,
 )
+from cellfeed_proto.channel import SERVICE
+from cellfeed_proto.v1 import feed_pb2 as pb
+from tests.server.checks.refusals import refused
 from tests.server.sources.writers import write
-from tests.support import Server, labels, make_cells, told, whole
+from tests.support import Server, labels, make_cells, run, told, whole
 
 pytestmark = pytest.mark.xdist_group("warnings")
 DOSES = [0.1, 0.5, 1e-7]
@@ -47,6 +52,7 @@ def address(tmp_path_factory):
     namesakes = changed(a, b.X)
     add("clean", a, b)
     add("copy", a, b, a)
+    add("allowing", a, b, a, allow=["same_cells"])
     add("subset", a, b, a[100:160].copy())
     add("merge", anndata.concat([b, a]), a[::-1, 20:].copy())
     add("normalised copy", a, changed(a, a.X.log1p()))
@@ -88,9 +94,9 @@ def address(tmp_path_factory):
 
 
 def test_a_warning_is_cellfeeds_own_and_can_be_an_error(address):
-    with warnings.catch_warnings(), pytest.raises(cellfeed.Warning, match=r"^cellfeed: dataset 'copy'") as caught:
+    with warnings.catch_warnings(), pytest.raises(cellfeed.Warning, match=r"^cellfeed: dataset 'skipping'") as caught:
         warnings.simplefilter("error", cellfeed.Warning)
-        whole(address, "copy")
+        whole(address, "skipping")
     assert isinstance(caught.value, UserWarning)
 
 
@@ -116,39 +122,44 @@ SILENT = [
     ("lacking", {"where": "feed_source == '0' and age > 3"}),
     ("codes", {"obs": ["note"], "rows": [3, 4]}),
     ("annotated", {"obs": ["call"], "rows": range(300)}),
+    ("clean", {"where": "kind < 'nk'"}),
+    ("lacking", {"where": "age != 3 or age == None"}),
+    ("mixed", {"obs": [Text("batch")]}),
+    ("allowing", {}),
     ("one sample", {"split": Split("val", HALVES, "feed_cell")}),
     ("grown", {"split": Split("val", HALVES, "donor")}),
     ("by path", {"split": Split("val", HALVES, "feed_cell")}),
 ]
+REFUSED = [
+    ("copy", {"layer": None}, "same_cells", "'0', '2': they hold the same cells, about 300"),
+    ("subset", {}, "same_cells", "'2', '0': they hold the same cells, about 60"),
+    ("merge", {}, "same_cells", "'1', '0': they hold the same cells, about 300"),
+    ("normalised copy", {"layer": None}, "same_cells", "'0', '1': they hold the same cells"),
+    ("numbered", {}, "unlike_genes", "'0', '1': their genes have only numbers"),
+    ("clean", {"where": "kind != 'nk'"}, "unknown_label", "names 'nk'.*did you mean 'NK'"),
+    ("clean", {"where": "kind not in ['B', 'nk']"}, "unknown_label", "names 'nk'.*did you mean 'NK'"),
+    ("clean", {"where": "kind in ['B', 'nk']"}, "unknown_label", "names 'nk'.*did you mean 'NK'"),
+    ("clean", {"where": "kind == 'nk' or depth > 5"}, "unknown_label", "names 'nk'.*did you mean 'NK'"),
+    ("clean", {"where": "feed_source != '00'"}, "unknown_label", "names '00'"),
+    ("clean", {"order": Grouped("kind", 2, Controls("donor in ['D1', 'd2']"))}, "unknown_label", "you mean 'D2'"),
+    ("clean", {"obs": [Labels("kind", ["t", "b"], unknown=-1)]}, "unknown_label", "has none of its labels"),
+    ("scaled", {"rows": range(300), "preprocess": [Normalize()]}, "not_counts", "'0': Normalize needs.*negative"),
+    ("scaled", {"rows": range(300), "preprocess": [Log1p()]}, "not_counts", "'0': Log1p needs counts.*negative"),
+    ("scaled", {}, "mixed_scales", "'0': layer 'X' holds negative values there, and counts in other"),
+    ("logged", {"preprocess": [Normalize(), Log1p()]}, "not_counts", "holds logs"),
+    ("logged", {"preprocess": [RankTokens(GENES, dict.fromkeys(GENES, 1.0))]}, "not_counts", "holds logs"),
+    ("wide", {"preprocess": [GeneTokens(["<pad>", "g00001"], unknown="drop")]}, "unmeasured_genes", "1 of the 3,000"),
+    ("lacking", {"where": "age != 3"}, "dropped_source", "'1': no cell there has a value for age"),
+    ("mixed", {"obs": ["batch"]}, "mixed_kinds", "numbers in some sources and labels in others"),
+    ("codes", {"obs": [Text("note")]}, "damaged_data", "'0': its column 'note' has category codes out of range"),
+    ("codes", {"where": "note != 'x'"}, "damaged_data", "'0': its column 'note' has category codes out of range"),
+]
 TOLD = [
-    ("copy", {"layer": None}, "'0' and '2' hold the same cells"),
-    ("subset", {}, "'0' and '2' hold the same cells"),
-    ("merge", {}, "'0' and '1' hold the same cells"),
-    ("normalised copy", {"layer": None}, "'0' and '1' hold the same cells"),
-    ("numbered", {}, "'0', '1' have only numbers, so they are joined by position"),
-    ("clean", {"where": "kind != 'nk'"}, "no label 'nk': did you mean 'NK'"),
-    ("clean", {"where": "kind not in ['B', 'nk']"}, "no label 'nk': did you mean 'NK'"),
-    ("clean", {"where": "kind in ['B', 'nk']"}, "no label 'nk': did you mean 'NK'"),
-    ("clean", {"where": "kind == 'nk' or depth > 5"}, "no label 'nk': did you mean 'NK'"),
-    ("clean", {"where": "kind < 'nk'"}, "no label 'nk': did you mean 'NK'"),
-    ("clean", {"where": "feed_source != '00'"}, "no label '00'"),
-    ("clean", {"order": Grouped("kind", 2, Controls("donor in ['D1', 'd2']"))}, "did you mean 'D2'"),
-    ("clean", {"obs": [Labels("kind", ["t", "b"], unknown=-1)]}, "has none of its labels"),
-    ("clean", {"genes": ["g00001", *"ABCDEFGHI"], "unknown_genes": "zero"}, "only 1 of the 10 genes"),
-    ("scaled", {"rows": range(300), "preprocess": [Normalize()]}, "Normalize is meant for counts.*negative.*'0'"),
-    ("scaled", {"rows": range(300), "preprocess": [Log1p()]}, "Log1p is meant for counts.*negative.*'0'"),
-    ("logged", {"preprocess": [Normalize(), Log1p()]}, "looks log-transformed"),
-    ("logged", {"preprocess": [RankTokens(GENES, dict.fromkeys(GENES, 1.0))]}, "looks log-transformed"),
-    ("wide", {"preprocess": [GeneTokens(["<pad>", "g00001"], unknown="drop")]}, "only 1 of the 3,000 genes"),
-    ("lacking", {"obs": ["age"]}, "column 'age' is missing in '1'"),
-    ("lacking", {"where": "age != 3"}, "column 'age' is missing in '1'"),
-    ("mixed", {"obs": ["batch"]}, "numbers in some sources and labels in others"),
-    ("codes", {"obs": [Text("note")]}, "'0': its column 'note' has category codes out of range"),
-    ("codes", {"where": "note != 'x'"}, "'0': its column 'note' has category codes out of range"),
+    ("lacking", {"obs": ["age"], "allow": ["missing_numbers"]}, "'1': column 'age' is missing there"),
     ("annotated", {"order": Weighted("kind"), "obs": ["call"]}, "300 cells have no row"),
-    ("grown", {"split": Split("val", HALVES, "feed_cell")}, "rests on the ids 's1/matrix.h5ad'.*ids = 'path'"),
-    ("grown", {"split": Split("a", {"a": ["s1/matrix.h5ad"], "b": "rest"}, "feed_source")}, "rests on the ids"),
-    ("skipping", {}, "left out: .*absent.h5ad"),
+    ("grown", {"split": Split("val", HALVES, "feed_cell")}, "'s1/matrix.h5ad'.*rests on these ids.*ids = 'path'"),
+    ("grown", {"split": Split("a", {"a": ["s1/matrix.h5ad"], "b": "rest"}, "feed_source")}, "rests on these ids"),
+    ("skipping", {}, "left out .*absent.h5ad"),
 ]
 
 
@@ -169,9 +180,57 @@ def test_a_query_is_told_once_of_what_it_touches(address, dataset, options, patt
         two_epochs(address, dataset, options)
 
 
-def test_options_that_do_nothing_are_told(address):
-    with told("option measurement does nothing", "numeric 'dept' does nothing", "obs_key does nothing"):
+@pytest.mark.parametrize(("dataset", "options", "code", "pattern"), REFUSED)
+def test_a_query_is_refused_for_what_it_touches_unless_it_allows_that(address, dataset, options, code, pattern):
+    with refused(code, match=pattern):
+        two_epochs(address, dataset, options)
+    with told():
+        two_epochs(address, dataset, {**options, "allow": [code]})
+
+
+def test_all_of_a_querys_refusals_come_in_one_error(address):
+    options = {
+        "where": "kind != 'nk' and share('g0000*') < 20",
+        "preprocess": [Log1p()],
+        "obs": [Labels("kind", ["t"], unknown=-1)],
+    }
+    codes = ["mixed_scales", "not_counts", "unknown_label", "share_above_one"]
+    with refused(*codes):
+        whole(address, "scaled", **options)
+    with refused(*codes[2:]):
+        whole(address, "scaled", **options, allow=set(codes[:2]))
+    assert whole(address, "scaled", **options, allow=codes)[0].n_cells
+
+
+def test_an_unknown_code_is_refused_with_the_nearest(address, tmp_path):
+    with pytest.raises(cellfeed.Error, match=r"allow has 'same_cell'.*did you mean 'same_cells'"):
+        whole(address, "clean", allow=["same_cell"])
+    assert "did you mean 'same_cells'" in run("inspect", tmp_path, "--allow=same_cell").stderr
+
+
+def test_a_client_that_ignores_the_findings_gets_no_cell(address):
+    query = pb.Query(dataset="copy", layer="X", order=pb.Order(sequential=pb.Order.Sequential()))
+    with grpc.insecure_channel(address) as channel:
+
+        def call(method, request, reply):
+            return list(
+                channel.unary_stream(f"/{SERVICE}/{method}", type(request).SerializeToString, reply.FromString)(request)
+            )
+
+        prepared = call("Prepare", pb.PrepareRequest(query=query), pb.PrepareResponse)[-1].prepared
+        ((code, severity, sources),) = [(x.code, x.severity, x.sources) for x in prepared.findings]
+        assert (code, severity, list(sources)) == ("same_cells", "refusal", ["0", "2"])
+        runs = [pb.StreamRequest.Run(start=0, size=10, stride=10, count=1)]
+        with pytest.raises(grpc.RpcError, match="hold the same cells"):
+            call("Stream", pb.StreamRequest(query=query, digests=prepared.digests, runs=runs), pb.StreamResponse)
+        with pytest.raises(grpc.RpcError, match="hold the same cells"):
+            call("Sum", pb.SumRequest(query=query, digests=prepared.digests), pb.FetchResponse)
+
+
+def test_options_that_do_nothing_are_refused(address):
+    with refused("unused_option") as caught:
         whole(address, "idle")
+    assert all(name in str(caught.value) for name in ("measurement", "'dept'", "obs_key"))
 
 
 def test_asking_for_a_layer_that_was_left_out_gives_the_cause(address):
@@ -181,11 +240,14 @@ def test_asking_for_a_layer_that_was_left_out_gives_the_cause(address):
 
 def test_tables_are_told_too(address):
     client = cellfeed.connect(address)
-    with told("no label 'nk'"):
+    with refused("unknown_label"):
         client.obs("clean", ["depth"], where="kind != 'nk'")
-    with told("joined by position"):
-        client.gene_stats("numbered")
+    for summarise in (client.gene_stats, partial(client.aggregate, by="feed_source"), client.read):
+        with refused("unlike_genes"):
+            summarise("numbered")
+        summarise("numbered", allow=["unlike_genes"])
     with told():
+        assert len(client.obs("copy")) == 900 and client.read("lacking").obs["age"].isna().sum() == 9
         client.obs("clean"), client.var("clean"), client.gene_stats("clean")
 
 
@@ -237,7 +299,7 @@ def test_label_codes_that_shift_under_a_saved_state_are_told(tmp_path):
             return RemoteDataset(server.address, name, batch_size=6, obs=["kind", column], layout="scipy")
 
         state = stream("before", "call").state_dict()
-        with told("labels of 'call' have changed.*Labels.*from_provenance"):
+        with refused("changed_labels", match="labels of 'call' have changed.*Labels.*from_provenance"):
             stream("after", "call").load_state_dict(state)
         with told():
             stream("before", "call").load_state_dict(state)
