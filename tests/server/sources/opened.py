@@ -28,3 +28,8 @@ def cautions(member):
         if finding.subject is not None:
             found[tuple(finding.subject)] = found.get(tuple(finding.subject), "") + str(finding)
     return found
+
+
+def gaps(member):
+    """The rows that are refused as unwritten, by subject."""
+    return {tuple(one.subject): list(one.rows) for one in member.source.findings if one.code == "unwritten_data"}

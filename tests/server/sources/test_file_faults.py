@@ -1,6 +1,7 @@
 """Properties of real files that broke other loaders. Each case writes its files and returns its check."""
 
 import warnings
+from functools import partial
 
 import anndata
 import h5py
@@ -64,7 +65,7 @@ def counts_in_raw_and_files_of_very_different_sizes(folder):
 @case
 def code_minus_one_and_each_file_with_its_own_categories(folder):
     columns = pd.Categorical(["z", None, "a"], ["z", "a", "unused"]), pd.Categorical([None, "m", "z"], ["m", "z"])
-    save(folder, *(make_cells(3, kind=column) for column in columns))
+    save(folder, *(make_cells(3, seed=seed, kind=column) for seed, column in enumerate(columns)))
     return labels_are("kind", ["z", None, "a", None, "m", "z"])
 
 
@@ -168,18 +169,18 @@ def unsorted_repeated_and_zero_entries(folder):
     return check
 
 
-def with_repeated_genes():
-    return anndata.AnnData(np.float32([[1, 2, 4]]), var=pd.DataFrame(index=["A", "B", "A"]))
+def with_repeated_genes(scale=1):
+    return anndata.AnnData(np.float32([[1, 2, 4]]) * scale, var=pd.DataFrame(index=["A", "B", "A"]))
 
 
 @case
 def repeated_genes_stay_apart_until_asked_for_by_name(folder):
-    save(folder, with_repeated_genes(), with_repeated_genes())
+    save(folder, with_repeated_genes(), with_repeated_genes(scale=2))
 
     def check(get, _):
-        assert get()[1]["X"].toarray().tolist() == [[1, 2, 4]] * 2
+        assert get()[1]["X"].toarray().tolist() == [[1, 2, 4], [2, 4, 8]]
         with pytest.warns(UserWarning, match="'A'.*summed"):
-            assert get(genes=["B", "A"])[1]["X"].toarray().tolist() == [[2, 5]] * 2
+            assert get(genes=["B", "A"])[1]["X"].toarray().tolist() == [[2, 5], [4, 10]]
 
     return check
 
@@ -197,7 +198,7 @@ def repeated_genes_are_summed_for_a_join(folder):
 
 @case
 def all_nan_in_one_file_and_text_in_another(folder):
-    save(folder, make_cells(2, note=[np.nan, np.nan]), make_cells(2, note=["y", "x"]))
+    save(folder, make_cells(2, note=[np.nan, np.nan]), make_cells(2, seed=1, note=["y", "x"]))
     return labels_are("note", [None, None, "y", "x"])
 
 
@@ -216,11 +217,12 @@ def mixed_precision_and_unequal_chunks(folder):
 def codes_out_of_range(folder):
     save(folder, make_cells(3, kind=pd.Categorical(["a", "b", "b"])))
     with edit(folder) as file:
-        put(file["obs/kind"], "codes", np.int32([-(2**31), 1, 2]))
+        put(file["obs/kind"], "codes", np.int32([-(2**31), 1, 7]))
 
-    def check(get, describe):
-        labels_are("kind", [None, "b", None])(get, describe)
-        assert any("out of range" in warning for warning in describe()["warnings"])
+    def check(get, _):
+        with pytest.raises(cellfeed.Error, match=r"(?s)'kind' has category codes out of range.*damaged_data"):
+            get(obs=["kind"])
+        labels_are("kind", [None, "b", None])(partial(get, allow=["damaged_data"]), _)
 
     return check
 
@@ -249,7 +251,7 @@ def counts_beside_normalised_values(folder):
 
     def check(get, describe):
         assert describe()["layers"][0]["values"] == "mixed"
-        with pytest.warns(UserWarning, match=r"mixes counts \('0.h5ad'\) with normalised"):
+        with pytest.raises(cellfeed.Error, match="mixed_scales"):
             get()
 
     return check
@@ -257,11 +259,12 @@ def counts_beside_normalised_values(folder):
 
 @case
 def numbers_of_several_types_and_a_file_with_no_cells(folder):
-    parts = make_cells(2, n=np.uint8([1, 255])), make_cells(0), make_cells(1, n=[2**60 + 1]), make_cells(1)
+    parts = make_cells(2, n=np.uint8([1, 255])), make_cells(0), make_cells(1, seed=1, n=[2**60 + 1])
+    parts += (make_cells(1, seed=2),)
     save(folder, *parts)
 
     def check(get, _):
-        batch = get(obs=["n"])[1]
+        batch = get(obs=["n"], allow=["missing_numbers"])[1]
         assert (batch["obs"]["n"].tolist(), batch["obs_missing"]["n"].tolist()) == (
             [1, 255, 2**60 + 1, 0],
             [0, 0, 0, 1],
@@ -293,7 +296,7 @@ def test_gene_ids_in_a_column_here_and_in_the_index_there(tmp_path):
     save(tmp_path, *parts)
     keyed = [{"path": tmp_path / "0.h5ad"}, {"path": tmp_path / "1.h5ad", "gene_key": "ensembl"}]
     with Server(datasets={"naive": {"paths": [tmp_path]}, "keyed": {"sources": keyed}}) as server:
-        with pytest.warns(UserWarning, match="few genes in common.*gene_key"):
+        with pytest.raises(cellfeed.Error, match=r"(?s)gene_key.*unlike_genes"):
             whole(server.address, "naive")
         assert_rows(
             [whole(server.address, "keyed", genes=ids)[1]], sparse.vstack([parts[0].X, parts[1].X[:, ::-1]], "csr")

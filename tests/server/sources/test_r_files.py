@@ -6,10 +6,13 @@ import pandas as pd
 import pytest
 import zarr
 
+import cellfeed
 from cellfeed_server.sources.anndata import tables
+from cellfeed_server.sources.base import CsrRows
+from cellfeed_server.store import packing
 from tests.server.sources.opened import cautions, column, matrix, opened
 from tests.server.sources.writers import write
-from tests.support import make_cells, public
+from tests.support import Server, make_cells, public, whole
 
 NA = -(2**31)
 LOGICAL = h5py.enum_dtype({"FALSE": 0, "TRUE": 1, "NA": 2}, "u1")
@@ -60,12 +63,21 @@ def test_an_na_code_is_missing_and_no_fault(tmp_path, codes):
     assert column(member, "label") == ["B", None, "T"] and not cautions(member)
 
 
-@pytest.mark.parametrize(("codes", "told"), [([1, 1, 2, 3], True), ([1, 3, 2, 0], False), ([1, 1, 2, 2], False)])
-def test_codes_from_one_are_judged_on_the_whole_column(tmp_path, monkeypatch, codes, told):
+@pytest.mark.parametrize(
+    ("codes", "expected", "found"),
+    [
+        ([1, -1, 2, 3], ["B", None], ["read_as"]),
+        ([1, 3, 2, 0], ["NK", None], ["damaged_data"]),
+        ([1, 3, 2, 4], ["NK", None], ["damaged_data"]),
+        ([1, 1, 2, 2], ["NK", "NK"], []),
+    ],
+)
+def test_codes_from_one_are_judged_on_the_whole_column(tmp_path, monkeypatch, codes, expected, found):
+    monkeypatch.setattr(tables, "_FIRST_CODES", 1)
     monkeypatch.setattr(tables, "_SLAB", 2)
     member = edited(tmp_path, "obs/label/codes", np.int8(codes), n=4)
-    member.column("label", 0, 2)
-    assert ("count from 1" in cautions(member).get(("column", "label"), "")) == told
+    assert member.column("label", 0, 2).array.to_pylist() == expected
+    assert [finding.code for finding in member.source.findings] == found
 
 
 def test_anndatar_has_one_column_that_counts_from_one():
@@ -75,19 +87,59 @@ def test_anndatar_has_one_column_that_counts_from_one():
     assert list(cautions(member)) == [("column", "leiden")]
 
 
-def test_an_na_in_a_matrix_or_obsm_is_told(tmp_path):
+def test_an_na_in_a_matrix_or_obsm_is_refused(tmp_path):
     member = edited(tmp_path, "X", np.int32([[1, NA, 0]] * 3))
-    matrix(member)
     assert "R's NA" in cautions(member)["layer", "X"]
     member = edited(tmp_path, "obsm/e", np.int32([[1, NA]] * 3))
-    member.source.obsm["e"].slice(0, 3)
-    assert "R's NA" in cautions(member)["obsm", "e"]
+    with pytest.raises(cellfeed.Error, match="obsm/e holds -2147483648, which is R's NA"):
+        member.source.obsm["e"].slice(0, 3)
 
 
-def test_feature_types_that_count_from_one_are_told_to_every_reader_of_the_matrix(tmp_path):
-    cells = make_cells(3, genes=2)
+@pytest.mark.parametrize("values", [[NA], [1] * 40 + [NA], [70_000, NA] * 20, [*range(70_000, 70_400), NA]])
+@pytest.mark.parametrize("dtype", ["i4", "i8", "f4", "f8"])
+def test_an_na_is_found_in_every_form_of_packed_row(values, dtype):
+    def packed(row):
+        block = CsrRows(np.array([0, 0, len(row)]), np.arange(len(row)), np.array(row, dtype))
+        return packing.refuse_na(packing.pack(block, 500, None, 500, dtype), dtype)
+
+    packed([-5 if value == NA else value for value in values])
+    with pytest.raises(cellfeed.Error, match="R's NA"):
+        packed(values)
+
+
+def test_an_na_that_sampling_misses_reaches_no_batch_and_no_sum_even_after_a_restart(tmp_path):
+    cells = make_cells(400)
+    cells.X = cells.X.astype(np.int32)
+    cells.X.data[cells.X.indptr[20]] = NA
+    datasets = {kind: {"sources": [write(kind, cells, tmp_path / kind)]} for kind in ("h5ad", "h5ad-csc", "zarr2")}
+    make_cells(5, seed=1).write_h5ad(tmp_path / "floats")
+    datasets["widened"] = {"paths": [tmp_path / "h5ad", tmp_path / "floats"]}
+    for _ in range(2):
+        with Server(datasets=datasets, cache_dir=tmp_path / "cache") as server:
+            for name in datasets:
+                for options in ({}, {"where": "feed_total > 0"}):
+                    with pytest.raises(cellfeed.Error, match=r"R's NA.*floats with NaN"):
+                        whole(server.address, name, **options)
+
+
+def test_the_na_that_r_writes_to_matrix_market_is_nan(tmp_path):
+    (tmp_path / "matrix.mtx").write_text("%%MatrixMarket matrix coordinate real general\n2 1 2\n1 1 1e308\n2 1 3\n")
+    (tmp_path / "barcodes.tsv").write_text("AAAC\n")
+    (tmp_path / "features.tsv").write_text("E1\tA\nE2\tB\n")
+    np.testing.assert_array_equal(matrix(opened(tmp_path / "matrix.mtx")), [[np.nan, 3]])
+
+
+def test_feature_types_that_count_from_one_choose_the_right_genes(tmp_path):
+    cells = make_cells(3, genes=["CD4 protein", "CD4"])
     cells.var["feature_types"] = pd.Categorical(["Antibody Capture", "Gene Expression"])
     cells.write_h5ad(tmp_path / "a.h5ad")
     with h5py.File(tmp_path / "a.h5ad", "a") as file:
         file["var/feature_types/codes"][:] += 1
-    assert "count from 1" in cautions(opened(tmp_path / "a.h5ad"))["matrix", ""]
+    assert opened(tmp_path / "a.h5ad").views["X"].genes.names.to_pylist() == ["CD4"]
+
+
+def test_labels_that_count_from_one_are_served_and_selected_rightly(tmp_path):
+    edited(tmp_path, "obs/label/codes", np.int32([3, NA, 1, 2]), n=4)
+    with Server(tmp_path / "a.h5ad") as server, pytest.warns(cellfeed.Warning, match="count from 1"):
+        assert whole(server.address, obs=[cellfeed.Text("label")])[1]["obs"]["label"] == ["T", "", "B", "NK"]
+        assert whole(server.address, where="label == 'B'")[1]["index"].tolist() == [2]

@@ -2,10 +2,12 @@
 
 import numpy as np
 import pytest
+from scipy import sparse as sparse_matrices
 
 from cellfeed_server.config.options import SourceSpec
 from cellfeed_server.dataset.members import open_member
 from cellfeed_server.sources.tiledb import tiled
+from tests.server.sources.opened import gaps, opened
 from tests.server.sources.writers import write
 from tests.support import make_cells
 
@@ -69,7 +71,7 @@ def test_cells_appended_to_a_soma_store_without_a_layer_are_told_and_empty_cells
         tiledb.consolidate(str(path / array))
         tiledb.vacuum(str(path / array))
     found = told(path)
-    assert ("layer", "counts") in found
+    assert "rows '37-81'" in found["layer", "counts"]  # The empty cells beside the gap can no longer be told from it.
     assert ("layer", "X") not in found
 
 
@@ -92,6 +94,28 @@ def test_rows_between_the_writes_to_an_array_are_told(tmp_path, sparse):
     assert "30 cells (rows '30-59')" in told(uri)["layer", "X"]
     fill(30, 60)
     assert not told(uri)
+
+
+@pytest.mark.parametrize("kind", ["soma", "tiledb"])
+def test_raw_droplets_that_end_in_empty_ones_are_no_gap(tmp_path, kind):
+    cells = make_cells(200, genes=300)
+    values = cells.X.toarray()
+    values[50:] = 0
+    values[50:150, 7] = 1
+    cells.X = sparse_matrices.csr_matrix(values)
+    assert not gaps(opened(**write(kind, cells, tmp_path / "a")))
+
+
+def test_empty_cells_of_a_layer_that_was_ingested_whole_are_no_gap_unlike_those_of_one_added_in_part(tmp_path):
+    import tiledbsoma.io
+
+    cells = make_cells(100, density=0.5)
+    cells.X.data[cells.X.indptr[60] :] = 0
+    cells.X.eliminate_zeros()
+    write("soma", cells, tmp_path / "a")
+    with tiledbsoma.open(str(tmp_path / "a"), "w") as experiment:
+        tiledbsoma.io.add_X_layer(experiment, "RNA", "counts", cells.X)
+    assert gaps(member(tmp_path / "a")) == {("layer", "counts"): [(60, 100)]}
 
 
 @pytest.mark.parametrize(("threads", "gibibytes", "reads"), [(3, 1, 4), (64, 24, 12), (9, 500, 9)])

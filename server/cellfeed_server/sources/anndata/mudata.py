@@ -142,9 +142,9 @@ def _aligned(opener: Opener, top: Node, name: str, cells: SourceTable, findings:
     if unlisted := obs.length - int(present.sum()):
         if not present.any():
             raise DataError("none of its cells is in the file's obs, so they are not shared; serve PATH/mod/NAME")
-        cause = f"{unlisted:,} of its cells are not in the file's obs, and are left out"
+        cause = f"{unlisted:,} of its cells are not in the file's obs, and so would be left out"
         remedy = "to serve them, call update() on the MuData and write it again, or serve PATH/mod/NAME"
-        findings.add(Finding("left_out", cause, remedy, CELLS))
+        findings.add(Finding("damaged_data", cause, remedy, CELLS))
     layers = {key: Layer(RealignedMatrix(matrix, rows), var) for key, (matrix, var) in layers.items()}
     arrays: dict[str, Stored] = {}
     for key, array in obsm.items():
