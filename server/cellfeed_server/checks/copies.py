@@ -223,12 +223,12 @@ class _Search:
         hashes = np.hstack([_hashes(self._sampled(number, own), every_gene) for number, own in rows.items()])
         owners = np.repeat(list(rows), [len(own) for own in rows.values()])
         by_values, by_genes = (_shared_hashes(kind, owners) for kind in hashes)
-        # Cells of a length that no other source has are no copies, and count as looked at.
-        looked_at = dict(zip(lengths, counts[:, chosen | ~is_shared].sum(1).tolist(), strict=True))
-        return {
-            pair: min(round(max(by_values[pair], by_genes[pair]) / looked_at[one] * self._size(one)) for one in pair)
-            for pair in by_values | by_genes
-        }
+        counts_of, copies = dict(zip(lengths, counts, strict=True)), Copies()
+        for pair in by_values | by_genes:
+            possible = np.minimum(counts_of[pair[0]], counts_of[pair[1]])  # Copies, of each length.
+            share = max(by_values[pair], by_genes[pair]) / max(possible[chosen].sum(), 1)
+            copies[pair] = max(round(min(share, 1) * possible.sum()), 1)
+        return copies
 
     def _sampled(self, number: int, rows: Array) -> packing.Unpacked:
         """Past the cache, which would read each row's whole page."""

@@ -133,7 +133,7 @@ SILENT = [
 REFUSED = [
     ("copy", {"layer": None}, "same_cells", "'0', '2': they hold the same cells, about 300"),
     ("subset", {}, "same_cells", "'2', '0': they hold the same cells, about 60"),
-    ("merge", {}, "same_cells", "'1', '0': they hold the same cells, about 300"),
+    ("merge", {}, "same_cells", "'1', '0': they hold the same cells, about (29.|300)"),
     ("normalised copy", {"layer": None}, "same_cells", "'0', '1': they hold the same cells"),
     ("numbered", {}, "unlike_genes", "'0', '1': their genes have only numbers"),
     ("clean", {"where": "kind != 'nk'"}, "unknown_label", "names 'nk'.*did you mean 'NK'"),
