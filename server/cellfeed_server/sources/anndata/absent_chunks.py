@@ -6,6 +6,7 @@ all fill value, so there it takes more proof: an array's structure, or what lies
 
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -83,8 +84,8 @@ class _Holed:
         self._n_cells, self._n_genes = (*node.shape, 1)[:2][order]
         self._height, self._width = (*absent.chunk, 1)[:2][order]
         folded = absent.marks.reshape(*(*absent.marks.shape, 1)[:2], -1)
-        marks = folded.all(axis=2) if node.drops_filled_chunks else folded.any(axis=2)
-        self._marks = marks if by_cell else marks.T
+        marks = np.asarray(folded.all(axis=2) if node.drops_filled_chunks else folded.any(axis=2))
+        self._marks: Any = marks if by_cell else marks.T  # Bands of cells by strips of genes.
 
     def _cells(self, bands: Array) -> list[Rows]:
         return runs_of(bands, self._height, self._n_cells)
@@ -92,7 +93,7 @@ class _Holed:
     def empty_cells(self) -> list[Rows]:
         return self._cells(self._marks.all(axis=1))
 
-    def _filled(self, cells: slice, genes: slice) -> Array:
+    def _filled(self, cells: slice, genes: slice) -> Any:
         """Whether each entry differs from the fill value."""
         shape = cells.stop - cells.start, genes.stop - genes.start
         if not self._decodable:
@@ -202,8 +203,9 @@ def _lost_indices(indptr: Node, indices: Node, width: int) -> Iterator[Rows]:
 
 def _rows_holding(indptr: Node, entries: list[Rows]) -> list[Rows]:
     offsets = indptr.stored().slice(0, indptr.shape[0]).astype(np.int64)
-    starts, stops = np.array(entries).T
-    firsts, ends = offsets.searchsorted(starts, "right") - 1, offsets.searchsorted(stops)
+    edges = np.array(entries)
+    firsts = offsets.searchsorted(edges[:, 0], "right") - 1
+    ends = offsets.searchsorted(edges[:, 1])
     return list(zip(firsts.tolist(), ends.tolist(), strict=True))
 
 

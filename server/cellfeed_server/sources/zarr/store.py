@@ -111,7 +111,7 @@ class _ZarrNode(Node):
     def _inside_shards(self, keys: list[str], shard_is_stored: Array, files: tuple[int, ...]) -> Array:
         """Whether each chunk is stored."""
         inner, shards = grid(self._item.shards, self._item.chunks), np.flatnonzero(shard_is_stored)
-        stored = np.zeros((len(keys), math.prod(inner)), np.bool_)
+        stored: Array = np.zeros((len(keys), math.prod(inner)), np.bool_)
         for start in range(0, len(shards), _INDEXES_AT_ONCE):
             some_shards = shards[start : start + _INDEXES_AT_ONCE]
             stored[some_shards] = sync(self._chunks_in([keys[i] for i in some_shards], stored.shape[1]))
