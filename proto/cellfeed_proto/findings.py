@@ -16,6 +16,7 @@ REFUSALS = (
     "census_duplicates",
     "overlapping_streams",
     "other_split",
+    "unserved_data",
     "unwritten_data",
     "damaged_data",
     "unlike_genes",
