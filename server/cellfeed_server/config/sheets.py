@@ -4,6 +4,7 @@ import csv
 import io
 import re
 from itertools import islice
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -24,6 +25,8 @@ _MISSING = pa.array(
 _WHOLE = r"^[-+]?(0|[1-9]\d{0,17})$"  # Leading zeros mark an identifier.
 _DECIMAL = r"^[-+]?(((0|[1-9]\d{0,17})(\.\d*)?|\.\d+)([eE][-+]?\d+)?|[iI]nf)$"
 _GROUP_MARKS = ",' \u00a0\u202f"
+_AMOUNT = r"^-\d*[.,]\d|[.,](0\d|\d{3})|[eE]-"  # No cluster is called -0.5, 3.05, 0.125 or 1e-3.
+_IDENTIFIER = r"^\pL.*\d$"  # Such as D12.
 _NUMERAL = r"^[-+.\d][-+.,\deE]*$"
 
 
@@ -112,7 +115,15 @@ def as_numbers(texts: pa.Array) -> pa.Array | None:
     return texts.cast(pa.float64()) if _all_match(distinct, _DECIMAL) else None
 
 
-def typed(name: str, texts: pa.Array, delimiter: str) -> tuple[pa.Array, str | None]:
+class Doubt(NamedTuple):
+    """Why a column that looks like numbers is text."""
+
+    cause: str
+    remedy: str
+    is_measure: bool  # Its numbers are amounts, such as ages, and not the names of clusters or donors.
+
+
+def typed(name: str, texts: pa.Array, delimiter: str) -> tuple[pa.Array, Doubt | None]:
     """A column as numbers if that keeps its labels apart, else as text, with the reason if it looks like numbers."""
     texts = with_missing(texts)
     distinct = texts.unique().drop_null()
@@ -126,8 +137,9 @@ def typed(name: str, texts: pa.Array, delimiter: str) -> tuple[pa.Array, str | N
 
     if (numbers := read(distinct)) is None:
         return texts, _stray_text(texts)
-    if merged := _merged(distinct, numbers):
-        return texts, f"it holds labels, since {merged[0]!r} and {merged[1]!r} would be one number"
+    if (merged := _merged(distinct, numbers)) and not _any_match(distinct, _AMOUNT):
+        cause = f"it holds labels, since {merged[0]!r} and {merged[1]!r} would be one number"
+        return texts, Doubt(cause, "if they are one, write them alike", is_measure=not _is_subcluster(merged))
     return read(texts), None
 
 
@@ -164,8 +176,34 @@ def _merged(distinct: pa.Array, numbers: pa.Array) -> list[str]:
     return distinct.take(order[same[0] : same[0] + 2]).to_pylist() if len(same) else []
 
 
-def _stray_text(texts: pa.Array) -> str | None:
+def _is_subcluster(merged: list[str]) -> bool:
+    """3.1 and 3.10 may be two parts of cluster 3, and 3.0 a part of it too. 1 and +1 are one amount."""
+    return all(re.fullmatch(r"\d+([.,]\d+)?", text) for text in merged)
+
+
+def _stray_text(texts: pa.Array) -> Doubt | None:
     texts = texts.drop_null()
-    others = texts.filter(pc.invert(pc.match_substring_regex(texts, _NUMERAL)))
-    mostly_numbers = 0 < 2 * len(others) < len(texts)
-    return f"it is mostly numbers, but {others[0].as_py()!r} makes it labels" if mostly_numbers else None
+    is_numeral = pc.match_substring_regex(texts, _NUMERAL)
+    is_numeral = pc.and_(is_numeral, pc.match_substring_regex(texts, r"\d"))
+    others = texts.filter(pc.invert(is_numeral))
+    if not 0 < 2 * len(others) < len(texts):
+        return None
+    numerals = texts.filter(is_numeral).unique()
+    is_measure = not _could_be_names(numerals) and not _any_match(others.unique(), _IDENTIFIER)
+    cause = f"it is mostly numbers, but {others[0].as_py()!r} makes it labels"
+    return Doubt(cause, "write a number there, or leave the field blank", is_measure)
+
+
+def _could_be_names(numerals: pa.Array) -> bool:
+    """Clusters and chromosomes are counted from 0 or 1 with few gaps, and donors' numbers are long or begin with 0."""
+    if _any_match(numerals, _AMOUNT):
+        return False
+    if _any_match(numerals, r"^0\d") or _all_match(numerals, r"^\d{5,}$"):
+        return True
+    if not _all_match(numerals, r"^\d{1,9}([.,]\d\d?)?$"):
+        return False
+    whole = np.unique(pc.replace_substring_regex(numerals, r"[.,].*", "").cast(pa.int64()).to_numpy())
+    is_subdivided = _any_match(numerals, "[.,]")
+    if is_subdivided and not _any_match(numerals, r"^\d+$"):
+        return False
+    return bool(whole[0] <= 1 and whole[-1] < 2 * len(whole))

@@ -1,5 +1,6 @@
 """Which layers, arrays and features of a source its options serve."""
 
+import re
 from typing import NamedTuple
 
 import numpy as np
@@ -20,6 +21,11 @@ GENES = "Gene Expression"
 # A column of types that has none of these is not 10x's: CELLxGENE keeps biotypes under the same name.
 TENX_TYPES = {GENES, "Antibody Capture", "Antigen Capture", "CRISPR Guide Capture", "Multiplexing Capture", "Peaks"}
 _GENOME = "genome"
+_ID_COLUMNS = ("gene_ids", "gene_id", "Accession")
+_PREFIX = r"^(?P<genome>[^_]+)_"
+_ENSEMBL_KIND = r"^(?P<kind>ENS[A-Z]*G)\d{11}"
+_ASSEMBLY = re.compile(r"(?i)(hg|mm|rn|grc[a-z])\d+|human$|mouse$")
+_MOST_GENOMES = 8
 _RECENT = 4
 
 
@@ -61,12 +67,28 @@ def apply_options(
             cause = f"its raw is left out: {error}"
             source.findings.add(Finding("left_out", cause))
             del layers[name]
-    if spec.genome is not None and any(_GENOME in var.columns for var in genes):
-        for name in (name for name, layer in layers.items() if _GENOME not in layer.var.columns):
-            cause = f"the option genome does not apply to its {name}, whose var has no column {_GENOME!r}"
-            remedy = "use another layer, or choose its genes with genes="
-            source.findings.add(Finding("unused_option", cause, remedy, Subject("layer", name)))
+    if spec.genome is not None:
+        _find_unchosen_genomes(source, spec)
     return layers, genes
+
+
+def _find_unchosen_genomes(source: Source, spec: SourceSpec) -> None:
+    """A layer that names no genome is taken to be of the wanted one, unless the source shows that it has several."""
+    tables = {layer.var for layer in source.layers.values()}
+    silent = {var for var in tables if not _names_genome(var, spec.genome)}
+    is_mixed = bool(silent) and any(_has_other_genome(var, spec) for var in tables - silent)
+    for name, (_, var) in source.layers.items():
+        if var in silent and (is_mixed or _mixes_species(var)):
+            cause = f"it has several genomes, and the option genome cannot tell them apart in its {name}"
+            remedy = "give that var a column 'genome', or use another layer"
+            source.findings.add(Finding("unused_option", cause, remedy, Subject("layer", name)))
+
+
+def _has_other_genome(var: SourceTable, spec: SourceSpec) -> bool:
+    try:
+        return bool(of_other_genomes(var, spec).any())
+    except DataError:
+        return True  # It has only others.
 
 
 def _genes(var: SourceTable, spec: SourceSpec, findings: Findings, known: dict[str, Genes]) -> Genes:
@@ -132,14 +154,54 @@ def _of_other_types(var: SourceTable, spec: SourceSpec, findings: Findings) -> A
 
 def of_other_genomes(var: SourceTable, spec: SourceSpec) -> Array:
     """True for each feature that the option `genome` leaves out. Those of no genome, such as antibodies, stay."""
-    if spec.genome is None or _GENOME not in var.columns:
+    if spec.genome is None:
         return np.zeros(var.length, np.bool_)
+    if _GENOME not in var.columns:
+        return _with_other_prefixes(var, spec.genome)
     genomes = as_text(var.read(_GENOME, 0, var.length).array)
     present = [name for name in genomes.unique().to_pylist() if name]
     if spec.genome not in present:
         choices = f"choose from {some(present, 12)}" if present else "it names none, so leave out the option genome"
         raise DataError(f"it has no genome {spec.genome!r}; {choices}")
     return among(genomes, [name for name in present if name != spec.genome])
+
+
+def _with_other_prefixes(var: SourceTable, genome: str) -> Array:
+    """With several genomes, Cell Ranger puts each gene's before its name and its id, as in mm10___Xkr4."""
+    is_gene = _is_gene(var)
+    if (own := _has_prefix(var, genome)).any():
+        return is_gene & ~own
+    prefixes = _first_group(_namings(var)[0].filter(is_gene), _PREFIX)
+    present = [] if prefixes.null_count else prefixes.unique().to_pylist()
+    if len(present) <= _MOST_GENOMES and any(map(_ASSEMBLY.match, present)):
+        raise DataError(f"it has no genome {genome!r}; choose from {some(present, 12)}")
+    return own
+
+
+def _is_gene(var: SourceTable) -> Array:
+    types = feature_types(var)
+    return np.ones(var.length, np.bool_) if types is None else ~among(types, sorted(TENX_TYPES - {GENES}))
+
+
+def _namings(var: SourceTable) -> list[pa.Array]:
+    """The features' names, and their ids if it has them."""
+    columns = [None, *(column for column in _ID_COLUMNS if column in var.columns)]
+    return [as_text(var.read(column, 0, var.length).array).fill_null("") for column in columns]
+
+
+def _has_prefix(var: SourceTable, genome: str) -> Array:
+    """Seurat turns the underscores into dashes."""
+    found = [pc.match_substring_regex(names, f"^{re.escape(genome)}[_-]") for names in _namings(var)]
+    return np.logical_or.reduce([one.to_numpy(zero_copy_only=False) for one in found])
+
+
+def _mixes_species(var: SourceTable) -> bool:
+    """Whether it has several kinds of Ensembl id, such as ENSG and ENSMUSG."""
+    return any(len(_first_group(names, _ENSEMBL_KIND).unique().drop_null()) > 1 for names in _namings(var))
+
+
+def _first_group(names: pa.Array, pattern: str) -> pa.Array:
+    return pc.struct_field(pc.extract_regex(names, pattern), 0)
 
 
 def among(values: pa.Array, chosen: list[str]) -> Array:
@@ -151,9 +213,9 @@ def unused_options(spec: SourceSpec, source: Source, tables: list[SourceTable]) 
     kind = source.format
     typed_features, tiled = any(map(_type_column, tables)), kind in ("soma", "tiledb", "cellarr")
     applies = {
-        "gene_key": bool(tables),
+        **dict.fromkeys(("gene_key", "feature_types", "modality"), bool(tables)),
         # Before features had types, 10x files kept a matrix for each genome.
-        "genome": any(_GENOME in var.columns for var in tables) or (kind == "10x" and not typed_features),
+        "genome": (kind == "10x" and not typed_features) or any(_names_genome(var, spec.genome) for var in tables),
         **dict.fromkeys(PARQUET_OPTIONS, kind == "parquet"),
         "measurement": kind == "soma",
         "attribute": kind in ("tiledb", "cellarr"),
@@ -161,5 +223,9 @@ def unused_options(spec: SourceSpec, source: Source, tables: list[SourceTable]) 
         **dict.fromkeys(("s3_endpoint", "s3_region"), is_s3(spec.path)),
         **dict.fromkeys(("s3_anonymous", "requester_pays"), in_bucket(spec.path)),
     }
-    unused = [name for name, applied in applies.items() if getattr(spec, name) and not applied]
+    unused = [name for name in spec.model_dump(include=set(applies), exclude_defaults=True) if not applies[name]]
     return frozenset(unused + [f"numeric {name!r}" for name in spec.numeric if name not in source.obs.columns])
+
+
+def _names_genome(var: SourceTable, genome: str | None) -> bool:
+    return _GENOME in var.columns or (genome is not None and bool(_has_prefix(var, genome).any()))

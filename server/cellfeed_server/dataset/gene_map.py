@@ -26,6 +26,7 @@ _MANGLED = (
     rf"^(\d\d?[-./ ]+(?i:{_MONTH})\.?([-./ ]\d+)?|{_MONTH}[-. ]\d\d"
     r"|\d\d?[/.]\d\d?[/.]\d\d(\d\d)?|\d{4}-\d\d-\d\d([ T].*)?|\d[.,]\d+E\+\d+)$"
 )
+_DATE_LIKE = r"(?i)^((feb|marc?h?|apr|sept?|oct|nov|dec)-?\d\d?|\d+e\d+)$"  # The names that it does this to.
 _DAY_NUMBER = r"^[34]\d{4}$"  # A date, once its cell is formatted as a number or as text.
 _MANGLED_REMEDY = "a spreadsheet turns names such as MARCH1 into dates, so import the columns as text and save it again"
 
@@ -98,7 +99,10 @@ class GeneMap:
             yield Finding("unused_option", cause, "call its columns old and new, or set gene_key", MATRIX)
         elif mangled := [name for name in _mangled(self._old) if not self._used[self._old.index(name).as_py()]]:
             cause = f"gene_map {self.name} has the old names {some(mangled)}, which match no gene"
-            yield Finding("damaged_data", cause, _MANGLED_REMEDY, MATRIX)
+            if meant := self._unlisted.filter(pc.match_substring_regex(self._unlisted, _DATE_LIKE)).to_pylist():
+                yield Finding("damaged_data", f"{cause}, and lacks {some(meant)}", _MANGLED_REMEDY, MATRIX)
+            else:
+                yield Finding("unmatched_rows", cause, _MANGLED_REMEDY)
 
 
 def _names(column: pa.Array) -> pa.Array:

@@ -15,7 +15,6 @@ from cellfeed_server.dataset.label_map import LabelMap
 from cellfeed_server.dataset.matches import Match, match_of
 from cellfeed_server.dataset.members import Member
 from cellfeed_server.naming import naming
-from cellfeed_server.sources.findings import Findings
 
 
 class Harmoniser:
@@ -44,15 +43,15 @@ class Harmoniser:
             member.version = digest(member.version, *member.obs_changes)
 
 
-def find_unused_tables(members: list[Member], findings: Findings) -> None:
+def unused_tables(members: list[Member]) -> Iterator[Finding]:
     """A table or a name that several sources share is of use if it matches in one of them."""
     for table in _users_of_gene_maps(members):
-        for finding in table.findings():
-            findings.add(finding)
+        yield from table.findings()
     for old, users in _users_of_renames(members).items():
         if not any(old in _stored_columns(member) for member in users):
-            remedy = nearest(old, _stored_columns(users[0]))
-            findings.add(Finding("unused_option", f"rename finds no column {old!r}", remedy, CELLS))
+            stored = dict.fromkeys(column for member in users for column in _stored_columns(member))
+            cause = f"rename finds no stored column {old!r}"
+            yield Finding("unused_option", cause, f"leave it out, or {nearest(old, stored)}", CELLS)
 
 
 def source_matches(members: list[Member]) -> Iterator[Match]:

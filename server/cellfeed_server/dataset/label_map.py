@@ -6,7 +6,8 @@ from collections.abc import Iterator
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from cellfeed_proto.errors import DataError
+from cellfeed_proto.errors import DataError, some
+from cellfeed_proto.findings import Finding, Subject
 from cellfeed_proto.keyed import digest
 from cellfeed_server.config.lookup import no_header, read_lookup, targets
 from cellfeed_server.config.sheets import with_missing
@@ -39,6 +40,7 @@ class LabelMap:
         self._by_number = dict(zip(spelled_as_numbers(listed).to_pylist(), self._targets, strict=True))
         self._heading, self._drops = lookup.heading, None in self._targets.values()
         self.digest = digest(repr(self._targets))
+        self.has_matched = False  # Whether it has listed a label that it was applied to.
 
     def _keys(self, labels: pa.Array) -> list[str | None]:
         """Each label as the table would spell it."""
@@ -51,7 +53,10 @@ class LabelMap:
     def apply(self, values: Values) -> Values:
         """Free text stays free text, and anything else becomes a categorical."""
         coded = values.array.dictionary_encode()
-        pairs = zip(self._keys(coded.dictionary), as_text(coded.dictionary).to_pylist(), strict=True)
+        keys = self._keys(coded.dictionary)
+        if not self._targets.keys().isdisjoint(keys):
+            self.has_matched = True
+        pairs = zip(keys, as_text(coded.dictionary).to_pylist(), strict=True)
         labels = pa.array([key and self._targets.get(key, label) for key, label in pairs], pa.large_string())
         is_text = not pa.types.is_dictionary(values.array.type) and not is_number(values.array.type)
         array = (labels if is_text else labels.dictionary_encode()).take(coded.indices)
@@ -61,6 +66,16 @@ class LabelMap:
         """The labels that occur in a column that has not been relabelled."""
         coded = array.dictionary_encode()
         return [key for key in self._keys(coded.dictionary.take(coded.indices.unique())) if key]
+
+    def findings(self, column: str, labels: list[str]) -> Iterator[Finding]:
+        """`labels` are those of `labels_in`, from every source."""
+        if self._targets.keys().isdisjoint(labels):
+            cause = (
+                f"relabel {self.name} matches no label of {column!r}: its old labels are like "
+                f"{some(list(self._targets)[:2])} and the column's like {some(labels[:2]) or 'none'}"
+            )
+            remedy = "spell them alike under the heading old, or leave the option out"
+            yield Finding("unused_option", cause, remedy, Subject("column", column))
 
     def matches(self, column: str, labels: list[str]) -> Iterator[Match]:
         """`labels` are those of `labels_in`, each once."""

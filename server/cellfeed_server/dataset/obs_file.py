@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from cellfeed_proto.errors import DataError, nearest, some
-from cellfeed_proto.findings import CELLS, Finding, Subject
+from cellfeed_proto.findings import Finding, Subject
 from cellfeed_proto.native import Array
 from cellfeed_server.config.sheets import ROW_NUMBER_HEADERS, plain_header, read_table, typed
 from cellfeed_server.config.urls import is_url, split_secrets
@@ -21,7 +21,7 @@ from cellfeed_server.dataset.name_join import join_by_name
 from cellfeed_server.dataset.text import as_text
 from cellfeed_server.dataset.work import Work, slabs
 from cellfeed_server.naming import naming
-from cellfeed_server.sources.base import Values
+from cellfeed_server.sources.base import Values, offsets_of
 from cellfeed_server.sources.findings import Findings
 from cellfeed_server.sources.storage.files import PinnedFile
 
@@ -77,15 +77,20 @@ class ObsFile:
         for name in data if delimiter else ():
             data[name], doubt = typed(name, data[name], delimiter)
             if doubt is not None:
-                cause = f"{self.name}: column {name!r}: {doubt}"
-                self.findings.add(Finding("mixed_kinds", cause, subject=Subject("column", name)))
+                cause = f"{self.name}: column {name!r}: {doubt.cause}"
+                if doubt.is_measure and name not in members[0].relabel:
+                    self.findings.add(Finding("mixed_kinds", cause, doubt.remedy, Subject("column", name)))
+                else:
+                    self.findings.add(Finding("read_as", cause))
         if on is None:
             self._report_names(names, rows, members)
         else:
-            self._report_labels(names, rows, on)
+            self._report_labels(names, rows, on, list(data))
+        if sources is not None and (rows >= 0).any():
+            self._report_sources(names, sources, rows, members, list(data))
         return data, rows
 
-    def _report_labels(self, keys: pa.Array, rows: Array, on: JoinColumn) -> None:
+    def _report_labels(self, keys: pa.Array, rows: Array, on: JoinColumn, columns: list[str]) -> None:
         assert on.labels.labels is not None
         option, labels = f"obs_file {self.name} on {on.name}", as_text(on.labels.labels)
         # The last entry of each takes the -1s.
@@ -97,12 +102,28 @@ class ObsFile:
             match_of(option, "labels", len(labels), labels.filter(lacking[:-1])),
             match_of(option, "rows", len(keys), keys.fill_null("").filter(~used[:-1])),
         ]
-        if not used[:-1].any():
+        if len(labels) and not used[:-1].any():
             cause = (
                 f"{self.name}: none of its rows matches a cell: it has {some(keys[:2].to_pylist())} and the column "
                 f"{on.name!r} has {some(labels[:2].to_pylist())}"
             )
-            self.findings.add(Finding("unused_option", cause, "spell them alike, or join on another column", CELLS))
+            self._refuse_columns(columns, cause, "spell them alike, or join on another column")
+
+    def _report_sources(
+        self, keys: pa.Array, sources: Array, rows: Array, members: list[Member], columns: list[str]
+    ) -> None:
+        """A source that has rows, none of which finds a cell, would pass for one that has no labels."""
+        starts = offsets_of(np.array([member.n_cells for member in members]))
+        for number in np.unique(sources[sources >= 0]).tolist():
+            if members[number].n_cells and rows[starts[number] : starts[number + 1]].max() < 0:
+                example = keys[int(np.argmax(sources == number))].as_py()
+                cause = f"{self.name}: none of its rows for {members[number].id!r}, such as {example!r}, matches a cell"
+                self._refuse_columns(columns, cause, "spell them as that source does, or remove them")
+                return
+
+    def _refuse_columns(self, columns: list[str], cause: str, remedy: str) -> None:
+        for name in columns:
+            self.findings.add(Finding("unused_option", cause, remedy, Subject("column", name)))
 
     def _report_names(self, names: pa.Array, rows: Array, members: list[Member]) -> None:
         matched = int(np.count_nonzero(rows >= 0))

@@ -1,21 +1,32 @@
 """From a dataset's configuration to its open sources."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from typing import NamedTuple
 
 from cellfeed_proto.errors import DataError, Error, Unavailable, some
 from cellfeed_proto.findings import CELLS, Finding
+from cellfeed_server.config.options import SourceSpec
 from cellfeed_server.config.settings import DatasetConfig
-from cellfeed_server.dataset.harmonise import Harmoniser, find_unused_tables
-from cellfeed_server.dataset.ids import path_ids, shortest_ids
+from cellfeed_server.dataset.harmonise import Harmoniser, unused_tables
+from cellfeed_server.dataset.ids import path_ids, path_parts, shortest_ids
 from cellfeed_server.dataset.members import Member
 from cellfeed_server.dataset.openers import open_members
 from cellfeed_server.dataset.survey import sampled_runs
+from cellfeed_server.dataset.unused_options import unused_dataset_options, unused_source_options
 from cellfeed_server.sources.base import RNA
-from cellfeed_server.sources.discovery.discover import expand
+from cellfeed_server.sources.discovery.discover import expand, lacks_its_tables
+from cellfeed_server.sources.discovery.unrecognised import Unserved
 from cellfeed_server.sources.findings import Findings
 from cellfeed_server.store.store import Store
+
+_NAMED_FILES = 3
+
+
+class _Listed(NamedTuple):
+    spec: SourceSpec
+    root: str  # Where `ids = "path"` counts from.
+    is_named: bool  # By an entry of its own, and not found in a folder or by a glob.
 
 
 class OpenedSources(NamedTuple):
@@ -36,15 +47,9 @@ def open_sources(
         findings.add(Finding("left_out", f"skip_bad left out {error}", subject=CELLS))
         skipped.append(error)
 
-    specs, roots, entries = [], list[str](), list[range]()
-    for given, root in config.entries():
-        try:
-            specs += expand(given, findings)
-        except (DataError, Unavailable) as error:
-            skip(error)
-        entries.append(range(len(roots), len(specs)))
-        roots += [root] * (len(specs) - len(roots))
-    ids = path_ids(specs, roots) if config.ids == "path" else shortest_ids(specs)
+    listed, unserved = _list_sources(config, findings, skip)
+    specs = [source.spec for source in listed]
+    ids = path_ids(specs, [source.root for source in listed]) if config.ids == "path" else shortest_ids(specs)
     ids_that_grew = {
         source
         for spec, source in zip(specs, ids, strict=True)
@@ -52,37 +57,68 @@ def open_sources(
     }
     harmoniser = Harmoniser(specs, config.relabel)
     found: dict[int, Member] = {}
+    incomplete: list[Error] = []
     advance(0, len(specs))
     with closing(open_members(specs, ids, store)) as opened:
         for done, (number, member) in enumerate(opened, 1):
-            try:
-                if isinstance(member, Error):
-                    raise member
-                harmoniser.apply(member)
-                found[number] = member
-            except Error as error:
-                skip(error)
+            if isinstance(member, DataError) and not listed[number].is_named and lacks_its_tables(specs[number]):
+                incomplete.append(member)
+            elif isinstance(member, Error):
+                skip(member)
+            else:
+                try:
+                    harmoniser.apply(member)
+                    found[number] = member
+                except Error as error:
+                    skip(error)
             advance(done, len(specs))
-    members = [
-        member for entry in entries for member in _older_first([found[n] for n in entry if n in found], findings)
-    ]
-    if not members and skipped:
-        raise skipped[0]
+    members = [found[number] for number in sorted(found)]
+    if not members and (errors := skipped + incomplete):
+        raise errors[0]
     if not members:
         raise Error(f"dataset {name!r} has no source that can be served; give it a path to one")
     _refuse_mixed_modalities(name, members)
-    _note_unused_options(members, config, findings)
-    find_unused_tables(members, findings)
+    for finding in _unserved_data(unserved, incomplete):
+        if config.skip_bad:
+            finding = Finding("left_out", f"with skip_bad, {finding.cause}", subject=CELLS)
+        findings.add(finding)
+    for finding in (*unused_source_options(members), *unused_dataset_options(config), *unused_tables(members)):
+        findings.add(finding)
     return OpenedSources(members, skipped, ids_that_grew, sampled_runs(len(specs)))
 
 
-def _older_first(members: list[Member], findings: Findings) -> list[Member]:
-    """Of one folder or glob. As with every newer format, MuData is served only where no older one is."""
-    older = [member for member in members if member.source.modalities is None]
-    if older and len(older) < len(members):
-        paths = some(member.spec.path for member in members if member.source.modalities is not None)
-        findings.add(Finding("left_out", f"passed over {paths} (MuData, beside sources of another format)"))
-    return older or members
+def _list_sources(
+    config: DatasetConfig, findings: Findings, skip: Callable[[Error], None]
+) -> tuple[list[_Listed], list[Unserved]]:
+    """A folder or glob leaves out the sources that have entries of their own, so those may have their own options."""
+    listed: list[_Listed] = []
+    unserved: list[Unserved] = []
+    for given, root in config.entries():
+        try:
+            specs = expand(given, findings, unserved)
+        except (DataError, Unavailable) as error:
+            skip(error)
+        else:
+            is_named = len(specs) == 1 and path_parts(specs[0].path) == path_parts(given.path)
+            listed += [_Listed(spec, root, is_named) for spec in specs]
+    named = {tuple(path_parts(source.spec.path)) for source in listed if source.is_named}
+    if named:
+        listed = [source for source in listed if source.is_named or tuple(path_parts(source.spec.path)) not in named]
+    return listed, unserved
+
+
+def _unserved_data(unserved: list[Unserved], incomplete: list[Error]) -> Iterator[Finding]:
+    otherwise = "move it out of the folder, or set skip_bad"
+    paths: dict[tuple[str, str], list[str]] = {}
+    for file in unserved:
+        paths.setdefault((file.cause, file.remedy), []).append(file.path)
+    for (cause, remedy), alike in paths.items():
+        more = f" (and {len(alike) - _NAMED_FILES:,} more)" if len(alike) > _NAMED_FILES else ""
+        cause = f"the cells of {', '.join(alike[:_NAMED_FILES])}{more} are not served: {cause}"
+        yield Finding("unserved_data", cause, f"{remedy}; or {otherwise}", CELLS)
+    if incomplete:
+        more = f" (and {len(incomplete) - 1:,} more)" if len(incomplete) > 1 else ""
+        yield Finding("unserved_data", f"a matrix{more} is not served: {incomplete[0]}", f"or {otherwise}", CELLS)
 
 
 def _refuse_mixed_modalities(name: str, members: list[Member]) -> None:
@@ -91,22 +127,3 @@ def _refuse_mixed_modalities(name: str, members: list[Member]) -> None:
     if len(mains) > 1 and any(m.spec.modality is None and main != RNA for main, m in mains.items()):
         found = some(f"{member.source.main_modality} in {member.id}" for member in mains.values())
         raise Error(f"dataset {name!r}: X would mix modalities ({found}); choose one with the option modality")
-
-
-def _note_unused_options(members: list[Member], config: DatasetConfig, findings: Findings) -> None:
-    """An option that several sources share is of use if it applies to one of them."""
-    unused: dict[tuple[str, str], list[Member]] = {}
-    for member in members:
-        for option in sorted(member.unused_options):
-            unused.setdefault((option, _setting(member, option)), []).append(member)
-    for (option, setting), ignoring in unused.items():
-        if len(ignoring) == sum(_setting(member, option) == setting for member in members):
-            ids = tuple(member.id for member in ignoring)
-            findings.add(Finding("unused_option", f"the option {option} does nothing", "leave it out", CELLS, ids))
-    if config.obs_key is not None and not config.obs_file:
-        cause = "the option obs_key does nothing without obs_file"
-        findings.add(Finding("unused_option", cause, "give a table, or leave it out", CELLS))
-
-
-def _setting(member: Member, option: str) -> str:
-    return repr(getattr(member.spec, option.split()[0]))

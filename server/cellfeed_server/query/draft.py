@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 
 from cellfeed_proto.errors import Error, some
 from cellfeed_proto.v1 import feed_pb2 as pb
-from cellfeed_server.config.options import SourceOptions
+from cellfeed_server.config.options import SourceOptions, SourceSpec
 from cellfeed_server.config.settings import FORMAT, Config, DatasetConfig
 from cellfeed_server.config.urls import UrlSecrets
 from cellfeed_server.config.writing import comment, portable, setting, toml_key
 from cellfeed_server.dataset.dataset import Dataset
+from cellfeed_server.dataset.ids import path_parts
 from cellfeed_server.dataset.members import Member
 from cellfeed_server.query import advice, gene_keys
 
@@ -20,6 +21,7 @@ _MOST_GENE_TABLES = 500
 _MOST_LISTED = 100  # More sources than this go in a manifest.
 _POOR_OVERLAP = 0.5
 _SOURCE_LISTS = ("paths", "manifest", "sources")
+_AS_GIVEN = "As it was given. It stands for whatever is there and is not listed above."
 
 
 class Guess(NamedTuple):
@@ -55,15 +57,16 @@ def write_config(path: str, config: Config, described: list[tuple[Dataset, pb.De
         drafts, options = _draft_sources(dataset), portable(given.model_dump(exclude_unset=True), folder)
         renames = list(_renames(dataset, description, options.pop("rename", {})))
         lines += ["", f"[{table}]", *map(comment, _omissions(dataset))]
-        if _one_setting_suits_all(dataset, given, drafts):
+        if _one_setting_suits_all(drafts):
             lines += [*_settings(options, drafts[dataset.members[0]].guesses), *_doubts(drafts), *renames]
             continue
         lines += _settings({key: value for key, value in options.items() if key not in _SOURCE_LISTS}, {})
-        entries = {member: portable(_own_options(member, given), folder) for member in dataset.members}
-        if len(entries) > _MOST_LISTED:
+        entries = {member: portable(_member_entry(member, given), folder) for member in dataset.members}
+        others = [portable(_entry(spec, given), folder) for spec in _other_entries(dataset, given)]
+        if len(entries) + len(others) > _MOST_LISTED:
             manifest = f"{os.path.splitext(path)[0]}.sources{number if len(described) > 1 else ''}.json"
-            rows = (json.dumps(entry | drafts[member].options) for member, entry in entries.items())
-            manifests[manifest] = "[\n" + ",\n".join(rows) + "\n]\n"
+            rows = [entry | drafts[member].options for member, entry in entries.items()] + others
+            manifests[manifest] = "[\n" + ",\n".join(map(json.dumps, rows)) + "\n]\n"
             lines += [*_settings(portable({"manifest": manifest}, folder), {}), *_tally(drafts), *_doubts(drafts)]
             lines += renames
             continue
@@ -71,6 +74,8 @@ def write_config(path: str, config: Config, described: list[tuple[Dataset, pb.De
         for member, entry in entries.items():
             lines += ["", f"[[{table}.sources]]", *_settings(entry, drafts[member].guesses)]
             lines += map(comment, drafts[member].doubts)
+        for entry in others:
+            lines += ["", f"[[{table}.sources]]", *_settings(entry, {}), comment(_AS_GIVEN)]
     files = {path: "\n".join(lines) + "\n", **manifests}
     _create(files)
     return list(files)
@@ -117,17 +122,27 @@ def _draft_sources(dataset: Dataset) -> dict[Member, SourceDraft]:
     return drafts
 
 
-def _one_setting_suits_all(dataset: Dataset, given: DatasetConfig, drafts: dict[Member, SourceDraft]) -> bool:
-    """Then folders and globs can stay as they were given, and take in files that are added later."""
-    first = drafts[dataset.members[0]].options
-    return (given.skip_bad or not dataset.skipped) and all(draft.options == first for draft in drafts.values())
+def _one_setting_suits_all(drafts: dict[Member, SourceDraft]) -> bool:
+    first, *others = drafts.values()
+    return all(draft.options == first.options for draft in others)
 
 
-def _own_options(member: Member, given: DatasetConfig) -> dict[str, Any]:
-    """Its path, its id unless that is its file's name, and the options in which it differs from its dataset."""
-    spec = member.spec
+def _entry(spec: SourceSpec, given: DatasetConfig) -> dict[str, Any]:
+    """Its path and id, and the options in which it differs from its dataset."""
     own = {name: value for name in SourceOptions.model_fields if (value := getattr(spec, name)) != getattr(given, name)}
-    return {"path": spec.path, "id": None if member.id == os.path.basename(spec.path) else member.id, **own}
+    return {"path": spec.path, "id": spec.id, **own}
+
+
+def _member_entry(member: Member, given: DatasetConfig) -> dict[str, Any]:
+    """With the id that it has now, unless its file's name gives that."""
+    by_name = given.ids == "name" and member.id == os.path.basename(member.spec.path)
+    return _entry(member.spec, given) | {"id": None if by_name else member.id}
+
+
+def _other_entries(dataset: Dataset, given: DatasetConfig) -> list[SourceSpec]:
+    """Folders, globs, and files that did not open. They stay, so that the draft loses no source, now or later."""
+    opened = {tuple(path_parts(member.spec.path)) for member in dataset.members}
+    return [entry.spec for entry in given.entries() if tuple(path_parts(entry.spec.path)) not in opened]
 
 
 def _settings(options: dict[str, Any], guesses: dict[str, Guess]) -> list[str]:
@@ -144,7 +159,7 @@ def _renames(dataset: Dataset, description: pb.DescribeResponse, given: dict[str
 
 def _omissions(dataset: Dataset) -> Iterator[str]:
     if dataset.skipped:
-        yield f"Sources that cannot be opened are left out ({len(dataset.skipped):,}), such as {dataset.skipped[0]}"
+        yield f"Mend what cannot be served ({len(dataset.skipped):,}), or set skip_bad. First: {dataset.skipped[0]}"
     specs = (member.spec for member in dataset.members)
     if any(spec.secrets != UrlSecrets() or spec.tiledb_config or "?" in (spec.gene_table or "") for spec in specs):
         yield "URLs' logins and queries, and tiledb_config, may be secret and are left out. Add them again."

@@ -1,9 +1,10 @@
 """What each harmonising option of a dataset matched, and what it did not."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
+from cellfeed_proto.findings import Finding
 from cellfeed_server.dataset.ahead import in_order
 from cellfeed_server.dataset.dataset import Dataset
 from cellfeed_server.dataset.harmonise import source_matches
@@ -26,13 +27,25 @@ class _OldLabels:
 def matches(dataset: Dataset) -> Iterator[Match]:
     yield from source_matches(dataset.members)
     for name, table in dataset.members[0].relabel.items():
-        found = dataset.results.get(("old labels", name), partial(_old_labels, dataset, name, table), Work())
-        yield from table.matches(name, found.labels)
+        yield from table.matches(name, _old_labels(dataset, name, Work()))
     for annotations in dict.fromkeys(dataset.obs.annotations.values()):
         yield from annotations.matches
 
 
-def _old_labels(dataset: Dataset, name: str, table: LabelMap) -> _OldLabels:
+def unused_relabels(dataset: Dataset, columns: Iterable[str], work: Work) -> Iterator[Finding]:
+    """For a query that has read these columns. A table is of use if it matches in any source that is served."""
+    for name in columns:
+        table = dataset.members[0].relabel.get(name)
+        if table is not None and not table.has_matched and name in dataset.obs.names:
+            yield from table.findings(name, _old_labels(dataset.served, name, work))
+
+
+def _old_labels(dataset: Dataset, name: str, work: Work) -> list[str]:
+    find = partial(_find_old_labels, dataset, name, dataset.members[0].relabel[name])
+    return dataset.results.get(("old labels", name), find, work).labels
+
+
+def _find_old_labels(dataset: Dataset, name: str, table: LabelMap) -> _OldLabels:
     if name in dataset.obs.annotations:
         return _OldLabels(sorted(set(table.labels_in(dataset.obs.annotations[name].before_relabelling[name]))))
 

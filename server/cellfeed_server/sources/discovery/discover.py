@@ -5,6 +5,8 @@ import os
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
+from typing import NamedTuple
 
 from cellfeed_proto.errors import DataError, nearest
 from cellfeed_proto.findings import Finding
@@ -14,30 +16,52 @@ from cellfeed_server.naming import naming
 from cellfeed_server.sources.anndata.groups import only_anndata, split_at_file
 from cellfeed_server.sources.base import Source
 from cellfeed_server.sources.discovery.bucket_globs import bucket_matches
-from cellfeed_server.sources.discovery.market_folders import markets_passed_over, matrix_if_web_folder
-from cellfeed_server.sources.discovery.newer import NEWER_SUFFIXES, older_or_newer
-from cellfeed_server.sources.discovery.parquet_files import is_parquet, parquet_source
-from cellfeed_server.sources.discovery.unrecognised import HEAD_BYTES, unrecognised
+from cellfeed_server.sources.discovery.market_folders import (
+    markets_of_other_genomes,
+    markets_passed_over,
+    matrix_if_web_folder,
+)
+from cellfeed_server.sources.discovery.parquet_files import (
+    NOT_CELLS,
+    PARQUET_SUFFIXES,
+    is_parquet,
+    parquet_source,
+    parquet_without_cells,
+)
+from cellfeed_server.sources.discovery.samples import twins_passed_over
+from cellfeed_server.sources.discovery.unrecognised import HEAD_BYTES, Unserved, unrecognised
+from cellfeed_server.sources.discovery.unserved import may_be_unserved, unserved_among
 from cellfeed_server.sources.discovery.urls import NotesOfVersion, file_and_group, opening_remote
 from cellfeed_server.sources.discovery.vendors import passed_over
 from cellfeed_server.sources.findings import Findings
 from cellfeed_server.sources.hdf5.file import HdfFile, is_hdf5
 from cellfeed_server.sources.hdf5.formats import open_hdf5
-from cellfeed_server.sources.matrix_market.names import is_matrix_market
+from cellfeed_server.sources.matrix_market.names import MARKET_SUFFIXES, is_matrix_market
 from cellfeed_server.sources.storage.files import PinnedFile
 from cellfeed_server.sources.storage.folders import Folder, open_folder
-from cellfeed_server.sources.storage.opening import RangedFile
+from cellfeed_server.sources.storage.opening import RangedFile, open_file
 from cellfeed_server.startup import use_pandas
 
 # In a folder, a file named like this is a source even if it is damaged, so that the damage is reported.
-_SUFFIXES = (".h5ad", ".h5", ".hdf5", ".zarr.zip", *NEWER_SUFFIXES)
+_SUFFIXES = (".h5ad", ".h5", ".hdf5", ".zarr.zip", ".loom", ".h5mu", *MARKET_SUFFIXES, *PARQUET_SUFFIXES)
 _LISTED = 20
 
 
-def expand(spec: SourceSpec, findings: Findings | None = None) -> list[SourceSpec]:
+class Contents(NamedTuple):
+    """Of a folder or glob."""
+
+    sources: list[str]
+    passed: dict[str, str]  # What has no cells, or none of its own; each with the reason.
+    unserved: list[Unserved]
+
+
+def expand(
+    spec: SourceSpec, findings: Findings | None = None, unserved: list[Unserved] | None = None
+) -> list[SourceSpec]:
     """The sources that a path stands for: itself, or the sorted contents of a folder or glob.
 
-    What a vendor writes beside its filtered matrix is passed over, and `findings` is told.
+    What a vendor writes beside its filtered matrix is passed over, and `findings` is told. Files with cells that
+    cannot be served are added to `unserved`.
     """
     path = spec.path if is_url(spec.path) else os.path.expanduser(spec.path.removeprefix("file://"))
     with naming(spec.path):
@@ -45,28 +69,81 @@ def expand(spec: SourceSpec, findings: Findings | None = None) -> list[SourceSpe
             raise DataError("only local paths, s3://, gs://, https:// and http:// are read; copy or mount it")
         matches = _matches(path, spec)
         found = [inner for match in matches for inner in _contents(match, spec, set(), match == path)]
-        if found != [path]:
-            passed = passed_over(found, set(matches)) | markets_passed_over(found, set(matches))
-            found, newer = older_or_newer([inner for inner in found if inner not in passed], spec)
-            passed |= newer
-            if passed and not found:
-                raise DataError(f"no source of cells is there, only {_listed(passed, path)}; check the path")
-            if passed and findings is not None:
-                cause = f"{spec.path}: passed over {_listed(passed, path)}"
-                findings.add(Finding("left_out", cause, "to serve such a matrix, name its file"))
-        if not found:
-            raise DataError(
-                "no H5AD, HDF5, Zarr, SOMA, TileDB, Parquet or Matrix Market source is there; check the path"
-            )
-        if spec.id is not None and len(found) > 1:
-            raise DataError(f"it holds {len(found):,} sources, and the id {spec.id!r} can name only one; leave it out")
-    return [spec.model_copy(update={"path": inner}) for inner in found]
+        contents = Contents(found, {}, []) if found == [path] else _sorted_out(found, set(matches), spec)
+        if not contents.sources:
+            raise DataError(_why_no_source(contents, found, path))
+        if spec.id is not None and (count := len(contents.sources)) > 1:
+            raise DataError(f"it holds {count:,} sources, and the id {spec.id!r} can name only one; leave it out")
+    if contents.passed and findings is not None:
+        cause = f"{spec.path}: passed over {_listed(contents.passed, path)}"
+        findings.add(Finding("left_out", cause, "to serve such a matrix, name its file"))
+    if unserved is not None:
+        unserved += contents.unserved
+    return [spec.model_copy(update={"path": inner}) for inner in contents.sources]
+
+
+def _sorted_out(found: list[str], matched: set[str], spec: SourceSpec) -> Contents:
+    doubtful = {path for path in found if not path.lower().endswith(_SUFFIXES) and _is_unreadable_file(path)}
+    readable = [path for path in found if path not in doubtful]
+    passed = passed_over(readable, matched) | markets_passed_over(readable, matched)
+    sources = [path for path in readable if path not in passed]
+    tables, unserved = parquet_without_cells(sources, spec)
+    other_genomes, unchosen = markets_of_other_genomes(sources, spec)
+    unserved += unchosen
+    left_out = {*tables, *other_genomes, *(one.path for one in unserved)}
+    sources = [path for path in sources if path not in left_out]
+    passed |= twins_passed_over(sources, partial(_cell_names, spec))
+    unserved += unserved_among(sorted(doubtful), [path for path in readable if path not in tables])
+    return Contents([path for path in sources if path not in passed], passed, unserved)
+
+
+def _is_unreadable_file(path: str) -> bool:
+    return may_be_unserved(path) and not os.path.isdir(path)
+
+
+def _cell_names(spec: SourceSpec, path: str) -> list[str] | None:
+    try:
+        with naming(path), opening(spec.model_copy(update={"path": path})) as source:
+            return list(map(str, source.obs.read(None, 0, source.obs.length).array.to_pylist()))
+    except DataError:
+        return None
+
+
+def _why_no_source(contents: Contents, found: list[str], top: str) -> str:
+    if contents.unserved:
+        first, *others = contents.unserved
+        more = f" (and {len(others):,} more)" if others else ""
+        return f"{_inside(first.path, top)}{more}: {first.cause}; {first.remedy}"
+    tables = {path: NOT_CELLS for path in found if path.lower().endswith(PARQUET_SUFFIXES)}
+    if reasons := tables | contents.passed:
+        return f"no source of cells is there, only {_listed(reasons, top)}; check the path"
+    return "no H5AD, HDF5, Zarr, SOMA, TileDB, Parquet or Matrix Market source is there; check the path"
+
+
+def lacks_its_tables(spec: SourceSpec) -> bool:
+    """Whether it is Matrix Market or Parquet, and a table that it needs is not there."""
+    try:
+        if is_matrix_market(spec.path):
+            from cellfeed_server.sources.matrix_market.source import tables_beside
+
+            tables_beside(spec.path if is_url(spec.path) else os.path.abspath(spec.path), spec, open_file)
+        elif spec.path.lower().endswith(PARQUET_SUFFIXES) and spec.gene_table is None:
+            from cellfeed_server.sources.parquet.genes import find_gene_table
+
+            find_gene_table(spec, open_file)
+    except (DataError, OSError):
+        return True
+    return False
+
+
+def _inside(path: str, top: str) -> str:
+    return path.removeprefix(top.rstrip("/") + "/")
 
 
 def _listed(reasons: dict[str, str], top: str) -> str:
     by_reason: dict[str, list[str]] = {}
     for path, reason in reasons.items():
-        by_reason.setdefault(reason, []).append(path.removeprefix(top.rstrip("/") + "/"))
+        by_reason.setdefault(reason, []).append(_inside(path, top))
     parts = []
     for reason, paths in by_reason.items():
         more = f" and {len(paths) - _LISTED:,} more" if len(paths) > _LISTED else ""
@@ -91,12 +168,13 @@ def _matches(path: str, spec: SourceSpec) -> list[str]:
 
 
 def _contents(path: str, spec: SourceSpec, seen: set[str], named: bool) -> Iterator[str]:
-    if is_url(path) and (not in_bucket(path) or path.lower().endswith(_SUFFIXES)):
+    has_file_name = path.lower().endswith(_SUFFIXES) or (not named and may_be_unserved(path))
+    if is_url(path) and (not in_bucket(path) or has_file_name):
         yield path  # With no listing, which a reader of a public bucket may be refused.
         return
     if not is_url(path) and not os.path.isdir(path):
         readable = os.path.isfile(path) and os.access(path, os.R_OK)
-        if named or path.lower().endswith(_SUFFIXES) or (readable and is_hdf5(path)):
+        if named or has_file_name or (readable and is_hdf5(path)):
             yield path
         return
     folder = open_folder(path, spec)

@@ -5,6 +5,7 @@ import re
 
 from cellfeed_proto.errors import DataError, nearest, some
 from cellfeed_server.config.options import SourceSpec
+from cellfeed_server.sources.discovery.unrecognised import Unserved
 from cellfeed_server.sources.discovery.vendors import passed_over
 from cellfeed_server.sources.matrix_market.names import MARKET_SUFFIXES, genome_folder, is_matrix_market
 from cellfeed_server.sources.storage.opening import open_file
@@ -18,8 +19,12 @@ _SOLO = re.compile(rf"(.*/|)({'|'.join(_SOLO_COUNTS)})/(filtered|raw)/([^/]+)$")
 def markets_passed_over(found: list[str], matched: set[str]) -> dict[str, str]:
     """As `vendors.passed_over`, for the Matrix Market files among what was found."""
     paths = [path for path in found if is_matrix_market(path)]
+    if not paths:
+        return {}
     as_hdf5 = {path: _as_hdf5(path) for path in paths}
-    of_hdf5 = passed_over(list(as_hdf5.values()), {as_hdf5[path] for path in matched if path in as_hdf5})
+    hdf5 = [path for path in found if path.endswith(".h5")]
+    of_hdf5 = passed_over([*as_hdf5.values(), *hdf5], {as_hdf5[path] for path in matched if path in as_hdf5})
+    of_hdf5 |= dict.fromkeys(hdf5, "the same cells in another format")
     known, solo = set(paths), _other_solo_counts(paths)
     reasons = {path: of_hdf5.get(as_hdf5[path]) or _superseded(path, known) or solo.get(path) for path in paths}
     return {path: reason for path, reason in reasons.items() if reason}
@@ -51,20 +56,22 @@ def _other_solo_counts(paths: list[str]) -> dict[str, str]:
     return {other[-1]: "the same cells, counted another way" for run in runs.values() for other in sorted(run)[1:]}
 
 
-def of_one_genome(paths: list[str], spec: SourceSpec) -> list[str]:
-    """Where Cell Ranger wrote a folder for each of several genomes, the one that the option `genome` chooses."""
+def markets_of_other_genomes(paths: list[str], spec: SourceSpec) -> tuple[set[str], list[Unserved]]:
+    """Where Cell Ranger wrote a folder for each genome: those that `genome` leaves out, and where it chooses none."""
     outputs: dict[str, dict[str, str]] = {}
-    for path in paths:
+    for path in filter(is_matrix_market, paths):
         if match := genome_folder(path):
-            outputs.setdefault(path[: match.start("genome")], {})[match["genome"]] = path
-    others = set[str]()
-    for genomes in (genomes for genomes in outputs.values() if len(genomes) > 1):
-        if spec.genome is None:
-            raise DataError(f"it holds several genomes ({some(genomes)}); choose one with the option genome")
-        if spec.genome not in genomes:
-            raise DataError(f"it has no genome {spec.genome!r}; {nearest(spec.genome, genomes)}")
-        others |= set(genomes.values()) - {genomes[spec.genome]}
-    return [path for path in paths if path not in others]
+            outputs.setdefault(path[: match.start("genome") - 1], {})[match["genome"]] = path
+    others, unchosen = set[str](), []
+    for folder, genomes in outputs.items():
+        if len(genomes) > 1:
+            others |= {path for genome, path in genomes.items() if genome != spec.genome}
+            if spec.genome is None:
+                cause = f"it holds several genomes ({some(genomes)})"
+                unchosen.append(Unserved(folder, cause, "choose one with the option genome"))
+            elif spec.genome not in genomes:
+                unchosen.append(Unserved(folder, f"it has no genome {spec.genome!r}", nearest(spec.genome, genomes)))
+    return others, unchosen
 
 
 def matrix_if_web_folder(url: str, spec: SourceSpec) -> str:

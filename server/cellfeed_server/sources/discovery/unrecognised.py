@@ -1,6 +1,16 @@
-"""What to say of a file that is in no known format."""
+"""What to say of a file that cannot be served."""
+
+from typing import NamedTuple
 
 HEAD_BYTES = 512
+
+
+class Unserved(NamedTuple):
+    """A file of a folder or glob, whose cells would be lost."""
+
+    path: str
+    cause: str  # It reads on from the path.
+    remedy: str
 
 
 def unrecognised(head: bytes) -> str:

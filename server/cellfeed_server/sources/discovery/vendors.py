@@ -57,6 +57,8 @@ class _Output:
             return "molecules, not cells"
         if self._is_auxiliary(path):
             return "a vendor's file that is no matrix of cells"
+        if path.endswith(".zarr.zip") and path.removesuffix(".zip") in self._paths:
+            return "the same store again, zipped"
         if (match := _WORK_FOLDER.search(path)) and path[: match.start()] in self._with_outs:
             return "a pipeline's working copy"
         if (match := _POOLED.search(path)) and path[: match.start()] in self._with_samples:
