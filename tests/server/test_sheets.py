@@ -1,6 +1,7 @@
 """Tables as users save them."""
 
 import pandas as pd
+import pyarrow as pa
 import pytest
 
 import cellfeed
@@ -58,3 +59,25 @@ def test_write_table_without_quotes(tmp_path):
 def test_what_could_be_read_two_ways_is_refused(tmp_path, text, cause):
     with pytest.raises(cellfeed.Error, match=cause):
         read(tmp_path, text)
+
+
+@pytest.mark.parametrize(
+    ("fields", "is_measure"),
+    [
+        ("45 61 38 >89", True),
+        ("0.5 1 2 n.a.", True),
+        ("45 61 38 -", True),
+        ("1 1.0 2", True),
+        ("0 1 2 3 unassigned", False),
+        ("1 2 3 X", False),
+        ("1015 1016 1244 D7", False),
+        ("3.1 3.10 4", False),
+    ],
+)
+def test_amounts_that_became_text_are_told_from_labels(fields, is_measure):
+    values, doubt = typed("x", pa.array(fields.split(), pa.large_string()), ",")
+    assert (values.to_pylist(), doubt.is_measure) == (fields.split(), is_measure)
+
+
+def test_amounts_that_are_written_in_two_ways_are_numbers(tmp_path):
+    assert read(tmp_path, "x,y\n0.1,a\n0.10,a\n0.125,a\n")["x"] == [0.1, 0.1, 0.125]

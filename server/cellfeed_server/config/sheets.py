@@ -177,8 +177,8 @@ def _merged(distinct: pa.Array, numbers: pa.Array) -> list[str]:
 
 
 def _is_subcluster(merged: list[str]) -> bool:
-    """3.1 and 3.10 may be two parts of cluster 3, and 3.0 a part of it too. 1 and +1 are one amount."""
-    return all(re.fullmatch(r"\d+([.,]\d+)?", text) for text in merged)
+    """3.1 and 3.10 may be two parts of cluster 3. 1 and 1.0, or 0.5 and 0.50, are one amount."""
+    return all(re.fullmatch(r"\d+[.,][1-3]0?", text) for text in merged)
 
 
 def _stray_text(texts: pa.Array) -> Doubt | None:
@@ -196,14 +196,9 @@ def _stray_text(texts: pa.Array) -> Doubt | None:
 
 def _could_be_names(numerals: pa.Array) -> bool:
     """Clusters and chromosomes are counted from 0 or 1 with few gaps, and donors' numbers are long or begin with 0."""
-    if _any_match(numerals, _AMOUNT):
-        return False
-    if _any_match(numerals, r"^0\d") or _all_match(numerals, r"^\d{5,}$"):
+    if _all_match(numerals, r"^(0\d+|\d{5,})$"):
         return True
-    if not _all_match(numerals, r"^\d{1,9}([.,]\d\d?)?$"):
+    if not _all_match(numerals, r"^\d{1,4}(,\d\d?)?$"):  # scanpy calls the parts of cluster 3 "3,0" and "3,1".
         return False
-    whole = np.unique(pc.replace_substring_regex(numerals, r"[.,].*", "").cast(pa.int64()).to_numpy())
-    is_subdivided = _any_match(numerals, "[.,]")
-    if is_subdivided and not _any_match(numerals, r"^\d+$"):
-        return False
+    whole = np.unique(pc.replace_substring_regex(numerals, ",.*", "").cast(pa.int64()).to_numpy())
     return bool(whole[0] <= 1 and whole[-1] < 2 * len(whole))

@@ -51,7 +51,7 @@ def unused_tables(members: list[Member]) -> Iterator[Finding]:
         if not any(old in _stored_columns(member) for member in users):
             stored = dict.fromkeys(column for member in users for column in _stored_columns(member))
             cause = f"rename finds no stored column {old!r}"
-            yield Finding("unused_option", cause, f"leave it out, or {nearest(old, stored)}", CELLS)
+            yield Finding("unused_option", cause, nearest(old, stored), CELLS)
 
 
 def source_matches(members: list[Member]) -> Iterator[Match]:

@@ -102,7 +102,7 @@ class ObsFile:
             match_of(option, "labels", len(labels), labels.filter(lacking[:-1])),
             match_of(option, "rows", len(keys), keys.fill_null("").filter(~used[:-1])),
         ]
-        if len(labels) and not used[:-1].any():
+        if not used[:-1].any():
             cause = (
                 f"{self.name}: none of its rows matches a cell: it has {some(keys[:2].to_pylist())} and the column "
                 f"{on.name!r} has {some(labels[:2].to_pylist())}"

@@ -104,6 +104,7 @@ def _list_sources(
     named = {tuple(path_parts(source.spec.path)) for source in listed if source.is_named}
     if named:
         listed = [source for source in listed if source.is_named or tuple(path_parts(source.spec.path)) not in named]
+        unserved = [file for file in unserved if tuple(path_parts(file.path)) not in named]
     return listed, unserved
 
 

@@ -54,7 +54,7 @@ def _unused_column_options(members: list[Member]) -> Iterator[Finding]:
         if not any(name in member.source.obs.columns for member in users):
             cause = f"the option numeric {name!r} does nothing, as no source has that column"
             stored = dict.fromkeys(column for member in users for column in member.source.obs.columns)
-            yield Finding("unused_option", cause, f"leave it out, or {nearest(name, stored)}", CELLS)
+            yield Finding("unused_option", cause, nearest(name, stored), CELLS)
     made = {name for member in members for name in (*member.spec.rename.values(), *member.spec.constants)}
     for name in sorted(made.intersection(BUILT_IN)):
         cause = f"rename and constants cannot set {name!r}, which is cellfeed's own column"
@@ -72,4 +72,4 @@ def unknown_relabels(config: DatasetConfig, columns: Collection[str]) -> Iterato
     for name in config.relabel:
         if name not in columns:
             cause = f"relabel finds no column {name!r} in the sources or the joined tables"
-            yield Finding("unused_option", cause, f"leave it out, or {nearest(name, columns)}", CELLS)
+            yield Finding("unused_option", cause, nearest(name, columns), CELLS)

@@ -129,3 +129,32 @@ def test_labels_match_however_spaces_and_accents_are_typed(tmp_path):
         "B",
         None,
     ]
+
+
+def test_a_table_that_changes_nothing_is_refused_where_it_matters(tmp_path):
+    (data := tmp_path / "data").mkdir()
+    for seed, kind in enumerate("TB"):
+        make_cells(9, genes=["MARCH1", "CD4"], seed=seed, kind=[kind] * 9).write_h5ad(data / f"{kind}.h5ad")
+    right, wrong = write(tmp_path / "right.csv", {"T": "T cell"}), write(tmp_path / "wrong.csv", {"t": "T cell"})
+    options = {
+        "right": {"relabel": {"kind": right}},
+        "wrong": {"relabel": {"kind": wrong}},
+        "misspelt": {"relabel": {"knid": right}},
+        "no gene": {"gene_map": wrong},
+        "date": {"gene_map": write(tmp_path / "dates.csv", {"1-Mar": "MARCHF1", "CD4": "Cd4"})},
+    }
+    with Server(datasets={name: {"paths": [data], **own} for name, own in options.items()}) as server:
+        address = server.address
+        assert labels(*whole(address, "right", obs=["kind"], sources=["B.h5ad"]), "kind") == ["B"] * 9
+        assert labels(*whole(address, "right", obs=["kind"]), "kind") == ["B"] * 9 + ["T cell"] * 9
+        assert whole(address, "wrong", obs=["donor"])[0].n_cells == 18
+        for name, query, cause in [
+            ("wrong", {"obs": ["kind"]}, "matches no label of 'kind'"),
+            ("wrong", {"where": "kind == 'T'", "sources": ["T.h5ad"]}, "matches no label of 'kind'"),
+            ("misspelt", {}, "no column 'knid'.*did you mean 'kind'"),
+            ("misspelt", {"sources": ["T.h5ad"]}, "no column 'knid'"),
+            ("no gene", {}, "matches no gene"),
+            ("date", {}, "'1-Mar'.*lacks 'MARCH1'"),
+        ]:
+            with pytest.raises(cellfeed.Error, match=cause):
+                whole(address, name, **query)

@@ -114,12 +114,13 @@ def test_a_folder_for_each_genome(tmp_path):
     assert not opened(path, genome="mm10").unused_options
 
 
-@pytest.mark.parametrize("options", [{}, {"genome": "GRCh38"}])
-def test_folders_of_genomes_need_no_choice_beside_an_older_format(tmp_path, options):
+@pytest.mark.parametrize(("options", "cause"), [({}, "several genomes"), ({"genome": "GRCh38"}, "no genome 'GRCh38'")])
+def test_folders_of_genomes_need_a_choice_beside_another_format_too(tmp_path, options, cause):
     for genome in ("hg19", "mm10"):
         write_market(tmp_path / "filtered_gene_bc_matrices" / genome, CELLS, V2_NAMES)
     (tmp_path / "cells.h5ad").touch()
-    assert served(tmp_path, **options) == ["cells.h5ad"]
+    (spec,) = expand(SourceSpec(path=str(tmp_path), **options), unserved=(unserved := []))
+    assert spec.path.endswith("cells.h5ad") and cause in unserved[0].cause
 
 
 GZ = "_feature_bc_matrix/matrix.mtx.gz"

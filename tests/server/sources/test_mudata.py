@@ -96,15 +96,16 @@ def test_columns_and_arrays_come_from_the_root_and_the_modalities(generated):
     np.testing.assert_array_equal(batch["obsm"]["atac:lsi"], data["atac"][data.obs_names].obsm["lsi"])
 
 
-def test_a_folder_of_older_formats_serves_only_those_and_x_never_mixes_modalities(generated, tmp_path):
+def test_a_folder_serves_mudata_beside_other_formats_and_x_never_mixes_modalities(generated, tmp_path):
     shutil.copy(generated[2] / "plain.h5mu", tmp_path)
     mudata.MuData({"prot": make_cells(5, genes=["CD4"])}).write_h5mu(tmp_path / "proteins.h5mu")
     assert "X would mix modalities" in run("inspect", tmp_path).stderr
+    (tmp_path / "proteins.h5mu").unlink()
     make_cells(7).write_h5ad(tmp_path / "older.h5ad")
     shutil.copytree(generated[2] / "plain.zarr", tmp_path / "plain.zarr")
     described = run("inspect", tmp_path).stdout
-    assert ": 7 cells" in described
-    assert "MuData, beside sources of another format" in described
+    assert f": {7 + generated[1].n_obs} cells" in described
+    assert "plain.h5mu (the same cells in another format)" in described
 
 
 def test_the_public_samples_equal_what_mudata_reads(tmp_path):

@@ -1,14 +1,16 @@
 """A source's options take effect, or are known not to."""
 
+import anndata
 import h5py
 import numpy as np
 import pytest
 
+import cellfeed
 from cellfeed_proto.errors import DataError
 from cellfeed_server.config.options import SourceSpec
 from cellfeed_server.dataset.members import open_member
 from tests.server.sources.writers import write
-from tests.support import make_cells
+from tests.support import Server, make_cells, whole
 
 GENOMES = ["GRCh38", "mm10", "GRCh38", "mm10", ""]
 TYPES = ["Gene Expression"] * 4 + ["Antibody Capture"]
@@ -46,3 +48,80 @@ def test_options_that_mean_nothing_for_a_source_are_listed(tmp_path):
     assert found == {*options, "numeric 'dept'"}
     assert not member(tmp_path / "a.h5ad", feature_types="all").unused_options
     assert not member(tmp_path / "b.h5", genome="GRCh38").unused_options
+
+
+def named(path, genes, seed=0, **var):
+    cells = make_cells(20, genes=genes, seed=seed, density=0.5)
+    cells.var = cells.var.assign(**var)
+    cells.write_h5ad(path)
+    return cells
+
+
+def test_genome_chooses_by_prefix_where_no_column_names_it(tmp_path):
+    genes = ["hg19_A", "mm10___B", "hg19_C", "mm10___D", "CD3_TotalSeqB"]
+    named(path := tmp_path / "a.h5ad", genes, feature_types=TYPES)
+    assert member(path, genome="mm10").views["X"].genes.kept.tolist() == [1, 3]
+    assert member(path, genome="mm10", feature_types="all").views["X"].genes.kept.tolist() == [1, 3, 4]
+    assert not member(path, genome="mm10").unused_options
+    with pytest.raises(DataError, match="no genome 'mm39'; choose from 'hg19', 'mm10'"):
+        member(path, genome="mm39")
+
+
+IDLE = {
+    "genome": "mm10",
+    "measurement": "RNA",
+    "timestamp": 10**12,
+    "attribute": "a",
+    "gene_column": "ids",
+    "marker_token": 0,
+    "numeric": ["dept"],
+    "rename": {"knid": "type"},
+    "constants": {"feed_source": "x"},
+    "obs_key": "cell",
+}
+
+
+@pytest.fixture(scope="module")
+def served(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("options")
+    plain = named(folder / "plain.h5ad", ["mm10_B", "mm10_D"])
+    named(folder / "bare.h5ad", "AB", 1)
+    parts = [
+        named(folder / "column.h5ad", ["hg19_A", "mm10_B", "mm10_D"], 2, genome=["hg19", "mm10", "mm10"])[:, 1:],
+        named(folder / "prefix.h5ad", ["hg19_A", "mm10_B", "mm10_D"], 3)[:, 1:],
+        plain,
+    ]
+    named(folder / "ids.h5ad", ["mm10_B", "mm10_D"], 4)
+    named(folder / "mixed.h5ad", "AB", 5, gene_ids=["ENSG00000000001", "ENSMUSG00000000001"])
+    bare = {"paths": [folder / "bare.h5ad"]}
+    datasets = {option: {**bare, option: value} for option, value in IDLE.items()}
+    datasets["access"] = {**bare, "s3_region": "r", "requester_pays": True, "tiledb_config": {"a": "b"}}
+    datasets["some"] = {"paths": [folder / f"{name}.h5ad" for name in ("column", "prefix", "plain")], "genome": "mm10"}
+    datasets["mixed"] = {"paths": [folder / "plain.h5ad", folder / "mixed.h5ad"], "genome": "mm10"}
+    datasets["two"] = {"paths": [folder / "plain.h5ad", folder / "ids.h5ad"], "measurement": "RNA"}
+    with Server(datasets=datasets) as server:
+        yield server.address, parts
+
+
+@pytest.mark.parametrize("option", IDLE)
+def test_an_option_that_chooses_or_changes_nothing_is_refused(served, option):
+    with pytest.raises(cellfeed.Error, match=f"{option}.*unused_option"):
+        whole(served[0], option)
+    assert whole(served[0], option, allow=["unused_option"])[0].n_cells == 20
+
+
+def test_an_option_that_says_where_data_is_may_do_nothing(served):
+    assert whole(served[0], "access")[0].n_cells == 20
+
+
+def test_a_job_on_some_sources_is_refused_too(served):
+    with pytest.raises(cellfeed.Error, match="measurement does nothing"):
+        whole(served[0], "two", sources=["ids.h5ad"])
+
+
+def test_a_shared_genome_holds_for_every_source_or_is_refused(served):
+    address, parts = served
+    assert (whole(address, "some")[1]["X"] != anndata.concat(parts).X).nnz == 0
+    with pytest.raises(cellfeed.Error, match=r"mixed\.h5ad.*cannot tell them apart"):
+        whole(address, "mixed")
+    assert whole(address, "mixed", sources=["plain.h5ad"])[0].n_cells == 20

@@ -98,7 +98,14 @@ def _sorted_out(found: list[str], matched: set[str], spec: SourceSpec) -> Conten
 
 
 def _is_unreadable_file(path: str) -> bool:
-    return may_be_unserved(path) and not os.path.isdir(path)
+    """People also call an H5AD with compressed arrays `.h5ad.gz`."""
+    if not may_be_unserved(path) or os.path.isdir(path):
+        return False
+    return path.lower().endswith(".h5seurat") or not _is_local_hdf5(path)
+
+
+def _is_local_hdf5(path: str) -> bool:
+    return os.path.isfile(path) and os.access(path, os.R_OK) and is_hdf5(path)
 
 
 def _cell_names(spec: SourceSpec, path: str) -> list[str] | None:
@@ -173,8 +180,7 @@ def _contents(path: str, spec: SourceSpec, seen: set[str], named: bool) -> Itera
         yield path  # With no listing, which a reader of a public bucket may be refused.
         return
     if not is_url(path) and not os.path.isdir(path):
-        readable = os.path.isfile(path) and os.access(path, os.R_OK)
-        if named or has_file_name or (readable and is_hdf5(path)):
+        if named or has_file_name or _is_local_hdf5(path):
             yield path
         return
     folder = open_folder(path, spec)
