@@ -44,7 +44,7 @@ def open_sources(
     def skip(error: Error) -> None:
         if not config.skip_bad:
             raise error
-        findings.add(Finding("left_out", f"skip_bad left out {error}", subject=CELLS))
+        findings.add(Finding("left_out", f"left out: {error}", subject=CELLS))
         skipped.append(error)
 
     listed, unserved = _list_sources(config, findings, skip)
@@ -80,7 +80,7 @@ def open_sources(
     _refuse_mixed_modalities(name, members)
     for finding in _unserved_data(unserved, incomplete):
         if config.skip_bad:
-            finding = Finding("left_out", f"with skip_bad, {finding.cause}", subject=CELLS)
+            finding = Finding("left_out", f"left out: {finding.cause}", subject=CELLS)
         findings.add(finding)
     for finding in (*unused_source_options(members), *unused_dataset_options(config), *unused_tables(members)):
         findings.add(finding)

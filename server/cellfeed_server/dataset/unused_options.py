@@ -27,12 +27,12 @@ def unused_source_options(members: list[Member]) -> Iterator[Finding]:
     """An option that several sources share is of use if it applies to one of them."""
     for (option, _), users in _users(members).items():
         if all(option in member.unused_options for member in users):
-            ids = tuple(member.id for member in users)
-            cause = f"the option {option} does nothing"
+            ids = tuple(member.id for member in users) if len(users) < len(members) else ()
+            cause = f"the option {option} does nothing without {_WHAT_IT_NEEDS[option]}"
             if option in _OF_ACCESS:
-                yield Finding("read_as", f"{cause} without {_WHAT_IT_NEEDS[option]}", "leave it out", None, ids)
+                yield Finding("read_as", cause, "leave it out", None, ids)
             else:
-                yield Finding("unused_option", f"{cause} without {_WHAT_IT_NEEDS[option]}", "leave it out", CELLS, ids)
+                yield Finding("unused_option", cause, "leave it out", CELLS, ids)
     yield from _unused_column_options(members)
 
 

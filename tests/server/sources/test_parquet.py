@@ -61,8 +61,10 @@ def test_only_the_files_of_cells_are_sources(atlases, path):
     assert set(found(atlases.folder / "x-atlas" / path)) == {f"HCT116_Batch{n}.parquet" for n in range(3)}
 
 
-def test_older_formats_keep_a_folder_and_a_glob_to_themselves(atlases):
-    assert found(atlases.folder) == found(atlases.folder / "*") == ["0.h5ad", "1.h5ad", "2.h5ad"]
+def test_a_folder_and_a_glob_serve_parquet_beside_other_formats(atlases):
+    names = ("{}.h5ad", "train-{:05}-of-00003.parquet", "HCT116_Batch{}.parquet")
+    expected = [name.format(number) for name in names for number in range(3)]
+    assert found(atlases.folder) == found(atlases.folder / "*") == expected
 
 
 def test_a_table_of_other_things_is_no_source(atlases, tmp_path):

@@ -85,6 +85,8 @@ class _Output:
         return folder in self._with_matrix or posixpath.join(folder, "") in self._bins
 
     def _superseded(self, path: str) -> str | None:
+        if "_bc_matri" not in path and "_cell_matri" not in path:
+            return None
         folder, name = posixpath.split(path)
         for part, better, reason in _SUPERSEDED:
             other = re.sub(part, better, name)
