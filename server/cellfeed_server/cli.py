@@ -173,7 +173,7 @@ def inspect(terminal: Terminal, /, paths: tuple[str, ...], as_json: bool, draft:
     store, found, faults, described = Store(1 << 28, threads=1), [], [], []
     for name, entry in config.datasets.items():
         with terminal.progress(f"opening {name}") as advance:
-            dataset = Dataset(name, entry.model_copy(update={"skip_bad": True}), store, advance)
+            dataset = Dataset(name, entry, store, advance, keep_going=True)
         description = describe(dataset)
         found.append(plain(description))
         described += [] if draft is None else [(dataset, description)]

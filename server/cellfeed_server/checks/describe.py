@@ -19,7 +19,7 @@ from cellfeed_server.dataset.features import GENES
 from cellfeed_server.dataset.genes import repeated
 from cellfeed_server.dataset.obs import BUILT_IN
 from cellfeed_server.dataset.work import Work
-from cellfeed_server.query.matches import matches
+from cellfeed_server.query.matches import matches, unused_relabels
 from cellfeed_server.query.selection import Selector
 from cellfeed_server.sources.base import RNA
 
@@ -69,6 +69,7 @@ def _about_all_cells(dataset: Dataset, description: pb.DescribeResponse, scales:
     """What a query of every cell, column and X would be told, and what is found only in passing."""
     members = dataset.members_with(None)
     yield from dataset.findings
+    yield from unused_relabels(dataset, dataset.config.relabel, Work())
     for member in dataset.members_with_findings():
         yield from (replace(finding, sources=(member.id,)) for finding in member.source.findings)
     yield from copies.in_dataset(dataset, Work())

@@ -12,6 +12,7 @@ from cellfeed_server.dataset.dataset import Dataset
 from cellfeed_server.dataset.obs import SOURCE, TOTAL
 from cellfeed_server.dataset.work import Work
 from cellfeed_server.query import splits
+from cellfeed_server.query.matches import unused_relabels
 from cellfeed_server.query.resolved import Resolved, layer_of
 from cellfeed_server.query.selection import Selector, rows_of
 
@@ -58,6 +59,7 @@ def review_stream(resolved: Resolved, query: pb.Query, work: Work) -> Review:
             found += values.mixed_in_modality(asked.name, reach.members)
             found += genes.unmeasured_features(dataset, asked, reach.members)
         found += columns.absent(reach)
+        found += _about_relabels(reach, work)
         found += columns.misread(reach, selector, query.obs)
         found += columns.census_duplicates(reach, selector)
         found += _unstable_ids(reach, query.selection.split)
@@ -93,7 +95,14 @@ def review_table(dataset: Dataset, request: pb.FetchRequest, work: Work) -> Revi
     selection = selector.select(asked.selection)
     query = pb.Query(selection=asked.selection, obs=asked.obs or dataset.obs.names)
     reach = Reach.of(dataset, query, rows_of(selection))
-    return Review(reach, allowed, (*selection.findings, *_about_filters(reach, selector)))
+    return Review(
+        reach, allowed, (*selection.findings, *_about_filters(reach, selector), *_about_relabels(reach, work))
+    )
+
+
+def _about_relabels(reach: Reach, work: Work) -> Iterator[Finding]:
+    filtered = (name for test in reach.filters for name in test.columns)
+    return unused_relabels(reach.dataset, {*reach.columns, *filtered}, work)
 
 
 def _about_filters(reach: Reach, selector: Selector) -> Iterator[Finding]:

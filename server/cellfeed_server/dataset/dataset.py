@@ -32,6 +32,7 @@ from cellfeed_server.dataset.remembered_results import RememberedResults
 from cellfeed_server.dataset.results import SharedResults
 from cellfeed_server.dataset.row_sums import RowSums, scan_row_sums
 from cellfeed_server.dataset.subsets import GeneSubset
+from cellfeed_server.dataset.unused_options import unknown_relabels
 from cellfeed_server.dataset.work import Work
 from cellfeed_server.naming import naming
 from cellfeed_server.sources.base import offsets_of
@@ -67,15 +68,24 @@ def _room_for_results(n_cells: int) -> int:
 class Dataset:
     _whole: "Dataset | None" = None  # Set in one that holds only some of another's sources.
 
-    def __init__(self, name: str, config: DatasetConfig, store: Store, advance: Callable[[int, int], None]) -> None:
+    def __init__(
+        self,
+        name: str,
+        config: DatasetConfig,
+        store: Store,
+        advance: Callable[[int, int], None],
+        keep_going: bool = False,
+    ) -> None:
         self.name, self.config, self.store = name, config, store
         self.findings, self.tally, self._findings_found = Findings(), Tally(), 0
-        opened = open_sources(name, config, store, self.findings, advance)
+        opened = open_sources(name, config, store, self.findings, advance, keep_going)
         self.members, self.skipped, self.ids_that_grew, self.runs = opened
         self.served_ids: dict[str, str] = {}  # Of the sources that have a longer id in `served`.
         for member in self.members:
             member.source.findings.on_new = self._count_finding
         self._assemble(name)
+        for finding in unknown_relabels(config, self.obs.names):
+            self.findings.add(finding)
         if store.disk is not None:
             store.disk.drop_stale([(member.place, member.cache_version) for member in self.members])
 

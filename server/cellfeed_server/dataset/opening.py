@@ -37,12 +37,18 @@ class OpenedSources(NamedTuple):
 
 
 def open_sources(
-    name: str, config: DatasetConfig, store: Store, findings: Findings, advance: Callable[[int, int], None]
+    name: str,
+    config: DatasetConfig,
+    store: Store,
+    findings: Findings,
+    advance: Callable[[int, int], None],
+    keep_going: bool,
 ) -> OpenedSources:
+    """With `keep_going`, sources that do not open are skipped even without `skip_bad`, so that `inspect` can go on."""
     skipped: list[Error] = []
 
     def skip(error: Error) -> None:
-        if not config.skip_bad:
+        if not (config.skip_bad or keep_going):
             raise error
         findings.add(Finding("left_out", f"left out: {error}", subject=CELLS))
         skipped.append(error)
