@@ -47,6 +47,7 @@ def test_a_corpus_of_public_files_equals_anndatas(tmp_path):
     (tmp_path / "files.csv").write_text("\n".join(["path,layer,gene_key,gene_map,obs.species", *rows]))
     config = {
         "manifest": tmp_path / "files.csv",
+        "allow": ["unlike_genes", "mixed_scales", "unmeasured_genes"],  # The files were chosen to differ.
         "rename": {"Celltype": "cell_type", "celltype": "cell_type"},
         "constants": {"species": "human"},
         "relabel": {"cell_type": write(tmp_path / "labels.csv", new_labels)},

@@ -3,6 +3,7 @@
 import gzip
 import shutil
 import tarfile
+from pathlib import Path
 
 import anndata
 import h5py
@@ -16,6 +17,7 @@ from cellfeed_server.config.options import SourceSpec
 from cellfeed_server.sources.discovery.discover import expand
 from tests.server.sources import parquet_writers as parquet
 from tests.server.sources.gene_major_writers import V3_NAMES, put, write_loom, write_market
+from tests.server.sources.test_stores import s3  # noqa: F401  (a fixture)
 from tests.server.sources.writers import write
 from tests.support import Server, flat, make_cells, run, whole
 
@@ -24,9 +26,9 @@ CELLS, OTHER = make_cells(30), make_cells(30, seed=1)
 CELLS.obs_names = [f"{barcode}-1" for barcode in BARCODES]
 
 
-def sorted_out(folder):
+def sorted_out(folder, **options):
     """The sources, and the files that cannot be served."""
-    specs = expand(SourceSpec(path=str(folder)), unserved=(unserved := []))
+    specs = expand(SourceSpec(path=str(folder), **options), unserved=(unserved := []))
     return [[one.path.removeprefix(f"{folder}/") for one in found] for found in (specs, unserved)]
 
 
@@ -119,6 +121,21 @@ def test_cells_that_cannot_be_read_in_place_are_found(tmp_path):
     assert sorted(name[:2] for name in unserved) == [*(f"s{number}" for number in range(2, 10)), "t."]
     with pytest.raises(DataError, match=r"s3\.zip: it is an archive.*unpack it"):
         sorted_out(data / "*.zip")
+
+
+def test_a_bucket_is_sorted_out_by_its_names(s3, monkeypatch, tmp_path):  # noqa: F811
+    client, endpoint, env = s3
+    for name, value in env.items():
+        monkeypatch.setenv(name, value)
+    CELLS.write_h5ad(tmp_path / "a.h5ad")
+    write_loom(tmp_path / "a.loom", CELLS)
+    write_market(tmp_path / "b", OTHER)
+    for name in ("a.rds", "b.tar.gz", "c.tar.gz", "d.h5ad.gz", "spatial.tar.gz"):
+        put(tmp_path / name, "something")
+    for path in filter(Path.is_file, tmp_path.rglob("*")):
+        client.upload_file(str(path), "cells", f"mixed/{path.relative_to(tmp_path)}")
+    found = sorted_out("s3://cells/mixed", s3_endpoint=endpoint)
+    assert found == [["a.h5ad", "b/matrix.mtx.gz"], ["c.tar.gz", "d.h5ad.gz"]]
 
 
 def test_every_format_is_served_and_a_job_on_fewer_resumes(tmp_path):

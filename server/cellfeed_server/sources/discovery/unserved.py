@@ -12,9 +12,9 @@ import re
 import tarfile
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from cellfeed_server.config.urls import is_url
 from cellfeed_server.sources.discovery.samples import sample_of
@@ -28,7 +28,8 @@ _ARCHIVE = re.compile(rf"\.(tar({_PACKING})?|tgz|7z|rar|zip)$(?<!\.zarr\.zip)")
 _FROM_R = re.compile(rf"\.(rds|rda|rdata|robj|qs2?|h5seurat)({_PACKING})?$")
 _TEXT = re.compile(r"(count|matrix|expr|dge|umi)[^/]*\.(csv|tsv|txt)(\.gz)?$")
 _MAYBE = re.compile("|".join(kind.pattern for kind in (_COMPRESSED, _ARCHIVE, _FROM_R, _TEXT)))
-_MATRIX = re.compile(rf"{_READABLE}({_PACKING}|\.zip)?$")
+_PICTURE_OR_READS = re.compile(r"\.(tiff?|btf|png|jpe?g|svs|ndpi|pdf|fastq|fq)(\.gz)?$")
+_MATRIX = re.compile(rf"(?<!model)(?<!weights){_READABLE}({_PACKING}|\.zip)?$")
 _STORE = re.compile(r"(.*?)(?:^|/)(\.zgroup|zarr\.json|__schema|__group|__array_schema\.tdb|__tiledb_group\.tdb)(/|$)")
 # The last word in the name of a file that holds something else.
 _OTHER_THINGS = re.compile(
@@ -38,11 +39,12 @@ _OTHER_THINGS = re.compile(
     r"(\.[a-z0-9]+)+$"
 )
 _DAMAGE = (OSError, EOFError, ValueError, tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError)
-_UNPACKERS = {b"\x1f\x8b": gzip.open, b"BZ": bz2.open, b"\xfd7": lzma.open}
+_UNPACKERS: dict[bytes, Callable[..., Any]] = {b"\x1f\x8b": gzip.open, b"BZ": bz2.open, b"\xfd7": lzma.open}
 _UNPACKED_BYTES = 16 << 20  # Of a compressed tar, to see what it holds.
 _MOST_MEMBERS = 10_000
 _LINE_BYTES = 1 << 20
 _FEWEST_FIELDS = 100
+_LEAST_TEXT_BYTES = 1 << 20  # A smaller table of counts in an archive is a summary, or of bulk samples.
 
 
 class _Listing(NamedTuple):
@@ -80,9 +82,12 @@ def unserved_among(paths: list[str], sources: list[str]) -> Iterator[Unserved]:
 def _hides_cells(archive: str, samples: set[str], sources: list[str]) -> bool:
     """By what it lists; or by its name, where that cannot be seen."""
     listing = _listing(archive)
-    if members := _with_cells(list(listing.sizes)):
+    if members := _with_cells(listing.sizes):
         return not all(_is_unpacked(archive, member, listing.sizes.get(member), samples) for member in members)
     if listing.is_whole or _OTHER_THINGS.search(archive.lower()) or sample_of(archive) in samples:
+        return False
+    seen = [member.lower() for member, size in listing.sizes.items() if size]
+    if seen and all(map(_PICTURE_OR_READS.search, seen)):
         return False
     folder = _folder_for(archive)
     return not any(source.startswith(f"{folder}/") for source in sources)
@@ -113,16 +118,17 @@ def _listing(archive: str) -> _Listing:
     return _Listing(sizes, False)
 
 
-def _with_cells(members: list[str]) -> list[str]:
+def _with_cells(sizes: dict[str, int]) -> list[str]:
     """The members that hold cells. A store is given by its top folder."""
-    stores = {match[1] for member in members if (match := _STORE.match(member))}
+    stores = {match[1] for member in sizes if (match := _STORE.match(member))}
     found = [min(stores, key=len)] if stores else []
-    files = [member for member in members if not posixpath.basename(member).startswith(".")]
+    files = [member for member in sizes if not posixpath.basename(member).startswith(".")]
     found += [member for member in files if _MATRIX.search(member.lower())]
-    likely = [member.lower() for member in files if not _OTHER_THINGS.search(member.lower())]
-    kinds = (_ARCHIVE, _FROM_R, re.compile(r"\.parquet$")) if not found else (_ARCHIVE, _FROM_R)
-    others = {name for name in likely if any(kind.search(name) for kind in kinds)}
-    found += [member for member in files if member.lower() in others]
+    likely = [member for member in files if not _OTHER_THINGS.search(member.lower())]
+    if not found:  # Beside a matrix, such tables are about its cells.
+        found += [member for member in likely if member.lower().endswith(".parquet")]
+        found += [member for member in likely if _TEXT.search(member.lower()) and sizes[member] > _LEAST_TEXT_BYTES]
+    found += [member for member in likely if _ARCHIVE.search(member.lower()) or _FROM_R.search(member.lower())]
     auxiliary = passed_over(found, set())
     return [member for member in found if member not in auxiliary]
 
