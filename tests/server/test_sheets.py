@@ -68,6 +68,8 @@ def test_what_could_be_read_two_ways_is_refused(tmp_path, text, cause):
         ("0.5 1 2 n.a.", True),
         ("45 61 38 -", True),
         ("1 1.0 2", True),
+        ("0.5 1.5 0.75- 2", True),
+        ("0.5 1.5 ca.0.7 2", True),
         ("0 1 2 3 unassigned", False),
         ("1 2 3 X", False),
         ("1015 1016 1244 D7", False),

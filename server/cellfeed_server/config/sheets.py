@@ -184,12 +184,13 @@ def _is_subcluster(merged: list[str]) -> bool:
 def _stray_text(texts: pa.Array) -> Doubt | None:
     texts = texts.drop_null()
     is_numeral = pc.match_substring_regex(texts, _NUMERAL)
-    is_numeral = pc.and_(is_numeral, pc.match_substring_regex(texts, r"\d"))
+    is_numeral = pc.and_(is_numeral, pc.match_substring_regex(texts, r"\d\.?$"))
     others = texts.filter(pc.invert(is_numeral))
     if not 0 < 2 * len(others) < len(texts):
         return None
     numerals = texts.filter(is_numeral).unique()
-    is_measure = not _could_be_names(numerals) and not _any_match(others.unique(), _IDENTIFIER)
+    are_ids = _all_match(numerals, r"^\d+$") and _any_match(others.unique(), _IDENTIFIER)
+    is_measure = not are_ids and not _could_be_names(numerals)
     cause = f"it is mostly numbers, but {others[0].as_py()!r} makes it labels"
     return Doubt(cause, "write a number there, or leave the field blank", is_measure)
 

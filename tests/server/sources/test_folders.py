@@ -175,7 +175,7 @@ def test_cells_that_would_be_lost_are_refused_unless_that_is_meant(tmp_path):
     datasets = {name: {"paths": [tmp_path / name]} for name in causes}
     with Server(datasets={**datasets, "skipping": {"paths": [tmp_path / "zipped"], "skip_bad": True}}) as server:
         for name, cause in causes.items():
-            with pytest.raises(cellfeed.Error, match=f"{cause}.*unserved_data"):
+            with pytest.raises(cellfeed.Error, match=f"(?s){cause}.*unserved_data"):
                 whole(server.address, name)
             assert (whole(server.address, name, allow=["unserved_data"])[1]["X"] != CELLS.X).nnz == 0
         assert (whole(server.address, "skipping")[1]["X"] != CELLS.X).nnz == 0

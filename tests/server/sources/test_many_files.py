@@ -33,7 +33,7 @@ def files(tmp_path_factory):
 def test_files_opened_by_helpers_serve_the_right_cells(files, tmp_path):
     folder, cells = files
     with Server(datasets={"d": {"paths": [folder], "join": "union"}}, cache_dir=tmp_path) as server:
-        stream, batch = whole(server.address, obs=["kind"])
+        stream, batch = whole(server.address, obs=["kind"], allow=["same_cells"])
     assert assert_rows([batch], cells[:, stream.genes].X.tocsr()) == [list(range(len(cells)))]
     assert labels(stream, batch, "kind") == cells.obs["kind"].tolist()
 

@@ -105,7 +105,7 @@ def served(tmp_path_factory):
 
 @pytest.mark.parametrize("option", IDLE)
 def test_an_option_that_chooses_or_changes_nothing_is_refused(served, option):
-    with pytest.raises(cellfeed.Error, match=f"{option}.*unused_option"):
+    with pytest.raises(cellfeed.Error, match=f"(?s){option}.*unused_option"):
         whole(served[0], option)
     assert whole(served[0], option, allow=["unused_option"])[0].n_cells == 20
 
