@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import anndata
+import h5py
 import numpy as np
 import pandas as pd
 from scipy import sparse
@@ -16,6 +17,7 @@ from benchmarks.harness import ROOT, WORK, once
 from cellfeed_server.synthetic import plate
 
 FILES, CELLS, GENES, DENSITY = 8, 200_000, 60_530, 1_600
+COPIES = {"allow": "same_cells"}  # The server's option for data that is made of links or of redrawn cells.
 REAL_COUNTS = ROOT.parent / "shared" / "data" / "counts_scp1884.h5ad"
 
 
@@ -110,6 +112,22 @@ def many_files() -> Path:
         return [WORK / "small.h5ad"]
 
     return _copies("many", one, 2_000)
+
+
+def many_distinct_files() -> Path:
+    """The atlas as 2,000 files of 100 cells."""
+
+    def fill(folder: Path) -> None:
+        template = next(many_files().iterdir())
+        for path in sorted(plain().iterdir()):
+            cells = anndata.read_h5ad(path)
+            for start in range(0, cells.n_obs, 100):
+                part = shutil.copy(template, folder / f"{path.stem}-{start:05}.h5ad")  # Writing its var is slow.
+                with h5py.File(part, "a") as file:
+                    anndata.io.write_elem(file, "X", cells.X[start : start + 100])
+                    anndata.io.write_elem(file, "obs", cells.obs.iloc[start : start + 100])
+
+    return _folder("distinct", fill)
 
 
 def small_csc_files(count: int) -> Path:

@@ -3,7 +3,6 @@
 import os
 import tempfile
 import time
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -31,7 +30,7 @@ def _cpu_seconds(pid: int) -> float:
 @contextmanager
 def _started(folder: Path, cache: str, figures: Figures) -> Iterator[Any]:
     began = time.perf_counter()
-    with cellfeed.local(folder, cache_dir=cache) as server:
+    with cellfeed.local(folder, cache_dir=cache, **data.COPIES) as server:
         figures.update(seconds=round(time.perf_counter() - began, 1), cpu_seconds=round(_cpu_seconds(server.pid), 1))
         figures["server_mb"] = round(memory_mb(server.pid, "VmRSS"))
         yield server
@@ -53,8 +52,7 @@ def _job(server: Any, **options: Any) -> Figures:
 
 def run() -> Figures:
     folder, first, second = data.small_csc_files(FILES), Figures(), Figures()
-    with tempfile.TemporaryDirectory(dir=WORK) as cache, warnings.catch_warnings():
-        warnings.simplefilter("ignore", cellfeed.Warning)  # The files are links, so they hold the same cells.
+    with tempfile.TemporaryDirectory(dir=WORK) as cache:
         with _started(folder, cache, first) as server:
             jobs = {"The first job ever, which reads its column from every file": _job(server, layout="scipy")}
         with _started(folder, cache, second) as server:

@@ -112,7 +112,7 @@ def run() -> Figures:
     warm = {"order": ("Shuffle", 1), "epochs_before": 1, "epochs": 4}
     trials = both(WARM, path=plain, **warm) | peer(CELLSTREAM)
     if CELLSTREAM_REAL in peers:
-        trials |= both(REAL, path=data.real(), **warm) | peer(CELLSTREAM_REAL)
+        trials |= both(REAL, path=data.real(), server=data.COPIES, **warm) | peer(CELLSTREAM_REAL)
     trials |= both(DISK, path=plain, server=on_disk, epochs_before=1, epochs=2) | peer(ANNBATCH)
     for case, path, others in ((PLAIN, plain, [SCDATASET_PLAIN]), (GZIP, gzip, [INFLATE, SCDATASET_GZIP])):
         trials[ours(DEFAULT_WINDOW[case], ONE_HOST)] = trial("ours", path=path, order=("Shuffle",), transport=ONE_HOST)

@@ -15,7 +15,7 @@ def open_many() -> Figures:
     resource.setrlimit(resource.RLIMIT_NOFILE, (1024, before[1]))
     try:
         started = time.perf_counter()
-        with cellfeed.local(folder) as server:
+        with cellfeed.local(folder, **data.COPIES) as server:
             seconds = time.perf_counter() - started
             cells = cellfeed.RemoteDataset(server.address, batch_size=512, obs=["cell_type"])
             return {"open_seconds": seconds, "cells": timed(len(batch["index"]) for batch in cells)["cells"]}
@@ -25,7 +25,7 @@ def open_many() -> Figures:
 
 def thin_cells() -> Figures:
     """Counts all that the server holds beyond its cache, its interpreter and libraries included."""
-    with cellfeed.local(data.thin()) as server:
+    with cellfeed.local(data.thin(), **data.COPIES) as server:
         started = time.perf_counter()
         where = "cell_type != 'type 03' and n_genes > 200"
         batches = iter(cellfeed.RemoteDataset(server.address, batch_size=512, obs=["cell_type"], where=where))
@@ -43,7 +43,7 @@ def run() -> Figures:
         for times, path in ((1, data.plain()), (10, data.tenfold())):
             name = f"{times}x cells, budget {share} of the data"
             budgets[name] = int(data.packed_bytes() * times * share)
-            server = {"memory": budgets[name]}
+            server = {"memory": budgets[name], **data.COPIES}
             cases[name] = trial("ours", path=path, server=server, epochs_before=1, epochs=4, most=800_000)
     found = {name: {**figures, "budget_mb": budgets[name] // 10**6} for name, figures in alternate(cases, 3).items()}
     names = list(found)

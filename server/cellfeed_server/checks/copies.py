@@ -226,8 +226,8 @@ class _Search:
         counts_of, copies = dict(zip(lengths, counts, strict=True)), Copies()
         for pair in by_values | by_genes:
             possible = np.minimum(counts_of[pair[0]], counts_of[pair[1]])  # Copies, of each length.
-            share = max(by_values[pair], by_genes[pair]) / max(possible[chosen].sum(), 1)
-            copies[pair] = max(round(min(share, 1) * possible.sum()), 1)
+            share = max(by_values[pair], by_genes[pair]) / max(int(possible[chosen].sum()), 1)
+            copies[pair] = max(round(min(share, 1) * int(possible.sum())), 1)
         return copies
 
     def _sampled(self, number: int, rows: Array) -> packing.Unpacked:

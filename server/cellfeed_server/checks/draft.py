@@ -4,9 +4,11 @@ import json
 import os
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from cellfeed_proto.errors import Error, some
+from cellfeed_proto.findings import Finding
 from cellfeed_proto.v1 import feed_pb2 as pb
 from cellfeed_server.checks import columns, gene_keys, values
 from cellfeed_server.config.options import SourceOptions, SourceSpec
@@ -19,6 +21,7 @@ from cellfeed_server.dataset.members import Member
 
 _MOST_GENE_TABLES = 500
 _MOST_LISTED = 100  # More sources than this go in a manifest.
+_MOST_FINDINGS = 10
 _POOR_OVERLAP = 0.5
 _SOURCE_LISTS = ("paths", "manifest", "sources")
 _AS_GIVEN = "As it was given. It stands for whatever is there and is not listed above."
@@ -31,7 +34,7 @@ class Guess(NamedTuple):
 
 class SourceDraft(NamedTuple):
     guesses: dict[str, Guess]  # By option.
-    doubts: list[str]
+    mended: set[str]  # The codes of the findings that no longer hold for it, with all sources' guesses.
 
     @property
     def options(self) -> dict[str, str]:
@@ -56,9 +59,9 @@ def write_config(path: str, config: Config, described: list[tuple[Dataset, pb.De
         table, given = f"datasets.{toml_key(dataset.name)}", config.datasets[dataset.name]
         drafts, options = _draft_sources(dataset), portable(given.model_dump(exclude_unset=True), folder)
         renames = list(_renames(dataset, description, options.pop("rename", {})))
-        lines += ["", f"[{table}]", *map(comment, _omissions(dataset))]
+        lines += ["", f"[{table}]", *map(comment, _omissions(dataset)), *_left_to_do(description, drafts)]
         if _one_setting_suits_all(drafts):
-            lines += [*_settings(options, drafts[dataset.members[0]].guesses), *_doubts(drafts), *renames]
+            lines += [*_settings(options, drafts[dataset.members[0]].guesses), *renames]
             continue
         lines += _settings({key: value for key, value in options.items() if key not in _SOURCE_LISTS}, {})
         entries = {member: portable(_member_entry(member, given), folder) for member in dataset.members}
@@ -67,13 +70,12 @@ def write_config(path: str, config: Config, described: list[tuple[Dataset, pb.De
             manifest = f"{os.path.splitext(path)[0]}.sources{number if len(described) > 1 else ''}.json"
             rows = [entry | drafts[member].options for member, entry in entries.items()] + others
             manifests[manifest] = "[\n" + ",\n".join(map(json.dumps, rows)) + "\n]\n"
-            lines += [*_settings(portable({"manifest": manifest}, folder), {}), *_tally(drafts), *_doubts(drafts)]
+            lines += [*_settings(portable({"manifest": manifest}, folder), {}), *_tally(drafts)]
             lines += renames
             continue
         lines += renames
         for member, entry in entries.items():
             lines += ["", f"[[{table}.sources]]", *_settings(entry, drafts[member].guesses)]
-            lines += map(comment, drafts[member].doubts)
         for entry in others:
             lines += ["", f"[[{table}.sources]]", *_settings(entry, {}), comment(_AS_GIVEN)]
     files = {path: "\n".join(lines) + "\n", **manifests}
@@ -96,30 +98,37 @@ def _create(files: dict[str, str]) -> None:
 
 
 def _draft_sources(dataset: Dataset) -> dict[Member, SourceDraft]:
-    drafts, views = {member: SourceDraft({}, []) for member in dataset.members}, []
+    drafts = {member: SourceDraft({}, {"misnamed_column"}) for member in dataset.members}
+    views = []
     for member, draft in drafts.items():
         layer = values.better_layer(member) if member.spec.layer is None else None
         if layer is not None:
             draft.guesses["layer"] = Guess(layer, "Its sampled values are counts, and X has none.")
-        if (view := member.views.get(layer or "X")) is not None:
-            if view.sample.counts is False:
-                draft.doubts.append("Its X does not hold counts.")
-            if member.gene_map is None:  # A gene map is written for the key in use.
-                views.append((member, view))
-    tables = gene_keys.gene_tables(views, _MOST_GENE_TABLES)
-    for member in {member for member, _ in views}.difference(*(table.members for table in tables)):
-        drafts[member].doubts.append(f"No gene_key was tried: only {_MOST_GENE_TABLES} different vars are compared.")
-    named = [table for table in tables if table.names]
+            draft.mended.add("mixed_scales")
+        if (view := member.views.get(layer or "X")) is not None and member.gene_map is None:
+            views.append((member, view))  # A gene map is written for the key in use.
+    named = [table for table in gene_keys.gene_tables(views, _MOST_GENE_TABLES) if table.names]
     for table, (key, overlap) in zip(named, gene_keys.best_keys(named), strict=True):
         names = some(table.names[key][:2].to_pylist())
         for member in table.members:
-            if key != table.key and member.spec.gene_key is None:
+            if key != table.key and member.spec.gene_key is not None:
+                continue
+            if key != table.key:
                 drafts[member].guesses["gene_key"] = Guess(key, f"Names such as {names} overlap best.")
-            elif key != table.key:
-                drafts[member].doubts.append(f"The gene_key {key!r}, with names such as {names}, overlaps better.")
-            if overlap < _POOR_OVERLAP:
-                drafts[member].doubts.append("No var column overlaps well. Another species? See the option gene_map.")
+            if overlap >= _POOR_OVERLAP:
+                drafts[member].mended.add("unlike_genes")
     return drafts
+
+
+def _left_to_do(description: pb.DescribeResponse, drafts: dict[Member, SourceDraft]) -> list[str]:
+    """The refusals that the guesses do not mend, as comments."""
+    mended = {member.id: draft.mended for member, draft in drafts.items()}
+    lines = []
+    for finding in map(Finding.of, description.findings):
+        left = tuple(source for source in finding.sources if finding.code not in mended.get(source, ()))
+        if finding.is_refusal and (left or not finding.sources):
+            lines.append(comment(f"Still to mend ({finding.code}): {replace(finding, sources=left)}"))
+    return lines[:_MOST_FINDINGS]
 
 
 def _one_setting_suits_all(drafts: dict[Member, SourceDraft]) -> bool:
@@ -169,11 +178,3 @@ def _tally(drafts: dict[Member, SourceDraft]) -> Iterator[str]:
     tally = Counter(pair for draft in drafts.values() for pair in draft.options.items())
     for (option, value), count in tally.most_common(_MOST_LISTED):
         yield comment(f"The manifest guesses {setting(option, value)} for {count:,} of {len(drafts):,} sources.")
-
-
-def _doubts(drafts: dict[Member, SourceDraft]) -> list[str]:
-    holders: dict[str, list[str]] = {}
-    for member, draft in drafts.items():
-        for doubt in draft.doubts:
-            holders.setdefault(doubt, []).append(member.id)
-    return [comment(f"{some(ids, 3)}: {doubt}") for doubt, ids in holders.items()]

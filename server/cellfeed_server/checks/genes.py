@@ -21,6 +21,7 @@ _LEAST_OVERLAP = 0.2  # Of the shorter of two lists, if they name genes in one w
 _LEAST_MEASURED = 1 / 3  # Of the streamed genes. Whole transcriptomes have 37% to 73% of their union.
 _TRANSCRIPTOME = 8_000  # A source with so many of them is no panel: what it lacks was filtered out as unexpressed.
 _COMPARED_VARS = 64
+_NAMED_FAMILIES = 5
 _PROBED_NAMES = 64
 _RNA_NAMES = (RNA, GENES.lower(), "gex")
 _JOIN_ANYWAY = "or set join = 'union' to join them as they are"
@@ -52,11 +53,12 @@ def unlike(dataset: Dataset, layer: str, members: list[Member]) -> Iterator[Find
         cause = "their genes have only numbers, so they would be joined by position"
         yield from _with_keys(numbered, members, layer, cause)
     elif len(families := _families(axis, list(holders))) > 1:
-        usual = max(families, key=lambda family: sum(len(holders[mark]) for mark in family))
-        odd = [mark for family in families if family is not usual for mark in family]
-        theirs, others = (some(axis.lists[marks[0]].names[:2].to_pylist()) for marks in (odd, usual))
-        cause = f"genes are named like {theirs} there and like {others} in other sources, so they would not meet"
-        yield from _with_keys([member for mark in odd for member in holders[mark]], members, layer, cause)
+        groups = [[member for mark in family for member in holders[mark]] for family in families]
+        usual = max(groups, key=len)
+        for odd in [group for group in groups if group is not usual][:_NAMED_FAMILIES]:
+            theirs, others = (some(group[0].views[layer].genes.names[:2].to_pylist()) for group in (odd, usual))
+            cause = f"genes are named like {theirs} there and like {others} in other sources, so they would not meet"
+            yield from _with_keys(odd, usual + odd, layer, cause)
 
 
 def _families(axis: Axis, marks: list[str]) -> list[list[str]]:
@@ -94,6 +96,9 @@ def _have_the_same_names(numbered: list[Member], layer: str) -> bool:
 def _with_keys(odd: list[Member], members: list[Member], layer: str, cause: str) -> Iterator[Finding]:
     """The finding about the `odd` sources, with the `gene_key` that would join all `members`, if there is one."""
     tables = gene_keys.gene_tables(((member, member.views[layer]) for member in members), _COMPARED_VARS)
+    for place, table in enumerate(tables):
+        if table.members[0].gene_map is not None:  # It is written for the key in use.
+            tables[place] = table._replace(names={table.key: table.members[0].views[layer].genes.names})
     named = [table for table in tables if table.names]
     changes: dict[str, list[str]] = {}
     for table, choice in zip(named, gene_keys.best_keys(named), strict=True):

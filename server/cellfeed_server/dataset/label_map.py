@@ -60,6 +60,8 @@ class LabelMap:
         labels = pa.array([key and self._targets.get(key, label) for key, label in pairs], pa.large_string())
         is_text = not pa.types.is_dictionary(values.array.type) and not is_number(values.array.type)
         array = (labels if is_text else labels.dictionary_encode()).take(coded.indices)
+        if getattr(values.array.type, "ordered", False):  # A new label stands where its first old one did.
+            array = pa.DictionaryArray.from_arrays(array.indices, array.dictionary, ordered=True)
         return Values(array, values.nullable or self._drops)
 
     def labels_in(self, array: pa.Array) -> list[str]:
