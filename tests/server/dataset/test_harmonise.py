@@ -47,6 +47,7 @@ def test_a_corpus_of_public_files_equals_anndatas(tmp_path):
     (tmp_path / "files.csv").write_text("\n".join(["path,layer,gene_key,gene_map,obs.species", *rows]))
     config = {
         "manifest": tmp_path / "files.csv",
+        "allow": ["unlike_genes", "mixed_scales", "unmeasured_genes"],  # The files were chosen to differ.
         "rename": {"Celltype": "cell_type", "celltype": "cell_type"},
         "constants": {"species": "human"},
         "relabel": {"cell_type": write(tmp_path / "labels.csv", new_labels)},
@@ -62,7 +63,7 @@ def test_a_corpus_of_public_files_equals_anndatas(tmp_path):
     with Server(datasets={"corpus": config}) as server:
         cells, batch = whole(server.address, obs=["cell_type", "species", "study", "feed_total"])
         found = cellfeed.connect(server.address).describe()["matches"]
-        _, older = whole(server.address, where="age >= 21")
+        _, older = whole(server.address, where="age != None and age >= 21")
         alone, part = whole(server.address, sources=[paths[4].name], obs=["species", "study"])
     assert list(alone.genes) == list(parts[4].var_names) and (part["X"] != parts[4].X).nnz == 0
     assert alone.categories["species"][0] == "mouse" and set(labels(alone, part, "study")) == {None}
@@ -129,3 +130,32 @@ def test_labels_match_however_spaces_and_accents_are_typed(tmp_path):
         "B",
         None,
     ]
+
+
+def test_a_table_that_changes_nothing_is_refused_where_it_matters(tmp_path):
+    (data := tmp_path / "data").mkdir()
+    for seed, kind in enumerate("TB"):
+        make_cells(9, genes=["MARCH1", "CD4"], seed=seed, kind=[kind] * 9).write_h5ad(data / f"{kind}.h5ad")
+    right, wrong = write(tmp_path / "right.csv", {"T": "T cell"}), write(tmp_path / "wrong.csv", {"t": "T cell"})
+    options = {
+        "right": {"relabel": {"kind": right}},
+        "wrong": {"relabel": {"kind": wrong}},
+        "misspelt": {"relabel": {"knid": right}},
+        "no gene": {"gene_map": wrong},
+        "date": {"gene_map": write(tmp_path / "dates.csv", {"1-Mar": "MARCHF1", "CD4": "Cd4"})},
+    }
+    with Server(datasets={name: {"paths": [data], **own} for name, own in options.items()}) as server:
+        address = server.address
+        assert labels(*whole(address, "right", obs=["kind"], sources=["B.h5ad"]), "kind") == ["B"] * 9
+        assert labels(*whole(address, "right", obs=["kind"]), "kind") == ["B"] * 9 + ["T cell"] * 9
+        assert whole(address, "wrong", obs=["donor"])[0].n_cells == 18
+        for name, query, cause in [
+            ("wrong", {"obs": ["kind"]}, "matches no label of 'kind'"),
+            ("wrong", {"where": "kind == 'T'", "sources": ["T.h5ad"]}, "matches no label of 'kind'"),
+            ("misspelt", {}, "no column 'knid'.*did you mean 'kind'"),
+            ("misspelt", {"sources": ["T.h5ad"]}, "no column 'knid'"),
+            ("no gene", {}, "matches no gene"),
+            ("date", {}, "'1-Mar'.*lacks 'MARCH1'"),
+        ]:
+            with pytest.raises(cellfeed.Error, match=cause):
+                whole(address, name, **query)

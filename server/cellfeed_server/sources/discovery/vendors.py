@@ -57,6 +57,8 @@ class _Output:
             return "molecules, not cells"
         if self._is_auxiliary(path):
             return "a vendor's file that is no matrix of cells"
+        if path.endswith(".zarr.zip") and path.removesuffix(".zip") in self._paths:
+            return "the same store again, zipped"
         if (match := _WORK_FOLDER.search(path)) and path[: match.start()] in self._with_outs:
             return "a pipeline's working copy"
         if (match := _POOLED.search(path)) and path[: match.start()] in self._with_samples:
@@ -83,6 +85,8 @@ class _Output:
         return folder in self._with_matrix or posixpath.join(folder, "") in self._bins
 
     def _superseded(self, path: str) -> str | None:
+        if "_bc_matri" not in path and "_cell_matri" not in path:
+            return None
         folder, name = posixpath.split(path)
         for part, better, reason in _SUPERSEDED:
             other = re.sub(part, better, name)
