@@ -91,7 +91,9 @@ def test_mixed_formats_with_different_genes_equal_an_outer_concat(tmp_path):
     with Server(datasets={join: {"sources": sources, "join": join} for join in ("union", "intersection")}) as server:
         for join, how in (("union", "outer"), ("intersection", "inner")):
             expected = anndata.concat(parts, join=how)
-            cells, batch = whole(server.address, join, obs=["kind", "depth", "feed_source", "feed_total"])
+            cells, batch = whole(
+                server.address, join, obs=["kind", "depth", "feed_source", "feed_total"], allow=["missing_numbers"]
+            )
             assert cells.genes == sorted(expected.var_names)
             assert_rows([batch], expected[:, cells.genes].X)
             np.testing.assert_array_equal(

@@ -85,7 +85,9 @@ def test_cells_that_are_absent_from_x_are_refused_unless_marked_or_filtered(gene
 def test_columns_and_arrays_come_from_the_root_and_the_modalities(generated):
     address, data, _ = generated
     columns = ["site", "donor", "prot:donor", "prot:depth"]
-    cells, batch = whole(address, "plain.h5mu", layer=None, obs=columns, obsm=["umap", "atac:lsi"])
+    cells, batch = whole(
+        address, "plain.h5mu", layer=None, obs=columns, obsm=["umap", "atac:lsi"], allow=["missing_numbers"]
+    )
     assert labels(cells, batch, "site") == list(data.obs["site"])
     for column, name in (("donor", "RNA"), ("prot:donor", "prot")):
         assert labels(cells, batch, column) == [data[name].obs["donor"].get(cell) for cell in data.obs_names]

@@ -51,7 +51,7 @@ def assert_matrix(address, name, layer, reference):
 
 
 def assert_columns(address, name, obs):
-    cells, batch = whole(address, name, layer=None, obs=list(obs))
+    cells, batch = whole(address, name, layer=None, obs=list(obs), allow=["missing_numbers"])
     for column, expected in obs.items():
         got = labels(cells, batch, column) if column in cells.categories else batch["obs"][column].tolist()
         missing = batch.get("obs_missing", {}).get(column, np.zeros(len(got), bool))
