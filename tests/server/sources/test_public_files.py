@@ -34,6 +34,8 @@ def served(tmp_path_factory):
                 archive.extractall(folder)
             paths[name] = folder / ENTRIES[name]["store_root_in_archive"]
     datasets = {name: {"paths": [path], "feature_types": "all"} for name, path in paths.items()}
+    for name in ("no_x.h5ad", "seq_kipoi_onehot.h5"):  # With no matrix, that option would do nothing.
+        datasets[name] = {"paths": [PUBLIC / name]}
     datasets["genes only"] = {"paths": [PUBLIC / "tenx_v3_pbmc_citeseq.h5"]}
     datasets["zipped"] = {"paths": [PUBLIC / "zarr_v070.zarr.zip"]}
     for genome in ENTRIES["tenx_v2_two_genomes.h5"]["reference_per_genome"]:
