@@ -50,24 +50,6 @@ _CODES: list[tuple[type[Exception], Any]] = [
 ]
 
 
-class TokenCheck(grpc.ServerInterceptor):
-    """Lets only health checks through without a known token."""
-
-    def __init__(self, service: "Service") -> None:
-        self._service = service
-
-    def intercept_service(self, continuation: Any, details: Any) -> Any:
-        is_health_check = details.method.startswith("/grpc.health.v1.")
-        if is_health_check or self._service.tokens.knows(bearer(details.invocation_metadata)):
-            return continuation(details)
-        return grpc.stream_stream_rpc_method_handler(self._refuse)
-
-    def _refuse(self, requests: Any, context: Any) -> None:
-        self._service.errors += 1
-        message = "the token is missing or unknown; set CELLFEED_TOKEN, or pass Connection(address, token=...)"
-        context.abort(grpc.StatusCode.UNAUTHENTICATED, message)
-
-
 class Service:
     """Each method runs on its call's own thread. `datasets` and `tokens` are replaced whole, never changed."""
 
