@@ -15,6 +15,7 @@ import os
 import pickle
 import secrets
 import shutil
+import stat
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -85,12 +86,20 @@ def _load(function: FunctionType, signature: Any, context: Any) -> Any:
     for generation in (_generation, _installed_generation):
         with _optional("read"):
             path = _entry(function, signature, context, generation)
-            content = path.read_bytes()
+            with path.open("rb") as file:
+                if generation is _generation and not _is_trusted(os.fstat(file.fileno())):
+                    continue
+                content = file.read()
             checksum, payload = content[:_CHECKSUM_BYTES], content[_CHECKSUM_BYTES:]
             if checksum == _checksum(path, payload):
                 start_runtime()
                 return numba.core.compiler.CompileResult._rebuild(context, *pickle.loads(payload))
     return None
+
+
+def _is_trusted(status: os.stat_result) -> bool:
+    """Loading a kernel runs it, so no other user may have written it. Installed ones are trusted as the code is."""
+    return status.st_uid in (os.geteuid(), 0) and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
 
 
 def _save(function: FunctionType, signature: Any, compiled: Any) -> None:
@@ -102,6 +111,7 @@ def _save(function: FunctionType, signature: Any, compiled: Any) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         temporary = path.with_name(f"{secrets.token_hex(16)}.tmp")
         try:
+            temporary.touch(0o644, exist_ok=False)
             temporary.write_bytes(_checksum(path, payload) + payload)
             temporary.replace(path)
         finally:

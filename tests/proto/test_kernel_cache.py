@@ -204,6 +204,21 @@ def test_a_damaged_entry_is_compiled_again_and_replaced(project):
     assert project.run(call) == [[22, 23, 24, 26], 0]
 
 
+@pytest.mark.parametrize("fault", ["writable by others", "another user's"])
+def test_an_entry_that_another_user_could_have_written_is_not_run(project, fault):
+    if fault == "another user's" and os.geteuid() != 0:
+        pytest.skip("giving a file away needs root")
+    assert project.run(before="os.umask(0)") == COMPILED
+    assert project.run() == LOADED
+    for path in project.files():
+        if fault == "writable by others":
+            path.chmod(0o666)
+        else:
+            os.chown(path, 54321, 54321)
+    assert project.run() == COMPILED
+    assert project.run() == LOADED
+
+
 def test_a_full_disk_costs_only_the_compilation(project):
     assert project.run(after="import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))") == COMPILED
     assert project.files() == []
