@@ -24,7 +24,7 @@ def default_cache_size(folder: str) -> int:
     """Half of the room that the cache's disk would have without it."""
     path = Path(folder).absolute()
     with suppress(OSError):
-        used = sum(file.stat().st_size for file in path.glob("v*/*"))
+        used = sum(file.lstat().st_size for file in path.glob("v*/*"))
         return (shutil.disk_usage(next(p for p in (path, *path.parents) if p.exists())).free + used) // 2
     return 0
 

@@ -1,6 +1,6 @@
-"""The disk cache: a folder that outlives the server and may be shared with others on the host.
+"""The disk cache: a folder that outlives the server, and that one user's servers on a host may share.
 
-Nothing here raises for a fault of the folder's. Reads are checked, so writes need no journal: a writer appends
+Another user's folder is refused, and no other fault raises. Reads are checked, so writes need no journal: one appends
 records, then writes their entries, and whatever a crash leaves fails its checksum. Servers share the size limit through
 a counter file, from which each leases room a large piece at a time.
 """
@@ -24,7 +24,7 @@ from cellfeed_proto.errors import one_line
 from cellfeed_proto.keyed import digest
 from cellfeed_proto.native import Array, address
 from cellfeed_server.sources.base import offsets_of, runs
-from cellfeed_server.store import disk_rows
+from cellfeed_server.store import disk_rows, private
 from cellfeed_server.store.disk_rows import ENTRY, HEADER, Files
 from cellfeed_server.store.records import Records
 from cellfeed_server.store.track import Track
@@ -34,6 +34,7 @@ _PAUSE_SECONDS = 30.0
 _IN_USE_SECONDS = 60.0
 _LEASE_SHARE, _LARGEST_LEASE = 1 / 64, 256 << 20
 _LONGEST_READ = 1 << 30
+_LEDGER = "ledger"
 _RECORD = "place-record"
 _LEARNT = ".learnt"
 # What was learnt of sources saves far more time for its size than rows do, so a share of the cache is kept for it.
@@ -69,8 +70,10 @@ class Disk:
         self._touched = 0
         self._files: weakref.WeakKeyDictionary[Track, Files] = weakref.WeakKeyDictionary()
         self._files_lock = threading.Lock()
+        private.refuse_another_users(self.folder)
         with self._tolerant():
-            os.makedirs(self.folder, mode=0o700, exist_ok=True)
+            private.make_folder(self.folder)
+            private.close_files(self.folder, lambda name: name == _LEDGER or name.count("-") == 2)
             self._sweep(lambda name, status, used: used > limit)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -97,8 +100,8 @@ class Disk:
     @contextmanager
     def _counter(self) -> Iterator[None]:
         """Loads the count that all servers share, and stores it again, under their lock."""
-        os.makedirs(self.folder, mode=0o700, exist_ok=True)
-        descriptor = os.open(os.path.join(self.folder, "ledger"), os.O_RDWR | os.O_CREAT, 0o666)
+        private.make_folder(self.folder)
+        descriptor = private.open_file(os.path.join(self.folder, _LEDGER), os.O_RDWR | os.O_CREAT)
         try:
             deadline = time.monotonic() + 2  # A frozen server must not hold up the others.
             while True:
@@ -321,7 +324,7 @@ def _in_a_helper(folder: str, limit: int) -> Disk:
 
 @contextmanager
 def _opened(path: str, flags: int) -> Iterator[int]:
-    descriptor = os.open(path, os.O_WRONLY | flags, 0o666)
+    descriptor = private.open_file(path, os.O_WRONLY | flags)
     try:
         yield descriptor
     finally:
