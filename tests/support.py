@@ -20,7 +20,7 @@ import pytest
 from scipy import sparse
 
 import cellfeed
-from cellfeed._local import command_line
+from cellfeed._local import serve_arguments
 from tests import forks
 
 ROOT = Path(__file__).parent.parent
@@ -189,7 +189,8 @@ class Server:
 
     def start(self):
         with self._log.open("a") as log:
-            command = [*self._prefix, *command_line(self.paths, {**self.options, "parent": os.getpid()})]
+            arguments = serve_arguments(self.paths, {**self.options, "parent": os.getpid()})
+            command = [*self._prefix, sys.executable, "-P", "-m", "cellfeed", "serve", *arguments]
             self.process = self._popen(command, stdout=subprocess.PIPE, stderr=log, text=True, env=self._env)
         line = self.process.stdout.readline()
         assert line.startswith("listening on "), self.log

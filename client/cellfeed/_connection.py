@@ -17,7 +17,9 @@ class Connection:
     """`address` is "host:port" or a list of replicas; a name that resolves to several addresses stands for them all.
 
     `tls` is True for the system's authorities, the path of an authority's PEM file, or a mapping with any of "ca",
-    "cert", "key" and "server_name". A lost server is tried again for `retry_for` seconds. `prefetch` counts batches.
+    "cert", "key" and "server_name". An authority may also be given as the PEM text itself. With no `tls`, the variable
+    CELLFEED_TLS, as "HOST:PORT=AUTHORITY", gives that of one address. With no `token`, CELLFEED_TOKEN is sent.
+    A lost server is tried again for `retry_for` seconds. `prefetch` counts batches.
     `threads` unpack and preprocess them; the default suits the cores that this rank has.
     Frames from a server on this host come through shared memory, unless `shared_memory` is False.
     """

@@ -16,6 +16,10 @@ from cellfeed import _checks as check
 from cellfeed_proto import waiting
 from cellfeed_proto.errors import Error
 
+# Every user can read a command line, and paths and options may hold secrets. After this flag, the command takes the
+# rest of its arguments from standard input, as one line of JSON.
+PIPED = "--piped"
+
 
 def local(*paths: str | os.PathLike[str], **options: Any) -> "LocalServer":
     """Starts `cellfeed serve` on a free loopback port and waits until it is ready. Keywords are its options."""
@@ -23,7 +27,7 @@ def local(*paths: str | os.PathLike[str], **options: Any) -> "LocalServer":
         return LocalServer(paths, options)
 
 
-def command_line(paths: Any, options: Mapping[str, Any]) -> list[str]:
+def serve_arguments(paths: Any, options: Mapping[str, Any]) -> list[str]:
     flags = []
     for name, value in options.items():
         flag = "--" + name.replace("_", "-")
@@ -33,8 +37,7 @@ def command_line(paths: Any, options: Mapping[str, Any]) -> list[str]:
             values = [f"{k}={v}" for k, v in value.items()] if isinstance(value, Mapping) else check.items(name, value)
             flags += [f"{flag}={item}" for item in values]
     listed = [str(path) for given in paths for path in check.items("paths", given)]
-    # -P keeps a stray cellfeed.py or numpy.py in the working folder from being imported.
-    return [sys.executable, "-P", "-m", "cellfeed", "serve", *flags, "--", *listed]
+    return [*flags, "--", *listed]
 
 
 class LocalServer:
@@ -42,10 +45,12 @@ class LocalServer:
 
     def __init__(self, paths: Any, options: Mapping[str, Any]) -> None:
         defaults = {"listen": "127.0.0.1:0", "drain": 0, "log_level": "warning", "parent": os.getpid()}
+        arguments = json.dumps(serve_arguments(paths, {**defaults, **options}))
         # Its own session keeps a notebook's Ctrl-C from it.
         self._process = subprocess.Popen(
-            command_line(paths, {**defaults, **options}),
-            stdin=subprocess.DEVNULL,
+            # -P keeps a stray cellfeed.py or numpy.py in the working folder from being imported.
+            [sys.executable, "-P", "-m", "cellfeed", "serve", PIPED],
+            stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             text=True,
@@ -53,6 +58,7 @@ class LocalServer:
             start_new_session=True,
             env={**os.environ, waiting.TELL_PARENT: "1"} if waiting.on_terminal() else None,
         )
+        assert self._process.stdin is not None
         assert self._process.stdout is not None
         assert self._process.stderr is not None
         self.pid, ready, early = self._process.pid, threading.Event(), deque[str](maxlen=200)
@@ -64,6 +70,8 @@ class LocalServer:
         # `cellfeed.local(path).address` must not stop the server that it names.
         _RUNNING.add(self)
         try:
+            with suppress(BrokenPipeError), self._process.stdin as pipe:  # A child that has died says why below.
+                print(arguments, file=pipe)
             _get_ready_for_batches()
             line = next((line for line in self._process.stdout if line.startswith("listening on ")), None)
             if line is None:

@@ -1,14 +1,24 @@
-# CELLFEED_DATA=/srv/cells CELLFEED_TOKENS=... GRAFANA_PASSWORD=... docker compose up --build
+# Set CELLFEED_DATA, CELLFEED_HOST and GRAFANA_PASSWORD in a file .env here that only you can read, and then:
+# docker compose up --build
 name: cellfeed
 services:
+  credentials:  # Makes a token and a TLS certificate for the name that trainers dial, once.
+    build: ../..
+    entrypoint: [cellfeed, credentials, /keys, "${CELLFEED_HOST:-localhost}"]
+    volumes:
+      - keys:/keys
+    network_mode: none
   cellfeed:
     build: ../..
-    command: [/data, --name=cells]
+    depends_on:
+      credentials: {condition: service_completed_successfully}
+    command: [/data, --name=cells, --token-file=/keys/tokens, --tls-cert=/keys/tls.crt, --tls-key=/keys/tls.key]
     environment:
-      CELLFEED_TOKENS: ${CELLFEED_TOKENS:?set it to a long random token}
+      CELLFEED_TOKENS: ${CELLFEED_TOKENS:-}  # Any further tokens.
     ports: ["50051:50051"]
     volumes:
       - ${CELLFEED_DATA:?set it to the folder to serve}:/data:ro
+      - keys:/keys:ro
       - cache:/cache
       - scratch:/tmp  # CSC matrices are transposed here. On tmpfs they would count against mem_limit.
     mem_limit: ${CELLFEED_MEMORY:-16g}  # The server's budget defaults to half of this.
@@ -33,6 +43,7 @@ services:
       - ./grafana/dashboard.json:/var/lib/grafana/dashboards/cellfeed.json:ro
     restart: unless-stopped
 volumes:
+  keys:
   cache:
   scratch:
   prometheus:

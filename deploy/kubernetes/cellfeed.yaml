@@ -97,8 +97,8 @@ spec:
         - {name: data, persistentVolumeClaim: {claimName: cells, readOnly: true}}
         - {name: scratch, emptyDir: {}}  # For transposed CSC matrices: on the node's disk, so not counted as memory.
         - {name: config, configMap: {name: cellfeed}}
-        - {name: tokens, secret: {secretName: cellfeed-tokens}}
-        - {name: tls, secret: {secretName: cellfeed-tls}}
+        - {name: tokens, secret: {secretName: cellfeed-tokens, defaultMode: 0440}}
+        - {name: tls, secret: {secretName: cellfeed-tls, defaultMode: 0440}}
   volumeClaimTemplates:
     - metadata: {name: cache}
       spec:

@@ -62,11 +62,13 @@ _SERVER_OPTIONS: list[tuple[str, str, dict[str, Any]]] = [
     ("--threads", "Reads at a time for one job. [default: cores + 1]", {"metavar": "N"}),
     ("--metrics", "Serve Prometheus metrics over HTTP.", {"metavar": "[HOST:]PORT"}),
     ("--health", "Serve health checks alone on a second port, with no TLS.", {"metavar": "[HOST:]PORT"}),
+    ("--credentials", "A folder that `cellfeed credentials` made: tokens, and a certificate.", {"metavar": "DIR"}),
     ("--token-file", "A token on each line, then any datasets it is limited to.", {"metavar": "FILE"}),
     ("--tls-cert", "The server's certificate chain, as PEM.", {"metavar": "FILE"}),
     ("--tls-key", "Its private key.", {"metavar": "FILE"}),
     ("--tls-client-ca", "Require client certificates signed by this authority.", {"metavar": "FILE"}),
-    ("--no-auth", "Allow an address other than loopback with no tokens or mutual TLS.", _FLAG),
+    ("--no-auth", "With no tokens or mutual TLS, admit everyone, and not only your own user.", _FLAG),
+    ("--no-tls", "Let an address other than loopback carry tokens and cells in clear.", _FLAG),
     ("--drain", "How long SIGTERM waits for open streams. [default: 5]", {"metavar": "SECONDS"}),
 ]
 

@@ -4,6 +4,7 @@ import json
 import runpy
 import sys
 import time
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
@@ -42,7 +43,8 @@ try:
         scaling, where = ray.train.ScalingConfig(num_workers=2), ray.train.RunConfig(storage_path=folder)
         ray.train.torch.TorchTrainer(train, train_loop_config=config, scaling_config=scaling, run_config=where).fit()
         for address in replicas.address.address:
-            assert cellfeed.connect(cellfeed.Connection(address, token=replicas.address.token)).datasets()
+            assert cellfeed.connect(replace(replicas.address, address=address)).datasets()
+        assert replicas.address.token and replicas.address.tls["ca"].startswith("-----BEGIN CERTIFICATE")
         assert (
             len(
                 {

@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+from cellfeed_proto.credentials import CERTIFICATE, TOKENS
 from cellfeed_server.config.settings import Config
 from tests.network import certificates
 from tests.support import ROOT, Server, eventually, free_port
@@ -32,7 +33,7 @@ def check(*command, **options):
 
 
 def test_compose_accepts_its_file():
-    env = {**os.environ, "CELLFEED_DATA": str(ROOT), "CELLFEED_TOKENS": "t", "GRAFANA_PASSWORD": "p"}
+    env = {**os.environ, "CELLFEED_DATA": str(ROOT), "CELLFEED_HOST": "storage", "GRAFANA_PASSWORD": "p"}
     config = json.loads(
         check(program("docker-compose"), "config", "--format=json", cwd=DEPLOY / "compose", env=env).stdout
     )
@@ -45,6 +46,8 @@ def test_compose_accepts_its_file():
     assert len(mounts) == 5 and all(map(os.path.exists, mounts))
     server = config["services"]["cellfeed"]
     assert "tmpfs" not in server and {mount["target"]: mount["type"] for mount in server["volumes"]}["/tmp"] == "volume"
+    assert config["services"]["credentials"]["entrypoint"] == ["cellfeed", "credentials", "/keys", "storage"]
+    assert {f"--token-file=/keys/{TOKENS}", f"--tls-cert=/keys/{CERTIFICATE}"} < set(server["command"])
 
 
 def test_systemd_accepts_the_unit(tmp_path):

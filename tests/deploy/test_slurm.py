@@ -1,4 +1,4 @@
-"""The Slurm script, run by bash with stand-ins for `srun` and the server."""
+"""The Slurm script, run by bash with stand-ins for `srun`, and mostly for the server."""
 
 import os
 import signal
@@ -9,6 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from tests import namespaces
 from tests.support import ROOT, eventually
 
 SERVER = """#!/bin/bash
@@ -26,19 +27,26 @@ printf '%s\\n' "$@" >srun.arguments
 KILL_SERVER = 'server=$(cat server.pid); kill -KILL "$server"; while kill -0 "$server" 2>/dev/null; do sleep 0.1; done'
 
 
-def start_job(folder, server="", srun=""):
-    for name, text in (("cellfeed", SERVER.format(first=server)), ("srun", SRUN.format(then=srun))):
+def start_job(folder, server="", srun="", data="data", prefix=()):
+    """With `server=None`, the server is the real one."""
+    programs = {"srun": SRUN.format(then=srun)}
+    if server is None:
+        programs["hostname"] = "#!/bin/sh\necho 127.0.0.2"
+    else:
+        programs["cellfeed"] = SERVER.format(first=server)
+    for name, text in programs.items():
         (folder / name).write_text(text)
         (folder / name).chmod(0o755)
     (folder / "scratch").mkdir()
     env = {
+        **os.environ,
         "PATH": f"{folder}:{Path(sys.executable).parent}:{os.environ['PATH']}",
         "TMPDIR": str(folder / "scratch"),
         "SLURM_CPUS_PER_TASK": "32",
         "SLURM_JOB_ID": "7",
         "SLURM_JOB_NUM_NODES": "2",
     }
-    command = ["bash", ROOT / "deploy/slurm/train.sbatch", "data", "train.py", "two words"]
+    command = [*prefix, "bash", ROOT / "deploy/slurm/train.sbatch", data, "train.py", "two words"]
     return subprocess.Popen(command, cwd=folder, env=env, stderr=subprocess.PIPE, text=True, start_new_session=True)
 
 
@@ -72,3 +80,26 @@ def test_a_cancelled_job_leaves_nothing(tmp_path):
         job.communicate()
     assert job.returncode == -signal.SIGTERM
     assert leftovers(tmp_path) == ([], False)
+
+
+TRAINER = """
+import os, shutil, sys, cellfeed
+shutil.rmtree(next(os.scandir("scratch")).path + "/keys")  # Another node has no such files.
+assert cellfeed.connect(sys.argv[1]).datasets()[0]["n_cells"] == 1003
+os.environ.pop("CELLFEED_TLS")
+try:
+    cellfeed.connect(cellfeed.Connection(sys.argv[1], retry_for=0.2)).datasets()
+except cellfeed.Error as error:
+    print("in clear:", error, file=sys.stderr)
+"""
+
+
+@pytest.mark.skipif(not namespaces.available(), reason="the job's open address is tried only in a network namespace")
+def test_a_script_that_takes_only_the_address_gets_tls_and_the_token(atlas, tmp_path):
+    (tmp_path / "train.py").write_text(TRAINER)
+    with namespaces.Network("node") as network:
+        srun = 'exec python "${@: -3}"'
+        with start_job(tmp_path, server=None, srun=srun, data=atlas.folder, prefix=network.on("node")) as job:
+            said = job.stderr.read()
+    assert job.returncode == 0 and "in clear: no answer" in said, said
+    assert list((tmp_path / "scratch").iterdir()) == []

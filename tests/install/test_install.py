@@ -131,18 +131,20 @@ def test_the_dockerfiles_steps_give_a_server_with_no_torch(tmp_path):
 
     def local(line):
         line = re.sub(r"[\d.]+:(\d+)", lambda match: f"127.0.0.1:{ports[match[1]]}", line[line.index("[") :])
-        return json.loads(line.replace("/cache", str(tmp_path / "cache")))
+        return json.loads(re.sub("/(cache|keys)", rf"{tmp_path}/\1", line).replace('"/data"', f'"{path}"'))
 
-    variables.update(PATH=f"{env.folder}/bin:{os.environ['PATH']}", CELLFEED_TOKENS="a-token")
+    variables.update(PATH=f"{env.folder}/bin:{os.environ['PATH']}")
+    keys = tmp_path / "keys"
+    check("cellfeed", "credentials", keys, env=variables)
     health = local(dict(final)["HEALTHCHECK"])
     assert subprocess.run(health, env=variables, capture_output=True).returncode == 1
-    with subprocess.Popen(
-        [*local(dict(final)["ENTRYPOINT"]), path], env=variables, cwd=tmp_path, stdout=subprocess.PIPE, text=True
-    ) as server:
+    command = [*local(dict(final)["ENTRYPOINT"]), *local(dict(final)["CMD"])]
+    with subprocess.Popen(command, env=variables, cwd=tmp_path, stdout=subprocess.PIPE, text=True) as server:
         try:
             address = server.stdout.readline().split()[-1]
             check(*health, env=variables)
-            assert_rows([whole(cellfeed.Connection(address, token="a-token"))[1]], anndata.read_h5ad(path).X)
+            connection = cellfeed.Connection(address, token=(keys / "tokens").read_text(), tls=keys / "tls.crt")
+            assert_rows([whole(connection)[1]], anndata.read_h5ad(path).X)
         finally:
             server.terminate()
     assert server.returncode == 0

@@ -2,6 +2,7 @@
 
 import gc
 import importlib
+import json
 import os
 import sys
 from importlib.metadata import entry_points
@@ -9,6 +10,7 @@ from importlib.metadata import entry_points
 import click
 
 from cellfeed import __version__
+from cellfeed._local import PIPED
 from cellfeed_proto import waiting
 from cellfeed_proto.errors import Error
 
@@ -20,6 +22,7 @@ _OWN = {
     "audit": "audit",
     "bench": "bench",
     "demo": "demo",
+    "credentials": "credentials",
 }
 
 
@@ -41,10 +44,16 @@ def cellfeed(context: click.Context) -> None:
     context.obj = importlib.import_module(f"{__name__}.report")  # For the server's commands, which may not import it.
 
 
+def _arguments() -> list[str]:
+    if sys.argv[-1] == PIPED:
+        return [*sys.argv[1:-1], *json.loads(sys.stdin.readline())]
+    return sys.argv[1:] or ["--help"]
+
+
 def main() -> None:
     try:
         with waiting.command():
-            status = cellfeed.main(sys.argv[1:] or ["--help"], "cellfeed", standalone_mode=False)
+            status = cellfeed.main(_arguments(), "cellfeed", standalone_mode=False)
     except click.ClickException as error:
         _fail(error.format_message() + " (see --help)", 2)
     except Error as error:

@@ -3,6 +3,7 @@
 import ipaddress
 import os
 import socket
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from cellfeed._connection import Connection
 from cellfeed._transport.authorities import default_authorities
 from cellfeed_proto import limits
 from cellfeed_proto.channel import client_options
+from cellfeed_proto.credentials import own_token_file
 from cellfeed_proto.errors import Error
 
 
@@ -39,20 +41,46 @@ def endpoints(connection: Connection) -> list[Endpoint]:
 
 def open_channel(connection: Connection, endpoint: Endpoint) -> Any:
     options: list[tuple[str, Any]] = [*client_options(connection.proxy)]
-    if connection.tls is None:
+    if (tls := _tls(connection, endpoint)) is None:
         return grpc.insecure_channel(endpoint.target, options)
-    tls = connection.tls if isinstance(connection.tls, dict) else {}
-    try:
-        ca, key, cert = (Path(tls[name]).read_bytes() if name in tls else None for name in ("ca", "key", "cert"))
-    except OSError as error:
-        raise Error(f"tls: cannot read {error.filename} ({error.strerror}); give the path of a PEM file") from None
+    ca, key, cert = (_pem(tls[name]) if name in tls else None for name in ("ca", "key", "cert"))
     options.append(("grpc.ssl_target_name_override", tls.get("server_name", endpoint.host)))
     credentials = grpc.ssl_channel_credentials(default_authorities() if ca is None else ca, key, cert)
     return grpc.secure_channel(endpoint.target, credentials, options)
 
 
+def _tls(connection: Connection, endpoint: Endpoint) -> dict[str, str] | None:
+    """The variable names its address, so that a job's other servers, such as a local one, are left as they are."""
+    if connection.tls is not None:
+        return connection.tls if isinstance(connection.tls, dict) else {}
+    if not (setting := os.environ.get("CELLFEED_TLS")):
+        return None
+    address, _, authority = setting.partition("=")
+    if not authority or not address.rpartition(":")[2].isdigit():
+        raise Error("CELLFEED_TLS is not HOST:PORT=FILE; write it like storage:50051=tls.crt")
+    return {"ca": authority} if address == f"{endpoint.host}:{endpoint.target.rpartition(':')[2]}" else None
+
+
+def _pem(given: str) -> bytes:
+    try:
+        return given.encode() if "-----BEGIN CERTIFICATE-----" in given else Path(given).read_bytes()
+    except OSError as error:
+        shown = "the text given" if "-----BEGIN" in given else given  # It may be a key.
+        raise Error(f"tls: cannot read {shown} ({error.strerror}); give the path of a PEM file") from None
+
+
 def metadata(connection: Connection) -> list[tuple[str, str]]:
-    token = (os.environ.get("CELLFEED_TOKEN", "") if connection.token is None else connection.token).strip()
+    token = connection.token
+    if token is None:
+        token = _own_token(connection) or os.environ.get("CELLFEED_TOKEN", "")
+    token = token.strip()
     if not (token.isascii() and token.isprintable()):
         raise Error("the token holds characters that are not plain ASCII; copy it again")
     return [("authorization", f"Bearer {token}")] if token else []
+
+
+def _own_token(connection: Connection) -> str | None:
+    """What a server of this user's has left for it at this address, where it could not tell users apart."""
+    with suppress(OSError):
+        return own_token_file(str(connection)).read_text()
+    return None

@@ -3,15 +3,19 @@
 import os
 import secrets
 import socket
+import tempfile
 import threading
 import time
 from itertools import cycle, islice
+from pathlib import Path
 from typing import Any
 
 from cellfeed import _checks as check
+from cellfeed._certificates import KeyPair, self_signed
 from cellfeed._connection import Connection
 from cellfeed._local import local
 from cellfeed_proto import limits
+from cellfeed_proto.credentials import CERTIFICATE, KEY, write_private
 from cellfeed_proto.errors import Error, need
 
 ray = need("ray", "ray", "cellfeed.integrations.ray")
@@ -23,8 +27,8 @@ def serve(
 ) -> "Replicas":
     """Starts replicas in turn on the cluster's nodes, by default one on each, and waits until they are ready.
 
-    `options` are those of `cellfeed serve`, and the paths must be readable on every node. Unless they say how access
-    is controlled, the replicas get a random token, which the returned `address` carries.
+    `options` are those of `cellfeed serve`, and the paths must be readable on every node. Unless they say otherwise,
+    the replicas get a random token and a certificate of their own, both of which the returned `address` carries.
     """
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
@@ -36,7 +40,17 @@ def serve(
     if not nodes:
         raise Error(f"no node of the Ray cluster has the CPUs for a replica; lower num_cpus={num_cpus}")
     count = len(nodes) if replicas is None else check.whole("replicas", replicas, 1, limits.REPLICAS)
-    token = None if {"token_file", "tls_client_ca", "no_auth"} & options.keys() else secrets.token_urlsafe()
+    chosen = {name for name, value in options.items() if value}
+    token = None if chosen & {"credentials", "token_file", "tls_client_ca", "no_auth"} else secrets.token_urlsafe()
+    pair = None
+    tls: bool | str = False
+    if "tls_cert" in chosen:
+        tls = True
+    elif "credentials" in chosen:
+        tls = os.path.abspath(os.path.join(options["credentials"], CERTIFICATE))
+    elif (token or "token_file" in chosen) and "no_tls" not in chosen:
+        pair = self_signed(node["NodeManagerAddress"] for node in nodes)
+        tls = pair.certificate
     given = [str(path) if "://" in str(path) else os.path.abspath(os.path.expanduser(path)) for path in paths]
     actors, addresses = [], []
     for node in islice(cycle(nodes), count):
@@ -46,8 +60,8 @@ def serve(
         port = ray.get(ray.remote(_free_port).options(scheduling_strategy=here, num_cpus=0).remote(host))
         addresses.append(f"[{host}]:{port}" if ":" in host else f"{host}:{port}")
         actor = ray.remote(_Replica).options(scheduling_strategy=here, num_cpus=num_cpus, max_restarts=-1)
-        actors.append(actor.remote(given, {**options, "listen": addresses[-1]}, token))
-    result = Replicas(Connection(addresses, token=token, tls="tls_cert" in options), actors)
+        actors.append(actor.remote(given, {**options, "listen": addresses[-1]}, token, pair))
+    result = Replicas(Connection(addresses, token=token, tls=tls), actors)
     try:
         for fault in ray.get([actor.fault.remote() for actor in actors]):
             if fault is not None:
@@ -87,10 +101,19 @@ def _free_port(host: str) -> int:
 class _Replica:
     """The server is a child process, and each of the two ends when the other does."""
 
-    def __init__(self, paths: list[str], options: dict[str, Any], token: str | None) -> None:
+    def __init__(self, paths: list[str], options: dict[str, Any], token: str | None, pair: KeyPair | None) -> None:
         if token is not None:
             os.environ["CELLFEED_TOKENS"] = token
         self._fault: str | None = None
+        # The server reads its key as it starts, so that is on disk for no longer.
+        with tempfile.TemporaryDirectory(prefix="cellfeed-") as folder:
+            if pair is not None:
+                options = {**options, "tls_cert": Path(folder, CERTIFICATE), "tls_key": Path(folder, KEY)}
+                write_private(options["tls_cert"], pair.certificate)
+                write_private(options["tls_key"], pair.key)
+            self._start(paths, options)
+
+    def _start(self, paths: list[str], options: dict[str, Any]) -> None:
         for _ in range(20):
             try:
                 self._server, self._fault = local(*paths, **options), None

@@ -6,8 +6,9 @@ import re
 import tomllib
 from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ByteSize, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ByteSize, Field, ValidationError, model_validator
 
+from cellfeed_proto.credentials import CERTIFICATE, KEY, TOKENS
 from cellfeed_proto.errors import Error, nearest, short
 from cellfeed_proto.text import read_text
 from cellfeed_server.config.options import SourceOptions, SourceSpec, Strict, listed
@@ -26,6 +27,7 @@ PATH_KEYS = {
     "gene_table",
     "gene_map",
     "cache_dir",
+    "credentials",
     "token_file",
     "tls_cert",
     "tls_key",
@@ -99,12 +101,23 @@ class ServerConfig(Strict):
     threads: int | None = Field(default=None, ge=1, le=256)
     metrics: str | None = None
     health: str | None = None
+    credentials: str | None = None
     token_file: str | None = None
     tls_cert: str | None = None
     tls_key: str | None = None
     tls_client_ca: str | None = None
     no_auth: bool = False
+    no_tls: bool = False
     drain: float = Field(default=5.0, ge=0, le=86_400)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_credentials(cls, data: Any) -> Any:
+        """The folder's files are the defaults of three other keys."""
+        if not isinstance(data, dict) or not isinstance(data.get("credentials"), str):
+            return data
+        files = {"token_file": TOKENS, "tls_cert": CERTIFICATE, "tls_key": KEY}
+        return {key: os.path.join(data["credentials"], name) for key, name in files.items()} | data
 
 
 class Config(Strict):

@@ -14,8 +14,10 @@ from cellfeed_proto.errors import Error, one_line
 from cellfeed_proto.text import read_text
 from cellfeed_server.config.settings import ServerConfig
 from cellfeed_server.naming import naming
+from cellfeed_server.service.peers import SocketEnd
 
 TOKENS_VARIABLE = "CELLFEED_TOKENS"
+_MAKE_CREDENTIALS = "run `cellfeed credentials DIR` and pass --credentials DIR"
 Scope = frozenset[str] | None  # Dataset names; None for all.
 
 
@@ -97,16 +99,46 @@ def _cannot_listen(address: str, flag: str, error: Exception) -> Error:
     return Error(f"cannot listen on {address}: {getattr(error, 'strerror', error)}; choose another with {flag}")
 
 
-def check_listen(config: ServerConfig, tokens: Tokens) -> bool:
-    """Refuses an address that is taken, or open to the network unguarded. True if it is loopback."""
-    loopback = all(ipaddress.ip_address(entry[4][0]).is_loopback for entry in _resolved(config.listen, "--listen"))
-    if not (loopback or tokens.required or config.tls_client_ca or config.no_auth):
+def ends_of(address: str) -> list[SocketEnd]:
+    """What a loopback address stands for. For a name, gRPC may also take the loopback of a family not found here."""
+    ends = {SocketEnd.of(*entry[4][:2]) for entry in _resolved(address, "--listen")}
+    usual = [SocketEnd.of(host, split_address(address, "--listen")[1]) for host in ("127.0.0.1", "::1")]
+    return [*ends, *(end for end in usual if all(end.ip.version != found.ip.version for found in ends))]
+
+
+def first_tokens(config: ServerConfig) -> Tokens:
+    """At the start, a list with no token is a mistake. Later it is how the last one is revoked."""
+    if config.credentials and not os.path.exists(config.token_file or ""):
         raise Error(
-            f"--listen {config.listen} is open to the network; give tokens (--token-file or {TOKENS_VARIABLE}) "
-            "or mutual TLS (--tls-client-ca), or pass --no-auth"
+            f"{config.token_file} is missing or out of reach; run `cellfeed credentials {config.credentials} HOST`"
         )
+    tokens = Tokens(config.token_file)
+    if tokens.required and not len(tokens):
+        raise Error(f"{config.token_file or TOKENS_VARIABLE} lists no token; write one on each line")
+    return tokens
+
+
+def own_user_only(config: ServerConfig, tokens: Tokens) -> bool:
+    """Whether nothing says who else may connect."""
+    return not (tokens.required or config.tls_client_ca or config.no_auth)
+
+
+def check_listen(config: ServerConfig, tokens: Tokens) -> None:
+    """Refuses an address that is taken, or that would show cells or tokens to the network."""
+    if not all(ipaddress.ip_address(entry[4][0]).is_loopback for entry in _resolved(config.listen, "--listen")):
+        if own_user_only(config, tokens):
+            raise Error(
+                f"--listen {config.listen} is open to the network; {_MAKE_CREDENTIALS}, or pass --no-auth to admit "
+                "everyone"
+            )
+        if tokens.required and not (config.tls_cert or config.no_tls):
+            raise Error(
+                f"--listen {config.listen} has no TLS, so tokens and cells would cross the network in clear; "
+                f"{_MAKE_CREDENTIALS}, or give --tls-cert and --tls-key, or pass --no-tls on a network that you trust"
+            )
+    if config.no_tls and config.tls_cert:
+        raise Error(f"--no-tls contradicts the certificate {config.tls_cert}; leave one of them out")
     check_free(config.listen, "--listen")
-    return loopback
 
 
 def credentials(config: ServerConfig) -> Any:

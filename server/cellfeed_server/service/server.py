@@ -7,7 +7,7 @@ import signal
 import sys
 import time
 from collections.abc import Callable
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, ExitStack, suppress
 from typing import TypeVar
 
 import grpc
@@ -24,8 +24,9 @@ from cellfeed_server.config.settings import Config, DatasetConfig
 from cellfeed_server.dataset.dataset import Dataset
 from cellfeed_server.query.resolved import get_ready
 from cellfeed_server.service import access, host
+from cellfeed_server.service.gate import Gate
 from cellfeed_server.service.housekeeping import Housekeeper
-from cellfeed_server.service.servicer import Service, TokenCheck
+from cellfeed_server.service.servicer import Service
 from cellfeed_server.service.threads import THREADS
 from cellfeed_server.sources.tiledb.tiled import allow_reads
 from cellfeed_server.store.disk import Disk
@@ -50,12 +51,12 @@ def run(load: Callable[[], Config], parent: int | None, progress: ProgressBar) -
 class _Server:
     def __init__(self, load: Callable[[], Config], parent: int | None, progress: ProgressBar) -> None:
         self._load, self._parent, self._progress, self._config = load, parent, progress, load()
-        settings, tokens = self._config.server, access.Tokens(self._config.server.token_file)
-        if tokens.required and not len(tokens):
-            raise Error(f"{settings.token_file or access.TOKENS_VARIABLE} lists no token; write one on each line")
+        settings = self._config.server
+        tokens = access.first_tokens(settings)
         if settings.cache_size is not None and settings.cache_dir is None:
             raise Error("--cache-size limits the disk cache; give its folder with --cache-dir")
-        self._loopback, self._credentials = access.check_listen(settings, tokens), access.credentials(settings)
+        access.check_listen(settings, tokens)
+        self._credentials = access.credentials(settings)
         disk = None
         if settings.cache_dir is not None:
             size = host.default_cache_size(settings.cache_dir) if settings.cache_size is None else settings.cache_size
@@ -71,7 +72,8 @@ class _Server:
             loop.add_signal_handler(number, self._stop.set)
         loop.add_signal_handler(signal.SIGHUP, self._reload.set)
 
-        server = grpc.server(THREADS, [service.handler()], [TokenCheck(service)], SERVER_OPTIONS, 2 * limits.STREAMS)
+        gate = Gate(service, access.own_user_only(settings, service.tokens))
+        server = grpc.server(THREADS, [service.handler()], [gate], SERVER_OPTIONS, 2 * limits.STREAMS)
         checks = health.HealthServicer()
         health_pb2_grpc.add_HealthServicer_to_server(checks, server)
         reflection.enable_server_reflection([SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
@@ -88,7 +90,9 @@ class _Server:
         except RuntimeError:
             raise Error(f"cannot listen on {settings.listen}; choose another address with --listen") from None
         service.rings.port = port
-        metrics = settings.metrics and _serve_metrics(settings.metrics, service)
+        address = f"{settings.listen.rpartition(':')[0]}:{port}"
+        open_to_all = settings.no_auth and not (service.tokens.required or settings.tls_client_ca)
+        metrics = settings.metrics and _serve_metrics(settings.metrics, service, open_to_all)
         servers = [server]
         if settings.health is not None:
             access.check_free(access.side_address(settings.health), "--health")
@@ -96,6 +100,8 @@ class _Server:
             health_pb2_grpc.add_HealthServicer_to_server(checks, servers[-1])
             servers[-1].add_insecure_port(access.side_address(settings.health))
         report(False)
+        cleanup = ExitStack()
+        cleanup.enter_context(gate.listening(address))
         for one in servers:
             one.start()
         tasks = [asyncio.ensure_future(task) for task in (self._stop.wait(), self._watch_parent(), self._keep_house())]
@@ -107,12 +113,13 @@ class _Server:
             if not self._stop.is_set():
                 service.datasets, service.closed = opening.result(), None
                 report(True)
-                self._announce(f"{settings.listen.rpartition(':')[0]}:{port}", metrics)
+                self._announce(address, metrics)
                 tasks.append(asyncio.ensure_future(self._reload_when_asked()))
                 await self._stop.wait()
                 report(False)
                 await self._drain()
         finally:
+            cleanup.close()
             for task in tasks:
                 task.cancel()
             for one in servers:
@@ -128,8 +135,6 @@ class _Server:
         service = self._service
         for dataset in service.datasets.values():
             _log_dataset(dataset)
-        if service.tokens.required and self._credentials is None and not self._loopback:
-            log.warning("tokens cross the network unencrypted; set --tls-cert and --tls-key")
         log.info("serving", extra={"address": address, "memory": service.store.budget.limit, "metrics": metrics})
         waiting.idle()
         print(f"listening on {address}", flush=True)
@@ -194,11 +199,11 @@ class _Server:
         log.info("reloaded", extra={"datasets": list(datasets), "tokens": len(service.tokens)})
 
 
-def _serve_metrics(address: str, service: Service) -> str:
+def _serve_metrics(address: str, service: Service, names_are_public: bool) -> str:
     need("prometheus_client", "server", "--metrics")
     from cellfeed_server.service.prometheus import serve_metrics
 
-    return serve_metrics(address, service.readings)
+    return serve_metrics(address, service.readings, names_are_public)
 
 
 def _in_thread(function: Callable[[], Result]) -> "asyncio.Future[Result]":

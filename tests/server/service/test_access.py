@@ -1,5 +1,7 @@
 import os
 import pkgutil
+import subprocess
+import sys
 from itertools import islice
 
 import grpc
@@ -11,6 +13,7 @@ import cellfeed
 from cellfeed import Connection, RemoteDataset
 from cellfeed._transport.authorities import default_authorities
 from cellfeed_proto.v1 import feed_pb2 as pb
+from tests import namespaces
 from tests.network import certificates
 from tests.support import Server, assert_rows, run, whole
 
@@ -111,3 +114,48 @@ def test_tls_with_no_authority_named_trusts_the_systems_and_grpcs(atlas, tmp_pat
     monkeypatch.delenv("GRPC_DEFAULT_SSL_ROOTS_FILE_PATH", raising=False)
     bundled = x509.load_pem_x509_certificates(pkgutil.get_data("grpc._cython", "_credentials/roots.pem"))
     assert set(bundled) < set(x509.load_pem_x509_certificates(default_authorities()))
+
+
+def test_one_command_makes_a_token_and_a_certificate(atlas, tmp_path, monkeypatch):
+    keys = tmp_path / "keys"
+    assert "cellfeed credentials" in run("serve", atlas.folder, "--listen=127.0.0.1:0", "--credentials", keys).stderr
+    assert "no port" in run("credentials", keys, "storage:50051").stderr
+    assert run("credentials", keys, "storage", "127.0.0.2").returncode == 0
+    made = {path.name: path.read_text() for path in keys.iterdir()}
+    assert [path for path in (keys, *keys.iterdir()) if path.stat().st_mode & 0o077] == []
+    assert run("credentials", keys, "storage").returncode == 0
+    assert "delete tls.crt and tls.key" in run("credentials", keys, "another-host").stderr
+    assert made == {path.name: path.read_text() for path in keys.iterdir()}
+    assert run("credentials", tmp_path / "unrelated", "127.0.0.2").returncode == 0
+
+    with Server(atlas.folder, listen="127.0.0.2:0", credentials=keys) as server:
+        with pytest.raises(cellfeed.Error, match="token is missing"):
+            whole(Connection(server.address, tls=keys / "tls.crt"))
+        monkeypatch.setenv("CELLFEED_TOKEN", made["tokens"])
+        for tls in (keys / "tls.crt", made["tls.crt"], {"ca": keys / "tls.crt", "server_name": "storage"}):
+            assert_rows([whole(Connection(server.address, tls=tls))[1]], atlas.cells.X)
+        with pytest.raises(cellfeed.Error, match="TLS"):
+            whole(Connection(server.address, tls=tmp_path / "unrelated/tls.crt", retry_for=0.2))
+        for authority in (keys / "tls.crt", made["tls.crt"]):
+            monkeypatch.setenv("CELLFEED_TLS", f"{server.address}={authority}")
+            for address in (server.address, atlas.address):  # The second has no TLS.
+                assert_rows([whole(address)[1]], atlas.cells.X)
+        monkeypatch.setenv("CELLFEED_TLS", str(keys / "tls.crt"))
+        with pytest.raises(cellfeed.Error, match="CELLFEED_TLS is not HOST:PORT=FILE"):
+            whole(server.address)
+
+
+@pytest.mark.skipif(not namespaces.available(), reason="an open address is tried only in a network namespace")
+def test_an_open_address_carries_tokens_in_clear_only_with_no_tls(atlas, tmp_path):
+    (tmp_path / "tokens").write_text("a-token")
+    (tmp_path / "cellfeed.toml").write_text("[server]\nno_tls = true")
+    with namespaces.Network("server") as network:
+        serve = [*network.on("server"), sys.executable, "-m", "cellfeed", "serve", atlas.folder]
+        for options in (["--listen=0.0.0.0:0"], [f"--listen={network.addresses['server']}:0", "--no-auth"]):
+            command = [*serve, "--token-file", tmp_path / "tokens", *options]
+            (line,) = subprocess.run(command, capture_output=True, text=True, timeout=100).stderr.splitlines()
+            assert "--no-tls" in line and "cellfeed credentials" in line
+        for options in ({"no_tls": True}, {"config": tmp_path / "cellfeed.toml"}):
+            options |= {"listen": "0.0.0.0:0", "token_file": tmp_path / "tokens"}
+            with Server(atlas.folder, prefix=network.on("server"), **options) as server:
+                assert server.address.startswith("0.0.0.0:")
