@@ -76,8 +76,11 @@ class Gate(grpc.ServerInterceptor):
     def _for_own_user(self, behaviour: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
         @functools.wraps(behaviour)  # Keeps its choice of thread pool.
         def checked(request: Any, context: Any) -> Any:
+            peer = context.peer()
+            if not peer.startswith(("ipv4:", "ipv6:")):  # As for a call that ended while it waited its turn.
+                context.abort(grpc.StatusCode.UNAVAILABLE, "the call was cancelled")
             try:
-                users = self._users_at(context.peer())
+                users = self._users_at(peer)
             except OSError as error:
                 context.abort(grpc.StatusCode.UNAVAILABLE, f"the server cannot look up its caller: {error.strerror}")
             if not users:  # As a rule the caller has left, which is no error of the server's.
@@ -90,7 +93,8 @@ class Gate(grpc.ServerInterceptor):
 
     def _users_at(self, peer: str) -> set[int]:
         """gRPC does not say which of the server's addresses was dialled, so each is tried."""
-        end = SocketEnd.of(*access.split_address(unquote(peer).partition(":")[2], "the peer"))
+        address = unquote(peer).partition(":")[2]
+        end = SocketEnd.of(*access.split_address(address, "the peer"))
         return {user for own in self._ends if (user := peers.user_at(end, own)) is not None}
 
     def _refusal(self, message: str) -> Any:

@@ -77,6 +77,17 @@ def test_with_no_tokens_every_call_admits_only_the_servers_own_user(atlas, host)
         assert server.counters()["errors"] == len(refused)
 
 
+def test_callers_that_have_left_are_no_errors(atlas):
+    with Server(atlas.folder) as server:
+        for seconds in [0.0002, 0.001, 0.005] * 20:
+            with grpc.insecure_channel(server.address) as channel:
+                call = channel.unary_stream("/cellfeed.v1.Feed/List")
+                list(call(b""))
+                for replies in [call(b"", timeout=seconds) for _ in range(10)]:
+                    replies.cancel()
+        assert server.counters()["errors"] == 0
+
+
 @needs_root
 def test_a_token_or_no_auth_admits_another_user(atlas, tmp_path):
     (tmp_path / "tokens").write_text("a-token")
