@@ -11,7 +11,7 @@ from typing import Any
 import psutil
 
 import cellfeed
-from benchmarks import query_data
+from benchmarks import data, query_data
 from benchmarks.harness import Figures
 from benchmarks.markdown import grid
 from benchmarks.trials import memory_mb
@@ -48,7 +48,7 @@ class Usage:
 
 @contextmanager
 def served(path: Path, memory: str = "256MiB", **options: Any) -> Iterator[Usage]:
-    with cellfeed.local(path, memory=memory, **options) as server:
+    with cellfeed.local(path, memory=memory, **data.COPIES, **options) as server:
         yield Usage(server.address, server.pid)
 
 

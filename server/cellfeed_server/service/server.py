@@ -91,8 +91,7 @@ class _Server:
             raise Error(f"cannot listen on {settings.listen}; choose another address with --listen") from None
         service.rings.port = port
         address = f"{settings.listen.rpartition(':')[0]}:{port}"
-        open_to_all = settings.no_auth and not (service.tokens.required or settings.tls_client_ca)
-        metrics = settings.metrics and _serve_metrics(settings.metrics, service, open_to_all)
+        metrics = settings.metrics and _serve_metrics(settings.metrics, service)
         servers = [server]
         if settings.health is not None:
             access.check_free(access.side_address(settings.health), "--health")
@@ -199,11 +198,11 @@ class _Server:
         log.info("reloaded", extra={"datasets": list(datasets), "tokens": len(service.tokens)})
 
 
-def _serve_metrics(address: str, service: Service, names_are_public: bool) -> str:
+def _serve_metrics(address: str, service: Service) -> str:
     need("prometheus_client", "server", "--metrics")
     from cellfeed_server.service.prometheus import serve_metrics
 
-    return serve_metrics(address, service.readings, names_are_public)
+    return serve_metrics(address, service.readings)
 
 
 def _in_thread(function: Callable[[], Result]) -> "asyncio.Future[Result]":

@@ -6,7 +6,6 @@ import socket
 import stat
 import subprocess
 import sys
-import urllib.request
 from pathlib import Path
 
 import grpc
@@ -39,13 +38,6 @@ with grpc.insecure_channel(address) as channel:
         except grpc.RpcError as error:
             found.append(error.code().name + ": " + error.details())
 print(json.dumps(found))
-"""
-SCRAPE = f"""
-import encodings.idna, http.client, json, os, sys
-os.setuid({OTHER})
-connection = http.client.HTTPConnection(sys.argv[1])
-connection.request("GET", "/metrics")
-print(json.dumps(connection.getresponse().read().decode()))
 """
 
 
@@ -94,20 +86,6 @@ def test_a_token_or_no_auth_admits_another_user(atlas, tmp_path):
     for options in ({"token_file": tmp_path / "tokens"}, {"no_auth": True}):
         with Server(atlas.folder, **options) as server:
             assert python(CALLS, server.address, "a-token", "/cellfeed.v1.Feed/Describe") == ["OK"]
-
-
-@needs_root
-def test_metrics_name_datasets_only_to_the_servers_own_user(atlas):
-    datasets = {name: {"paths": [atlas.folder]} for name in ("trial-7", "biopsies")}
-    with Server(datasets=datasets, metrics="0") as server:
-        whole(server.address, "biopsies")
-        own, others = (
-            urllib.request.urlopen(f"http://{server.metrics}/").read().decode(),
-            python(SCRAPE, server.metrics),
-        )
-    assert 'cellfeed_sent_cells_total{dataset="biopsies"} 1003.0' in own
-    assert 'cellfeed_sent_cells_total{dataset="2"} 1003.0' in others
-    assert "biopsies" not in others and "trial-7" not in others
 
 
 @linux_only
