@@ -155,11 +155,15 @@ class _Search:
         for number in numbers:
             member = self._members[number]
             view = member.views.get(self.layer) or next(iter(member.views.values()), None)
-            mark: tuple[object, ...] = (member.n_cells, member.names_digest, view and view.sample.digest)
+            mark: tuple[object, ...]
+            if view is None:
+                mark = (member.n_cells, member.names_digest)
+            elif view.sample.row_entries >= _TELLING_VALUES and member.n_cells > _PROBE_RUN:
+                mark = (member.n_cells, view.sample.digest, view.matrix.stored)
+            else:
+                mark = (member.n_cells, view.sample.digest, view.matrix.stored, member.names_digest)
             if number in self._kept or (view is not None and view.sample.counts is None):
                 mark = (number,)
-            elif view is not None and view.sample.row_entries >= _TELLING_VALUES and member.n_cells > _PROBE_RUN:
-                mark = (member.n_cells, view.sample.digest, view.matrix.stored)
             if first.setdefault(mark, number) != number:
                 copies[first[mark], number] = member.n_cells
         return list(first.values()), copies
