@@ -2,70 +2,45 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
-import pandas as pd
 import pytest
 
-from cellfeed import RemoteDataset, Text
+import cellfeed
+from cellfeed import RemoteDataset, Split, Text
+from tests.releases.lab import MANY, annotated, write_lab
+from tests.releases.program import HALVES, first_streams, read, stream, taken
 from tests.releases.trees import RELEASES, importing, unpacked
+from tests.server.sources.gene_major_writers import write_loom
 from tests.server.sources.writers import write
-from tests.support import ROOT, Server, assert_rows, counts, make_cells, whole
+from tests.support import ROOT, Server, assert_rows, whole
+from tests.web import WebServer
 
 pytestmark = [pytest.mark.xdist_group("releases"), pytest.mark.timeout(900)]
 PROGRAM = Path(__file__).with_name("program.py")
 FORMATS = ("h5ad-gzip", "h5ad-csc", "h5ad-dense", "zarr2", "soma")
-CONFIG = """version = 1
-[server]
-memory = "256MiB"
-threads = 2
-
-[datasets.cells]
-paths = ["a.h5ad"]
-manifest = "manifest.csv"
-join = "union"
-obs_file = "calls.csv"
-obs_key = "cell"
-skip_bad = true
-gene_key = "_index"
-
-[[datasets.cells.sources]]
-path = "c.h5ad"
-id = "third"
-layer = "spliced"
-"""
-
-
-def annotated(n, seed, genes=40):
-    random = np.random.default_rng([seed, 3])
-    cells = make_cells(
-        n,
-        genes=genes,
-        seed=seed,
-        density=0.3,
-        dose=random.choice(np.float32([0.1, 0.5, 3, 10]), n),
-        age=pd.array(np.where(random.random(n) < 0.2, None, random.integers(1, 90, n)), "Int64"),
-        dna=["".join(random.choice(list("ACGT"), size)) for size in random.integers(8, 20, n)],
-    )
-    cells.layers["spliced"], cells.obsm["pca"] = counts(n, genes, seed + 10, 0.2), random.random((n, 3))
-    return cells
+SINCE_THE_SECOND = pytest.mark.parametrize("commit", RELEASES[1:], indirect=True)
 
 
 @pytest.fixture(scope="module")
-def config(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("released")
-    parts = annotated(90, 0), annotated(60, 1, genes=35), annotated(30, 2)
-    for name, part in zip("abc", parts, strict=True):
-        part.write_h5ad(folder / f"{name}.h5ad", compression="gzip" if name == "b" else None)
-    (folder / "manifest.csv").write_text("path,id\nb.h5ad,second\n")
-    names = [name for part in parts for name in part.obs_names]
-    (folder / "calls.csv").write_text("cell;call\n" + "".join(f"{name};{i % 5},5\n" for i, name in enumerate(names)))
-    (folder / "cellfeed.toml").write_text(CONFIG)
-    return folder / "cellfeed.toml"
+def folder(tmp_path_factory):
+    write_lab(folder := tmp_path_factory.mktemp("released"))
+    return folder
+
+
+@pytest.fixture(scope="module", params=RELEASES)
+def commit(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def tree(commit, request):
+    return unpacked(commit, request.config.cache.mkdir("releases"))
 
 
 def program(tree, *arguments):
@@ -77,18 +52,23 @@ def program(tree, *arguments):
     return printed["result"]
 
 
-@pytest.fixture(scope="module", params=RELEASES)
-def release(request, config):
-    """A release's code and server, and what its client saw of that server."""
-    tree = unpacked(request.param, request.config.cache.mkdir("releases"))
-    with Server(config=config, env=importing(tree)) as server:
-        yield SimpleNamespace(tree=tree, address=server.address, saw=program(tree, "run", server.address))
+@pytest.fixture(scope="module")
+def release(commit, tree, folder, tmp_path_factory):
+    """What a release's client saw of that release's server, what it stored, and what it made of that again."""
+    file = tmp_path_factory.mktemp("stored") / "stored.json"
+    with Server(config=folder / f"{commit}.toml", env=importing(tree)) as server:
+        saw = program(tree, "run", commit, server.address)
+        stored = saw.pop("stored")
+        file.write_text(json.dumps(stored))
+        resumed = program(tree, "resume", commit, server.address, file)
+    return SimpleNamespace(saw=saw, stored=stored, file=file, resumed=resumed)
 
 
 @pytest.fixture(scope="module")
-def today(config):
-    with Server(config=config) as server:
-        yield SimpleNamespace(tree=ROOT, address=server.address)
+def today(commit, folder):
+    """The address of today's server, on the release's config file."""
+    with Server(config=folder / f"{commit}.toml") as server:
+        yield server.address
 
 
 def assert_keeps(new, old, where="the result"):
@@ -105,45 +85,96 @@ def assert_keeps(new, old, where="the result"):
         assert new == old or (new != new and old != old), where
 
 
-@pytest.mark.parametrize("pair", ["old client, new server", "new client, old server", "both new", "mixed replicas"])
-def test_a_released_program_gets_the_same_results(release, today, pair):
-    client, *servers = {
-        "old client, new server": (release, today),
-        "new client, old server": (today, release),
-        "both new": (today, today),
-        "mixed replicas": (today, today, release),
-    }[pair]
-    assert_keeps(program(client.tree, "run", *(server.address for server in servers)), release.saw)
+def test_a_released_program_gets_the_same_results_after_the_upgrade_steps(commit, release, today):
+    assert_keeps(program(ROOT, "run", commit, today), release.saw)
 
 
-def test_released_states_and_provenance_records_open(release, today, tmp_path):
-    (tmp_path / "stored.json").write_text(json.dumps(release.saw["stored"]))
-    then, now = (program(side.tree, "resume", tmp_path / "stored.json", side.address) for side in (release, today))
-    assert_keeps(now, then)
+def test_released_states_and_provenance_records_open(commit, release, today):
+    resumed = program(ROOT, "resume", commit, today, release.file)
+    assert_keeps(resumed, release.resumed)
     for name, unbroken in release.saw["streams"].items():
-        assert unbroken["rest"]
-        assert_keeps(now[name]["rest"], unbroken["rest"], name)
+        assert unbroken["rest"], name
+        assert_keeps(resumed[name]["rest"], unbroken["rest"], name)
 
 
-def test_no_released_name_argument_flag_or_field_is_gone(release):
-    assert set(program(release.tree, "surface")) - set(program(ROOT, "surface")) == set()
+def test_a_released_state_resumes_on_its_own_sources_after_growth(release, today):
+    """The first release's states list no sources."""
+    name = "before growth"
+    state = release.stored[name]["state"]
+    sources = state.get("sources", ["old/a.h5ad", "b.h5ad"])
+    cells = stream(today, {**first_streams()[name], "dataset": "grown", "sources": sources})
+    cells.load_state_dict(state)
+    assert_keeps(taken(name, cells), release.saw["streams"][name]["rest"])
+    assert cells.categories == release.saw["streams"][name]["categories"]
 
 
-def test_a_released_disk_cache_serves_without_the_sources_being_read(release, tmp_path):
+def assert_a_moved_split_is_refused(release, address, **changes):
+    options = first_streams()["before growth"] | {"obs": ["feed_name"]}
+    trained, moved = stream(address, options), stream(address, options | changes)
+    names = [{name for batch in cells for name in batch["obs"]["feed_name"]} for cells in (trained, moved)]
+    assert names[0] - names[1]
+    with pytest.raises(cellfeed.Error, match="the state is from another stream"):
+        moved.load_state_dict(release.stored["before growth"]["state"])
+
+
+@pytest.mark.parametrize(
+    "changes", [{"dataset": "grown"}, {"split": Split("a", HALVES, "feed_name")}], ids=["a namesake", "another rule"]
+)
+def test_a_released_state_refuses_a_split_that_has_moved(release, today, changes):
+    assert_a_moved_split_is_refused(release, today, **changes)
+
+
+@SINCE_THE_SECOND
+def test_a_released_state_refuses_a_split_that_other_ids_have_moved(release, today):
+    assert_a_moved_split_is_refused(release, today, dataset="by_path")
+
+
+def test_no_released_name_argument_or_flag_is_gone(tree):
+    assert set(program(tree, "surface")) - set(program(ROOT, "surface")) == set()
+
+
+def assert_nothing_was_read(server):
+    counters = server.counters()
+    assert counters["source_bytes"] == counters["misses"] == counters["disk_cache_faults"] == 0
+
+
+def test_a_released_disk_cache_serves_without_the_sources_being_read(tree, tmp_path):
     cells = annotated(300, 4)
     datasets = {kind: {"sources": [write(kind, cells, tmp_path / kind)]} for kind in FORMATS}
-    fields = {"layers": ["spliced"], "obsm": ["pca"], "obs": ["feed_name", Text("dna")]}
-    with Server(datasets=datasets, cache_dir=tmp_path / "cache", env=importing(release.tree)) as old:
-        for kind in FORMATS:
-            whole(old.address, kind, **fields)
-        assert old.counters()["source_bytes"] > 0
+    fields = {"layers": ["spliced"], "obsm": ["pca"]}
+    with Server(datasets=datasets, cache_dir=tmp_path / "cache", env=importing(tree)) as old:
+        program(tree, "read", old.address, json.dumps(dict.fromkeys(FORMATS, fields | {"texts": ["feed_name", "dna"]})))
     for memory in ("1MiB", "1GiB"):
         with Server(datasets=datasets, cache_dir=tmp_path / "cache", memory=memory) as new:
             for kind in FORMATS:
                 assert len(assert_rows(RemoteDataset(new.address, kind, batch_size=50, layout="scipy"), cells.X)) == 6
-                _, batch = whole(new.address, kind, **fields)
+                _, batch = whole(new.address, kind, obs=["feed_name", Text("dna")], **fields)
                 assert (batch["layers"]["spliced"] != cells.layers["spliced"]).nnz == 0
                 np.testing.assert_array_equal(batch["obsm"]["pca"], cells.obsm["pca"])
                 assert batch["obs"] == {"feed_name": list(cells.obs_names), "dna": list(cells.obs["dna"])}
-            counters = new.counters()
-            assert counters["source_bytes"] == counters["misses"] == counters["disk_cache_faults"] == 0
+            assert_nothing_was_read(new)
+
+
+@SINCE_THE_SECOND
+def test_a_released_disk_cache_serves_many_sources_modalities_and_urls(commit, tree, folder, tmp_path):
+    queries = {
+        "many": {"obs": ["donor"]},
+        "mudata": {"modalities": ["prot"]},
+        "tenx": {"modalities": ["Antibody Capture"]},
+        "harmonised": {"obs": ["cell_type"]},
+        "loom": {},
+        "web": {},
+    }
+    write_loom(tmp_path / "a.loom", annotated(40, 5))
+    config = Path(shutil.copy(folder / f"{commit}.toml", folder / f"cached-{commit}.toml"))
+    released = config.read_text() + f'[datasets.loom]\npaths = ["{tmp_path}/a.loom"]\n[datasets.web]\n'
+    with WebServer(folder) as web:
+        config.write_text(released + f'paths = ["{web.url}/a.h5ad", "{web.url}/b.h5ad?Expires=1&Signature=first"]')
+        with Server(config=config, cache_dir=tmp_path / "cache", env=importing(tree)) as old:
+            expected = program(tree, "read", old.address, json.dumps(queries))
+        assert len(list((tmp_path / "cache").rglob("*.learnt"))) > MANY
+        config.write_text(config.read_text().replace("Expires=1&Signature=first", "Expires=2&Signature=second"))
+        for _ in ("it opens the files", "it remembers them"):
+            with Server(config=config, cache_dir=tmp_path / "cache") as new:
+                assert_keeps(read(new.address, json.dumps(queries)), expected)
+                assert_nothing_was_read(new)

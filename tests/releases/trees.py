@@ -8,9 +8,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 PACKAGES = ("client", "server", "proto")
-RELEASES = [
-    "dde80ec",
-]
+RELEASES = ["dde80ec", "16db584"]  # The oldest first.
 
 
 def unpacked(commit, folder):
