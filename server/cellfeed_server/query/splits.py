@@ -46,7 +46,7 @@ def part_names(split: pb.Split) -> list[str]:
 
 def columns_of(split: pb.Split) -> list[str]:
     """Those that it reads whole. A split that draws a part for each cell reads the names a slab at a time."""
-    return [] if is_by_cell(split) else [split.by, *split.also_by]
+    return [split.by, *split.also_by] if split.HasField("by") and not is_by_cell(split) else []
 
 
 def is_by_cell(split: pb.Split) -> bool:
