@@ -19,7 +19,7 @@ class RangeHandler(BaseHTTPRequestHandler):
     def do_GET(self):
         web, (name, _, query) = self.server, self.path[1:].partition("?")
         time.sleep(web.delay)
-        path, fault = os.path.join(web.folder, unquote(name)), web.fault()
+        path, fault = os.path.join(web.folder, web.file_of(unquote(name), query)), web.fault()
         if fault == NO_ANSWER:
             self.close_connection = True
         elif isinstance(fault, int):
@@ -75,6 +75,7 @@ class WebServer(ThreadingHTTPServer):
         self.folder, self.delay, self.ranges, self.validators, self.requests = folder, delay, ranges, validators, []
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.fault = lambda: None  # Or a status, CUT_BODY or NO_ANSWER, for each request.
+        self.file_of = lambda name, query: name
         self.admits = lambda method, query, headers: True
 
     def __enter__(self):

@@ -17,6 +17,7 @@ from tests.releases.lab import MANY, annotated, write_lab
 from tests.releases.program import HALVES, first_streams, read, stream, taken
 from tests.releases.trees import RELEASES, importing, unpacked
 from tests.server.sources.gene_major_writers import write_loom
+from tests.server.sources.test_rewrites import UNSAMPLED, edit_unseen, large_cells
 from tests.server.sources.writers import write
 from tests.support import ROOT, Server, assert_rows, whole
 from tests.web import WebServer
@@ -153,6 +154,23 @@ def test_a_released_disk_cache_serves_without_the_sources_being_read(tree, tmp_p
                 np.testing.assert_array_equal(batch["obsm"]["pca"], cells.obsm["pca"])
                 assert batch["obs"] == {"feed_name": list(cells.obs_names), "dna": list(cells.obs["dna"])}
             assert_nothing_was_read(new)
+
+
+def test_a_released_disk_cache_gives_no_rows_of_a_file_that_was_edited_since(tree, tmp_path):
+    """The release is started again after the edit of one file, and keeps its old rows."""
+    files = {name: large_cells() for name in ("seen", "unseen")}
+    datasets = {name: {"sources": [write("h5ad", cells, tmp_path / name)]} for name, cells in files.items()}
+    with Server(datasets=datasets, cache_dir=tmp_path / "cache", env=importing(tree)) as old:
+        for name in files:
+            warm = [sys.executable, "-P", "-m", "cellfeed", "warm", old.address, name]
+            subprocess.run(warm, env={**os.environ, **importing(tree)}, capture_output=True, check=True)
+        old.kill()
+        edit_unseen(tmp_path / "seen", files["seen"], UNSAMPLED)
+        old.start()
+    edit_unseen(tmp_path / "unseen", files["unseen"], UNSAMPLED)
+    with Server(datasets=datasets, cache_dir=tmp_path / "cache") as new:
+        for name, cells in files.items():
+            assert_rows([whole(new.address, name)[1]], cells.X)
 
 
 @SINCE_THE_SECOND

@@ -2,16 +2,55 @@
 
 import re
 from dataclasses import dataclass, field
+from urllib.parse import unquote_plus
+
+from cellfeed_proto.keyed import digest
 
 _BUCKETS, _WEB = ("s3://", "gs://"), ("https://", "http://")
 # Schemes that are refused match too, so that the refusal shows no secret. In the others, "?" is part of a glob.
 _WEB_URL = re.compile(r"((?!s3:|gs:|file:)\w+://)(?:([^/?#]*)@)?([^?#]*)(\?[^#]*)?(?:#.*)?", re.DOTALL)
+
+# Parameters that only grant access, by their names in lower case. Any other may choose the file.
+_SIGNATURE = re.compile(
+    r"x-(amz|goog|oss|cos)-(algorithm|credential|date|expires|signedheaders|signature(-version)?|security-token)"
+    r"|x-amz-(content-sha256|checksum-mode|region-set)|x-id|response-(content-\w+|cache-control|expires)"
+    r"|(aws|oss)accesskeyid|googleaccessid|key-pair-id|signature|sig|hmac|expires?|expiry|expiration|exp"
+)
+# These are grants only beside all the names of a key, since a name such as `sp` may as well stand for a species.
+_BESIDE = {
+    ("sig", "se"): {
+        *("sv", "ss", "srt", "sp", "se", "st", "spr", "sip", "sr", "si", "sdd", "ses", "scid", "saoid", "suoid"),
+        *("skoid", "sktid", "skt", "ske", "sks", "skv", "rscc", "rscd", "rsce", "rscl", "rsct"),
+    },
+    ("key-pair-id",): {"policy"},
+    ("signature",): {"keyname", "urlprefix"},
+}
+_TOKEN = re.compile(r".*(token|secret|password|api[-_]?key|access[-_]?key)_*|auth(orization|[-_]?key)?|jwt")
 
 
 @dataclass(frozen=True)
 class UrlSecrets:
     login: str = field(default="", repr=False)  # user:password
     query: str = field(default="", repr=False)  # With its "?".
+
+    @property
+    def identity(self) -> str:
+        """A hash of the query less its signature and tokens, which may be shown. Empty if nothing else is in it."""
+        kept = [pair for name, pair in self._unsigned() if not _TOKEN.fullmatch(name)]
+        return digest("&".join(kept)) if kept else ""
+
+    @property
+    def has_token(self) -> bool:
+        """A signature is for the file that the rest of the URL names. A token may itself choose the file."""
+        return any(_TOKEN.fullmatch(name) for name, _ in self._unsigned())
+
+    def _unsigned(self) -> list[tuple[str, str]]:
+        """Each parameter's name and its whole text, in the order of the names."""
+        named = [(unquote_plus(pair.partition("=")[0]).lower(), pair) for pair in self.query[1:].split("&") if pair]
+        names = {name for name, _ in named}
+        signing = {name for key, grants in _BESIDE.items() if names.issuperset(key) for name in grants}
+        unsigned = [(name, pair) for name, pair in named if name not in signing and not _SIGNATURE.fullmatch(name)]
+        return sorted(unsigned, key=lambda parameter: parameter[0])
 
 
 def is_url(path: str) -> bool:

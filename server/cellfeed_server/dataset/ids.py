@@ -15,9 +15,21 @@ def path_parts(path: str) -> list[str]:
     return (path if "://" in local else os.path.abspath(os.path.expanduser(local))).strip("/").split("/")
 
 
+def query_suffix(spec: SourceSpec) -> str:
+    """What tells a URL from those that differ from it only in their query. It holds no secret."""
+    return f"-{identity[:8]}" if (identity := spec.secrets.identity) else ""
+
+
+def _suffixes(specs: list[SourceSpec]) -> list[str]:
+    """Empty but for the sources that need one."""
+    uses = Counter(spec.path for spec in specs if not spec.id)
+    return [query_suffix(spec) if uses[spec.path] > 1 else "" for spec in specs]
+
+
 def shortest_ids(specs: list[SourceSpec]) -> list[str]:
     """Each source's given id, or else its name with as much of its folder as makes it unique."""
-    parts, depths = [path_parts(spec.path) for spec in specs], [1] * len(specs)
+    parts = [path_parts(spec.path + suffix) for spec, suffix in zip(specs, _suffixes(specs), strict=True)]
+    depths = [1] * len(specs)
     while True:
         ids = [spec.id or "/".join(path[-depth:]) for spec, path, depth in zip(specs, parts, depths, strict=True)]
         clashing = _clashing(ids)
@@ -33,7 +45,8 @@ def shortest_ids(specs: list[SourceSpec]) -> list[str]:
 
 def path_ids(specs: list[SourceSpec], given: list[str]) -> list[str]:
     """Each source's given id, or else its path from the PATH or the manifest's folder that it was found under."""
-    ids = [spec.id or _path_from(root, spec.path) for spec, root in zip(specs, given, strict=True)]
+    places = zip(specs, given, _suffixes(specs), strict=True)
+    ids = [spec.id or _path_from(root, spec.path) + suffix for spec, root, suffix in places]
     if clashing := _clashing(ids):
         raise Error(
             f"{specs[clashing[0]].path}: with ids = 'path', it and another source both have the id "

@@ -1,16 +1,22 @@
-"""Tells local files that were rewritten in place from those that were only touched, by sampling them again.
+"""Local files whose inode or ctime is new, while their size and modification time are not.
 
-`Watch` does so while a source is served, and `cached_version` from one opening to the next.
+`chmod` and an edit that restores the time look alike, so nothing that was read before either is served after it.
+`Watch` sees to that while a source is served, and `sighting` from one opening to the next.
 """
 
-import threading
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
 
-from cellfeed_proto.errors import DataError
+from cellfeed_proto.errors import Unavailable
 from cellfeed_server.sources.base import LocalFiles, changed
 from cellfeed_server.sources.storage.files import PinnedFile
 from cellfeed_server.store.disk import Disk, record_name
+
+
+class Touched(Unavailable):
+    """The source must be opened again. The server does that when the client repeats its call."""
 
 
 class Sighting(NamedTuple):
@@ -21,38 +27,25 @@ class Sighting(NamedTuple):
     version: str  # What its rows are filed under in the disk cache.
 
 
+@dataclass(eq=False)
 class Watch:
-    """`resample` opens the source afresh, and gives what `rows_digest` would be now. Any thread may check."""
+    """Any thread may check."""
 
-    def __init__(self, files: LocalFiles, seen: Sighting, rows_digest: str, resample: Callable[[], str]) -> None:
-        self.files, self.seen, self._rows_digest, self._resample = files, seen, rows_digest, resample
-        self._verdict = (seen.stamp, True)
-        self._lock = threading.Lock()
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Watch, (self.files, self.seen, self._rows_digest, self._resample)
+    files: LocalFiles
+    seen: Sighting
+    touched: bool = False  # Whether a check has raised `Touched`.
 
     def is_untouched(self) -> bool:
         """True only if the source is one file that `check` would pass, and far quicker to tell."""
-        stamp, sound = self._verdict
-        return sound and isinstance(self.files, PinnedFile) and self.files.has_stamp(stamp)
+        return isinstance(self.files, PinnedFile) and self.files.has_stamp(self.seen.stamp)
 
     def check(self) -> None:
-        stamp = self.files.stamp()
-        with self._lock:
-            if stamp != self._verdict[0]:
-                self._verdict = (stamp, self._samples_are_equal())
-            if not self._verdict[1]:
-                raise changed("was changed or replaced")
-
-    def _samples_are_equal(self) -> bool:
+        if self.files.stamp() == self.seen.stamp:
+            return
         if self.files.sample_bytes() != self.seen.bytes_digest:
-            return False
-        try:
-            return self._resample() == self._rows_digest
-        except DataError as error:
-            # It may pass, so it is no verdict.
-            raise changed(f"was touched and cannot be opened again ({error})") from None
+            raise changed("was changed or replaced")
+        self.touched = True
+        raise Touched("it has a new inode or ctime, and is being opened again")
 
 
 def last_sighting(disk: Disk, place: str) -> Sighting | None:
@@ -60,23 +53,27 @@ def last_sighting(disk: Disk, place: str) -> Sighting | None:
     return None if stored is None else Sighting(*stored)
 
 
-def cached_version(
-    disk: Disk, place: str, version: str, files: LocalFiles, same_rows: Callable[[str], bool | None]
+def sighting(
+    files: LocalFiles, disk: Disk | None, place: str, old_version: str, old_surveys: Iterable[str]
 ) -> Sighting:
-    """Finds the version under which the cache's rows are these files' rows, or a new one, and records it.
+    """The files as they are now, which is recorded. Their rows are filed under their stamp.
 
-    `version` is the source's own. `same_rows` says whether the survey cached under a version agrees with the files as
-    they are now, or gives None if there is no such survey.
+    Earlier releases filed them under `old_version`, which leaves out the ctime, beside one of the files `old_surveys`.
     """
-    stamp, last = files.stamp(), last_sighting(disk, place)
-    if last is not None and last.stamp == stamp:
+    stamp = files.stamp()
+    version = f"stamp {stamp}"
+    if disk is None:
+        return Sighting(stamp, files.sample_bytes(), version)
+    last = last_sighting(disk, place)
+    may_be_old = last is None or (last.stamp, last.version) == (stamp, old_version)
+    if may_be_old and disk.holds(place, old_version):
+        # Those releases kept their rows through an edit that missed their samples, and the first kept no record.
+        surveys = [path for name in old_surveys if (path := Path(disk.folder, name)).exists()]
+        predate_a_change = any(path.stat().st_mtime_ns <= files.changed_at() for path in surveys)
+        if (surveys or last is not None) and not predate_a_change:
+            version = old_version
+    if last is not None and (last.stamp, last.version) == (stamp, version):
         return last
-    bytes_digest = files.sample_bytes()
-    if last is not None:
-        version, valid = last.version, last.bytes_digest == bytes_digest and same_rows(last.version) is not False
-    else:
-        # Rows with no record are from a server that kept none, or from before the cache was emptied.
-        valid = not disk.holds(place, version) or same_rows(version) is True
-    now = Sighting(stamp, bytes_digest, version if valid else f"stamp {stamp}")
+    now = Sighting(stamp, files.sample_bytes(), version)
     disk.keep(record_name(place), now)
     return now

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from cellfeed_proto.errors import DataError, Error, nearest, short, some
 from cellfeed_server.dataset import marks
 from cellfeed_server.dataset.dataset import Dataset
-from cellfeed_server.dataset.ids import path_parts, shortest_ids
+from cellfeed_server.dataset.ids import path_parts, query_suffix, shortest_ids
 from cellfeed_server.dataset.members import Member, open_member
 from cellfeed_server.dataset.survey import sampled_runs
 from cellfeed_server.dataset.work import Work
@@ -86,8 +86,8 @@ class _Finder:
         if depth not in self._endings:
             self._endings[depth] = defaultdict(list)
             for number, member in enumerate(self._served.members):
-                if not member.spec.id:
-                    self._endings[depth]["/".join(path_parts(member.spec.path)[-depth:])].append(number)
+                for suffix in () if member.spec.id else {"", query_suffix(member.spec)}:
+                    self._endings[depth]["/".join(path_parts(member.spec.path + suffix)[-depth:])].append(number)
         if numbers := self._endings[depth].get(name):
             return numbers
         if name in self._numbers:

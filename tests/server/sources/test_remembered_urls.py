@@ -12,7 +12,6 @@ import scipy.sparse
 
 from cellfeed_proto.errors import DataError
 from cellfeed_server.config.settings import DatasetConfig
-from cellfeed_server.dataset import dataset as dataset_module
 from cellfeed_server.dataset import records
 from cellfeed_server.dataset.dataset import Dataset
 from cellfeed_server.dataset.deferred import DeferredTable
@@ -58,7 +57,6 @@ def test_a_second_start_opens_only_what_changed(where, kind, tmp_path, monkeypat
     for name, value in env.items():
         monkeypatch.setenv(name, value)
     monkeypatch.setattr(records, "FEWEST_SOURCES", FILES)
-    monkeypatch.setattr(dataset_module, "CHECKED_URLS", 1)
     monkeypatch.setattr(RemoteFile, "_get_once", lambda file, *span: gets.append(file.path) or get(file, *span))
     folder.mkdir()
     write_genes(folder, "abc")
@@ -87,7 +85,7 @@ def test_a_second_start_opens_only_what_changed(where, kind, tmp_path, monkeypat
         assert sum("_matrix" in os.path.basename(path) for path in gets) == (FILES if where == "web" else 0)
         gets.clear()
         second.check()
-        assert len(gets) == (0 if where == "local" else 3 if kind == "mtx" else 1)
+        assert len(gets) == FILES * (0 if where == "local" else 3 if kind == "mtx" else 1)
         assert (first.fingerprint, first.version) == (second.fingerprint, second.version)
         np.testing.assert_array_equal(matrix(second.members[0]), values(0))
 

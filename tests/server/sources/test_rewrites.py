@@ -4,20 +4,19 @@ import os
 import shutil
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
 
+import h5py
 import numpy as np
 import pytest
 
 import cellfeed
 from cellfeed_proto.errors import DataError
-from cellfeed_proto.keyed import digest
-from cellfeed_server.config.options import SourceSpec
-from cellfeed_server.dataset.members import open_member
 from cellfeed_server.sources.storage.folders import ZipFolder
-from cellfeed_server.store.disk import Disk, record_name
-from tests.support import Server, assert_rows, make_cells, whole
+from tests.support import Server, assert_rows, flat, make_cells, whole, write_files
 
 KINDS = ("a.h5ad", "b.zarr", "c.zarr.zip")
+UNSAMPLED = 1_234
 
 
 def files_of(path):
@@ -56,7 +55,23 @@ def renumber(path):
         os.replace(shutil.copy2(file, f"{file}.copy"), file)
 
 
-def test_touched_files_keep_their_cache_and_rewritten_ones_never_give_old_rows(tmp_path):
+def edit_unseen(path, cells, row):
+    """Changes one cell's counts and score, in the file and in `cells`. The size and modification time stay."""
+    before, entries = path.stat(), slice(*cells.X.indptr[row : row + 2])
+    cells.X.data[entries] += 1
+    cells.obs.loc[cells.obs_names[row], "score"] += 1
+    with h5py.File(path, "r+") as file:
+        file["X/data"][entries] = cells.X.data[entries]
+        file["obs/score"][row] = cells.obs["score"].iloc[row]
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+def large_cells():
+    """The samples of their file miss the row `UNSAMPLED`."""
+    return make_cells(6_000, genes=2_000, density=0.1)
+
+
+def test_touched_files_are_read_afresh_and_rewritten_ones_never_give_old_rows(tmp_path):
     old, new = make_cells(200), make_cells(200)
     new.X.data[new.X.indptr[13]] += 1  # In no row that the fingerprint samples.
     for name in KINDS:
@@ -79,10 +94,14 @@ def test_touched_files_keep_their_cache_and_rewritten_ones_never_give_old_rows(t
         each(renumber)
         serves(old)
         server.kill()
-        each(renumber)
         server.start()
         serves(old)
         assert server.counters()["source_bytes"] == 0
+        server.kill()
+        each(renumber)
+        server.start()
+        serves(old)
+        assert server.counters()["disk_hits"] == 0
 
         each(lambda path: overwrite(tmp_path / "new" / path.name, path))
         for name in datasets:
@@ -97,41 +116,61 @@ def test_touched_files_keep_their_cache_and_rewritten_ones_never_give_old_rows(t
 
 
 @pytest.mark.parametrize("name", KINDS)
-def test_a_read_of_a_large_source_fails_once_a_sampled_row_is_rewritten(tmp_path, name):
-    old, new = (make_cells(600, genes=1000, density=0.4) for _ in range(2))
-    new.X.data[0] += 1
+def test_a_large_source_is_refused_once_a_sampled_row_is_rewritten(tmp_path, name):
+    old, new = (make_cells(1_500, genes=1000, density=0.4) for _ in range(2))
+    new.X.data[new.X.indptr[213]] += 1  # The fingerprint samples this row, and the samples of bytes may miss it.
     write(old, path := tmp_path / "served" / name)
     write(new, tmp_path / "new" / name)
-    member = open_member(SourceSpec(path=str(path)), name, 8, None, {})
-
-    def read():
-        with member.reading():
-            return member.views["X"].matrix.read(np.array([300])).data
-
-    renumber(path)
-    assert np.array_equal(read(), old.X[300].data)
-    overwrite(tmp_path / "new" / name, path)
-    with pytest.raises(DataError, match="was changed or replaced"):
-        read()
+    shutil.copytree(tmp_path / "served", tmp_path / "old")
+    with Server(path) as server:
+        renumber(path)
+        assert_rows([whole(server.address)[1]], old.X)
+        overwrite(tmp_path / "new" / name, path)
+        with pytest.raises(cellfeed.Error, match=f"{name}: it was changed or replaced"):
+            whole(server.address)
+        overwrite(tmp_path / "old" / name, path)
+        assert_rows([whole(server.address)[1]], old.X)
 
 
-def test_a_cache_with_no_record_keeps_its_names_only_while_its_samples_agree(tmp_path):
-    old, new = make_cells(50), make_cells(50)
-    new.X.data += 1
-    write(old, path := tmp_path / "a.h5ad")
-    write(new, tmp_path / "new.h5ad")
+@pytest.mark.parametrize("others", [0, 20], ids=["alone", "among remembered sources"])
+def test_an_edit_that_misses_every_sample_is_served_from_no_cache(tmp_path, others):
+    cells = large_cells()
+    write(cells, path := tmp_path / "data" / "a.h5ad")
+    for number in range(others):
+        make_cells(3, genes=2_000, seed=number + 1).write_h5ad(tmp_path / "data" / f"b{number}.h5ad")
 
-    def version_part(runs):
-        disk = Disk(str(tmp_path / "cache"), 1 << 20)
-        member = open_member(SourceSpec(path=str(path)), "a", runs, disk, {})
-        os.unlink(os.path.join(disk.folder, record_name(member.place)))
-        return member.cache_file("matrix").split("-")[1]
+    def assert_serves_the_file():
+        for chosen in ({"rows": range(len(cells))}, {"sources": ["a.h5ad"]}):
+            _, batch = whole(server.address, obs=["score", "feed_total"], **chosen)
+            assert assert_rows([batch], cells.X) == [list(range(len(cells)))]
+            np.testing.assert_array_equal(batch["obs"]["score"], cells.obs["score"])
+            np.testing.assert_array_equal(batch["obs"]["feed_total"], cells.X.sum(1).A1)
 
-    status = path.stat()
-    named = digest(f"{status.st_size}:{status.st_mtime_ns}:{status.st_ino}")
-    assert version_part(8) == version_part(8) == version_part(2) == named
-    overwrite(tmp_path / "new.h5ad", path)
-    assert version_part(8) != named
+    with Server(tmp_path / "data", cache_dir=tmp_path / "cache") as server:
+        assert_serves_the_file()
+        for then in (lambda: None, server.reload, lambda: (server.kill(), server.start())):
+            edit_unseen(path, cells, UNSAMPLED)
+            then()
+            assert_serves_the_file()
+
+
+def test_a_job_goes_on_through_a_chmod_and_no_new_file_is_served_for_it(tmp_path):
+    cells = write_files(tmp_path, [4_000, 4_000], genes=2_000, density=0.25)
+    options = {"batch_size": 100, "layout": "scipy", "order": cellfeed.Shuffle(16, 256)}
+    with Server(tmp_path, memory="1MiB") as server:
+        expected = flat(cellfeed.RemoteDataset(server.address, **options))
+        batches = iter(cellfeed.RemoteDataset(server.address, **options))
+        seen = assert_rows(islice(batches, 2), cells.X)
+        (tmp_path / "part9.h5ad").write_bytes(b"still being written")
+        (tmp_path / "part1.h5ad").chmod(0o600)
+        seen += assert_rows(batches, cells.X)
+        assert np.concatenate(seen).tolist() == expected
+        assert '"dataset reopened"' in server.log
+        (tmp_path / "part0.h5ad").chmod(0o600)
+        client = cellfeed.connect(server.address)
+        assert len(client.describe()["sources"]) == 2
+        assert client.obs(columns=["depth"])["depth"].to_pylist() == cells.obs["depth"].tolist()
+        assert server.counters()["errors"] == 0
 
 
 @pytest.mark.parametrize("compression", [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED])

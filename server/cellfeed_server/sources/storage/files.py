@@ -1,7 +1,7 @@
 """Local files, with the means to notice that they have changed.
 
 Another size or modification time is a change. Another inode or ctime only may be one: `cp -p` over a file and `chmod`
-look alike, and a mounted bucket numbers its files anew. Such a file has a new `stamp`, and its samples decide.
+look alike, and a mounted bucket numbers its files anew. Such a file has a new `stamp`, and must be read afresh.
 """
 
 import os
@@ -16,19 +16,26 @@ from cellfeed_server.sources.base import changed
 
 _WHOLE_BYTES = 1 << 20
 _RANGES, _RANGE_BYTES = 16, 16 << 10
+_REST, _LONGEST_TRUST = 20, 300.0
 
 
 class FileStatus(NamedTuple):
     size: int
     written: str  # The size and modification time, or an object's tag.
-    version: str  # Disk caches name their files by it, so its form must stay.
+    version: str  # Released disk caches name their files by it, so its form must stay.
     stamp: str = ""  # Differs after anything at all is done to a local file.
+    changed_at: int = 0  # Its ctime, in nanoseconds.
 
     @classmethod
     def of(cls, status: os.stat_result) -> "FileStatus":
         written = f"{status.st_size}:{status.st_mtime_ns}"
         version = f"{written}:{status.st_ino}"
-        return cls(status.st_size, written, version, f"{version}:{status.st_ctime_ns}")
+        return cls(status.st_size, written, version, f"{version}:{status.st_ctime_ns}", status.st_ctime_ns)
+
+
+def trusted_for(took: float) -> float:
+    """Seconds until a slow check is due again, so that checking takes a small share of the time."""
+    return min(_REST * took, _LONGEST_TRUST)
 
 
 def sample_bytes(read: Callable[[int, int], bytes], size: int, share: int = 1) -> str:
@@ -65,6 +72,9 @@ class PinnedFile:
 
     def stamp(self) -> str:
         return self._now(None).stamp
+
+    def changed_at(self) -> int:
+        return self._now(None).changed_at
 
     def has_stamp(self, stamp: str) -> bool:
         """Each new job asks this of every file, so it does no more than it must."""

@@ -80,9 +80,11 @@ class RemoteFile(RangedFile):
         self.path, self.meter, self._access = url, Meter(), _Access(options)
         self.head, self._identity = self._first_bytes()
         self.size = self._identity.size
-        self._sample = "" if self.versioned else self._take_sample()
-        # One path may give several files, by its query, and two files' tags may be alike.
-        self.version = digest(repr(tuple(self._identity)), self.head, self._sample)
+        secrets = _secrets(options)
+        # Two files' tags may be alike, as nginx's are if their sizes and times are.
+        self._sample = self._take_sample() if secrets.has_token or not self.versioned else ""
+        chosen_by = [secrets.identity] if secrets.identity else []
+        self.version = digest(repr(tuple(self._identity)), self.head, self._sample, *chosen_by)
         self.stamp = self.version if self.versioned else ""
         if in_bucket(url):
             self.stamp = self.stamp and object_stamp(*self._identity)
@@ -213,12 +215,16 @@ def _senders(host: str) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(IN_FLIGHT, "request")
 
 
+def _secrets(options: SourceOptions) -> UrlSecrets:
+    return options.secrets if isinstance(options, SourceSpec) else UrlSecrets()
+
+
 def _store_and_key(url: str, options: SourceOptions) -> tuple[Any, str]:
     """Files share a store, and so its connections, where they can."""
     if in_bucket(url):
         bucket, key = split_bucket(url)
         return _bucket(bucket, options), key
-    secrets, parts = options.secrets if isinstance(options, SourceSpec) else UrlSecrets(), urlsplit(url)
+    secrets, parts = _secrets(options), urlsplit(url)
     if secrets.query or "%" in url or "" in parts.path.split("/")[1:]:  # obstore would rewrite such a key.
         return _web_server(url + secrets.query, secrets.login), ""
     return _web_server(f"{parts.scheme}://{parts.netloc}", secrets.login), parts.path[1:]

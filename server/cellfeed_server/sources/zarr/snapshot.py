@@ -3,6 +3,7 @@
 import asyncio
 import re
 import threading
+import time
 from collections.abc import AsyncIterator, Iterable
 from functools import partial
 from typing import Any
@@ -12,10 +13,10 @@ from zarr.abc.store import OffsetByteRequest, RangeByteRequest, Store
 from cellfeed_proto.errors import DataError
 from cellfeed_proto.keyed import digest
 from cellfeed_server.sources.base import LocalFiles, Meter, changed
-from cellfeed_server.sources.storage.files import FileStatus, sample_bytes
+from cellfeed_server.sources.storage.files import FileStatus, sample_bytes, trusted_for
 from cellfeed_server.sources.storage.folders import Folder, LocalFolder
 
-_RELIST_UP_TO = 5_000
+_RELIST_UP_TO = 5_000  # A store of more files is listed again only when that is due.
 _SAMPLED_FILES = 128
 _SHARE = 16  # So that each sampled file gives 64 KiB at most.
 
@@ -30,13 +31,20 @@ class ZarrSnapshot(Store):
 
     def __init__(self, folder: Folder) -> None:
         super().__init__(read_only=True)
-        self._folder, self.files, self.meter = folder, folder.listing(), Meter()
+        self._folder, self.meter = folder, Meter()
+        self.files = self._list()
         self.version = digest(repr(sorted((key, (file.size, file.version)) for key, file in self.files.items())))
         self._latest, self._stamp, self._touched = self.files, _stamp(self.files), False
         self._listing = threading.Lock()
 
     def __eq__(self, other: object) -> bool:
         return self is other
+
+    def _list(self) -> dict[str, FileStatus]:
+        began = time.monotonic()
+        files = self._folder.listing()
+        self._listing_due = time.monotonic() + trusted_for(time.monotonic() - began)
+        return files
 
     @property
     def local_files(self) -> LocalFiles | None:
@@ -53,6 +61,9 @@ class ZarrSnapshot(Store):
                     raise
             return self._stamp
 
+    def changed_at(self) -> int:
+        return max(file.changed_at for file in self._latest.values())
+
     def sample_bytes(self) -> str:
         keys = sorted(self.files)
         chosen = keys[:: -(-len(keys) // _SAMPLED_FILES)]
@@ -60,7 +71,7 @@ class ZarrSnapshot(Store):
         return digest(*(f"{key} {self.files[key].written}" for key in keys), *samples)
 
     def check(self) -> None:
-        if len(self.files) > _RELIST_UP_TO:
+        if len(self.files) > _RELIST_UP_TO and time.monotonic() < self._listing_due:
             self._read(".zgroup" if ".zgroup" in self.files else "zarr.json", 0, 1)
         elif self.local_files is None:
             self._relist()
@@ -70,10 +81,11 @@ class ZarrSnapshot(Store):
 
     def _relist(self) -> None:
         try:
-            now = self._folder.listing()
+            now = self._list()
         except FileNotFoundError:
             raise changed("was deleted or moved") from None
         if any(key not in now or now[key].written != known.written for key, known in self.files.items()):
+            self._listing_due = 0.0
             raise changed("was changed or replaced")
         if now != self._latest:
             self._latest = {key: now[key] for key in self.files}

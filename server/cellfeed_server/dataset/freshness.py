@@ -1,0 +1,61 @@
+"""When a dataset's sources are checked, so that no cache goes on serving one that has changed."""
+
+import math
+import threading
+import time
+from functools import partial
+
+from cellfeed_proto.errors import Error
+from cellfeed_server.config.urls import is_url
+from cellfeed_server.dataset.ahead import in_order
+from cellfeed_server.dataset.members import Member
+from cellfeed_server.naming import naming
+from cellfeed_server.sources.storage.files import trusted_for
+
+MANY_SOURCES = 1_000  # From here on, a pass over them is work that a job would notice.
+WHILE_STREAMING = 30.0  # Seconds between checks.
+_QUICK, _QUICK_FOR_MANY = 0.5, 0.05  # Seconds. A check that takes no longer is made for every call.
+_URLS_AT_ONCE = 64
+
+
+class SourceChecks:
+    """Every check is of all the sources. Any thread may ask, and those that ask together share one."""
+
+    def __init__(self, members: list[Member], just_opened: bool) -> None:
+        self._members = members
+        self._lock = threading.Lock()
+        self._quick = _QUICK if len(members) < MANY_SOURCES else _QUICK_FOR_MANY
+        self._began = -math.inf
+        self._failure: Error | None = None
+        self._trusted_until = -math.inf
+        if just_opened and sum(is_url(member.spec.path) for member in members) >= MANY_SOURCES:
+            self._trusted_until = time.monotonic() + WHILE_STREAMING
+
+    def check(self, streaming: bool) -> None:
+        """Raises if a source has changed. A stream that is under way makes do with a recent answer."""
+        asked = time.monotonic()
+        if streaming and self._failure is None and asked < self._began + WHILE_STREAMING:
+            return
+        with self._lock:
+            if self._began < asked and self._trusted_until < asked:
+                self._check_all()
+            if self._failure is not None:
+                raise type(self._failure)(str(self._failure))
+
+    def _check_all(self) -> None:
+        began = time.monotonic()
+        doubtful = (member for member in self._members if member.watch is None or not member.watch.is_untouched())
+        try:
+            list(in_order(((is_url(member.spec.path), partial(_check, member)) for member in doubtful), _URLS_AT_ONCE))
+        except Error as error:
+            self._failure = type(error)(str(error))  # Without its traceback, which holds the caller's memory.
+        else:
+            self._failure = None
+            if (took := time.monotonic() - began) > self._quick:
+                self._trusted_until = time.monotonic() + trusted_for(took)
+        self._began = began
+
+
+def _check(member: Member) -> None:
+    with naming(member.id):
+        member.check()
