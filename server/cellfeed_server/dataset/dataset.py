@@ -1,13 +1,9 @@
 """Named sources end to end. Every method may block, and may be called from any thread."""
 
 import threading
-import time
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
 from dataclasses import replace
 from functools import cached_property, partial
-from itertools import islice
 from operator import attrgetter
 from typing import Any, NamedTuple
 from weakref import WeakSet
@@ -21,9 +17,8 @@ from cellfeed_proto.keyed import digest
 from cellfeed_proto.native import Array
 from cellfeed_server import host_memory
 from cellfeed_server.config.settings import DatasetConfig
-from cellfeed_server.config.urls import is_url
 from cellfeed_server.dataset import columns, marks, records, tracks
-from cellfeed_server.dataset.ahead import in_order
+from cellfeed_server.dataset.freshness import SourceChecks
 from cellfeed_server.dataset.genes import Axis
 from cellfeed_server.dataset.members import Member, View
 from cellfeed_server.dataset.obs import NAME, ObsTable, member_texts
@@ -34,7 +29,7 @@ from cellfeed_server.dataset.row_sums import RowSums, scan_row_sums
 from cellfeed_server.dataset.subsets import GeneSubset
 from cellfeed_server.dataset.work import Work
 from cellfeed_server.naming import naming
-from cellfeed_server.sources.base import offsets_of
+from cellfeed_server.sources.base import changed, offsets_of
 from cellfeed_server.sources.findings import Findings
 from cellfeed_server.store import packing
 from cellfeed_server.store.store import Store
@@ -43,8 +38,6 @@ from cellfeed_server.store.track import Segment, Tally, Track
 FINGERPRINT_FORMAT = 1
 # Idle results are kept up to this many bytes a cell: enough for 30 jobs' own selections, their columns and totals.
 _KEPT_BYTES_A_CELL, _LEAST_KEPT_BYTES, _MOST_KEPT_SHARE_OF_HOST = 160, 128 << 20, 0.25
-MANY_SOURCES = 1_000  # From here on, a pass over them is work that a job would notice.
-CHECKED_URLS = 32  # For each new job.
 
 
 class JoinedLayer(NamedTuple):
@@ -52,11 +45,6 @@ class JoinedLayer(NamedTuple):
     axis: Axis
     dtype: np.dtype[Any]
     holders: list[Member]
-
-
-def _check(member: Member) -> None:
-    with naming(member.id):
-        member.check()
 
 
 def _room_for_results(n_cells: int) -> int:
@@ -67,11 +55,15 @@ def _room_for_results(n_cells: int) -> int:
 class Dataset:
     _whole: "Dataset | None" = None  # Set in one that holds only some of another's sources.
 
-    def __init__(self, name: str, config: DatasetConfig, store: Store, advance: Callable[[int, int], None]) -> None:
+    def __init__(
+        self, name: str, config: DatasetConfig, store: Store, advance: Callable[[int, int], None],
+        only: set[str] | None = None,
+    ) -> None:  # fmt: skip
+        """With `only`, the config's other paths are passed over."""
         self.name, self.config, self.store = name, config, store
         self.findings, self.tally, self._findings_found = Findings(), Tally(), 0
-        opened = open_sources(name, config, store, self.findings, advance)
-        self.members, self.skipped, self.ids_that_grew, self.runs = opened
+        opened = open_sources(name, config, store, self.findings, advance, only)
+        self.members, self.skipped, self.ids_that_grew, self.runs, self._paths = opened
         self.served_ids: dict[str, str] = {}  # Of the sources that have a longer id in `served`.
         for member in self.members:
             member.source.findings.on_new = self._count_finding
@@ -97,15 +89,12 @@ class Dataset:
 
         self.fingerprint = f"{FINGERPRINT_FORMAT}-{digest(*self._identity())}"
         self._add_default_layer()  # After the fingerprint, which covers stored layers alone.
-        versions = [member.spec.model_dump_json() + member.id + member.version for member in self.members]
+        versions = [m.spec.model_dump_json() + m.id + m.version + m.cache_version for m in self.members]
         self.version = digest(repr(config), *versions, *(table.version for table in self.obs.annotations.values()))
         self.tracks: dict[tuple[str, str], Track] = {}
         self._subset_tracks = {layer: WeakSet[Track]() for layer in self.layers}
         self._lock = threading.Lock()
-        self._checked_until, self._checking = 0.0, threading.Lock()
-        # Every read of a file by URL is pinned to its version, so a check only tells of a change sooner.
-        self._by_turns = deque(m for m in self.members if m.source.stamps and is_url(m.spec.path))
-        self._always = [m for m in self.members if not (m.source.stamps and is_url(m.spec.path))]
+        self._checks = SourceChecks(self.members, just_opened=self._whole is None)
 
     def _make_obs(self) -> ObsTable:
         return ObsTable(self.members, self.config, self.findings, self.results, self.row_sums, self.remembered)
@@ -178,20 +167,24 @@ class Dataset:
     def bytes_read(self) -> int:
         return sum(member.source.meter.total for member in self.members)
 
-    def check(self) -> None:
-        """Raises if a source has changed. Where that is slow to tell, an answer holds for a while."""
-        # Jobs that start together share one check of many sources.
-        with self._checking if len(self.members) >= MANY_SOURCES else nullcontext():
-            started = time.monotonic()
-            if started >= self._checked_until:
-                doubtful = [m for m in self._always if m.watch is None or not m.watch.is_untouched()]
-                with self._lock:
-                    doubtful += islice(self._by_turns, CHECKED_URLS)
-                list(in_order((is_url(member.spec.path), partial(_check, member)) for member in doubtful))
-                with self._lock:
-                    self._by_turns.rotate(-CHECKED_URLS)  # Not past one that has changed.
-                took = time.monotonic() - started
-                self._checked_until = started + 20 * took if took > 0.05 else 0.0
+    def check(self, streaming: bool = False) -> None:
+        """Raises if a source has changed, or has been touched."""
+        self._checks.check(streaming)
+
+    @property
+    def touched(self) -> bool:
+        """Whether it must be `reopened` before it serves again."""
+        return any(member.watch is not None and member.watch.touched for member in self.members)
+
+    def reopened(self, advance: Callable[[int, int], None]) -> "Dataset":
+        """The same sources, with nothing that was read of the touched ones. Only a reload brings other data."""
+        fresh = Dataset(self.name, self.config, self.store, advance, self._paths)
+        versions = {member.id: member.version for member in fresh.members}
+        for member in self.members:
+            with naming(member.id):
+                if versions.get(member.id) != member.version:
+                    raise changed("was changed or replaced")
+        return fresh
 
     def members_with(self, rows: Sequence[Array] | None) -> list[Member]:
         """The sources of some lists of ascending rows; None stands for all rows."""

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cache, cached_property, partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 from cellfeed_proto.errors import DataError, Unavailable
@@ -19,14 +19,13 @@ from cellfeed_server.dataset.features import Genes, apply_options, unused_option
 from cellfeed_server.dataset.gene_map import GeneMap
 from cellfeed_server.dataset.label_map import LabelMap
 from cellfeed_server.dataset.modalities import named_features, typed_features
-from cellfeed_server.dataset.rewrites import Sighting, Watch, cached_version
+from cellfeed_server.dataset.rewrites import Sighting, Watch, sighting
 from cellfeed_server.dataset.survey import (
     FEWEST_RUNS,
     MOST_RUNS,
     Sample,
     sample_matrix,
     sample_rows,
-    survey_digests,
     take_survey,
 )
 from cellfeed_server.dataset.text import as_text
@@ -129,7 +128,7 @@ class Member:
 def place_of(spec: SourceSpec) -> str:
     """Which data a spec reads, apart from its version."""
     path = spec.path if is_url(spec.path) else os.path.realpath(spec.path)
-    return repr((path, spec.s3_endpoint, spec.measurement, spec.timestamp))
+    return repr((path, spec.s3_endpoint, spec.measurement, spec.timestamp)) + spec.secrets.identity
 
 
 def _cache_file(spec: SourceSpec, place: str, n_cells: int, version: str, *content: str) -> str:
@@ -168,7 +167,7 @@ def open_member(
             }
             modalities = _modalities(source, views.get("X"), spec, known, budget)
     source.meter.total = 0
-    member = make_member(spec, source_id, source, views, found["names"], files, seen, runs, budget)
+    member = make_member(spec, source_id, source, views, found["names"], files, seen)
     member.modalities = modalities
     return member
 
@@ -190,11 +189,11 @@ def _modalities(
 
 def make_member(
     spec: SourceSpec, source_id: str, source: Source, views: dict[str, View], names_digest: str,
-    files: LocalFiles | None, seen: Sighting, runs: int, budget: float,
+    files: LocalFiles | None, seen: Sighting,
 ) -> Member:  # fmt: skip
     rows_digest = _rows_digest(views, names_digest)
     version = source.version if files is None else digest(seen.bytes_digest, rows_digest)
-    watch = None if files is None else Watch(files, seen, rows_digest, partial(_resample, spec, runs, budget))
+    watch = None if files is None else Watch(files, seen)
     return Member(source_id, spec, source, views, names_digest, seen.version, version, watch)
 
 
@@ -202,37 +201,23 @@ def _rows_digest(views: dict[str, View], names_digest: str) -> str:
     return digest(names_digest, *(name + view.genes.digest + view.sample.digest for name, view in views.items()))
 
 
-def _resample(spec: SourceSpec, runs: int, budget: float) -> str:
-    fresh = open_member(spec, spec.path, runs, None, {}, budget)
-    return _rows_digest(fresh.views, fresh.names_digest)
-
-
 def _sighting_and_survey(
     spec: SourceSpec, source: Source, files: LocalFiles | None, layers: dict[str, Layer], runs: int, disk: Disk | None
 ) -> tuple[Sighting, dict[str, Any]]:
     """Both come from the disk cache, and nothing is read, if the source is untouched since it was last opened."""
-    survey = cache(partial(take_survey, source, layers))
 
     def survey_file(version: str, runs: int) -> str:
         content = ("samples", str(runs), *layers, *source.reading)
         return _cache_file(spec, place_of(spec), source.obs.length, version, *content)
 
-    def same_rows(version: str) -> bool | None:
-        assert disk is not None
-        # The source may have been in a dataset of another size, and so have been sampled in other places.
-        for count in (runs, *range(FEWEST_RUNS, MOST_RUNS + 1)):
-            if (earlier := disk.recall(survey_file(version, count))) is not None:
-                return survey_digests(earlier) == survey_digests(survey(count))
-        return None
-
     if files is None:
         seen = Sighting("", "", source.version)
-    elif disk is None:
-        seen = Sighting(files.stamp(), files.sample_bytes(), source.version)
     else:
-        seen = cached_version(disk, place_of(spec), source.version, files, same_rows)
+        # The source may have been in a dataset of another size, and so have been sampled in other places.
+        old_surveys = (survey_file(source.version, count) for count in range(FEWEST_RUNS, MOST_RUNS + 1))
+        seen = sighting(files, disk, place_of(spec), source.version, old_surveys)
     if disk is None:
-        return seen, survey(runs)
+        return seen, take_survey(source, layers, runs)
     if "ranges" not in (found := disk.recall(survey_file(seen.version, runs)) or {}):
-        disk.keep(survey_file(seen.version, runs), found := survey(runs))
+        disk.keep(survey_file(seen.version, runs), found := take_survey(source, layers, runs))
     return seen, found

@@ -23,11 +23,13 @@ class OpenedSources(NamedTuple):
     skipped: list[Error]
     ids_that_grew: set[str]  # To tell sources of one name apart.
     runs: int  # Sampled in each.
+    paths: set[str]  # Of the sources that were found, whether or not they are served.
 
 
 def open_sources(
-    name: str, config: DatasetConfig, store: Store, findings: Findings, advance: Callable[[int, int], None]
-) -> OpenedSources:
+    name: str, config: DatasetConfig, store: Store, findings: Findings, advance: Callable[[int, int], None],
+    only: set[str] | None,
+) -> OpenedSources:  # fmt: skip
     skipped: list[Error] = []
 
     def skip(error: Error) -> None:
@@ -39,7 +41,7 @@ def open_sources(
     specs, roots, entries = [], list[str](), list[range]()
     for given, root in config.entries():
         try:
-            specs += expand(given, findings)
+            specs += [spec for spec in expand(given, findings) if only is None or spec.path in only]
         except (DataError, Unavailable) as error:
             skip(error)
         entries.append(range(len(roots), len(specs)))
@@ -73,7 +75,7 @@ def open_sources(
     _refuse_mixed_modalities(name, members)
     _note_unused_options(members, config, findings)
     find_unused_tables(members, findings)
-    return OpenedSources(members, skipped, ids_that_grew, sampled_runs(len(specs)))
+    return OpenedSources(members, skipped, ids_that_grew, sampled_runs(len(specs)), {spec.path for spec in specs})
 
 
 def _older_first(members: list[Member], findings: Findings) -> list[Member]:

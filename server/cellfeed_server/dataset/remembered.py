@@ -91,9 +91,7 @@ class RememberedMembers:
             if (genes := self._recall_genes(mark)) is None:
                 return None
             views[name] = View(*source.layers[stored], genes, Sample(*sample))
-        member = make_member(
-            spec, source_id, source, views, record["names"], source.files, seen, self._runs, self._budget
-        )
+        member = make_member(spec, source_id, source, views, record["names"], source.files, seen)
         member.place = place
         for name, mark in record["modalities"].items():
             if (genes := self._recall_genes(mark)) is None:

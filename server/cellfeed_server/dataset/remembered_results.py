@@ -58,4 +58,5 @@ class RememberedResults:
 def _state(member: Member) -> str:
     stamp = "" if member.watch is None else member.watch.seen.stamp
     beside = list(member.source.stamps.values())[1:]  # Its own file shows in `stamp` or in its version.
-    return repr((member.place, member.version, stamp, member.source.reading, beside, member.spec.model_dump_json()))
+    options = member.spec.model_dump_json(exclude={"gene_table"})  # Its URL may be signed anew.
+    return repr((member.place, member.version, stamp, member.source.reading, beside, options))

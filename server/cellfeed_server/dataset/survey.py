@@ -54,10 +54,6 @@ def take_survey(source: Source, layers: dict[str, Layer], runs: int) -> dict[str
     }
 
 
-def survey_digests(survey: dict[str, Any]) -> list[str]:
-    return [survey["names"], *(Sample(*sample).digest for sample in survey["layers"].values())]
-
-
 def sample_matrix(matrix: Matrix, rows: Array) -> Sample:
     if not len(rows) or not matrix.shape[1]:
         return Sample("", 0.0, 0.0, None)

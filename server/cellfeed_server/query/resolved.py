@@ -9,7 +9,8 @@ from cellfeed_proto.channel import PROTOCOL
 from cellfeed_proto.errors import Error
 from cellfeed_proto.keyed import digest
 from cellfeed_proto.v1 import feed_pb2 as pb
-from cellfeed_server.dataset.dataset import MANY_SOURCES, Dataset
+from cellfeed_server.dataset.dataset import Dataset
+from cellfeed_server.dataset.freshness import MANY_SOURCES
 from cellfeed_server.dataset.work import Work
 from cellfeed_server.query import cautions
 from cellfeed_server.query.fields import Field, Fields, as_stored, totals

@@ -1,7 +1,6 @@
 """What the server does once a second, apart from any call."""
 
 import time
-from collections import deque
 
 from cellfeed_server.dataset.dataset import Dataset
 from cellfeed_server.service import host
@@ -13,7 +12,7 @@ _QUIET_TICKS = 2
 class Housekeeper:
     def __init__(self, service: Service) -> None:
         self._service, self._quiet_for = service, 0
-        self._retired: deque[Dataset] = deque()
+        self._retired = service.retired
 
     def retire(self, datasets: list[Dataset]) -> None:
         """Their pages are freed once their last streams have ended."""

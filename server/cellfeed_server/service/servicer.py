@@ -1,7 +1,8 @@
 """The RPCs. Exceptions become status codes here and nowhere else."""
 
 import logging
-from collections import Counter
+import threading
+from collections import Counter, deque
 from collections.abc import Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -77,6 +78,8 @@ class Service:
         self.datasets: dict[str, Dataset] = {}
         self.closed: str | None = "the server is starting"
         self.errors, self.rings, self.subsets = 0, Rings(), SourceSubsets()
+        self.retired: deque[Dataset] = deque()  # Until housekeeping has freed their pages.
+        self._reopening = threading.Lock()
         self._epochs, self._reports = EpochCheck(), ThreadPoolExecutor(1, "report")
 
     def handler(self) -> Any:
@@ -149,11 +152,25 @@ class Service:
             raise Error(f"the server has several datasets ({some(visible, 12)}); name one")
         raise NotFound(f"there is no dataset {short(name)}; {nearest(name, visible)}")
 
+    def _reopened(self, name: str, caller: Caller) -> Dataset:
+        """Serves a dataset afresh if one of its files has been touched. Its streams ask again, as after a reload."""
+        with self._reopening:
+            if (served := self._dataset(name, caller)).touched:
+                with about(served):
+                    fresh = served.reopened(lambda done, total: None)
+                self.datasets = {key: fresh if one is served else one for key, one in self.datasets.items()}
+                self.retired.append(served)
+                self.interrupt_outdated()
+                log.info("dataset reopened", extra={"dataset": served.name})
+            return self._dataset(name, caller)
+
     def _narrowed(self, served: Dataset, query: pb.Query, caller: Caller) -> Generator[bytes, None, Dataset]:
         """The dataset of a query's sources. They are taken out of the query, so that equal queries share their work."""
         names, marks = list(query.sources), query.source_marks
         query.ClearField("sources")
         query.ClearField("source_marks")
+        if served.touched:
+            served = yield from caller.wait_for(partial(self._reopened, served.name, caller))
         if not names:
             return served
         with about(served):
@@ -168,6 +185,8 @@ class Service:
 
     def _describe(self, request: pb.DescribeRequest, caller: Caller) -> pb.DescribeResponse:
         dataset = self._dataset(request.dataset, caller)
+        if dataset.touched:
+            dataset = self._reopened(dataset.name, caller)
         with about(dataset):
             return describe(dataset)
 

@@ -33,6 +33,7 @@ class Window:
         self, query: Resolved, part: pb.StreamRequest.Part, bounds: Bounds, stop: threading.Event, trust: DiskTrust,
         force: bool,
     ) -> None:  # fmt: skip
+        query.dataset.check(streaming=True)
         store, size = query.dataset.store, bounds.stop - bounds.start
         self.bounds, self.trust = bounds, trust
         index_bytes = size * (1 + query.paired) * (_INDEX_BYTES + _INDEX_BYTES_A_TRACK * len(query.tracks))

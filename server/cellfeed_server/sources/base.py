@@ -227,6 +227,9 @@ class LocalFiles(Protocol):
     def stamp(self) -> str:
         """Differs once a file is seen to have been touched in any way. Cheap enough for every read."""
 
+    def changed_at(self) -> int:
+        """The latest of their ctimes, in nanoseconds."""
+
     def sample_bytes(self) -> str:
         """A digest of the files' sizes and modification times, and of some of their bytes as they are now."""
 

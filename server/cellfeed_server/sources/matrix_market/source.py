@@ -46,6 +46,9 @@ class ThreeFiles:
         self.check()
         return " ".join(file.files.stamp() for file in self._files if file.files)
 
+    def changed_at(self) -> int:
+        return max(file.files.changed_at() for file in self._files if file.files)
+
     def sample_bytes(self) -> str:
         return digest(*(file.files.sample_bytes() for file in self._files if file.files))
 
