@@ -14,11 +14,11 @@ import pytest
 
 import cellfeed
 from cellfeed_proto.errors import DataError
+from cellfeed_server.checks.describe import describe
 from cellfeed_server.config.settings import DatasetConfig
 from cellfeed_server.dataset import deferred, members, records
 from cellfeed_server.dataset.dataset import Dataset
 from cellfeed_server.dataset.work import Work
-from cellfeed_server.query.describe import describe
 from cellfeed_server.service import server as server_module
 from cellfeed_server.sources.discovery.discover import opening
 from cellfeed_server.store.disk import Disk, file_name, learnt_name
@@ -101,7 +101,7 @@ def test_columns_and_their_findings_are_remembered_until_a_file_is_touched(start
         return [column.digest for column in joined], [list(member.source.findings) for member in dataset.members]
 
     expected = columns(start())
-    assert any("out of range" in note.text for note in expected[1][3])
+    assert any("out of range" in one.cause for one in expected[1][3])
     assert columns(start()) == expected
     assert opened == []
     status = (path := folder / "00.h5ad").stat()

@@ -11,11 +11,11 @@ import scipy.io
 import scipy.sparse
 
 from cellfeed_proto.errors import DataError
+from cellfeed_server.checks.describe import describe
 from cellfeed_server.config.settings import DatasetConfig
 from cellfeed_server.dataset import records
 from cellfeed_server.dataset.dataset import Dataset
 from cellfeed_server.dataset.deferred import DeferredTable
-from cellfeed_server.query.describe import describe
 from cellfeed_server.sources.storage.remote import RemoteFile
 from cellfeed_server.store.disk import Disk
 from cellfeed_server.store.store import Store
