@@ -82,16 +82,13 @@ def in_dataset(dataset: Dataset, work: Work) -> Iterator[Finding]:
 def _findings(dataset: Dataset, copies: Copies) -> Iterator[Finding]:
     worst = sorted(copies, key=lambda pair: -copies[pair])
     for place, pair in enumerate(worst[:_MOST_NAMED], 1):
-        cause = f"they hold the same cells, about {copies[pair]:,}"
+        ids = tuple(dataset.members[number].id for number in sorted(pair, key=lambda n: dataset.members[n].n_cells))
+        cause = f"they hold the same cells, about {copies[pair]:,} of those in {ids[0]!r}"
+        cause += ", which would come twice and fall on both sides of a split"
         if place == _MOST_NAMED and len(worst) > place:
-            cause += f", as do {len(worst) - place:,} more pairs of sources"
-        yield Finding(
-            "same_cells",
-            f"{cause}, which would come twice and fall on both sides of a split",
-            "serve only one of the two, or leave one out with a filter on feed_source",
-            CELLS,
-            tuple(dataset.members[number].id for number in pair),
-        )
+            cause += f" (and so do {len(worst) - place:,} more pairs of sources)"
+        remedy = "serve only one of the two, or leave one out with a filter on feed_source"
+        yield Finding("same_cells", cause, remedy, CELLS, ids)
 
 
 class _Search:
@@ -226,12 +223,12 @@ class _Search:
         hashes = np.hstack([_hashes(self._sampled(number, own), every_gene) for number, own in rows.items()])
         owners = np.repeat(list(rows), [len(own) for own in rows.values()])
         by_values, by_genes = (_shared_hashes(kind, owners) for kind in hashes)
-        # Cells of a length that no other source has are no copies, and count as looked at.
-        looked_at = dict(zip(lengths, counts[:, chosen | ~is_shared].sum(1).tolist(), strict=True))
-        return {
-            pair: min(round(max(by_values[pair], by_genes[pair]) / looked_at[one] * self._size(one)) for one in pair)
-            for pair in by_values | by_genes
-        }
+        counts_of, copies = dict(zip(lengths, counts, strict=True)), Copies()
+        for pair in by_values | by_genes:
+            possible = np.minimum(counts_of[pair[0]], counts_of[pair[1]])  # Copies, of each length.
+            share = max(by_values[pair], by_genes[pair]) / max(possible[chosen].sum(), 1)
+            copies[pair] = max(round(min(share, 1) * possible.sum()), 1)
+        return copies
 
     def _sampled(self, number: int, rows: Array) -> packing.Unpacked:
         """Past the cache, which would read each row's whole page."""
