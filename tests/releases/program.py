@@ -43,7 +43,11 @@ def split_by_cell(name, parts):
 
 
 def allowed(options):
-    return {"allow": ["missing_numbers"]} if UPGRADED and "age" in options.get("obs", ()) else {}
+    """An integer column has missing values, or controls must not obey the filter's term on another column."""
+    codes = ["missing_numbers"] if "age" in options.get("obs", ()) else []
+    if isinstance(options.get("order"), Grouped) and options.get("where") == "score > 0.3":
+        codes.append("unfiltered_controls")
+    return {"allow": codes} if UPGRADED else {}
 
 
 def earlier_sources(options, state):
@@ -51,13 +55,6 @@ def earlier_sources(options, state):
     if UPGRADED and options.get("dataset") == "mixed":
         return {"sources": state.get("sources", ["a.h5ad"])}
     return {}
-
-
-def still_promised(name, batch):
-    """Controls now obey the filter's terms on other columns."""
-    if name == "controls that the filter leaves out":
-        del batch["controls"]
-    return batch
 
 
 def is_random(options):
@@ -176,8 +173,8 @@ def plain(value):
     return [str(value.dtype), str(value.tolist())] if isinstance(value, np.ndarray) else value
 
 
-def taken(name, batches, steps=STEPS):
-    return [plain(still_promised(name, batch)) for batch in islice(batches, steps)]
+def taken(batches, steps=STEPS):
+    return [plain(batch) for batch in islice(batches, steps)]
 
 
 def stream(address, options, state=None):
@@ -191,9 +188,9 @@ def run(release, address):
         cells = stream(address, options)
         cells.set_epoch(3)
         batches = iter(cells)
-        head = taken(name, batches, SAVED_AFTER)
+        head = taken(batches, SAVED_AFTER)
         found["stored"][name] = {"state": cells.state_dict(), "record": cells.provenance()}
-        rest = taken(name, batches)
+        rest = taken(batches)
         found["streams"][name] = {"head": head, "rest": rest, "genes": cells.genes, "categories": cells.categories}
     client = cellfeed.connect(address)
     assert isinstance(client.describe("cells")[FINDINGS], list)
@@ -216,7 +213,7 @@ def resume(release, address, file):
         state, record = stored[name]["state"], stored[name]["record"]
         cells = stream(address, options, state)
         cells.load_state_dict(state)
-        found[name] = {"rest": taken(name, cells), "from the record": from_record(address, options, record)}
+        found[name] = {"rest": taken(cells), "from the record": from_record(address, options, record)}
     return found
 
 

@@ -105,7 +105,7 @@ def test_a_released_state_resumes_on_its_own_sources_after_growth(release, today
     sources = state.get("sources", ["old/a.h5ad", "b.h5ad"])
     cells = stream(today, {**first_streams()[name], "dataset": "grown", "sources": sources})
     cells.load_state_dict(state)
-    assert_keeps(taken(name, cells), release.saw["streams"][name]["rest"])
+    assert_keeps(taken(cells), release.saw["streams"][name]["rest"])
     assert cells.categories == release.saw["streams"][name]["categories"]
 
 
