@@ -158,7 +158,7 @@ def test_a_stream_that_is_under_way_has_its_sources_checked_when_that_is_due(tmp
     monkeypatch.setattr(freshness, "_QUICK", np.inf)
     with WebServer(tmp_path) as web, closing(Store(1 << 26)) as store:
         dataset = Dataset("d", DatasetConfig(paths=[f"{web.url}/part0.h5ad"]), store, lambda done, total: None)
-        query = resolve(dataset, pb.Query(layer="X", sequential={}), Work())
+        query = resolve(dataset, pb.Query(layer="X", order={"sequential": {}}), Work())
 
         def window():
             return Window(query, pb.StreamRequest.Part(), Bounds(0, 3), threading.Event(), DiskTrust.FULL, True)
