@@ -3,7 +3,7 @@
 import logging
 import os
 import shutil
-from contextlib import closing
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import anndata
@@ -25,7 +25,7 @@ from cellfeed_server.store.disk import Disk, file_name, learnt_name
 from cellfeed_server.store.store import Store
 from tests.server.sources.opened import matrix
 from tests.server.sources.test_rewrites import overwrite
-from tests.support import Server, assert_rows, labels, make_cells, told, whole
+from tests.support import Server, assert_rows, labels, make_cells, whole
 
 KINDS, CELLS = 4, 6
 
@@ -77,10 +77,12 @@ def opened(monkeypatch):
 def start(folder, tmp_path, opened):
     def start(cached=True, **options):
         opened.clear()
-        with closing(Store(1 << 26, Disk(str(tmp_path / "cache"), 1 << 26) if cached else None, 1)) as store:
-            return Dataset("d", DatasetConfig(paths=[str(folder)], **options), store, lambda done, total: None)
+        disk = Disk(str(tmp_path / "cache"), 1 << 26) if cached else None
+        store = stores.enter_context(closing(Store(1 << 26, disk, 1)))
+        return Dataset("d", DatasetConfig(paths=[str(folder)], **options), store, lambda done, total: None)
 
-    return start
+    with ExitStack() as stores:
+        yield start
 
 
 def test_a_second_start_opens_nothing_and_has_the_same_dataset(start, opened):
@@ -152,15 +154,17 @@ def test_records_that_are_damaged_or_of_other_code_or_options_are_ignored(start,
     assert opened == ["01"]
 
 
-def test_a_remembering_server_serves_the_right_cells_with_the_same_warnings(folder, tmp_path):
+def test_a_remembering_server_serves_the_right_cells_with_the_same_findings(folder, tmp_path):
     parts = [part(number % KINDS)[:, int(number % KINDS == 3) :] for number in range(records.FEWEST_SOURCES + 1)]
     cells = anndata.concat(parts, join="outer", index_unique="-")
     with Server(folder, cache_dir=tmp_path / "cache") as server:
         server.kill()
         for first in (True, False):
             server.start()
-            with told("hold the same cells", "'donor' has category codes out of range"):
-                stream, batch = whole(server.address, obs=["kind", "donor"], obsm=["pca"], layers=["doubled"])
+            fields = {"obs": ["kind", "donor"], "obsm": ["pca"], "layers": ["doubled"]}
+            with pytest.raises(cellfeed.Error, match=r"(?s)the same cells.*'donor' has category codes out of range"):
+                whole(server.address, **fields)
+            stream, batch = whole(server.address, allow=["same_cells", "damaged_data"], **fields)
             assert assert_rows([batch], cells[:, stream.genes].X.tocsr()) == [list(range(len(cells)))]
             assert (batch["layers"]["doubled"] != 2 * batch["X"]).nnz == 0
             assert labels(stream, batch, "kind") == cells.obs["kind"].tolist()

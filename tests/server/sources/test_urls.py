@@ -86,7 +86,7 @@ def test_a_file_gives_the_same_batches_by_path_and_by_every_scheme(web, tmp_path
 def test_many_urls_keep_their_order_and_a_bad_one_can_be_skipped(web, tmp_path):
     joined = write_files(tmp_path, range(5, 17), "gzip")
     urls = [f"{web.url}/part{number}.h5ad" for number in (*range(6), 99, *range(6, 12))]
-    with Server(*urls, skip_bad=True) as server, told("left out: .*part99.h5ad: no such file"):
+    with Server(*urls, skip_bad=True) as server, told("left out .*part99.h5ad: no such file"):
         feed, batch = whole(server.address, obs=["kind"])
     assert_rows([batch], joined.X)
     assert labels(feed, batch, "kind") == list(joined.obs["kind"])
