@@ -27,6 +27,7 @@ from cellfeed_server.dataset.remembered_results import RememberedResults
 from cellfeed_server.dataset.results import SharedResults
 from cellfeed_server.dataset.row_sums import RowSums, scan_row_sums
 from cellfeed_server.dataset.subsets import GeneSubset
+from cellfeed_server.dataset.unused_options import unknown_relabels
 from cellfeed_server.dataset.work import Work
 from cellfeed_server.naming import naming
 from cellfeed_server.sources.base import changed, offsets_of
@@ -56,18 +57,25 @@ class Dataset:
     _whole: "Dataset | None" = None  # Set in one that holds only some of another's sources.
 
     def __init__(
-        self, name: str, config: DatasetConfig, store: Store, advance: Callable[[int, int], None],
+        self,
+        name: str,
+        config: DatasetConfig,
+        store: Store,
+        advance: Callable[[int, int], None],
+        keep_going: bool = False,
         only: set[str] | None = None,
-    ) -> None:  # fmt: skip
+    ) -> None:
         """With `only`, the config's other paths are passed over."""
         self.name, self.config, self.store = name, config, store
         self.findings, self.tally, self._findings_found = Findings(), Tally(), 0
-        opened = open_sources(name, config, store, self.findings, advance, only)
+        opened = open_sources(name, config, store, self.findings, advance, keep_going, only)
         self.members, self.skipped, self.ids_that_grew, self.runs, self._paths = opened
         self.served_ids: dict[str, str] = {}  # Of the sources that have a longer id in `served`.
         for member in self.members:
             member.source.findings.on_new = self._count_finding
         self._assemble(name)
+        for finding in unknown_relabels(config, self.obs.names):
+            self.findings.add(finding)
         if store.disk is not None:
             store.disk.drop_stale([(member.place, member.cache_version) for member in self.members])
 
@@ -178,7 +186,7 @@ class Dataset:
 
     def reopened(self, advance: Callable[[int, int], None]) -> "Dataset":
         """The same sources, with nothing that was read of the touched ones. Only a reload brings other data."""
-        fresh = Dataset(self.name, self.config, self.store, advance, self._paths)
+        fresh = Dataset(self.name, self.config, self.store, advance, only=self._paths)
         versions = {member.id: member.version for member in fresh.members}
         for member in self.members:
             with naming(member.id):
