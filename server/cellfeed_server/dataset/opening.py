@@ -34,6 +34,7 @@ class OpenedSources(NamedTuple):
     skipped: list[Error]
     ids_that_grew: set[str]  # To tell sources of one name apart.
     runs: int  # Sampled in each.
+    paths: set[str]  # Of the sources that were found, whether or not they are served.
 
 
 def open_sources(
@@ -43,6 +44,7 @@ def open_sources(
     findings: Findings,
     advance: Callable[[int, int], None],
     keep_going: bool,
+    only: set[str] | None,
 ) -> OpenedSources:
     """With `keep_going`, sources that do not open are skipped even without `skip_bad`, so that `inspect` can go on."""
     skipped: list[Error] = []
@@ -54,6 +56,9 @@ def open_sources(
         skipped.append(error)
 
     listed, unserved = _list_sources(config, findings, skip)
+    if only is not None:
+        listed = [source for source in listed if source.spec.path in only]
+        unserved = [file for file in unserved if file.path in only]
     specs = [source.spec for source in listed]
     ids = path_ids(specs, [source.root for source in listed]) if config.ids == "path" else shortest_ids(specs)
     ids_that_grew = {
@@ -90,7 +95,8 @@ def open_sources(
         findings.add(finding)
     for finding in (*unused_source_options(members), *unused_dataset_options(config), *unused_tables(members)):
         findings.add(finding)
-    return OpenedSources(members, skipped, ids_that_grew, sampled_runs(len(specs)))
+    paths = {spec.path for spec in specs} | {file.path for file in unserved}
+    return OpenedSources(members, skipped, ids_that_grew, sampled_runs(len(specs)), paths)
 
 
 def _list_sources(

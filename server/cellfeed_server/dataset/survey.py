@@ -48,16 +48,11 @@ def take_survey(source: Source, layers: dict[str, Layer], runs: int) -> dict[str
         names += [text_digest(source.obs.read(name, n // 2, min(n // 2 + 64, n)).array) for name in source.obs.columns]
         names += [digest(array.take(rows)) for array in source.obsm.values()]
     samples = {matrix: sample_matrix(matrix, rows) for matrix in {layer.matrix for layer in layers.values()}}
-    # Caches from before there were scales have the first two, which say whether their rows are still right.
     return {
         "names": digest(*names, *source.reading),
         "layers": {name: samples[layer.matrix][:4] for name, layer in layers.items()},
         "scales": {name: samples[layer.matrix][4:] for name, layer in layers.items()},
     }
-
-
-def survey_digests(survey: dict[str, Any]) -> list[str]:
-    return [survey["names"], *(Sample(*sample).digest for sample in survey["layers"].values())]
 
 
 def sample_matrix(matrix: Matrix, rows: Array) -> Sample:
