@@ -14,11 +14,12 @@ import pytest
 import cellfeed
 from cellfeed._cli import cellfeed as command
 from cellfeed_proto import limits
+from cellfeed_proto.findings import ADVICE, REFUSALS
 from cellfeed_server.config.settings import Config
 from cellfeed_server.service.metrics import COUNTERS, GAUGES
 from tests.support import ROOT, Server
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def blocks(page, language):
@@ -75,6 +76,11 @@ def test_every_name_option_metric_and_limit_is_documented():
         for value in (limits.FILTER_CHARS, limits.GENES, limits.ROWS, limits.BATCH_SIZE, limits.WINDOW, limits.STREAMS)
     ]
     assert [word for word in (*COUNTERS, *GAUGES, *stated) if word not in everything] == []
+
+
+def test_the_table_of_findings_has_each_code_with_its_severity():
+    rows = re.findall(r"^\| `(\w+)` \| (Refusal|Advice) \|", (ROOT / "docs/reference.md").read_text(), re.M)
+    assert sorted(rows) == sorted([*((code, "Refusal") for code in REFUSALS), *((code, "Advice") for code in ADVICE)])
 
 
 def prose(page):
