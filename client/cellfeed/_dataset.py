@@ -63,6 +63,8 @@ class RemoteDataset(IterableDataset[Any]):
     docs/reference.md describes the options. Creating it checks them with the server and keeps no connection.
     """
 
+    _record: Mapping[str, Any] | None = None  # The provenance that it was made from.
+
     def __init__(
         self,
         address: Address,
@@ -176,7 +178,12 @@ class RemoteDataset(IterableDataset[Any]):
         self._allowed = (*query.allow, *prepared.allowed)
         self._scales = [copy.deepcopy(scale) for scale in prepared.scales]  # A part of a message keeps all of it.
         about_columns = [finding for column in self._columns for finding in column.findings]
-        self._judge([*map(Finding.of, prepared.findings), *pipeline.findings(self._scales), *about_columns])
+        findings = [*map(Finding.of, prepared.findings), *pipeline.findings(self._scales), *about_columns]
+        if self._record is not None:
+            findings += _provenance.other_split(self._record, split)
+            findings += _provenance.unmeasured_genes(self._record, prepared)
+            findings += _provenance.new_labels(self._columns)
+        self._judge(findings)
         for warning in prepared.warnings:
             self._producer.warn(f"dataset {self._name!r}: {warning}")
         if os.environ.get("GRPC_ENABLE_FORK_SUPPORT", "").lower() in ("0", "false"):
@@ -226,7 +233,9 @@ class RemoteDataset(IterableDataset[Any]):
     def __len__(self) -> int:
         """This rank's batches in a whole epoch, which is the same on every rank."""
         self._require_end()
-        return self._dealer.deal(0, self._position.rank()[1]).steps
+        deal = self._dealer.deal(0, self._position.rank()[1])
+        self._dealer.require_a_batch(deal)  # Given a length of 0, Lightning would skip training and never iterate.
+        return deal.steps
 
     def __bool__(self) -> bool:
         return True
@@ -262,12 +271,7 @@ class RemoteDataset(IterableDataset[Any]):
             place = saved.checked(state, self._identity, self._sources, self._dealer.length, self._dealer.unit)
         except Error as error:
             raise Error(f"dataset {self._name!r}: {error}") from None
-        if recoded := saved.recoded(state, self._label_marks, self._columns):
-            check.warn(
-                f"dataset {self._name!r}: the labels of {some(recoded)} have changed since the state was saved, so "
-                "their codes mean other labels now; pin the old codes with Labels(column, vocab), or with "
-                "RemoteDataset.from_provenance"
-            )
+        self._judge(saved.changed_labels(state, self._label_marks, self._columns))
         self._position.load(*place)
 
     def batch_at(self, epoch: int, step: int) -> Any:
@@ -296,13 +300,13 @@ class RemoteDataset(IterableDataset[Any]):
     def from_provenance(
         cls, address: Address, record: Mapping[str, Any], dataset: str | None = None, **options: Any
     ) -> "RemoteDataset":
-        """Other data in stored order, with the record's genes, label codes and preprocessing. `options` override."""
-        result = cls(address, dataset, **_provenance.options(record, options))
-        if "unknown_genes" not in options and (absent := int((~result.measured.any(0)).sum())):
-            check.warn(f"dataset {result._name!r} lacks {absent:,} of the record's genes; they are zero")
-        for column in result._columns:
-            if column.unknown:
-                check.warn(f"dataset {result._name!r}: {column.name!r} has new labels: {short(column.unknown)}")
+        """Other data in stored order, with the record's genes, label codes and preprocessing. `options` override.
+
+        `Mask` and `Thin` are left out, and random choices depend on the cell alone. A split must be the record's own.
+        """
+        result = cls.__new__(cls)
+        result._record = record  # Before it is judged, so that one error has all of the refusals.
+        cls.__init__(result, address, dataset, **_provenance.options(record, options))
         return result
 
     def __repr__(self) -> str:

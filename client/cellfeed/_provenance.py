@@ -1,15 +1,20 @@
 """The record of what a model was trained on, and the options that give the same columns and codes again."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
-from cellfeed._batch.columns import wanted_columns
-from cellfeed._options import Labels, Sequential, Text, stored_fields
-from cellfeed._preprocess import STAGES
-from cellfeed_proto.errors import Error, short
+from cellfeed import _checks as check
+from cellfeed._batch.columns import BatchColumn, wanted_columns
+from cellfeed._options import Labels, Sequential, Split, Text, stored_fields
+from cellfeed._preprocess import STAGES, GeneTokens, Mask, OneHot, Step, Thin
+from cellfeed_proto.errors import Error, short, some
+from cellfeed_proto.findings import CELLS, MATRIX, Finding, Subject
+from cellfeed_proto.v1 import feed_pb2 as pb
 
 FORMAT = 1
+_FEWEST_GENES = 1 / 3  # Whole transcriptomes that were filtered apart still have more than this in common.
 _KINDS = {kind.__name__: kind for kind in (Labels, Text, *STAGES)}
 _FORM = ("batch_size", "layer", "obs", "layers", "obsm", "preprocess", "layout", "dtype", "seed")
 
@@ -49,7 +54,7 @@ def record(
 
 
 def options(saved: Any, overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """Which cells, and their order, belong to training and are not carried over."""
+    """Which cells, their order, and the steps that hide some of a cell belong to training, and are not carried over."""
     if isinstance(saved, Mapping) and saved.get("version", FORMAT) != FORMAT:
         raise Error(
             f"the record has format version {short(saved['version'])}, and this cellfeed reads {FORMAT}; upgrade it"
@@ -58,10 +63,14 @@ def options(saved: Any, overrides: Mapping[str, Any]) -> dict[str, Any]:
         found = {name: _read(saved["options"][name]) for name in _FORM}
         genes, labels = saved["genes"] or None, saved["labels"]
         found |= {"modalities": saved["features"]} if "features" in saved else {}
+        _recorded_split(saved)
     except (KeyError, TypeError, ValueError):
         raise Error(f"{short(saved)} is not a provenance record; pass what provenance() returned") from None
+    found["preprocess"] = [_per_cell(step) for step in found["preprocess"] if not isinstance(step, Mask | Thin)]
     trained = wanted_columns(found["obs"])
     result = {**found, "order": Sequential(), "unknown_genes": "zero", **overrides}
+    if overrides.get("unknown_genes") == "zero":
+        result["allow"] = [*check.allowed(overrides.get("allow")), "unmeasured_genes", "unmeasured_features"]
     result.setdefault("genes", genes if result["layer"] is not None else None)
     result["obs"] = []
     for name, column in wanted_columns(overrides.get("obs", found["obs"])).items():
@@ -70,3 +79,57 @@ def options(saved: Any, overrides: Mapping[str, Any]) -> dict[str, Any]:
             Labels(name, labels[name], unknown=-1) if isinstance(column, str) and name in labels else column
         )
     return result
+
+
+def _per_cell(step: Step) -> Step:
+    return replace(step, per_cell=True) if isinstance(step, GeneTokens | OneHot) else step
+
+
+def _recorded_split(saved: Mapping[str, Any]) -> Split | None:
+    """A record may be from before `by` was required."""
+    if (split := saved["options"].get("split")) is None:
+        return None
+    return Split(split["name"], split["parts"], split["by"] or "feed_cell", split["seed"], split.get("missing"))
+
+
+def other_split(saved: Mapping[str, Any], split: Split | None) -> Iterator[Finding]:
+    """Only the parts of one and the same split are sure to have no cell in common."""
+    if split is None or (trained := _recorded_split(saved)) is None:
+        return
+    now, then = _rule(split), _rule(trained)
+    if name := next((name for name in now if now[name] != then[name]), None):
+        cause = (
+            f"the split has {name}={short(getattr(split, name), 200)} and the record's has "
+            f"{short(getattr(trained, name), 200)}, so its part {split.name!r} may hold the record's {trained.name!r} cells"
+        )
+        yield Finding("other_split", cause, "give the record's parts, by and seed, and narrow a part with where=", CELLS)
+
+
+def _rule(split: Split) -> dict[str, Any]:
+    parts = {name: set(part) if isinstance(part, list) else part for name, part in split.parts.items()}
+    return {"parts": parts, "by": split.by, "seed": split.seed, "missing": split.missing}
+
+
+def unmeasured_genes(saved: Mapping[str, Any], prepared: pb.Prepared) -> Iterator[Finding]:
+    """Of the selected cells' sources. The record's own data is what its model knows, however patchy."""
+    n_genes = len(prepared.genes)
+    if not n_genes or saved.get("fingerprint") == prepared.digests["data"]:
+        return
+    selected = {source for scale in prepared.scales for source in scale.sources}
+    held = [int.from_bytes(bits).bit_count() for bits in prepared.measured]
+    for source, axis in zip(prepared.sources, prepared.source_axis, strict=True):
+        if source not in selected or held[axis] == n_genes:
+            continue
+        cause = f"it lacks {n_genes - held[axis]:,} of the record's {n_genes:,} genes, which would be zero"
+        if held[axis] < _FEWEST_GENES * n_genes:
+            remedy = "name its genes as the record does, with the option gene_key or gene_map, or leave it out"
+            yield Finding("unmeasured_genes", cause, remedy, MATRIX, (source,))
+        else:
+            yield Finding("low_coverage", cause, "", MATRIX, (source,))
+
+
+def new_labels(columns: Iterable[BatchColumn]) -> Iterator[Finding]:
+    for column in columns:
+        if column.unknown:
+            cause = f"{column.name!r} has new labels, which get no code of their own: {some(column.unknown)}"
+            yield Finding("new_labels", cause, "", Subject("column", column.name))

@@ -58,7 +58,7 @@ class Pipeline:
         if self.masks_values and isinstance(self.encoder, RankTokens):
             raise Error("RankTokens gives no values to mask; pass on='tokens', or use GeneTokens")
         self.is_random = self.encoder is not None or self.thin is not None
-        self.per_cell = isinstance(self.encoder, GeneTokens) and self.encoder.per_cell
+        self.per_cell = isinstance(self.encoder, GeneTokens | OneHot) and self.encoder.per_cell
         # The fields that the steps need from the server, and those of them that they take as bytes.
         self.raw_text = [] if self.one_hot is None else [f"text/{self.one_hot.column}"]
         needs_totals = self.normalize is not None or (self.thin is not None and self.thin.total is not None)

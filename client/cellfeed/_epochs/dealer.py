@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-from cellfeed import _checks as check
 from cellfeed_proto.deal import Deal
 from cellfeed_proto.errors import Error
 
@@ -22,7 +21,7 @@ class Dealer:
         return Deal(self.length, start, self.batch_size, world_size, self.unit, self.drop_last, self.repeat)
 
     def validate(self, deal: Deal) -> None:
-        """Refuses a deal with an empty batch, and warns of one with no batch."""
+        """Refuses a deal with an empty batch, or a whole epoch with no batch."""
         left = (deal.length - deal.start) // deal.unit
         if deal.has_empty_batch and not self.allow_empty:
             raise Error(
@@ -30,7 +29,12 @@ class Dealer:
                 f"{deal.world} ranks the same number of batches unless some are empty; "
                 "use fewer ranks or a larger batch_size, or pass drop_last=True or allow_empty=True"
             )
+        self.require_a_batch(deal)
+
+    def require_a_batch(self, deal: Deal) -> None:
         if not deal.steps and not deal.start:
-            check.warn(
-                f"dataset {self.name!r}: drop_last leaves no batch of its {deal.length:,} cells; lower batch_size"
+            ranks = f" for each of {deal.world} ranks" if deal.world > 1 else ""
+            raise Error(
+                f"dataset {self.name!r}: drop_last leaves no batch, since its {deal.length:,} cells do not fill one of "
+                f"{deal.batch:,}{ranks}; lower batch_size, or pass drop_last=False"
             )

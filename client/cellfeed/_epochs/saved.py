@@ -10,6 +10,7 @@ from cellfeed._options import Order, stored_fields
 from cellfeed._sources import KeptSources, resume_hint
 from cellfeed_proto import limits
 from cellfeed_proto.errors import Error, short
+from cellfeed_proto.findings import Finding, Subject
 from cellfeed_proto.keyed import digest
 from cellfeed_proto.labels import spelling
 from cellfeed_proto.v1 import feed_pb2 as pb
@@ -49,14 +50,21 @@ def _mark(categories: list[Any]) -> str:
     )
 
 
-def recoded(state: Mapping[str, Any], marks: Mapping[str, str], columns: Sequence[BatchColumn]) -> list[str]:
-    """The columns whose codes are not those of a state. A vocab that the user has added to keeps its codes."""
+def changed_labels(state: Mapping[str, Any], marks: Mapping[str, str], columns: Sequence[BatchColumn]) -> list[Finding]:
+    cause = "the labels of {!r} have changed since the state was saved, so its codes mean other labels now"
+    remedy = "pin the old codes with Labels(column, vocab), whose vocab a provenance record has under 'labels'"
+    names = _recoded(state, marks, columns)
+    return [Finding("changed_labels", cause.format(name), remedy, Subject("column", name)) for name in names]
+
+
+def _recoded(state: Mapping[str, Any], marks: Mapping[str, str], columns: Sequence[BatchColumn]) -> list[str]:
+    """The columns whose codes are not those of a state. Labels that were added at the end move no code."""
     saved, found = state.get("labels"), []
     for column in columns if isinstance(saved, Mapping) else ():
         then = str(state["labels"].get(column.name, marks.get(column.name)))
         if column.categories is not None and then != marks[column.name]:
             count = then.partition(":")[0]
-            if not (column.pinned and count.isdecimal() and _mark(column.categories[: int(count)]) == then):
+            if not (count.isdecimal() and _mark(column.categories[: int(count)]) == then):
                 found.append(column.name)
         elif column.categories is None and column.name in state["labels"] and column.field.startswith("obs/"):
             found.append(column.name)  # It held labels, and holds numbers now.

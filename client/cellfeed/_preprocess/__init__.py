@@ -10,6 +10,8 @@ from cellfeed._preprocess.rank_tokens import RankTokens
 from cellfeed._preprocess.scale import Log1p, Normalize
 from cellfeed._preprocess.thin import Thin
 
+__all__ = ["STAGES", "GeneTokens", "Log1p", "Mask", "Normalize", "OneHot", "RankTokens", "Step", "Thin"]
+
 Step = Thin | Normalize | Log1p | GeneTokens | RankTokens | OneHot | Mask
 # Steps come in this order, with at most one from each stage.
 STAGES = {Thin: 0, Normalize: 1, Log1p: 2, GeneTokens: 3, RankTokens: 3, OneHot: 3, Mask: 4}
