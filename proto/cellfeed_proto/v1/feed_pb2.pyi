@@ -1275,7 +1275,6 @@ class StreamRequest(google.protobuf.message.Message):
         RANK_FIELD_NUMBER: builtins.int
         WORLD_SIZE_FIELD_NUMBER: builtins.int
         INSTANCE_FIELD_NUMBER: builtins.int
-        PEEKED_FIELD_NUMBER: builtins.int
         NAME_FIELD_NUMBER: builtins.int
         USER_FIELD_NUMBER: builtins.int
         job: builtins.str
@@ -1283,8 +1282,6 @@ class StreamRequest(google.protobuf.message.Message):
         world_size: builtins.int
         instance: builtins.int
         """Random, and new when the rank's program starts."""
-        peeked: builtins.bool
-        """Its last pass was left after one batch."""
         name: builtins.str
         """The user's own name for the job."""
         user: builtins.str
@@ -1296,11 +1293,10 @@ class StreamRequest(google.protobuf.message.Message):
             rank: builtins.int = ...,
             world_size: builtins.int = ...,
             instance: builtins.int = ...,
-            peeked: builtins.bool = ...,
             name: builtins.str = ...,
             user: builtins.str = ...,
         ) -> None: ...
-        def ClearField(self, field_name: typing.Literal["instance", b"instance", "job", b"job", "name", b"name", "peeked", b"peeked", "rank", b"rank", "user", b"user", "world_size", b"world_size"]) -> None: ...
+        def ClearField(self, field_name: typing.Literal["instance", b"instance", "job", b"job", "name", b"name", "rank", b"rank", "user", b"user", "world_size", b"world_size"]) -> None: ...
 
     @typing.final
     class Neighbour(google.protobuf.message.Message):
@@ -1757,3 +1753,159 @@ class ReportResponse(google.protobuf.message.Message):
     ) -> None: ...
 
 global___ReportResponse = ReportResponse
+
+@typing.final
+class MeetRequest(google.protobuf.message.Message):
+    """All that one dataset on one rank has to say. It replaces what that `trainer.instance` said before."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class Pass(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        EPOCH_FIELD_NUMBER: builtins.int
+        START_FIELD_NUMBER: builtins.int
+        LEAST_FIELD_NUMBER: builtins.int
+        MOST_FIELD_NUMBER: builtins.int
+        PAST_A_PEEK_FIELD_NUMBER: builtins.int
+        epoch: builtins.int
+        start: builtins.int
+        """The position."""
+        least: builtins.int
+        """Bounds on the batches that the trainer has taken."""
+        most: builtins.int
+        past_a_peek: builtins.bool
+        """It took two, or the pass has ended."""
+        def __init__(
+            self,
+            *,
+            epoch: builtins.int = ...,
+            start: builtins.int = ...,
+            least: builtins.int = ...,
+            most: builtins.int = ...,
+            past_a_peek: builtins.bool = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["epoch", b"epoch", "least", b"least", "most", b"most", "past_a_peek", b"past_a_peek", "start", b"start"]) -> None: ...
+
+    @typing.final
+    class OptionsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    DATASET_FIELD_NUMBER: builtins.int
+    TRAINER_FIELD_NUMBER: builtins.int
+    RUN_FIELD_NUMBER: builtins.int
+    OPTIONS_FIELD_NUMBER: builtins.int
+    STREAM_FIELD_NUMBER: builtins.int
+    STREAMS_FIELD_NUMBER: builtins.int
+    EPOCHS_DIFFER_FIELD_NUMBER: builtins.int
+    AGE_SECONDS_FIELD_NUMBER: builtins.int
+    BEGUN_FIELD_NUMBER: builtins.int
+    PASSES_FIELD_NUMBER: builtins.int
+    ENDING_FIELD_NUMBER: builtins.int
+    LOADER_FIELD_NUMBER: builtins.int
+    dataset: builtins.str
+    run: builtins.str
+    """Equal on the ranks of one run, and on no others; or empty."""
+    stream: builtins.str
+    """A hash of `options`."""
+    epochs_differ: builtins.bool
+    """False for stored order."""
+    age_seconds: builtins.float
+    """Of the dataset."""
+    begun: builtins.int
+    """Its passes so far."""
+    ending: builtins.bool
+    """The latest has come to its last batch."""
+    loader: builtins.str
+    """Names the main process, if a DataLoader worker made the dataset and chose no epoch."""
+    @property
+    def trainer(self) -> global___StreamRequest.Trainer: ...
+    @property
+    def options(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """What ranks must agree on."""
+
+    @property
+    def streams(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Those that this rank has made, up to 256."""
+
+    @property
+    def passes(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___MeetRequest.Pass]:
+        """The last 16 of them."""
+
+    def __init__(
+        self,
+        *,
+        dataset: builtins.str = ...,
+        trainer: global___StreamRequest.Trainer | None = ...,
+        run: builtins.str = ...,
+        options: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        stream: builtins.str = ...,
+        streams: collections.abc.Iterable[builtins.str] | None = ...,
+        epochs_differ: builtins.bool = ...,
+        age_seconds: builtins.float = ...,
+        begun: builtins.int = ...,
+        passes: collections.abc.Iterable[global___MeetRequest.Pass] | None = ...,
+        ending: builtins.bool = ...,
+        loader: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["trainer", b"trainer"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["age_seconds", b"age_seconds", "begun", b"begun", "dataset", b"dataset", "ending", b"ending", "epochs_differ", b"epochs_differ", "loader", b"loader", "options", b"options", "passes", b"passes", "run", b"run", "stream", b"stream", "streams", b"streams", "trainer", b"trainer"]) -> None: ...
+
+global___MeetRequest = MeetRequest
+
+@typing.final
+class MeetResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    FINDINGS_FIELD_NUMBER: builtins.int
+    MET_FIELD_NUMBER: builtins.int
+    KNOWS_OTHERS_FIELD_NUMBER: builtins.int
+    QUIET_SECONDS_FIELD_NUMBER: builtins.int
+    UP_SECONDS_FIELD_NUMBER: builtins.int
+    PARENT_FIELD_NUMBER: builtins.int
+    IN_A_RANK_FIELD_NUMBER: builtins.int
+    met: builtins.bool
+    """With `ending`: another rank has begun this pass."""
+    knows_others: builtins.bool
+    """The rest says how much it means that none has.
+    Another rank has spoken to this server.
+    """
+    quiet_seconds: builtins.float
+    """Since one of them took a batch."""
+    up_seconds: builtins.float
+    """The server knows of nothing earlier."""
+    parent: builtins.int
+    """The process that started the server."""
+    in_a_rank: builtins.bool
+    """It has a launcher's environment, so each rank may have a server of its own."""
+    @property
+    def findings(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Finding]:
+        """"ranks_disagree" may pass, once another rank has spoken."""
+
+    def __init__(
+        self,
+        *,
+        findings: collections.abc.Iterable[global___Finding] | None = ...,
+        met: builtins.bool = ...,
+        knows_others: builtins.bool = ...,
+        quiet_seconds: builtins.float = ...,
+        up_seconds: builtins.float = ...,
+        parent: builtins.int = ...,
+        in_a_rank: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["findings", b"findings", "in_a_rank", b"in_a_rank", "knows_others", b"knows_others", "met", b"met", "parent", b"parent", "quiet_seconds", b"quiet_seconds", "up_seconds", b"up_seconds"]) -> None: ...
+
+global___MeetResponse = MeetResponse

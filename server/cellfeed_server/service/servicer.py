@@ -27,7 +27,7 @@ from cellfeed_server.service import stream
 from cellfeed_server.service.access import Tokens, bearer
 from cellfeed_server.service.activity import Activity
 from cellfeed_server.service.caller import Caller
-from cellfeed_server.service.epoch_check import EpochCheck
+from cellfeed_server.service.meetings import Meetings
 from cellfeed_server.service.metrics import Reading
 from cellfeed_server.service.ring import Rings
 from cellfeed_server.store.store import Cancelled, Store
@@ -77,7 +77,7 @@ class Service:
         self.datasets: dict[str, Dataset] = {}
         self.closed: str | None = "the server is starting"
         self.errors, self.rings, self.subsets = 0, Rings(), SourceSubsets()
-        self._epochs, self._reports = EpochCheck(), ThreadPoolExecutor(1, "report")
+        self._meetings, self._reports = Meetings(), ThreadPoolExecutor(1, "report")
 
     def handler(self) -> Any:
         methods = pb.DESCRIPTOR.services_by_name["Feed"].methods
@@ -226,7 +226,7 @@ class Service:
             due = stream.check_request(request)
             query = yield from caller.wait_for(lambda: resolve(dataset, request.query, caller.work))
             with self.rings.ring_for(request.neighbour) as ring:
-                yield from stream.responses(query, request, due, caller, self.activity, self._epochs, ring)
+                yield from stream.responses(query, request, due, caller, self.activity, ring)
 
     def _warm(self, request: pb.WarmRequest, caller: Caller) -> Iterator[bytes]:
         dataset = yield from self._narrowed(self._dataset(request.query.dataset, caller), request.query, caller)
@@ -263,7 +263,11 @@ class Service:
         limits.within("the epoch", request.epoch, limits.EPOCHS)
         limits.within("the position", request.reached, limits.POSITION)
         self.activity.report(name, request)
+        self._meetings.report(name, request)
         return pb.ReportResponse()
+
+    def _meet(self, request: pb.MeetRequest, caller: Caller) -> pb.MeetResponse:
+        return self._meetings.meet(self._dataset(request.dataset, caller).name, request)
 
     def readings(self) -> Iterator[Reading]:
         traffics, streams = self.activity.by_dataset()
