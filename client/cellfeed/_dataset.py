@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
@@ -22,17 +22,17 @@ from cellfeed._batch.producer import BatchProducer
 from cellfeed._connection import Address, connection_of
 from cellfeed._epochs import saved
 from cellfeed._epochs.dealer import Dealer
+from cellfeed._epochs.meeting import Meeting, agreed_options
 from cellfeed._epochs.passes import (
     EpochSampler,
     PassIterator,
-    check_loader,
     pass_batches,
+    refuse_batching_loader,
     refuse_prepared_loader,
-    warn_if_epoch_is_lost,
 )
 from cellfeed._epochs.position import EpochPosition
 from cellfeed._epochs.ranks import given_rank
-from cellfeed._options import Grouped, Labels, Order, Shuffle, Split, Text
+from cellfeed._options import Grouped, Labels, Order, Sequential, Shuffle, Split, Text
 from cellfeed._preprocess import Step
 from cellfeed._sources import KeptSources, given_sources
 from cellfeed._torch import worker_info
@@ -40,7 +40,7 @@ from cellfeed._transport.queries import fetch_presence, prepare
 from cellfeed._transport.rows import FrameReader, Rows
 from cellfeed._transport.stats import Stats
 from cellfeed_proto import frames, limits
-from cellfeed_proto.errors import Error, short, some
+from cellfeed_proto.errors import Error, short
 from cellfeed_proto.findings import Finding
 from cellfeed_proto.native import Array
 from cellfeed_proto.v1 import feed_pb2 as pb
@@ -163,9 +163,18 @@ class RemoteDataset(IterableDataset[Any]):
         )
         self._producer.sources = self._sources
         self._dealer = Dealer(self._name, prepared.epoch_length, batch_size, unit, drop_last, self._repeat, allow_empty)
-        self._position, self._stats = EpochPosition(self._dealer, fixed_rank, job), Stats()
-        self._made_in_worker = worker_info() is not None
+        self._allowed = (*query.allow, *prepared.allowed)
+        judge = partial(check.judge, allow=self._allowed, dataset=self._name)
+        self._position, self._stats = EpochPosition(self._dealer, fixed_rank, job, judge), Stats()
         self._identity = saved.identity(prepared, order, seed)
+        self._meeting = Meeting(
+            self._name,
+            connection,
+            agreed_options(self._identity, self._dealer),
+            epochs_differ=not isinstance(order, Sequential),
+            made_in_worker=worker_info() is not None,
+            allowed=self._allowed,
+        )
         self._label_marks = saved.label_marks(self._columns)
         self._options = {
             **{"batch_size": batch_size, "layer": layer, "obs": tuple(wanted.values()), "layers": tuple(query.layers)},
@@ -175,7 +184,6 @@ class RemoteDataset(IterableDataset[Any]):
         }
         # Loads the kernels here, once, and not in every forked worker.
         quietly(lambda: assembler.batch(Rows.merged([reader.empty()], False), 0, Buffers()))
-        self._allowed = (*query.allow, *prepared.allowed)
         self._scales = [copy.deepcopy(scale) for scale in prepared.scales]  # A part of a message keeps all of it.
         about_columns = [finding for column in self._columns for finding in column.findings]
         findings = [*map(Finding.of, prepared.findings), *pipeline.findings(self._scales), *about_columns]
@@ -186,6 +194,7 @@ class RemoteDataset(IterableDataset[Any]):
         self._judge(findings)
         for warning in prepared.warnings:
             self._producer.warn(f"dataset {self._name!r}: {warning}")
+        self._meeting.announce(self._position)
         if os.environ.get("GRPC_ENABLE_FORK_SUPPORT", "").lower() in ("0", "false"):
             check.warn("GRPC_ENABLE_FORK_SUPPORT=0 makes forked workers hang; unset it, or start workers with spawn")
 
@@ -213,16 +222,15 @@ class RemoteDataset(IterableDataset[Any]):
 
     def __iter__(self) -> Iterator[Any]:
         refuse_prepared_loader(self._position)
-        wrapped, number = check_loader(), self._position.new_iterator()
-        return PassIterator(self._position, number, self._pass(number, wrapped))
+        refuse_batching_loader()
+        number = self._position.new_iterator()
+        return PassIterator(self._position, number, self._pass(number))
 
-    def _pass(self, iterator: int, wrapped: bool) -> Generator[Any, None, None]:
-        if self._position.untouched():
-            warn_if_epoch_is_lost(self._made_in_worker, wrapped)
+    def _pass(self, iterator: int) -> Generator[Any, None, None]:
         current = self._position.begin(iterator)
         self._stats = Stats()
         try:
-            yield from pass_batches(self._producer, self._position, current, self._stats)
+            yield from pass_batches(self._producer, self._position, self._meeting, current, self._stats)
         finally:
             self._position.end(iterator)
 

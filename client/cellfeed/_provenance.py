@@ -100,9 +100,12 @@ def other_split(saved: Mapping[str, Any], split: Split | None) -> Iterator[Findi
     if name := next((name for name in now if now[name] != then[name]), None):
         cause = (
             f"the split has {name}={short(getattr(split, name), 200)} and the record's has "
-            f"{short(getattr(trained, name), 200)}, so its part {split.name!r} may hold the record's {trained.name!r} cells"
+            f"{short(getattr(trained, name), 200)}, so its part {split.name!r} may hold cells of the record's "
+            f"{trained.name!r}"
         )
-        yield Finding("other_split", cause, "give the record's parts, by and seed, and narrow a part with where=", CELLS)
+        yield Finding(
+            "other_split", cause, "give the record's parts, by and seed, and narrow a part with where=", CELLS
+        )
 
 
 def _rule(split: Split) -> dict[str, Any]:

@@ -235,13 +235,13 @@ def test_an_end_of_epoch_state_starts_the_next_and_batch_at_moves_nothing(atlas)
     assert list(resumed) == []
 
 
-def test_ranks_on_different_epochs_get_a_warning(atlas, recwarn):
+def test_ranks_on_different_epochs_are_refused(atlas, monkeypatch):
+    monkeypatch.setenv("CELLFEED_RANK_WAIT", "0")
     ranks = job(atlas, {"order": Shuffle(3, 99), "seed": 77}, (2, 100))
     for _ in range(2):
         one_pass(ranks)
-    assert not [warning for warning in recwarn if "epoch" in str(warning.message)]
     ranks[1].set_epoch(5)
-    with pytest.warns(UserWarning, match="rank 1 is on epoch 5"):
+    with pytest.raises(cellfeed.Error, match="rank 1 is on epoch 5 but rank 0 is on epoch 2"):
         one_pass(ranks)
 
 
@@ -254,4 +254,4 @@ def test_rank_is_found_at_each_pass(atlas, monkeypatch):
     monkeypatch.setenv("RANK", "1")
     monkeypatch.setenv("WORLD_SIZE", "2")
     assert len(cells) == 6
-    assert indices(cells)[0] == list(range(100, 200))
+    assert next(iter(cells))["index"].tolist() == list(range(100, 200))

@@ -2,12 +2,12 @@
 
 import json
 import sys
-import warnings
 from collections import defaultdict
 from pathlib import Path
 
 import lightning
 import torch
+from lightning.fabric import strategies
 from lightning.pytorch.strategies import ModelParallelStrategy
 from torch.utils.data import DataLoader
 
@@ -15,7 +15,6 @@ import cellfeed
 
 address, folder = sys.argv[1], Path(sys.argv[2])
 OPTIONS = {"batch_size": 20, "layout": "dense", "rows": range(101)}
-warnings.filterwarnings("error", "cellfeed: rank")
 seen = defaultdict(list)
 
 
@@ -54,6 +53,14 @@ def trainer(epochs=1):
         enable_model_summary=False, enable_checkpointing=False,
     )  # fmt: skip
 
+
+fabric = lightning.Fabric(
+    accelerator="cpu", devices=4, strategy=strategies.ModelParallelStrategy(lambda model, mesh: model, 2, 2)
+)
+fabric.launch()
+cells = cellfeed.RemoteDataset(address, seed=4, **OPTIONS)
+for epoch, loader in enumerate((cells, DataLoader(cells, batch_size=None, num_workers=1))):
+    seen[f"fabric train {epoch}"] = [row for batch in loader for row in batch["index"].tolist()]
 
 data = cellfeed.RemoteDataModule(address, val={}, test={}, predict={}, **OPTIONS)
 trainer(3).fit(ShardedModel("module"), data)

@@ -1,15 +1,14 @@
 """One pass over a dataset."""
 
 import inspect
-import os
 import sys
 import traceback
 from collections.abc import Generator
 from contextlib import closing
 from typing import Any
 
-from cellfeed import _checks as check
 from cellfeed._batch.producer import BatchProducer
+from cellfeed._epochs.meeting import Meeting
 from cellfeed._epochs.position import EpochPosition, Pass
 from cellfeed._torch import worker_info
 from cellfeed._transport.stats import Stats
@@ -45,7 +44,7 @@ class PassIterator:
 
 
 def pass_batches(
-    producer: BatchProducer, position: EpochPosition, current: Pass, stats: Stats
+    producer: BatchProducer, position: EpochPosition, meeting: Meeting, current: Pass, stats: Stats
 ) -> Generator[Any, None, None]:
     """This process's batches of a pass that has begun. The position moves just before each is yielded."""
     batches = producer.batches(current.epoch, current.deal, current.trainer.rank, current.steps, current.trainer, stats)
@@ -56,6 +55,7 @@ def pass_batches(
         stats.reached = current.deal.position_after(step + 1)
         if step == current.steps[-1]:
             batches.close()  # A trainer that knows the length never asks again.
+        meeting.attend(position, current, step)
         return batch
 
     with closing(batches):
@@ -70,25 +70,22 @@ class EpochSampler:
         self._position, self._repeat = position, repeat
 
     def set_epoch(self, epoch: int) -> None:
+        """An endless stream crosses several epochs inside one of the trainer's, so it keeps its own count."""
         if not self._repeat:
             self._position.set_epoch(epoch)
-        else:
-            # An endless stream crosses several epochs inside one of the trainer's, so it keeps its own count.
-            check.warn("with repeat=True, Lightning reads ahead and may skip cells on resuming; use RemoteDataModule")
 
 
-def check_loader() -> bool:
-    """Whether a DataLoader is asking for the iterator. It says nothing of how it will batch, so this has to look."""
+def refuse_batching_loader() -> None:
+    """Raises if a DataLoader that batches is asking for the iterator. It does not say so, so this has to look."""
     frame = sys._getframe(2)
     # Reading a frame's locals keeps them all alive, so only a fetcher's are read.
     if frame.f_code.co_name != "__init__" or "auto_collation" not in frame.f_code.co_varnames:
-        return False
+        return
     if (
         frame.f_locals["auto_collation"]
         and getattr(frame.f_locals.get("collate_fn"), "__name__", "") == "default_collate"
     ):
         raise Error("this DataLoader would batch the batches again; create it with batch_size=None")
-    return True
 
 
 def refuse_prepared_loader(position: EpochPosition) -> None:
@@ -109,19 +106,3 @@ def refuse_prepared_loader(position: EpochPosition) -> None:
         raise Error(f"a loader from accelerator.prepare would shard this dataset again, and lose cells; {remedy}")
     if position.is_loaded():
         raise Error(f"a loader from accelerator.prepare would not go on from the loaded state; {remedy}")
-
-
-def warn_if_epoch_is_lost(made_in_worker: bool, wrapped: bool) -> None:
-    """For a dataset that nothing has told an epoch. `wrapped` is whether a DataLoader holds it."""
-    if made_in_worker:
-        check.warn("a dataset made inside a DataLoader worker starts at epoch 0 each time; make it outside")
-    elif wrapped and _inside_lightning_training():
-        check.warn(
-            "a DataLoader hides the dataset from Lightning, so a resumed run will start at epoch 0; "
-            "pass the RemoteDataset itself, or use RemoteDataModule"
-        )
-
-
-def _inside_lightning_training() -> bool:
-    files = [os.path.basename(frame.f_code.co_filename) for frame, _ in traceback.walk_stack(None)]
-    return "fit_loop.py" in files and "evaluation_loop.py" not in files

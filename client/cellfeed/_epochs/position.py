@@ -5,17 +5,24 @@ The rules, from docs/training.md: a pass begins at its first `next`, and the pas
 their parent, so the first of them to begin records the pass in the shared state and the others find it there.
 """
 
+import time
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
+from cellfeed._epochs import callers, lost
 from cellfeed._epochs.dealer import Dealer
 from cellfeed._epochs.ranks import user_name
 from cellfeed._epochs.shared import SharedState
 from cellfeed._torch import worker_info
+from cellfeed_proto import limits
 from cellfeed_proto.deal import Deal
 from cellfeed_proto.errors import Error
+from cellfeed_proto.findings import Finding
 from cellfeed_proto.v1 import feed_pb2 as pb
 
 _KEPT_PASSES = 16
+_PEEK_BATCHES = 2
+_COUNTED_BATCHES = 16  # A power of two. After so many, a pass's count is shared only when it has doubled.
 
 
 class Pass(NamedTuple):
@@ -23,16 +30,26 @@ class Pass(NamedTuple):
     deal: Deal
     trainer: pb.StreamRequest.Trainer
     steps: range  # The ones that this process yields.
+    number: int  # Counts the dataset's passes, from 1.
+    ahead: int  # The batches that workers may make before the trainer takes any.
+
+    def surely_taken(self, step: int) -> int:
+        """How many batches the trainer has asked for, once that of `step` is made."""
+        return max(step + 1 - self.ahead, 0)
 
 
 class EpochPosition:
     """Part of it is this process's own, and part is shared with the dataset's DataLoader workers."""
 
-    def __init__(self, dealer: Dealer, rank: tuple[int, int] | None, name: str) -> None:
-        self._name, self._user = name, user_name()
+    def __init__(
+        self, dealer: Dealer, rank: tuple[int, int] | None, name: str, judge: Callable[[Iterable[Finding]], None]
+    ) -> None:
+        self._name, self._user, self._judge = name, user_name(), judge
         self._dealer, self._length, self._repeat = dealer, dealer.length, dealer.repeat
         # "next" at the end of an epoch means the epoch after, unless "finish" asks for the empty rest of this one.
-        self._shared = SharedState({"next": [0, 0], "finish": False, "loaded": None, "last": None, "passes": []}, rank)
+        place = {"next": [0, 0], "finish": False, "loaded": None, "last": None, "passes": []}
+        # "history" has the latest of the "begun" passes, and how many batches of each the trainer took.
+        self._shared = SharedState({**place, "begun": 0, "history": [], "told": False, "fit": None}, rank)
         self._yielded: tuple[int, int] | None = None  # Epoch and position, once this process has begun a pass.
         self._left: int | None = None
         self._next_worker = 0  # Whose turn it is after the batch last yielded here.
@@ -48,6 +65,10 @@ class EpochPosition:
             raise Error(state["rank"])
         return tuple(state["rank"])
 
+    @property
+    def rank_is_detected(self) -> bool:
+        return not self._shared.rank_is_given
+
     def follow(self, trainer: Any) -> None:
         self._shared.follow(trainer)
 
@@ -57,15 +78,18 @@ class EpochPosition:
 
     def set_epoch(self, epoch: int) -> None:
         with self._shared.edit() as state:
+            if (peeked := _peeked_resumption(state)) and peeked[0] == epoch:
+                state["loaded"] = peeked
             loaded = state["loaded"]
             kept = loaded is not None and loaded[0] == epoch
-            state.update(next=loaded if kept else [epoch, 0], finish=True, last=None, chosen=epoch)
+            state.update(next=loaded if kept else [epoch, 0], finish=True, last=None, chosen=epoch, told=True)
         self._yielded = self._left = None
 
     def load(self, epoch: int, position: int, next_worker: int | None) -> None:
         """In a worker with `next_worker`, this is one of several workers' states, and the furthest is the true one."""
         info = worker_info()
         with self._shared.edit() as state:
+            state["told"] = True
             if info is None or next_worker is None:
                 state.update(next=[epoch, position], finish=False, loaded=[epoch, position], last=None)
                 self._yielded = self._left = None
@@ -85,10 +109,10 @@ class EpochPosition:
             state.update(next=start or state["next"], loaded=start or state["loaded"])
         self._resumed = iterator
 
-    def untouched(self) -> bool:
-        """Whether no pass has begun, and nothing has chosen an epoch."""
+    def is_untold(self) -> bool:
+        """Whether nothing has ever chosen an epoch or loaded a state."""
         with self._shared.edit() as state:
-            return "chosen" not in state and state["loaded"] is None and state["next"] == [0, 0]
+            return not state["told"]
 
     def is_loaded(self) -> bool:
         """Whether a loaded state waits for its pass."""
@@ -106,7 +130,7 @@ class EpochPosition:
 
     def _record(self, state: dict[str, Any], info: Any, iterator: int) -> dict[str, Any]:
         """This worker's pass. The seed alone would not name it: users reseed, and persistent workers keep theirs."""
-        mark, launch = [info.seed - info.id, iterator], self._shared.launch - info.id
+        mark, launch = [info.seed - info.id, iterator], self._shared.launch.number - info.id
         for record in state["passes"]:
             if record["mark"] == mark and abs(record["launch"] - launch) < info.num_workers:
                 return record
@@ -114,34 +138,68 @@ class EpochPosition:
         return state["passes"][-1]
 
     def begin(self, iterator: int) -> Pass:
-        """Starts a pass, unless the dealer refuses it."""
+        """Starts a pass, unless it is refused."""
         info = worker_info()
         with self._shared.edit() as state:
-            rank, world, job = self.rank(state)
+            trainer = self._trainer(state)
             record = {} if info is None else self._record(state, info, iterator)
+            if not record.get("number"):
+                self._keep_up(
+                    state, callers.running_fit() if info is None else self._shared.launch.fit, "start" in record
+                )
             epoch, position = record.get("start") or self._upcoming(state, iterator)
-            deal = self._dealer.deal(position, world)
+            deal = self._dealer.deal(position, trainer.world_size)
             self._dealer.validate(deal)
             if "start" not in record:
                 record.update(start=[epoch, position], first=0)
                 state.update(next=[epoch + 1, 0], finish=False, loaded=None, chosen=0)
-            if not record.get("begun"):
-                record["begun"] = True
-                state["last"] = {"start": [epoch, position], "world": world, "workers": info is not None}
-            peeked = info is None and self._batches == 1 and deal.steps > 1
-            trainer = pb.StreamRequest.Trainer(
-                job=job,
-                rank=rank,
-                world_size=world,
-                instance=state["instance"],
-                peeked=peeked,
-                name=self._name,
-                user=self._user,
-            )
+            if not record.get("number"):
+                record["number"] = state["begun"] = state["begun"] + 1
+                state["last"] = {"start": [epoch, position], "world": trainer.world_size, "workers": info is not None}
+                counts = {"least": 0, "most": 0, "ended": not deal.steps}
+                entry = {"number": state["begun"], "start": [epoch, position], "when": time.time(), **counts}
+                state["history"] = [*state["history"], entry][-limits.MEETING_PASSES :]
         first, stride = (0, 1) if info is None else ((info.id - record["first"]) % info.num_workers, info.num_workers)
         self._yielded, self._left, self._batches = self._place(epoch, deal, 0), deal.steps, 0
         self._next_worker, self._running = record["first"], iterator
-        return Pass(epoch, deal, trainer, range(first, deal.steps, stride))
+        ahead = 0 if info is None else self._shared.launch.prefetch_factor * info.num_workers
+        return Pass(epoch, deal, trainer, range(first, deal.steps, stride), record["number"], ahead)
+
+    def _keep_up(self, state: dict[str, Any], fit: callers.Fit | None, restored: bool) -> None:
+        """Before a pass: goes to a resumed trainer's epoch, or refuses. `restored` is whether workers loaded states."""
+        if not restored and (peeked := _peeked_resumption(state)):
+            self._judge([lost.after_a_peek(peeked[0])])
+        if fit is None or state["fit"] == fit.name:
+            return
+        loaded = restored or state["loaded"] is not None
+        chosen = state["told"] and state["last"] is None
+        if loaded or not (chosen and self._repeat):
+            self._judge(lost.under_lightning(fit, loaded, self._repeat))
+        if fit.epoch and not (loaded or chosen):
+            state["next"] = [fit.epoch, 0]
+        state["fit"] = fit.name
+
+    def _trainer(self, state: dict[str, Any]) -> pb.StreamRequest.Trainer:
+        rank, world, job = self.rank(state)
+        return pb.StreamRequest.Trainer(
+            job=job, rank=rank, world_size=world, instance=state["instance"], name=self._name, user=self._user
+        )
+
+    def account(self) -> pb.MeetRequest:
+        """Who this is and what it has read, for the server to compare with the other ranks."""
+        with self._shared.edit() as state:
+            request = pb.MeetRequest(trainer=self._trainer(state), run=state["run"], begun=state["begun"])
+        request.age_seconds = time.time() - state["made"]
+        for entry in state["history"]:
+            (epoch, start), least = entry["start"], entry["least"]
+            past_a_peek = least >= 2 or entry["ended"]
+            request.passes.add(epoch=epoch, start=start, least=least, most=entry["most"], past_a_peek=past_a_peek)
+        return request
+
+    def seconds_since_earlier_pass(self) -> float:
+        """Since the pass before the latest began, or else since the dataset was made."""
+        with self._shared.edit() as state:
+            return time.time() - max([state["made"], *(entry["when"] for entry in state["history"][-2:-1])])
 
     def _place(self, epoch: int, deal: Deal, steps: int) -> tuple[int, int]:
         position = deal.position_after(steps)
@@ -154,9 +212,22 @@ class EpochPosition:
         self._left, self._batches = current.deal.steps - step - 1, self._batches + 1
         if (info := worker_info()) is not None:
             self._next_worker = (info.id + 1) % info.num_workers
+        if not current.steps.start:
+            self._count(current, step)
         if before is not None and before[0] < self._yielded[0]:
             with self._shared.edit() as state:
                 state["next"] = max(state["next"], [self._yielded[0] + 1, 0])
+
+    def _count(self, current: Pass, step: int) -> None:
+        """Shares bounds on the batches taken. It does so as the pass goes, since a worker may end at any time."""
+        made, ended = self._batches, step == current.steps[-1]
+        if made > _COUNTED_BATCHES and made.bit_count() > 1 and not ended:
+            return
+        most = made if made < _COUNTED_BATCHES else 2 * made
+        with self._shared.edit() as state:
+            for entry in state["history"]:
+                if entry["number"] == current.number:
+                    entry.update(least=current.surely_taken(step), most=most * current.steps.step, ended=ended)
 
     def end(self, iterator: int) -> None:
         if iterator == self._running:
@@ -192,3 +263,11 @@ class EpochPosition:
             else:
                 place = self._yielded or state["next"]
         return {"epoch": place[0], "position": place[1]}
+
+
+def _peeked_resumption(state: dict[str, Any]) -> list[int] | None:
+    """Where the last pass began, if that was inside an epoch, it was left at once, and nothing was chosen since."""
+    if state["last"] is None:
+        return None
+    last = state["history"][-1]
+    return last["start"] if last["start"][1] and last["least"] <= _PEEK_BATCHES and not last["ended"] else None

@@ -1,25 +1,52 @@
 """Which rank this process is, and of which job."""
 
+import gc
 import getpass
+import math
+import multiprocessing
 import os
+import secrets
 import socket
 import sys
-import traceback
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import lru_cache
+from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from cellfeed import _checks as check
+from cellfeed._torch import worker_info
 from cellfeed_proto import limits
 from cellfeed_proto.errors import Error
 
-_LIGHTNING_TRAINERS = ("lightning.pytorch.trainer.trainer", "pytorch_lightning.trainer.trainer")
+# MPI's launchers and the like. Their tasks may as well be a sweep of separate models, so a rank is not assumed.
+_TASK_COUNTS = (
+    "OMPI_COMM_WORLD_SIZE",
+    "PMI_SIZE",
+    "PMIX_SIZE",
+    "MV2_COMM_WORLD_SIZE",
+    "MPIRUN_NPROCS",
+    "JSM_NAMESPACE_SIZE",
+    "FLUX_JOB_SIZE",
+    "HOROVOD_SIZE",
+    "PALS_LOCAL_SIZE",
+)
+_TASK_NUMBERS = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "MV2_COMM_WORLD_RANK", "PALS_RANKID", "ALPS_APP_PE")
+# The usual names of a device mesh's dimensions whose processes work on the same cells.
+_MODEL_DIMENSIONS = {"tp", "tensor_parallel", "pp", "pipeline_parallel", "cp", "context_parallel"}
+_RUN_TOKENS: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
+
+
+def _distributed() -> Any:
+    """torch.distributed, if it has been started."""
+    module = sys.modules.get("torch.distributed")
+    return module if module is not None and module.is_available() and module.is_initialized() else None
 
 
 def find_rank(env: Mapping[str, str] = os.environ) -> tuple[int, int]:
-    """The rank and world size from torch.distributed, else from RANK and WORLD_SIZE, else 0 and 1."""
-    distributed = sys.modules.get("torch.distributed")
-    if distributed is not None and distributed.is_available() and distributed.is_initialized():
+    """The process's rank and world size from torch.distributed, else from RANK and WORLD_SIZE, else 0 and 1."""
+    if (distributed := _distributed()) is not None:
         return distributed.get_rank(), distributed.get_world_size()
     remedy = "start torch.distributed first, set RANK and WORLD_SIZE, or pass rank= and world_size="
     if "RANK" in env or env.get("WORLD_SIZE", "1") != "1":
@@ -32,26 +59,53 @@ def find_rank(env: Mapping[str, str] = os.environ) -> tuple[int, int]:
     tasks = env.get("SLURM_STEP_NUM_TASKS") or (env.get("SLURM_NTASKS", "1") if in_step else "1")
     if tasks != "1":
         raise Error(f"this Slurm step has {tasks} tasks but no known rank, so each would get the same cells; {remedy}")
+    for name, alone in (*((name, "1") for name in _TASK_COUNTS), *((name, "0") for name in _TASK_NUMBERS)):
+        if (env.get(name) or alone) != alone:
+            raise Error(
+                f"this process is one of several that mpirun or the like started ({name}={env[name]}) but has no known "
+                f"rank, so each would get the same cells; {remedy} (0 and 1, if each trains a model of its own)"
+            )
     return 0, 1
 
 
-def running_trainer() -> Any:
-    """The Lightning trainer whose loop called this, or None. Lightning tells a loader nothing, so this has to look."""
-    for frame, _ in traceback.walk_stack(sys._getframe()):
-        if frame.f_code.co_name == "_run" and frame.f_globals.get("__name__") in _LIGHTNING_TRAINERS:
-            return frame.f_locals["self"]
-    return None
+def mesh_rank() -> tuple[int, int] | None:
+    """The data-parallel rank and size, if a device mesh such as Fabric's divides one model among processes."""
+    distributed = _distributed()
+    if distributed is None or distributed.get_world_size() == 1:
+        return None
+    found = _mesh_ranks(run_token(), distributed.get_pg_count())
+    if len(found) > 1:
+        raise Error("this process's device meshes disagree on its data-parallel rank; pass rank= and world_size=")
+    return next(iter(found), None)
+
+
+@lru_cache(1)
+def _mesh_ranks(run: str, n_groups: int) -> set[tuple[int, int]]:
+    """torch keeps no list of its meshes. Searching the heap takes a moment, so it is done anew only for new groups."""
+    kind = getattr(sys.modules.get("torch.distributed.device_mesh"), "DeviceMesh", None)
+    found = set()
+    for mesh in gc.get_referrers(kind) if kind else ():
+        if type(mesh) is not kind or not mesh.mesh_dim_names or mesh.size() != find_rank()[1]:
+            continue
+        dimensions = zip(mesh.mesh_dim_names, mesh.shape, mesh.get_coordinate(), strict=True)
+        data = [(size, place) for name, size, place in dimensions if name not in _MODEL_DIMENSIONS]
+        rank = 0
+        for size, place in data:
+            rank = rank * size + place
+        if (copies := math.prod(size for size, _ in data)) < mesh.size():
+            found.add((rank, copies))
+    return found
 
 
 def data_parallel_rank(trainer: Any) -> tuple[int, int] | None:
-    """A Lightning trainer's rank and world size for data, or None where they are those of the process."""
+    """A Lightning trainer's rank and world size for data, or None where they would be found without it."""
     try:
         sampler = trainer.distributed_sampler_kwargs
     except AssertionError:  # The strategy has yet to make its device mesh.
         return None
     rank = (int(sampler["rank"]), int(sampler["num_replicas"])) if sampler else None
     with suppress(Error):
-        if rank == find_rank():
+        if rank == (mesh_rank() or find_rank()):
             return None
     return rank
 
@@ -59,8 +113,7 @@ def data_parallel_rank(trainer: Any) -> tuple[int, int] | None:
 def job_name(rank: int, world_size: int) -> str:
     """The same on every rank of a job.
 
-    Shards of one model have the same rank. Each shard names its own job, since the server takes a second process of
-    one rank for a restart, and would then find the other ranks on the wrong epoch.
+    Shards of one model have the same rank. Each shard names its own job, in which the server finds each rank once.
     """
     env = os.environ.get
     if world_size == 1:
@@ -72,6 +125,51 @@ def job_name(rank: int, world_size: int) -> str:
         if processes > world_size:
             return f"{name[:180]} shard {(process - rank * (processes // world_size)) % processes}".lstrip()
     return name[:200]
+
+
+def run_token() -> str:
+    """Random, and the same on all ranks of one torch.distributed run; else "". No rank waits for another."""
+    if (distributed := _distributed()) is None:
+        return ""
+    group = distributed.group.WORLD
+    if group not in _RUN_TOKENS and worker_info() is None:  # A worker must keep off its parent's connection.
+        _RUN_TOKENS[group] = ""
+        with suppress(RuntimeError):
+            store = distributed.distributed_c10d._get_default_store()
+            _RUN_TOKENS[group] = store.compare_set(_store_key("run"), "", secrets.token_hex(8)).decode()
+            store.add(_store_key("ranks"), 1)
+    return _RUN_TOKENS.get(group, "")
+
+
+def others_stream() -> bool | None:
+    """Whether another rank has a dataset, from whatever server. None if torch.distributed cannot say."""
+    if worker_info() is None and run_token():
+        with suppress(RuntimeError):
+            return bool(_distributed().distributed_c10d._get_default_store().add(_store_key("ranks"), 0) > 1)
+    return None
+
+
+def _store_key(name: str) -> str:
+    """torchrun's store outlives the attempts that it restarts."""
+    return f"cellfeed/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{name}"
+
+
+def is_alone_on_its_host() -> bool:
+    return os.environ.get("LOCAL_WORLD_SIZE") == "1"
+
+
+def main_process() -> int:
+    """This process, or in a DataLoader worker the one that it works for."""
+    parent = multiprocessing.parent_process() if worker_info() is not None else None
+    return parent.pid or 0 if parent else os.getpid()
+
+
+def main_process_life() -> str:
+    """Its host, number and start: a container that is started again has the first two again."""
+    number, started = main_process(), ""
+    with suppress(OSError):
+        started = Path(f"/proc/{number}/stat").read_text().rpartition(")")[2].split()[19]
+    return f"{socket.gethostname()[:150]}:{number}:{started}"
 
 
 def user_name() -> str:

@@ -8,16 +8,26 @@ import fcntl
 import json
 import os
 import tempfile
+import time
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from multiprocessing import context, reduction
-from typing import Any
+from typing import Any, NamedTuple
 
-from cellfeed._epochs.ranks import data_parallel_rank, find_rank, job_name, running_trainer
+from cellfeed._epochs import callers
+from cellfeed._epochs.ranks import data_parallel_rank, find_rank, job_name, mesh_rank, run_token
 from cellfeed._torch import worker_info
 from cellfeed._transport import forks
 from cellfeed_proto.errors import Error
+
+
+class Launch(NamedTuple):
+    """What the owner was doing when it started a process."""
+
+    number: int = 0  # How many it had started before.
+    prefetch_factor: int = callers.USUAL_PREFETCH
+    fit: callers.Fit | None = None
 
 
 class SharedState:
@@ -25,7 +35,7 @@ class SharedState:
 
     def __init__(self, state: dict[str, Any], rank: tuple[int, int] | None) -> None:
         self._given_rank = rank
-        self.launch = 0  # How many processes the owner had started before this one.
+        self.launch = Launch()
         self._own({**state, "launches": 0})
 
     def _own(self, state: dict[str, Any]) -> None:
@@ -33,7 +43,7 @@ class SharedState:
         os.unlink(name)
         self._attach(descriptor, os.getpid())
         # The server tells a rank that was started again from one that moved on by this number.
-        self._write({**state, "instance": int.from_bytes(os.urandom(7), "little")})
+        self._write({**state, "instance": int.from_bytes(os.urandom(7), "little"), "made": time.time()})
 
     def _attach(self, descriptor: int, owner: int) -> None:
         self._descriptor, self._owner = descriptor, owner
@@ -67,9 +77,13 @@ class SharedState:
             with self._locked():
                 state = self._read()
                 if self._owner == os.getpid():
-                    state["rank"] = self._rank()
+                    state.update(rank=self._rank(), run=run_token())
                 yield state
                 self._write(state)
+
+    @property
+    def rank_is_given(self) -> bool:
+        return self._given_rank is not None
 
     def follow(self, trainer: Any) -> None:
         """Takes a Lightning trainer's data-parallel rank from now on, unless a rank was given."""
@@ -78,9 +92,9 @@ class SharedState:
 
     def _rank(self) -> list[Any] | str:
         """The rank, world size and job, or why they are unknown."""
-        self.follow(running_trainer())
+        self.follow(callers.running_trainer())
         try:
-            rank, world = self._given_rank or self._trainers_rank or find_rank()
+            rank, world = self._given_rank or self._trainers_rank or mesh_rank() or find_rank()
         except Error as error:
             return str(error)
         return [rank, world, job_name(rank, world)]
@@ -88,7 +102,8 @@ class SharedState:
     def count_launch(self) -> None:
         if worker_info() is None:
             with self.edit() as state:
-                self.launch = state["launches"] = state["launches"] + 1
+                state["launches"] += 1
+                self.launch = Launch(state["launches"], callers.prefetch_factor(), callers.running_fit())
 
     def __getstate__(self) -> dict[str, Any]:
         if context.get_spawning_popen() is None:
@@ -99,7 +114,7 @@ class SharedState:
         return {"rank": self._given_rank, "shared": (handle, self._owner, self.launch)}
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
-        self._given_rank, self.launch = saved["rank"], 0
+        self._given_rank, self.launch = saved["rank"], Launch()
         if "state" in saved:
             self._own(saved["state"])
         else:

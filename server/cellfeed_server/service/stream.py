@@ -14,7 +14,6 @@ from cellfeed_server.query.resolved import Resolved
 from cellfeed_server.service import framing
 from cellfeed_server.service.activity import Activity, JobRecord, StreamMeter, Wait
 from cellfeed_server.service.caller import Caller
-from cellfeed_server.service.epoch_check import EpochCheck
 from cellfeed_server.service.outlet import Outlet
 from cellfeed_server.service.positions import DuePositions
 from cellfeed_server.service.ring import Ring
@@ -42,16 +41,13 @@ def check_request(request: pb.StreamRequest) -> DuePositions:
 
 def responses(
     query: Resolved, request: pb.StreamRequest, due: DuePositions, caller: Caller, activity: Activity,
-    epochs: EpochCheck, ring: Ring | None,
+    ring: Ring | None,
 ) -> Iterator[bytes]:  # fmt: skip
     """Serialised StreamResponses, made as fast as they are taken."""
     _check_digests(query, request)
     store, trainer, started = query.dataset.store, request.trainer, time.monotonic()
     with closing(Outlet(store.budget, query.row_bytes, ring)) as outlet:
         yield from outlet.open()
-        begins_a_pass, job = trainer.world_size > 1 and not request.skip_before, _job_name(query, trainer)
-        if begins_a_pass and (warning := epochs.arrive((*job, request.part.index), trainer, request.epoch)):
-            yield pb.StreamResponse(warning=warning).SerializeToString()
         try:
             with store.using(*query.tracks), _join_job(query, request, due, caller, activity) as meter:
                 yield from _Sender(query, request, due, meter, outlet).responses(request.skip_before)
