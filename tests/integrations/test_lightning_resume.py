@@ -36,7 +36,8 @@ class Model(lightning.LightningModule):
 
 
 def fit(make_loader, folder, checkpoint=None, **options):
-    model, trainer = Model(make_loader, folder), lightning.Trainer(max_steps=15, accelerator="cpu", **QUIET, **options)
+    model = Model(make_loader, folder)
+    trainer = lightning.Trainer(**{"max_steps": 15, "accelerator": "cpu", **QUIET, **options})
     trainer.fit(model, ckpt_path=checkpoint and folder / checkpoint)
     return model.steps
 
@@ -53,7 +54,9 @@ def test_a_dataloader_resumes_between_epochs_and_is_refused_within_one(atlas, tm
     direct = stream(atlas)
     expected = [batch for _ in range(3) for batch in indices(direct)]
     assert fit(loader, tmp_path, reload_dataloaders_every_n_epochs=1) == expected
-    assert fit(loader, tmp_path, "end.ckpt") == expected[10:]
+    assert fit(loader, tmp_path, "end.ckpt", max_steps=-1, max_epochs=3) == expected[10:]
+    with pytest.raises(cellfeed.Error, match="max_epochs in place of max_steps"):
+        fit(loader, tmp_path, "end.ckpt")
     with pytest.raises(cellfeed.Error, match=r"set_epoch\(1\).*steps_done=2.*lost_epoch"):
         fit(loader, tmp_path, "middle.ckpt")
     mended = stream(atlas)
@@ -69,6 +72,7 @@ def test_an_endless_stream_resumes_only_where_lightning_skips_no_batch(atlas, tm
     unbroken = fit(endless, tmp_path)
     with pytest.raises(cellfeed.Error, match=r"reads a batch ahead.*RemoteDataModule"):
         fit(endless, tmp_path, "middle.ckpt")
+    fit(lambda: DataLoader(endless(), batch_size=None), tmp_path)
     with pytest.raises(cellfeed.Error, match="where this endless stream stood"):
         fit(lambda: DataLoader(endless(), batch_size=None), tmp_path, "middle.ckpt")
     assert fit(endless, tmp_path, limit_train_batches=100) == unbroken

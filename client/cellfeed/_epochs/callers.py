@@ -18,6 +18,8 @@ class Fit(NamedTuple):
     resumed: bool
     batches_done: int  # Of that epoch, before it was resumed.
     reads_ahead: bool
+    miscounts: bool  # It resumed between epochs, but has kept its count of the last one's batches.
+    starts_epoch: bool  # False when it only cycles a shorter loader.
 
 
 def _frames() -> Iterator[FrameType]:
@@ -41,7 +43,8 @@ def running_fit() -> Fit | None:
     """None unless Lightning is fetching a training batch. A hook may read other data, which is its own affair."""
     if (trainer := running_trainer()) is None or not trainer.training:
         return None
-    modules = {_lightning_module(frame) for frame in _frames()}
+    calls = {(_lightning_module(frame), frame.f_code.co_name) for frame in _frames()}
+    modules = {module for module, _ in calls}
     if "loops.fetchers" not in modules or "loops.evaluation_loop" in modules:
         return None
     loop = trainer.fit_loop
@@ -53,6 +56,8 @@ def running_fit() -> Fit | None:
         resumed=trainer.ckpt_path is not None,
         batches_done=batches.current.ready if loop.restarting and not between_epochs else 0,
         reads_ahead=loop._data_fetcher.length is None,
+        miscounts=loop.restarting and between_epochs,
+        starts_epoch=("loops.fetchers", "__iter__") in calls,
     )
 
 

@@ -32,6 +32,12 @@ def under_lightning(fit: Fit, loaded: bool, repeat: bool) -> Iterator[Finding]:
             "train with RemoteDataModule or the bare RemoteDataset; for this checkpoint, on as many ranks as before, "
             f"first call set_epoch({fit.epoch}) and load_state_dict(dataset.state_dict(steps_done={done}))",
         )
+    elif fit.miscounts and not repeat:
+        yield Finding(
+            "lost_epoch",
+            f"with max_steps, Lightning would end epoch {fit.epoch} after one batch, since it resumed between epochs",
+            "give the Trainer max_epochs in place of max_steps, or train with RemoteDataModule",
+        )
     elif repeat and fit.resumed and fit.reads_ahead:
         yield Finding(
             "lost_epoch",

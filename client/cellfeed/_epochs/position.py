@@ -5,6 +5,7 @@ The rules, from docs/training.md: a pass begins at its first `next`, and the pas
 their parent, so the first of them to begin records the pass in the shared state and the others find it there.
 """
 
+import os
 import time
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
@@ -55,6 +56,8 @@ class EpochPosition:
         self._next_worker = 0  # Whose turn it is after the batch last yielded here.
         self._iterators = 0  # Made so far: it is the same number in all the workers of a pass.
         self._batches = 0
+        self._has_module = False
+        self._began_in = 0  # The process in which this copy last began a pass.
         self._resumed = self._running = 0  # The iterator that StatefulDataLoader restored, and the last to begin.
 
     def rank(self, state: dict[str, Any] | None = None) -> tuple[int, int, str]:
@@ -70,6 +73,8 @@ class EpochPosition:
         return not self._shared.rank_is_given
 
     def follow(self, trainer: Any) -> None:
+        """For a data module, which keeps the trainer and this position in step by itself."""
+        self._has_module = True
         self._shared.follow(trainer)
 
     def _upcoming(self, state: dict[str, Any], iterator: int = -1) -> tuple[int, int]:
@@ -162,6 +167,7 @@ class EpochPosition:
         first, stride = (0, 1) if info is None else ((info.id - record["first"]) % info.num_workers, info.num_workers)
         self._yielded, self._left, self._batches = self._place(epoch, deal, 0), deal.steps, 0
         self._next_worker, self._running = record["first"], iterator
+        self._began_in = os.getpid()
         ahead = 0 if info is None else self._shared.launch.prefetch_factor * info.num_workers
         return Pass(epoch, deal, trainer, range(first, deal.steps, stride), record["number"], ahead)
 
@@ -169,15 +175,19 @@ class EpochPosition:
         """Before a pass: goes to a resumed trainer's epoch, or refuses. `restored` is whether workers loaded states."""
         if not restored and (peeked := _peeked_resumption(state)):
             self._judge([lost.after_a_peek(peeked[0])])
-        if fit is None or state["fit"] == fit.name:
+        if fit is None or self._has_module:
             return
-        loaded = restored or state["loaded"] is not None
+        loaded, earlier = restored or state["loaded"] is not None, state["fit"] or {}
         chosen = state["told"] and state["last"] is None
-        if loaded or not (chosen and self._repeat):
-            self._judge(lost.under_lightning(fit, loaded, self._repeat))
-        if fit.epoch and not (loaded or chosen):
-            state["next"] = [fit.epoch, 0]
-        state["fit"] = fit.name
+        if earlier.get("name") != fit.name:
+            if loaded or not (chosen and self._repeat):
+                self._judge(lost.under_lightning(fit, loaded, self._repeat))
+            if fit.epoch and not (loaded or chosen):
+                state["next"] = [fit.epoch, 0]
+        elif earlier["epoch"] == fit.epoch and fit.starts_epoch and self._began_in != os.getpid() and not chosen:
+            # After reloading its loaders, Lightning starts their workers twice, and takes nothing from the first.
+            state["next"] = earlier["start"]
+        state["fit"] = {"name": fit.name, "epoch": fit.epoch, "start": state["next"]}
 
     def _trainer(self, state: dict[str, Any]) -> pb.StreamRequest.Trainer:
         rank, world, job = self.rank(state)
