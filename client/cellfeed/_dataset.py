@@ -192,8 +192,7 @@ class RemoteDataset(IterableDataset[Any]):
             findings += _provenance.unmeasured_genes(self._record, prepared)
             findings += _provenance.new_labels(self._columns)
         self._judge(findings)
-        for warning in prepared.warnings:
-            self._producer.warn(f"dataset {self._name!r}: {warning}")
+        self._producer.warned.update(f"dataset {self._name!r}: {Finding.of(one)}" for one in prepared.findings)
         self._meeting.announce(self._position)
         if os.environ.get("GRPC_ENABLE_FORK_SUPPORT", "").lower() in ("0", "false"):
             check.warn("GRPC_ENABLE_FORK_SUPPORT=0 makes forked workers hang; unset it, or start workers with spawn")
