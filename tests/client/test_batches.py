@@ -180,8 +180,8 @@ def test_to_anndata_gives_labels(atlas, layout):
 
 
 def test_settings_that_would_silently_stall_training_give_warnings(atlas, monkeypatch):
-    with pytest.warns(UserWarning, match="drop_last leaves no batch"):
-        assert not list(RemoteDataset(atlas.address, batch_size=2_000, drop_last=True))
+    with pytest.raises(cellfeed.Error, match="drop_last leaves no batch"):
+        list(RemoteDataset(atlas.address, batch_size=2_000, drop_last=True))
     monkeypatch.setenv("GRPC_ENABLE_FORK_SUPPORT", "0")
     with pytest.warns(UserWarning, match="makes forked workers hang"):
         RemoteDataset(atlas.address, batch_size=8)
@@ -202,7 +202,7 @@ def test_provenance_gives_the_same_columns_and_codes_on_other_data(atlas, tmp_pa
     np.testing.assert_allclose(
         batch["X"].toarray(), np.log1p(other[:, ["g00009", "g00000", "g00002"]].X.toarray()) * [1, 0, 1], 1e-6
     )
-    assert "lacks 1 of the record's genes" in str(caught[0].message) and "'new'" in str(caught[1].message)
+    assert "lacks 1 of the record's genes" in str(caught[1].message) and "'new'" in str(caught[0].message)
 
 
 @pytest.mark.parametrize("ending", [None, KeyboardInterrupt])

@@ -94,16 +94,17 @@ def test_per_cell_gives_a_cell_the_same_draws_in_any_epoch_order_and_seed(atlas,
     assert (first == drawn(1, order=Sequential())) == (first == drawn(0, order=Shuffle(), seed=5)) == per_cell
 
 
-def test_a_provenance_record_gives_the_steps_back(atlas):
+def test_a_provenance_record_gives_the_steps_back_but_for_those_that_hide(atlas):
     for steps in (
         [Thin(total=20), gene_tokens(padding="packed", per_cell=True), Mask(0.4, on="values", value=-3)],
         [Thin(0.5), rank_tokens(max_length=8, padding="max_length"), Mask(token=1000, random=0.1, unchanged=0.2)],
     ):
-        trained = RemoteDataset(atlas.address, batch_size=8, preprocess=steps, order=Sequential(), layout="scipy")
-        record = json.loads(json.dumps(trained.provenance()))
+        options = {"batch_size": 8, "order": Sequential(), "layout": "scipy"}
+        record = json.loads(json.dumps(RemoteDataset(atlas.address, preprocess=steps, **options).provenance()))
         again = RemoteDataset.from_provenance(atlas.address, record)
-        assert again.provenance()["options"]["preprocess"] == record["options"]["preprocess"]
-        np.testing.assert_equal(again.batch_at(0, 0), trained.batch_at(0, 0))
+        assert again.provenance()["options"]["preprocess"] == record["options"]["preprocess"][1:2]
+        whole = RemoteDataset(atlas.address, preprocess=steps[1:2], **options)
+        np.testing.assert_equal(again.batch_at(0, 0), whole.batch_at(0, 0))
 
 
 @pytest.mark.parametrize(
