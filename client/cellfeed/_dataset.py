@@ -189,7 +189,7 @@ class RemoteDataset(IterableDataset[Any]):
         findings = [*map(Finding.of, prepared.findings), *pipeline.findings(self._scales), *about_columns]
         if self._record is not None:
             findings += _provenance.other_split(self._record, split)
-            findings += _provenance.unmeasured_genes(self._record, prepared)
+            findings += _provenance.absent_genes(prepared)
             findings += _provenance.new_labels(self._columns)
         self._judge(findings)
         self._producer.warned.update(f"dataset {self._name!r}: {Finding.of(one)}" for one in prepared.findings)

@@ -1,8 +1,10 @@
 """The record of what a model was trained on, and the options that give the same columns and codes again."""
 
 import json
+import operator
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
+from functools import reduce
 from typing import Any
 
 from cellfeed import _checks as check
@@ -14,7 +16,6 @@ from cellfeed_proto.findings import CELLS, MATRIX, Finding, Subject
 from cellfeed_proto.v1 import feed_pb2 as pb
 
 FORMAT = 1
-_FEWEST_GENES = 1 / 3  # Whole transcriptomes that were filtered apart still have more than this in common.
 _KINDS = {kind.__name__: kind for kind in (Labels, Text, *STAGES)}
 _FORM = ("batch_size", "layer", "obs", "layers", "obsm", "preprocess", "layout", "dtype", "seed")
 
@@ -70,7 +71,12 @@ def options(saved: Any, overrides: Mapping[str, Any]) -> dict[str, Any]:
     trained = wanted_columns(found["obs"])
     result = {**found, "order": Sequential(), "unknown_genes": "zero", **overrides}
     if overrides.get("unknown_genes") == "zero":
-        result["allow"] = [*check.allowed(overrides.get("allow")), "unmeasured_genes", "unmeasured_features"]
+        result["allow"] = [
+            *check.allowed(overrides.get("allow")),
+            "unmeasured_genes",
+            "unmeasured_features",
+            "low_coverage",
+        ]
     result.setdefault("genes", genes if result["layer"] is not None else None)
     result["obs"] = []
     for name, column in wanted_columns(overrides.get("obs", found["obs"])).items():
@@ -113,22 +119,11 @@ def _rule(split: Split) -> dict[str, Any]:
     return {"parts": parts, "by": split.by, "seed": split.seed, "missing": split.missing}
 
 
-def unmeasured_genes(saved: Mapping[str, Any], prepared: pb.Prepared) -> Iterator[Finding]:
-    """Of the selected cells' sources. The record's own data is what its model knows, however patchy."""
-    n_genes = len(prepared.genes)
-    if not n_genes or saved.get("fingerprint") == prepared.digests["data"]:
-        return
-    selected = {source for scale in prepared.scales for source in scale.sources}
-    held = [int.from_bytes(bits).bit_count() for bits in prepared.measured]
-    for source, axis in zip(prepared.sources, prepared.source_axis, strict=True):
-        if source not in selected or held[axis] == n_genes:
-            continue
-        cause = f"it lacks {n_genes - held[axis]:,} of the record's {n_genes:,} genes, which would be zero"
-        if held[axis] < _FEWEST_GENES * n_genes:
-            remedy = "name its genes as the record does, with the option gene_key or gene_map, or leave it out"
-            yield Finding("unmeasured_genes", cause, remedy, MATRIX, (source,))
-        else:
-            yield Finding("low_coverage", cause, "", MATRIX, (source,))
+def absent_genes(prepared: pb.Prepared) -> Iterator[Finding]:
+    """Those that no source has. The server refuses a selected source that lacks most."""
+    held = reduce(operator.or_, map(int.from_bytes, prepared.measured), 0).bit_count()
+    if absent := len(prepared.genes) - held:
+        yield Finding("low_coverage", f"it lacks {absent:,} of the record's genes, which are zero", "", MATRIX)
 
 
 def new_labels(columns: Iterable[BatchColumn]) -> Iterator[Finding]:

@@ -59,7 +59,7 @@ def others(tmp_path_factory):
 )
 def test_a_split_that_is_not_the_records_is_refused(atlas, split, named):
     record = record_of(atlas, split=Split("train", PARTS, "feed_cell"))
-    with pytest.raises(cellfeed.Error, match=f"the split has {named}=.*other_split"):
+    with pytest.raises(cellfeed.Error, match=f"(?s)the split has {named}=.*other_split"):
         RemoteDataset.from_provenance(atlas.address, record, split=split)
     assert RemoteDataset.from_provenance(atlas.address, record, split=split, allow=["other_split"]).n_cells
 
@@ -108,18 +108,17 @@ def test_inference_is_not_masked_and_gives_a_cell_the_same_input_each_time(atlas
 def test_a_selected_source_that_lacks_most_of_the_genes_is_refused(others):
     record = record_of(others, "whole")
     for name in ("panel", "mixed"):
-        with pytest.raises(cellfeed.Error, match=r"'panel.h5ad': it lacks 225 of the record's 300.*unmeasured_genes"):
+        with pytest.raises(cellfeed.Error, match=r"(?s)'panel.h5ad': .*75 of the 300 genes.*unmeasured_genes"):
             RemoteDataset.from_provenance(others.address, record, name)
     assert RemoteDataset.from_provenance(others.address, record, "mixed", rows=range(30)).n_cells == 30
     assert RemoteDataset.from_provenance(others.address, record, "panel", unknown_genes="zero").n_cells == 30
-    with pytest.warns(cellfeed.Warning, match="lacks 180 of the record's 300"):
+    with pytest.warns(cellfeed.Warning, match="lacks 180 of the record's genes"):
         RemoteDataset.from_provenance(others.address, record, "filtered")
-    assert RemoteDataset.from_provenance(others.address, record_of(others, "mixed"), "mixed").n_cells == 60
 
 
 def test_a_source_that_lacks_one_of_the_records_proteins_is_refused(others):
     record = record_of(others, "cite", modalities=["Antibody Capture"])
-    with pytest.raises(cellfeed.Error, match=r"CD8.*unmeasured_features"):
+    with pytest.raises(cellfeed.Error, match=r"(?s)CD8.*unmeasured_features"):
         RemoteDataset.from_provenance(others.address, record, "fewer")
     (batch,) = RemoteDataset.from_provenance(others.address, record, "fewer", unknown_genes="zero")
     assert batch["modalities"]["Antibody Capture"].toarray().tolist() == [[1, 1, 0]] * 30
@@ -134,7 +133,7 @@ def test_one_error_has_all_of_a_records_refusals(others):
 def test_a_state_is_refused_if_label_codes_have_moved(atlas):
     kinds = stream(atlas, obs=["kind"]).categories["kind"]
     state, moved = stream(atlas, obs=["kind"]).state_dict(), [Labels("kind", ["new", *kinds])]
-    with pytest.raises(cellfeed.Error, match=r"labels of 'kind' have changed.*Labels.*changed_labels"):
+    with pytest.raises(cellfeed.Error, match=r"(?s)labels of 'kind' have changed.*Labels.*changed_labels"):
         stream(atlas, obs=moved).load_state_dict(state)
     stream(atlas, obs=moved, allow=["changed_labels"]).load_state_dict(state)
     stream(atlas, obs=[Labels("kind", [*kinds, "new"])]).load_state_dict(state)

@@ -50,7 +50,7 @@ def with_workers(cells, workers):
 def test_a_peek_on_one_rank_is_refused(atlas, taken, workers, read):
     first, second = (with_workers(cells, workers) for cells in pair(atlas))
     list(islice(first, taken))
-    with pytest.raises(cellfeed.Error, match=r"rank 0 is on epoch 1.*batch_at.*ranks_disagree"):
+    with pytest.raises(cellfeed.Error, match=r"(?s)rank 0 is on epoch 1.*batch_at.*ranks_disagree"):
         read(first, second)
 
 
@@ -91,7 +91,7 @@ def test_a_state_that_one_rank_loads_is_refused(atlas):
 )
 def test_ranks_with_other_options_are_refused(atlas, change, named):
     ranks = [stream(atlas, rank=0, world_size=2), stream(atlas, rank=1, world_size=2, **change)]
-    with pytest.raises(cellfeed.Error, match=f"ranks 1 and 0 differ in {named}.*ranks_disagree"):
+    with pytest.raises(cellfeed.Error, match=f"(?s)ranks 1 and 0 differ in {named}.*ranks_disagree"):
         one_by_one(*ranks)
 
 
@@ -190,7 +190,7 @@ def test_a_pass_that_no_other_rank_begins_is_refused(atlas, detected, workers):
     first, second = detected(atlas, order=Sequential())
     first = with_workers(first, workers)
     for _ in range(2):
-        with pytest.raises(cellfeed.Error, match=r"rank 0 of 2.*rank=0, world_size=1.*lone_rank"):
+        with pytest.raises(cellfeed.Error, match=r"(?s)rank 0 of 2.*rank=0, world_size=1.*lone_rank"):
             flat(first)
         assert sorted(one_by_one(second, first)) == EVERY_CELL
     assert sorted(flat(stream(atlas, rank=0, world_size=1))) == EVERY_CELL
@@ -273,7 +273,7 @@ def test_a_peek_after_resuming_does_not_drop_the_epoch(atlas, workers):
     epochs, loader = [indices(unbroken) for _ in range(2)], with_workers(resumed, workers)
     resumed.load_state_dict(state)
     next(iter(loader))
-    with pytest.raises(cellfeed.Error, match=r"left after a peek.*set_epoch\(0\).*lost_epoch"):
+    with pytest.raises(cellfeed.Error, match=r"(?s)left after a peek.*set_epoch\(0\).*lost_epoch"):
         next(iter(loader))
     resumed.set_epoch(0)
     assert [indices(loader), indices(loader)] == [epochs[0][3:], epochs[1]]
@@ -298,7 +298,7 @@ def two_epochs(make, **options):
 
 @pytest.mark.parametrize(("workers", "persistent"), [(1, False), (2, True)])
 def test_a_dataset_that_a_worker_makes_anew_is_refused_when_it_would_repeat_an_epoch(atlas, workers, persistent):
-    with pytest.raises(cellfeed.Error, match=r"inside a DataLoader worker.*lost_epoch"):
+    with pytest.raises(cellfeed.Error, match=r"(?s)inside a DataLoader worker.*lost_epoch"):
         two_epochs(lambda _: stream(atlas, seed=40 + workers), num_workers=workers, persistent_workers=persistent)
 
 

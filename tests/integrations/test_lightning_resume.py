@@ -11,7 +11,7 @@ from tests.support import indices
 QUIET = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
 
 
-class Model(lightning.LightningModule):
+class SavingModel(lightning.LightningModule):
     def __init__(self, make_loader, folder):
         super().__init__()
         self.layer, self.make_loader, self.folder, self.steps = torch.nn.Linear(300, 1), make_loader, folder, []
@@ -36,7 +36,7 @@ class Model(lightning.LightningModule):
 
 
 def fit(make_loader, folder, checkpoint=None, **options):
-    model = Model(make_loader, folder)
+    model = SavingModel(make_loader, folder)
     trainer = lightning.Trainer(**{"max_steps": 15, "accelerator": "cpu", **QUIET, **options})
     trainer.fit(model, ckpt_path=checkpoint and folder / checkpoint)
     return model.steps
@@ -57,7 +57,7 @@ def test_a_dataloader_resumes_between_epochs_and_is_refused_within_one(atlas, tm
     assert fit(loader, tmp_path, "end.ckpt", max_steps=-1, max_epochs=3) == expected[10:]
     with pytest.raises(cellfeed.Error, match="max_epochs in place of max_steps"):
         fit(loader, tmp_path, "end.ckpt")
-    with pytest.raises(cellfeed.Error, match=r"set_epoch\(1\).*steps_done=2.*lost_epoch"):
+    with pytest.raises(cellfeed.Error, match=r"(?s)set_epoch\(1\).*steps_done=2.*lost_epoch"):
         fit(loader, tmp_path, "middle.ckpt")
     mended = stream(atlas)
     mended.set_epoch(1)

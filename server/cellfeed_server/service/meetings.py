@@ -28,7 +28,7 @@ _SHOWN = ("seed", "batch_size", "drop_last", "repeat")  # The other options are 
 
 
 @dataclass(eq=False)
-class _Entry:
+class _Reader:
     """One dataset on one rank."""
 
     said: pb.MeetRequest
@@ -43,7 +43,7 @@ class _Entry:
         """Whether its latest pass is more than a peek."""
         return bool(self.said.passes) and self.said.passes[-1].past_a_peek
 
-    def lived_with(self, other: "_Entry") -> bool:
+    def lived_with(self, other: "_Reader") -> bool:
         return self.heard >= other.made and other.heard >= self.made
 
 
@@ -69,16 +69,16 @@ class _Attendance:
 
 @dataclass
 class _Job:
-    ranks: defaultdict[int, dict[int, _Entry]] = field(default_factory=lambda: defaultdict(dict))
+    ranks: defaultdict[int, dict[int, _Reader]] = field(default_factory=lambda: defaultdict(dict))
     attendance: LRUCache[Hashable, _Attendance] = field(default_factory=lambda: LRUCache(_STREAMS_A_JOB))
     size: int = 1
 
-    def entries(self, rank: int, me: _Entry) -> list[_Entry]:
+    def entries(self, rank: int, me: _Reader) -> list[_Reader]:
         """Without those that are known to be of another run."""
         found = self.ranks.get(rank, {}).values()
         return [entry for entry in found if len({entry.said.run, me.said.run} - {""}) < 2 and entry is not me]
 
-    def others(self, me: _Entry) -> Iterator[_Entry]:
+    def others(self, me: _Reader) -> Iterator[_Reader]:
         return (entry for rank in self.ranks if rank != me.said.trainer.rank for entry in self.entries(rank, me))
 
 
@@ -88,7 +88,7 @@ class Meetings:
     def __init__(self) -> None:
         self._lock, self._started = threading.Lock(), time.monotonic()
         self._jobs: LRUCache[Hashable, _Job] = LRUCache(_MOST_ENTRIES, lambda job: min(job.size, _MOST_ENTRIES))
-        self._by_instance: WeakValueDictionary[tuple[str, int], _Entry] = WeakValueDictionary()
+        self._by_instance: WeakValueDictionary[tuple[str, int], _Reader] = WeakValueDictionary()
 
     def meet(self, dataset: str, request: pb.MeetRequest) -> pb.MeetResponse:
         trainer = request.trainer
@@ -126,11 +126,11 @@ class Meetings:
                     entry.reached, entry.moved = report.reached, entry.heard
 
 
-def _enter(job: _Job, attendance: _Attendance, request: pb.MeetRequest, now: float) -> _Entry:
+def _enter(job: _Job, attendance: _Attendance, request: pb.MeetRequest, now: float) -> _Reader:
     rank, instance = request.trainer.rank, request.trainer.instance
     entries = job.ranks[rank]
     job.size -= len(entries)
-    me = entries[instance] = entries.pop(instance, None) or _Entry(pb.MeetRequest(), now - request.age_seconds, now)
+    me = entries[instance] = entries.pop(instance, None) or _Reader(pb.MeetRequest(), now - request.age_seconds, now)
     if len(entries) > _ENTRIES_A_RANK:
         del entries[next(iter(entries))]
     job.size += len(entries)
@@ -141,7 +141,7 @@ def _enter(job: _Job, attendance: _Attendance, request: pb.MeetRequest, now: flo
     return me
 
 
-def _findings(job: _Job, me: _Entry) -> Iterator[Finding]:
+def _findings(job: _Job, me: _Reader) -> Iterator[Finding]:
     """Wherever ranks differ, two neighbours do. So a call costs the same in a job of any size."""
     trainer = me.said.trainer
     beside = job.entries(trainer.rank, me)
@@ -163,17 +163,17 @@ def _findings(job: _Job, me: _Entry) -> Iterator[Finding]:
             return
 
 
-def _starts_again(me: _Entry, earlier: _Entry) -> bool:
+def _starts_again(me: _Reader, earlier: _Reader) -> bool:
     same = (earlier.said.loader, earlier.said.stream) == (me.said.loader, me.said.stream)
     is_first = me.said.begun == 1 and me.said.epochs_differ
     return bool(me.said.loader) and same and is_first and earlier.is_reading and earlier.heard < me.made
 
 
-def _may_have(entry: _Entry, stream: str) -> bool:
+def _may_have(entry: _Reader, stream: str) -> bool:
     return stream in entry.said.streams or len(entry.said.streams) >= limits.MEETING_STREAMS
 
 
-def _other_stream(me: _Entry, beside: list[_Entry], theirs: list[_Entry], since: float) -> Finding | None:
+def _other_stream(me: _Reader, beside: list[_Reader], theirs: list[_Reader], since: float) -> Finding | None:
     """Each of two ranks reads a stream that the other has not even made."""
     if any(_may_have(entry, me.said.stream) for entry in theirs):
         return None
@@ -196,7 +196,7 @@ def _other_stream(me: _Entry, beside: list[_Entry], theirs: list[_Entry], since:
     return None
 
 
-def _other_epoch(me: _Entry, beside: list[_Entry], theirs: list[_Entry], since: float) -> Finding | None:
+def _other_epoch(me: _Reader, beside: list[_Reader], theirs: list[_Reader], since: float) -> Finding | None:
     """Every dataset that could be this one's partner on the other rank is out of step with it."""
     stream = me.said.stream
     unused_since = me.made - _RECENT_SECONDS
