@@ -67,7 +67,7 @@ def test_a_job_keeps_to_its_sources_through_a_reload_and_a_restart(tmp_path):
         assert contents(loader) + contents(loader) == expected[:30]
         assert server.counters()["errors"] == 0
 
-        new = job(server.address, repeat=True)
+        new = job(server.address, repeat=True, allow=["unmeasured_genes"])
         assert (new.n_cells, new.genes[:2], new.categories["kind"][0]) == (950, ["a0", "a1"], "A")
         with pytest.raises(cellfeed.Error, match=r'4 sources and this dataset of 5.*sources=state\["sources"\]'):
             new.load_state_dict(state)

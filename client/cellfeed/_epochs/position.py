@@ -18,7 +18,7 @@ from cellfeed._torch import worker_info
 from cellfeed_proto import limits
 from cellfeed_proto.deal import Deal
 from cellfeed_proto.errors import Error
-from cellfeed_proto.findings import Finding
+from cellfeed_proto.findings import Finding, Refused
 from cellfeed_proto.v1 import feed_pb2 as pb
 
 _KEPT_PASSES = 16
@@ -148,10 +148,15 @@ class EpochPosition:
         with self._shared.edit() as state:
             trainer = self._trainer(state)
             record = {} if info is None else self._record(state, info, iterator)
+            if "refusal" in record:
+                raise Refused(record["refusal"])
             if not record.get("number"):
-                self._keep_up(
-                    state, callers.running_fit() if info is None else self._shared.launch.fit, "start" in record
-                )
+                fit = callers.running_fit() if info is None else self._shared.launch.fit
+                try:
+                    self._keep_up(state, fit, "start" in record)
+                except Refused as error:
+                    record["refusal"] = str(error)  # A late worker must not begin it once the cause is mended.
+                    raise
             epoch, position = record.get("start") or self._upcoming(state, iterator)
             deal = self._dealer.deal(position, trainer.world_size)
             self._dealer.validate(deal)
@@ -173,13 +178,15 @@ class EpochPosition:
 
     def _keep_up(self, state: dict[str, Any], fit: callers.Fit | None, restored: bool) -> None:
         """Before a pass: goes to a resumed trainer's epoch, or refuses. `restored` is whether workers loaded states."""
-        if not restored and (peeked := _peeked_resumption(state)):
+        earlier = state["fit"] or {}
+        same_fit = fit is not None and earlier.get("name") == fit.name  # Lightning leaves a pass only on purpose.
+        if not (restored or same_fit) and (peeked := _peeked_resumption(state)):
             self._judge([lost.after_a_peek(peeked[0])])
         if fit is None or self._has_module:
             return
-        loaded, earlier = restored or state["loaded"] is not None, state["fit"] or {}
+        loaded = restored or state["loaded"] is not None
         chosen = state["told"] and state["last"] is None
-        if earlier.get("name") != fit.name:
+        if not same_fit:
             if loaded or not (chosen and self._repeat):
                 self._judge(lost.under_lightning(fit, loaded, self._repeat))
             if fit.epoch and not (loaded or chosen):

@@ -78,8 +78,10 @@ class SharedState:
                 state = self._read()
                 if self._owner == os.getpid():
                     state.update(rank=self._rank(), run=run_token())
-                yield state
-                self._write(state)
+                try:
+                    yield state
+                finally:
+                    self._write(state)
 
     @property
     def rank_is_given(self) -> bool:

@@ -130,7 +130,8 @@ def _enter(job: _Job, attendance: _Attendance, request: pb.MeetRequest, now: flo
     rank, instance = request.trainer.rank, request.trainer.instance
     entries = job.ranks[rank]
     job.size -= len(entries)
-    me = entries[instance] = entries.pop(instance, None) or _Reader(pb.MeetRequest(), now - request.age_seconds, now)
+    me = entries.pop(instance) if instance in entries else _Reader(pb.MeetRequest(), now - request.age_seconds, now)
+    entries[instance] = me  # Last, so that the one heard longest ago is dropped.
     if len(entries) > _ENTRIES_A_RANK:
         del entries[next(iter(entries))]
     job.size += len(entries)
