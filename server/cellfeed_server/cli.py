@@ -63,11 +63,13 @@ _SERVER_OPTIONS: list[tuple[str, str, dict[str, Any]]] = [
     ("--threads", "Reads at a time for one job. [default: cores + 1]", {"metavar": "N"}),
     ("--metrics", "Serve Prometheus metrics over HTTP.", {"metavar": "[HOST:]PORT"}),
     ("--health", "Serve health checks alone on a second port, with no TLS.", {"metavar": "[HOST:]PORT"}),
+    ("--credentials", "A folder that `cellfeed credentials` made: tokens, and a certificate.", {"metavar": "DIR"}),
     ("--token-file", "A token on each line, then any datasets it is limited to.", {"metavar": "FILE"}),
     ("--tls-cert", "The server's certificate chain, as PEM.", {"metavar": "FILE"}),
     ("--tls-key", "Its private key.", {"metavar": "FILE"}),
     ("--tls-client-ca", "Require client certificates signed by this authority.", {"metavar": "FILE"}),
-    ("--no-auth", "Allow an address other than loopback with no tokens or mutual TLS.", _FLAG),
+    ("--no-auth", "With no tokens or mutual TLS, admit everyone, and not only your own user.", _FLAG),
+    ("--no-tls", "Let an address other than loopback carry tokens and cells in clear.", _FLAG),
     ("--drain", "How long SIGTERM waits for open streams. [default: 5]", {"metavar": "SECONDS"}),
 ]
 
@@ -173,7 +175,7 @@ def inspect(terminal: Terminal, /, paths: tuple[str, ...], as_json: bool, draft:
     store, found, faults, described = Store(1 << 28, threads=1), [], [], []
     for name, entry in config.datasets.items():
         with terminal.progress(f"opening {name}") as advance:
-            dataset = Dataset(name, entry.model_copy(update={"skip_bad": True}), store, advance)
+            dataset = Dataset(name, entry, store, advance, keep_going=True)
         description = describe(dataset)
         found.append(plain(description))
         described += [] if draft is None else [(dataset, description)]

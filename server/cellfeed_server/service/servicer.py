@@ -1,7 +1,8 @@
 """The RPCs. Exceptions become status codes here and nowhere else."""
 
 import logging
-from collections import Counter
+import threading
+from collections import Counter, deque
 from collections.abc import Callable, Generator, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -52,24 +53,6 @@ _CODES: list[tuple[type[Exception], Any]] = [
 ]
 
 
-class TokenCheck(grpc.ServerInterceptor):
-    """Lets only health checks through without a known token."""
-
-    def __init__(self, service: "Service") -> None:
-        self._service = service
-
-    def intercept_service(self, continuation: Any, details: Any) -> Any:
-        is_health_check = details.method.startswith("/grpc.health.v1.")
-        if is_health_check or self._service.tokens.knows(bearer(details.invocation_metadata)):
-            return continuation(details)
-        return grpc.stream_stream_rpc_method_handler(self._refuse)
-
-    def _refuse(self, requests: Any, context: Any) -> None:
-        self._service.errors += 1
-        message = "the token is missing or unknown; set CELLFEED_TOKEN, or pass Connection(address, token=...)"
-        context.abort(grpc.StatusCode.UNAUTHENTICATED, message)
-
-
 def _review(resolved: Resolved, query: pb.Query, digests: Mapping[str, str], caller: Caller) -> Review:
     """Prepare gives digests only for a query that passed its review, which a job then keeps through reloads."""
     return review_reading(resolved, query) if digests else review_stream(resolved, query, caller.work)
@@ -83,6 +66,8 @@ class Service:
         self.datasets: dict[str, Dataset] = {}
         self.closed: str | None = "the server is starting"
         self.errors, self.rings, self.subsets = 0, Rings(), SourceSubsets()
+        self.retired: deque[Dataset] = deque()  # Until housekeeping has freed their pages.
+        self._reopening = threading.Lock()
         self._meetings, self._reports = Meetings(), ThreadPoolExecutor(1, "report")
 
     def handler(self) -> Any:
@@ -155,12 +140,26 @@ class Service:
             raise Error(f"the server has several datasets ({some(visible, 12)}); name one")
         raise NotFound(f"there is no dataset {short(name)}; {nearest(name, visible)}")
 
+    def _reopened(self, name: str, caller: Caller) -> Dataset:
+        """Serves a dataset afresh if one of its files has been touched. Its streams ask again, as after a reload."""
+        with self._reopening:
+            if (served := self._dataset(name, caller)).touched:
+                with about(served):
+                    fresh = served.reopened(lambda done, total: None)
+                self.datasets = {key: fresh if one is served else one for key, one in self.datasets.items()}
+                self.retired.append(served)
+                self.interrupt_outdated()
+                log.info("dataset reopened", extra={"dataset": served.name})
+            return self._dataset(name, caller)
+
     def _narrowed(self, served: Dataset, query: pb.Query, caller: Caller) -> Generator[bytes, None, Dataset]:
         """The dataset of a query's sources. They are taken out of the query, so that equal queries share their work."""
         check_codes(query.allow)
         names, marks = list(query.sources), query.source_marks
         query.ClearField("sources")
         query.ClearField("source_marks")
+        if served.touched:
+            served = yield from caller.wait_for(partial(self._reopened, served.name, caller))
         if not names:
             return served
         with about(served):
@@ -175,6 +174,8 @@ class Service:
 
     def _describe(self, request: pb.DescribeRequest, caller: Caller) -> pb.DescribeResponse:
         dataset = self._dataset(request.dataset, caller)
+        if dataset.touched:
+            dataset = self._reopened(dataset.name, caller)
         with about(dataset):
             return describe(dataset)
 
