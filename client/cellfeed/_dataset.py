@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
@@ -22,17 +22,17 @@ from cellfeed._batch.producer import BatchProducer
 from cellfeed._connection import Address, connection_of
 from cellfeed._epochs import saved
 from cellfeed._epochs.dealer import Dealer
+from cellfeed._epochs.meeting import Meeting, agreed_options
 from cellfeed._epochs.passes import (
     EpochSampler,
     PassIterator,
-    check_loader,
     pass_batches,
+    refuse_batching_loader,
     refuse_prepared_loader,
-    warn_if_epoch_is_lost,
 )
 from cellfeed._epochs.position import EpochPosition
 from cellfeed._epochs.ranks import given_rank
-from cellfeed._options import Grouped, Labels, Order, Shuffle, Split, Text
+from cellfeed._options import Grouped, Labels, Order, Sequential, Shuffle, Split, Text
 from cellfeed._preprocess import Step
 from cellfeed._sources import KeptSources, given_sources
 from cellfeed._torch import worker_info
@@ -40,7 +40,7 @@ from cellfeed._transport.queries import fetch_presence, prepare
 from cellfeed._transport.rows import FrameReader, Rows
 from cellfeed._transport.stats import Stats
 from cellfeed_proto import frames, limits
-from cellfeed_proto.errors import Error, short, some
+from cellfeed_proto.errors import Error, short
 from cellfeed_proto.findings import Finding
 from cellfeed_proto.native import Array
 from cellfeed_proto.v1 import feed_pb2 as pb
@@ -62,6 +62,8 @@ class RemoteDataset(IterableDataset[Any]):
 
     docs/reference.md describes the options. Creating it checks them with the server and keeps no connection.
     """
+
+    _record: Mapping[str, Any] | None = None  # The provenance that it was made from.
 
     def __init__(
         self,
@@ -161,9 +163,18 @@ class RemoteDataset(IterableDataset[Any]):
         )
         self._producer.sources = self._sources
         self._dealer = Dealer(self._name, prepared.epoch_length, batch_size, unit, drop_last, self._repeat, allow_empty)
-        self._position, self._stats = EpochPosition(self._dealer, fixed_rank, job), Stats()
-        self._made_in_worker = worker_info() is not None
+        self._allowed = (*query.allow, *prepared.allowed)
+        judge = partial(check.judge, allow=self._allowed, dataset=self._name)
+        self._position, self._stats = EpochPosition(self._dealer, fixed_rank, job, judge), Stats()
         self._identity = saved.identity(prepared, order, seed)
+        self._meeting = Meeting(
+            self._name,
+            connection,
+            agreed_options(self._identity, self._dealer),
+            epochs_differ=not isinstance(order, Sequential),
+            made_in_worker=worker_info() is not None,
+            allowed=self._allowed,
+        )
         self._label_marks = saved.label_marks(self._columns)
         self._options = {
             **{"batch_size": batch_size, "layer": layer, "obs": tuple(wanted.values()), "layers": tuple(query.layers)},
@@ -173,11 +184,16 @@ class RemoteDataset(IterableDataset[Any]):
         }
         # Loads the kernels here, once, and not in every forked worker.
         quietly(lambda: assembler.batch(Rows.merged([reader.empty()], False), 0, Buffers()))
-        self._allowed = (*query.allow, *prepared.allowed)
         self._scales = [copy.deepcopy(scale) for scale in prepared.scales]  # A part of a message keeps all of it.
         about_columns = [finding for column in self._columns for finding in column.findings]
-        self._judge([*map(Finding.of, prepared.findings), *pipeline.findings(self._scales), *about_columns])
+        findings = [*map(Finding.of, prepared.findings), *pipeline.findings(self._scales), *about_columns]
+        if self._record is not None:
+            findings += _provenance.other_split(self._record, split)
+            findings += _provenance.absent_genes(prepared)
+            findings += _provenance.new_labels(self._columns)
+        self._judge(findings)
         self._producer.warned.update(f"dataset {self._name!r}: {Finding.of(one)}" for one in prepared.findings)
+        self._meeting.announce(self._position)
         if os.environ.get("GRPC_ENABLE_FORK_SUPPORT", "").lower() in ("0", "false"):
             check.warn("GRPC_ENABLE_FORK_SUPPORT=0 makes forked workers hang; unset it, or start workers with spawn")
 
@@ -205,16 +221,15 @@ class RemoteDataset(IterableDataset[Any]):
 
     def __iter__(self) -> Iterator[Any]:
         refuse_prepared_loader(self._position)
-        wrapped, number = check_loader(), self._position.new_iterator()
-        return PassIterator(self._position, number, self._pass(number, wrapped))
+        refuse_batching_loader()
+        number = self._position.new_iterator()
+        return PassIterator(self._position, number, self._pass(number))
 
-    def _pass(self, iterator: int, wrapped: bool) -> Generator[Any, None, None]:
-        if self._position.untouched():
-            warn_if_epoch_is_lost(self._made_in_worker, wrapped)
+    def _pass(self, iterator: int) -> Generator[Any, None, None]:
         current = self._position.begin(iterator)
         self._stats = Stats()
         try:
-            yield from pass_batches(self._producer, self._position, current, self._stats)
+            yield from pass_batches(self._producer, self._position, self._meeting, current, self._stats)
         finally:
             self._position.end(iterator)
 
@@ -225,7 +240,9 @@ class RemoteDataset(IterableDataset[Any]):
     def __len__(self) -> int:
         """This rank's batches in a whole epoch, which is the same on every rank."""
         self._require_end()
-        return self._dealer.deal(0, self._position.rank()[1]).steps
+        deal = self._dealer.deal(0, self._position.rank()[1])
+        self._dealer.require_a_batch(deal)  # Given a length of 0, Lightning would skip training and never iterate.
+        return deal.steps
 
     def __bool__(self) -> bool:
         return True
@@ -261,12 +278,7 @@ class RemoteDataset(IterableDataset[Any]):
             place = saved.checked(state, self._identity, self._sources, self._dealer.length, self._dealer.unit)
         except Error as error:
             raise Error(f"dataset {self._name!r}: {error}") from None
-        if recoded := saved.recoded(state, self._label_marks, self._columns):
-            check.warn(
-                f"dataset {self._name!r}: the labels of {some(recoded)} have changed since the state was saved, so "
-                "their codes mean other labels now; pin the old codes with Labels(column, vocab), or with "
-                "RemoteDataset.from_provenance"
-            )
+        self._judge(saved.changed_labels(state, self._label_marks, self._columns))
         self._position.load(*place)
 
     def batch_at(self, epoch: int, step: int) -> Any:
@@ -295,13 +307,13 @@ class RemoteDataset(IterableDataset[Any]):
     def from_provenance(
         cls, address: Address, record: Mapping[str, Any], dataset: str | None = None, **options: Any
     ) -> "RemoteDataset":
-        """Other data in stored order, with the record's genes, label codes and preprocessing. `options` override."""
-        result = cls(address, dataset, **_provenance.options(record, options))
-        if "unknown_genes" not in options and (absent := int((~result.measured.any(0)).sum())):
-            check.warn(f"dataset {result._name!r} lacks {absent:,} of the record's genes; they are zero")
-        for column in result._columns:
-            if column.unknown:
-                check.warn(f"dataset {result._name!r}: {column.name!r} has new labels: {short(column.unknown)}")
+        """Other data in stored order, with the record's genes, label codes and preprocessing. `options` override.
+
+        `Mask` and `Thin` are left out, and random choices depend on the cell alone. A split must be the record's own.
+        """
+        result = cls.__new__(cls)
+        result._record = record  # Before it is judged, so that one error has all of the refusals.
+        cls.__init__(result, address, dataset, **_provenance.options(record, options))
         return result
 
     def __repr__(self) -> str:
