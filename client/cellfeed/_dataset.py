@@ -117,6 +117,8 @@ class RemoteDataset(IterableDataset[Any]):
         _query.set_order(query, order, seed)
         query.zero_unknown_genes = check.choice("unknown_genes", unknown_genes, ("error", "zero")) == "zero"
         query.allow.extend(check.allowed(allow))
+        if query.zero_unknown_genes and self._record is None:
+            query.allow.extend(_provenance.ZEROS_ARE_MEANT)
         query.layers.extend(check.texts("layers", layers))
         query.obsm.extend(check.texts("obsm", obsm))
         _query.add_modalities(query, modalities)
@@ -187,6 +189,8 @@ class RemoteDataset(IterableDataset[Any]):
         self._scales = [copy.deepcopy(scale) for scale in prepared.scales]  # A part of a message keeps all of it.
         about_columns = [finding for column in self._columns for finding in column.findings]
         findings = [*map(Finding.of, prepared.findings), *pipeline.findings(self._scales), *about_columns]
+        if genes is None:
+            findings += pipeline.unranked()
         if self._record is not None:
             findings += _provenance.other_split(self._record, split)
             findings += _provenance.absent_genes(prepared)

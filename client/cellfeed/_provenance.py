@@ -16,6 +16,7 @@ from cellfeed_proto.findings import CELLS, MATRIX, Finding, Subject
 from cellfeed_proto.v1 import feed_pb2 as pb
 
 FORMAT = 1
+ZEROS_ARE_MEANT = ("unmeasured_genes", "unmeasured_features", "low_coverage")  # By a caller's own unknown_genes="zero".
 _KINDS = {kind.__name__: kind for kind in (Labels, Text, *STAGES)}
 _FORM = ("batch_size", "layer", "obs", "layers", "obsm", "preprocess", "layout", "dtype", "seed")
 
@@ -71,12 +72,7 @@ def options(saved: Any, overrides: Mapping[str, Any]) -> dict[str, Any]:
     trained = wanted_columns(found["obs"])
     result = {**found, "order": Sequential(), "unknown_genes": "zero", **overrides}
     if overrides.get("unknown_genes") == "zero":
-        result["allow"] = [
-            *check.allowed(overrides.get("allow")),
-            "unmeasured_genes",
-            "unmeasured_features",
-            "low_coverage",
-        ]
+        result["allow"] = [*check.allowed(overrides.get("allow")), *ZEROS_ARE_MEANT]
     result.setdefault("genes", genes if result["layer"] is not None else None)
     result["obs"] = []
     for name, column in wanted_columns(overrides.get("obs", found["obs"])).items():

@@ -126,6 +126,12 @@ class Refused(Error):
     findings: tuple[Finding, ...] = ()  # Lost on the way out of a DataLoader worker, unlike the message.
 
 
+def is_enough(measured: int, wanted: int) -> bool:
+    """Whether so many of the wanted genes are no panel. Whole transcriptomes have 37% to 73% of their union, and what
+    one of 8,000 genes lacks was filtered out as unexpressed."""
+    return measured >= min(wanted / 3, 8_000)
+
+
 def check_codes(codes: Iterable[str]) -> None:
     for code in codes:
         if code not in CODES:

@@ -9,7 +9,7 @@ import pytest
 from cellfeed._cli.audit.columns import is_origin
 from tests.support import Server, make_cells, public, run
 
-HALVES = "--split=a=0.5,b=0.5"
+HALVES, BY_CELL = "--split=a=0.5,b=0.5", "--split-by=feed_cell"
 
 
 @pytest.fixture(scope="module")
@@ -41,8 +41,8 @@ def test_origins_are_known_by_name():
 @pytest.mark.parametrize(
     ("options", "columns"),
     [
-        ([], ["donor"]),
-        (["--label=kind", "--label=cell_type"], ["kind", "donor"]),
+        ([BY_CELL], ["donor"]),
+        ([BY_CELL, "--label=kind", "--label=cell_type"], ["kind", "donor"]),
         (["--split-by=study", "--split-by=donor"], []),
     ],
 )
@@ -81,7 +81,7 @@ def test_strict_fails_on_low_coverage_unless_the_filter_excludes_the_source(stud
 
 def test_the_plot_shows_the_split_and_leaves_missing_labels_out(studies, tmp_path):
     pytest.importorskip("matplotlib")
-    missing = audit(studies, HALVES, "--plot", tmp_path / "audit.svg")["labels"]["cell_type"]["shares"][0]
+    missing = audit(studies, HALVES, BY_CELL, "--plot", tmp_path / "audit.svg")["labels"]["cell_type"]["shares"][0]
     assert missing["label"] is None and np.isclose(missing["selected"], 0.75, atol=0.05)
     drawn = (tmp_path / "audit.svg").read_text()
     assert all(text in drawn for text in ("Split", "asked", f"{missing['selected']:.1%} have no label"))
@@ -90,8 +90,25 @@ def test_the_plot_shows_the_split_and_leaves_missing_labels_out(studies, tmp_pat
 def test_real_donors_are_on_both_sides_until_the_split_is_by_donor():
     options = ["--label=donor_id", "--split=train=0.8,val=0.2"]
     with Server(public("counts_scp1884.h5ad")) as server:
-        assert "donor_id" in about(audit(server, *options), "label_on_both_sides")
+        assert "donor_id" in about(audit(server, *options, BY_CELL), "label_on_both_sides")
         assert not about(audit(server, *options, "--split-by=donor_id"), "label_on_both_sides")
+
+
+def test_it_lists_what_a_trainer_would_be_refused_for(studies, tmp_path):
+    where = "--where=donor != 'd3' and (kind == 'T' or depth > 5)"
+    grouped = ["--order=grouped", "--by=kind", "--controls=kind == 'B'"]
+    found = audit(studies, where, *grouped, "--allow=low_coverage")["findings"]
+    assert [(x["kind"], x["severity"]) for x in found] == [
+        ("unknown_label", "refusal"),
+        ("unfiltered_controls", "refusal"),
+    ]
+    assert "--split needs --split-by" in run("audit", studies.address, HALVES).stderr
+    for name in "ab":
+        make_cells(200).write_h5ad(tmp_path / f"{name}.h5ad")
+    with Server(tmp_path) as server:
+        assert about(audit(server, HALVES, "--split-by=feed_cell"), "same_cells") == ["a.h5ad", "b.h5ad"]
+        assert run("audit", server.address, "--strict").returncode == 1
+        assert run("audit", server.address, "--strict", "--allow=same_cells").returncode == 0
 
 
 def test_bench_names_the_transport_and_no_trainer(studies):

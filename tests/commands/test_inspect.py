@@ -42,8 +42,9 @@ def test_the_draft_serves_counts_under_one_naming_and_replaces_no_file(tmp_path)
     before = inspected(data, "--name", "my.cells", "--write-config", draft)
     assert [source["example_genes"] for source in before["sources"]] == [SYMBOLS[:2], IDS[:2]]
     assert [source["gene_keys"] for source in before["sources"]] == [{}, {ODD: "SYM0"}]
-    causes = ["mixes counts", "few genes in common", "set layer = 'counts'", "look like the same"]
-    assert all(cause in warning for cause, warning in zip(causes, before["warnings"], strict=True))
+    remedies = {"unlike_genes": "set gene_key", "mixed_scales": "layer = 'counts'", "misnamed_column": "rename"}
+    assert [finding["code"] for finding in before["findings"]] == list(remedies)
+    assert all(remedies[finding["code"]] in finding["remedy"] for finding in before["findings"])
     text = draft.read_text()
     assert "it exists" in run("inspect", data, "--write-config", draft).stderr and draft.read_text() == text
 
@@ -51,7 +52,7 @@ def test_the_draft_serves_counts_under_one_naming_and_replaces_no_file(tmp_path)
     for path in (data, draft):
         shutil.move(path, moved)
     with Server(config=moved / draft.name) as server:
-        assert cellfeed.connect(server.address).describe()["warnings"] == []
+        assert cellfeed.connect(server.address).describe()["findings"] == []
         cells, batch = whole(server.address, "my.cells", genes=SYMBOLS, obs=["tissue_kind"])
         assert np.array_equal(batch["X"].toarray(), np.vstack(expected))
         assert sorted(cells.categories["tissue_kind"]) == ["gut", "lung"]
@@ -75,10 +76,10 @@ def test_many_sources_give_a_short_report_and_a_short_draft(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore::cellfeed.Warning")
-def test_five_public_files_give_few_warnings_and_a_draft_that_serves(tmp_path):
+def test_five_public_files_give_few_findings_and_a_draft_that_serves(tmp_path):
     names = ["counts_scp1884", "counts_zheng68k", "counts_cellxgene_mix", "r_sceasy_marrow_csc"]
     paths = [*(public(f"{name}.h5ad") for name in names), public("tenx_v3_pbmc_citeseq.h5")]
-    assert len(inspected(*paths, "--write-config", tmp_path / "cellfeed.toml")["warnings"]) <= 10
+    assert len(inspected(*paths, "--write-config", tmp_path / "cellfeed.toml")["findings"]) <= 10
     with Server(config=tmp_path / "cellfeed.toml") as server:
         cells, batch = whole(server.address, obs=["cell_type"])
         assert batch["X"].shape[0] == 1020 + 165 + 220 + 2660 + 892

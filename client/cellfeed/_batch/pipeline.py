@@ -19,7 +19,7 @@ from cellfeed._preprocess.rank_tokens import RankTokens
 from cellfeed._preprocess.scale import Log1p, Normalize
 from cellfeed._preprocess.thin import Thin
 from cellfeed_proto.errors import Error, short
-from cellfeed_proto.findings import Finding
+from cellfeed_proto.findings import MATRIX, Finding, is_enough
 from cellfeed_proto.native import Array
 from cellfeed_proto.rowcodec.scaling import UNSCALED, Scaling
 from cellfeed_proto.scales import LINEAR, unfit_values
@@ -84,6 +84,15 @@ class Pipeline:
             yield from unfit_values(scales, type(step).__name__, LINEAR)
         if self.tokeniser is not None:
             yield from self.tokeniser.token_ids.findings
+
+    def unranked(self) -> Iterator[Finding]:
+        """For genes that the caller did not choose. A rank means something only among all of a cell's genes."""
+        if isinstance(self.encoder, RankTokens) and self.tokeniser is not None:
+            known, listed = len(self.tokeniser.token_ids.distinct), len(self.encoder.medians)
+            if not self.tokeniser.token_ids.findings and not is_enough(known, listed):
+                cause = f"the data has only {known:,} of the vocab's {listed:,} genes, so its ranks would not compare"
+                remedy = "use a layer that has all genes, such as 'raw', or list these in genes="
+                yield Finding("unmeasured_genes", cause, remedy, MATRIX)
 
     def matrix(
         self, unpack: Callable[[Scaling], Csr], totals: Array | None, n_rows: int, working: str, dtype: str

@@ -21,6 +21,7 @@ from cellfeed_proto.keyed import digest
 from cellfeed_proto.native import Array
 from cellfeed_server.dataset.dataset import Dataset
 from cellfeed_server.dataset.members import Member
+from cellfeed_server.dataset.remembered_results import RememberedResults
 from cellfeed_server.dataset.text import as_text
 from cellfeed_server.dataset.work import Work
 from cellfeed_server.query.selection import Selection, Selector
@@ -111,8 +112,11 @@ class _Search:
             return [(*pair, count) for pair, count in self._search(numbers).items()]
 
         def find() -> _Found:
-            remembered = self._dataset.remembered
-            found = listed() if remembered is None else remembered.facts(name, listed)
+            disk = self._dataset.store.disk
+            searched = [self._members[number] for number in numbers]
+            found = (
+                listed() if disk is None else RememberedResults(disk, searched, self._dataset.name).facts(name, listed)
+            )
             return _Found({(one, other): count for one, other, count in found})
 
         return self._dataset.results.get(name, find, self._work).copies
@@ -187,7 +191,9 @@ class _Search:
         if np.count_nonzero(common) < _TELLING_GENES:
             common[:] = True
         rows = np.concatenate([self._rows(number) + self._starts[number] for number in numbers])
-        hashes = np.hstack([_hashes(part, common) for part in self._scan(rows)])
+        return self._equal_rows(rows, np.hstack([_hashes(part, common) for part in self._scan(rows)]))
+
+    def _equal_rows(self, rows: Array, hashes: Array) -> Copies:
         owners = self._starts.searchsorted(rows, "right") - 1
         by_values, by_genes = (_shared_hashes(kind, owners) for kind in hashes)
         return {pair: max(by_values[pair], by_genes[pair]) for pair in by_values | by_genes}
@@ -219,31 +225,19 @@ class _Search:
             rarest = rarest[np.argsort(totals[rarest], kind="stable")]
             share = np.cumsum(totals[rarest]) <= budget / len(counts)
             chosen[rarest[share | ((np.arange(len(rarest)) == 0) & (totals[rarest] <= budget / 4))]] = True
-        rows = {number: np.flatnonzero(chosen[own]) for number, own in lengths.items()}
-        rows = {number: own for number, own in rows.items() if len(own)}
-        if not rows:
+        rows = np.concatenate([np.flatnonzero(chosen[own]) + self._starts[number] for number, own in lengths.items()])
+        if not len(rows):
             return {}
-        every_gene = np.ones(len(self._dataset.layers[self.layer].axis.stored), np.bool_)
-        hashes = np.hstack([_hashes(self._sampled(number, own), every_gene) for number, own in rows.items()])
-        owners = np.repeat(list(rows), [len(own) for own in rows.values()])
-        by_values, by_genes = (_shared_hashes(kind, owners) for kind in hashes)
+        layer, track = self._dataset.layers[self.layer], self._dataset.matrix_track(self.layer)
+        records = self._dataset.store.read_through(track, rows, admit=False)  # Not each row's whole page.
+        n_genes = len(layer.axis.stored)
+        hashes = _hashes(packing.unpack(records, n_genes, layer.dtype), np.ones(n_genes, np.bool_))
         counts_of, copies = dict(zip(lengths, counts, strict=True)), Copies()
-        for pair in by_values | by_genes:
+        for pair, found in self._equal_rows(rows, hashes).items():
             possible = np.minimum(counts_of[pair[0]], counts_of[pair[1]])  # Copies, of each length.
-            share = max(by_values[pair], by_genes[pair]) / max(int(possible[chosen].sum()), 1)
+            share = found / max(int(possible[chosen].sum()), 1)
             copies[pair] = max(round(min(share, 1) * int(possible.sum())), 1)
         return copies
-
-    def _sampled(self, number: int, rows: Array) -> packing.Unpacked:
-        """Past the cache, which would read each row's whole page."""
-        layer, member = self._dataset.layers[self.layer], self._members[number]
-        matrix, _, genes, _ = member.views[self.layer]
-        n_columns, width = matrix.shape[1], len(layer.axis.stored)
-        with member.reading(), member.source.session():
-            records = packing.pack(
-                matrix.sample(rows), n_columns, layer.axis.mapping(genes, n_columns), width, layer.dtype
-            )
-        return packing.unpack(records, width, layer.dtype)
 
     def _depth(self, numbers: list[int]) -> int:
         """How many of each source's cells are searched."""

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from cellfeed_proto.errors import some
-from cellfeed_proto.findings import MATRIX, Finding, Subject
+from cellfeed_proto.findings import MATRIX, Finding, Subject, is_enough
 from cellfeed_proto.native import Array
 from cellfeed_proto.v1 import feed_pb2 as pb
 from cellfeed_server.checks import gene_keys
@@ -18,8 +18,6 @@ from cellfeed_server.dataset.members import Member
 from cellfeed_server.sources.base import RNA
 
 _LEAST_OVERLAP = 0.2  # Of the shorter of two lists, if they name genes in one way.
-_LEAST_MEASURED = 1 / 3  # Of the streamed genes. Whole transcriptomes have 37% to 73% of their union.
-_TRANSCRIPTOME = 8_000  # A source with so many of them is no panel: what it lacks was filtered out as unexpressed.
 _COMPARED_VARS = 64
 _NAMED_FAMILIES = 5
 _PROBED_NAMES = 64
@@ -140,10 +138,10 @@ def unmeasured(dataset: Dataset, layer: str, members: list[Member], streamed: pa
     if cut is None and axis.identical:
         return
     wanted = np.ones(len(axis.stored), np.bool_) if cut is None else cut >= 0
-    enough = min(_LEAST_MEASURED * len(streamed), _TRANSCRIPTOME)
     lacking, fewest = list[str](), len(streamed)
     for mark, holders in _by_list(members, layer).items():
-        if (own := int(np.count_nonzero(_vouched_for(dataset, axis, mark) & wanted))) < enough:
+        own = int(np.count_nonzero(_vouched_for(dataset, axis, mark) & wanted))
+        if not is_enough(own, len(streamed)):
             lacking += (member.id for member in holders)
             fewest = min(fewest, own)
     if lacking:
@@ -166,7 +164,7 @@ def unmeasured_features(dataset: Dataset, asked: pb.Query.Modality, members: lis
     columns = places(axis.respelled(names), axis.stored)
     for mark, ids in holders.items():
         held = np.append(_vouched_for(dataset, axis, mark), False)[columns]
-        if not held.all() and (asked.name.lower() not in _RNA_NAMES or held.mean() < _LEAST_MEASURED):
+        if not held.all() and (asked.name.lower() not in _RNA_NAMES or not is_enough(int(held.sum()), len(held))):
             cause = f"modality {asked.name!r} lacks {some(names.filter(~held).to_pylist())}, which would be zeros"
             remedy = "list the features that all have in modalities=, or set join = 'intersection'"
             yield Finding("unmeasured_features", cause, remedy, subject, tuple(ids))

@@ -3,6 +3,7 @@
 import operator
 import re
 from collections.abc import Callable, Iterator
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -59,9 +60,11 @@ class Comparison:
             absent = [label for label in self._absent if label not in column.unused]
             absent, labels = [label for label in absent if not is_label_elsewhere(self._name, label)], column.labels
         else:
-            # A list of cells' names may be from before some of them were filtered out.
-            absent = self._absent if len(self._absent) == len(self._given) else []
-            labels = column(self._first_texts or slice(0, 1)) if absent else None
+            absent, labels = self._absent, column(self._first_texts or slice(0, 1)) if self._absent else None
+            if labels is not None and len(absent) < len(self._given):
+                # A list of cells' names may be from before some were filtered out, so only another case shows a slip.
+                in_other_case = pc.is_in(pc.utf8_lower(pa.array(absent, labels.type)), pc.utf8_lower(labels))
+                absent = list(compress(absent, in_other_case.to_pylist()))
         if absent and labels is not None and self._how is None:
             remedy = nearest_label(str(absent[0]), labels.drop_null())
             yield Finding(

@@ -167,7 +167,7 @@ class Matrix:
         return self
 
     def row_lengths(self, n_rows: int) -> Array | None:
-        """The entries in each of the first rows, if that is known without reading them. `sample` then gives rows."""
+        """The entries in each of the first rows, if that is known without reading them."""
         return None
 
     def sample(self, rows: Array) -> CsrRows:

@@ -117,7 +117,7 @@ class CsrMatrix(Matrix):
             return pack(UnreadRows(rows, self._offsets, indices.layout, data.layout, descriptor, data.meter))
 
     def row_lengths(self, n_rows: int) -> Array | None:
-        return np.diff(self._indptr.slice(0, n_rows + 1).astype(np.int64)).clip(0, self.shape[1])
+        return np.diff(self._offsets[: n_rows + 1].astype(np.int64)).clip(0, self.shape[1])
 
     def sample(self, rows: Array) -> CsrRows:
         # Offsets are kept only for layers that are streamed.

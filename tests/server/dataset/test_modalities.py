@@ -8,11 +8,12 @@ import pytest
 
 import cellfeed
 from cellfeed import RemoteDataset
-from tests.support import Server, dense, make_cells, public, run, told, whole
+from tests.server.checks.refusals import refused
+from tests.support import Server, dense, make_cells, public, run, whole
 
 ANTIBODIES, GENES = "Antibody Capture", "Gene Expression"
 pytestmark = pytest.mark.filterwarnings("ignore:Variable names are not unique")
-UNEVEN = "were not measured in"
+UNEVEN = ["unmeasured_features"]
 
 
 def cite_seq(n, proteins, seed):
@@ -45,8 +46,9 @@ def panels(tmp_path_factory):
 
 
 def test_proteins_are_joined_by_name_and_stay_apart_from_genes(panels):
-    with told(UNEVEN):
-        cells, batch = whole(panels.address, "all", modalities=[ANTIBODIES])
+    with refused(*UNEVEN):
+        whole(panels.address, "all", modalities=[ANTIBODIES])
+    cells, batch = whole(panels.address, "all", modalities=[ANTIBODIES], allow=UNEVEN)
     assert (cells.genes, cells.features) == (["CD4", "ACTB", "CD8"], {ANTIBODIES: ["CD3", "CD4", "IgG"]})
     np.testing.assert_array_equal(dense(batch["X"]), panels.genes)
     np.testing.assert_array_equal(dense(batch["modalities"][ANTIBODIES]), panels.proteins)
@@ -77,8 +79,9 @@ def test_the_option_modality_chooses_x(panels):
 def test_provenance_pins_the_features(panels):
     trained, _ = whole(panels.address, "all", modalities=[ANTIBODIES], sources=["c.h5ad"])
     record = json.loads(json.dumps(trained.provenance()))
-    with told(UNEVEN):
-        (batch,) = RemoteDataset.from_provenance(panels.address, record, "all")
+    with refused(*UNEVEN):
+        RemoteDataset.from_provenance(panels.address, record, "all")
+    (batch,) = RemoteDataset.from_provenance(panels.address, record, "all", unknown_genes="zero")
     np.testing.assert_array_equal(dense(batch["modalities"][ANTIBODIES]), panels.proteins[:, [2, 1]])
 
 
@@ -97,8 +100,7 @@ def test_a_wrong_request_is_refused(panels, modalities, cause):
 
 
 def test_read_gives_them_as_obsm(panels):
-    with told(UNEVEN):
-        cells = cellfeed.connect(panels.address).read("all", rows=[60, 35, 2], modalities=[ANTIBODIES])
+    cells = cellfeed.connect(panels.address).read("all", rows=[60, 35, 2], modalities=[ANTIBODIES], allow=UNEVEN)
     np.testing.assert_array_equal(dense(cells.obsm[ANTIBODIES]), panels.proteins[[60, 35, 2]])
     assert cells.obs[f"has_{ANTIBODIES}"].tolist() == [True, False, True]
 

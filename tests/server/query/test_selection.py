@@ -26,7 +26,7 @@ TABLE = {
 def passing(text):
     test = Filter(text)
     columns = {name: join(name, [Values(TABLE.get(name, TABLE["n"]))]) for name in test.columns}
-    return np.flatnonzero(test.mask(columns, len(TABLE["n"]), Work())).tolist()
+    return np.flatnonzero(test.apply(columns, len(TABLE["n"]), Work()).passing).tolist()
 
 
 @pytest.mark.parametrize(
@@ -192,7 +192,7 @@ def test_annotations_join_alike_however_they_were_saved(tmp_path):
         datasets={name: {"paths": [tmp_path / "data"], "obs_file": tmp_path / name} for name in SAVED}
     ) as server:
         for name in SAVED:
-            cells, batch = whole(server.address, name, obs=["call", "p", "doublet"])
+            cells, batch = whole(server.address, name, obs=["call", "p", "doublet"], allow=["missing_numbers"])
             assert labels(cells, batch, "call") == [None, "été", None, "007", None]
             np.testing.assert_array_equal(batch["obs"]["p"], [np.nan, 0.25, np.nan, 1.5, np.nan])
             assert batch["obs_missing"]["doublet"].tolist() == [True, False, True, False, True]

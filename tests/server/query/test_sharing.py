@@ -109,7 +109,10 @@ def test_a_filter_on_names_keeps_no_names(atlas, store):
     dataset, names = opened(atlas.folder, store), atlas.cells.obs_names
     query = resolved(dataset, where="feed_name not in ['c0-5', 'c2-599', 'C2-1']")
     assert epoch(query) == [np.flatnonzero(~names.isin(["c0-5", "c2-599"])).tolist()]
-    assert "has no label 'C2-1': did you mean 'c2-1'" in query.prepared(1).warnings[0]
+    assert [str(finding) for finding in query.findings] == [
+        "the filter names 'C2-1', which no cell has as 'feed_name'; did you mean 'c2-1'?"
+    ]
+    assert not resolved(dataset, where="feed_name not in ['c0-5', 'filtered out']").findings
     before = dataset.results.kept_bytes
     dataset.obs.column("feed_name", None, Work())
     assert dataset.results.kept_bytes > before

@@ -71,7 +71,7 @@ def ask(channel, method, data):
 
 
 @pytest.mark.xdist_group("malformed")
-@pytest.mark.parametrize("method", ["Stream", "Prepare", "Fetch", "Warm", "Report"])
+@pytest.mark.parametrize("method", ["Stream", "Prepare", "Fetch", "Warm", "Sum", "Overlap", "Meet", "Report"])
 @settings(max_examples=250)
 @given(data=st.data())
 def test_a_malformed_request_gets_an_answer_or_a_refusal(channel, method, data):

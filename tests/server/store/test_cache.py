@@ -92,7 +92,7 @@ def test_late_streams_get_room_from_pages_that_are_in_use(large, atlas, tmp_path
     (tmp_path / "copies").mkdir()
     for copy, path in product(range(COPIES), large.folder.iterdir()):
         (tmp_path / "copies" / f"{copy}-{path.name}").hardlink_to(path)
-    datasets = {"copies": {"paths": [tmp_path / "copies"]}, "small": {"paths": [atlas.folder]}}
+    datasets = {"copies": {"paths": [tmp_path / "copies"], "allow": ["same_cells"]}, "small": {"paths": [atlas.folder]}}
     assert COPIES * large.packed > 2 * (BUDGET + ALLOWANCE)
     # A new interpreter, since a forked one is charged for its libraries' pages again as it touches them.
     with Server(datasets=datasets, memory=BUDGET, threads=3, env={}, **options) as server:
