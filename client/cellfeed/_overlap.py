@@ -1,0 +1,86 @@
+"""Refuses training and evaluation streams that share cells. Streams are RemoteDatasets, which import this module."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+from weakref import WeakKeyDictionary, WeakSet
+
+from cellfeed import _checks as check
+from cellfeed._epochs.ranks import running_trainer
+from cellfeed._transport.queries import count_shared
+from cellfeed_proto.errors import Error
+from cellfeed_proto.findings import Finding
+from cellfeed_proto.v1 import feed_pb2 as pb
+
+_compared_in_fit: WeakKeyDictionary[Any, WeakSet[Any]] = WeakKeyDictionary()  # By training stream.
+
+
+def refuse_overlap(train: Any, evaluated: Mapping[str, Any], train_name: str = "train", or_else: str = "") -> None:
+    """`evaluated` has streams by their names in the message. Either side may allow the overlap.
+
+    Two streams that both take all of one dataset claim to hold nothing out, and pass.
+    """
+    found = []
+    for name, other in evaluated.items():
+        claims_to_hold_out = train._selects_cells or other._selects_cells or train._name != other._name
+        allowed = "overlapping_streams" in (*train._allowed, *other._allowed)
+        if claims_to_hold_out and not allowed and (shared := _count(train, other, controls=True)):
+            cause = f"{train_name} and {name} share {shared:,} cells"
+            found.append(Finding("overlapping_streams", *_explained(train, other, cause, or_else)))
+    check.judge(found, dataset=train._name)
+
+
+def refuse_overlap_in_fit(stream: Any) -> None:
+    """If Lightning's `fit` is about to iterate `stream`, compares its training and validation streams, once."""
+    trainer = running_trainer()
+    if trainer is None or trainer.state.fn != "fit" or not trainer.enable_validation:
+        return
+    # Lightning sets each side up only when it first needs it, and until then has just what `fit` was given.
+    fit, validation = trainer.fit_loop, trainer.fit_loop.epoch_loop.val_loop
+    for train in _streams_in([trainer.train_dataloader, fit._data_source.instance], stream):
+        compared = _compared_in_fit.setdefault(train, WeakSet())
+        for other in _streams_in([trainer.val_dataloaders, validation._data_source.instance], stream):
+            if other not in compared:
+                refuse_overlap(train, {"validation": other}, "training")
+                compared.add(other)
+
+
+def _streams_in(loaders: Any, like: Any) -> Iterator[Any]:
+    loaders = getattr(loaders, "iterables", loaders)  # Of a CombinedLoader.
+    if isinstance(loaders, Mapping | list | tuple):
+        for loader in loaders.values() if isinstance(loaders, Mapping) else loaders:
+            yield from _streams_in(loader, like)
+    elif isinstance(stream := getattr(loaders, "dataset", loaders), type(like)):
+        yield stream
+
+
+def _count(train: Any, other: Any, controls: bool) -> int:
+    connection = train._producer.connection
+    try:
+        return count_shared(connection, _query_of(train, controls), _query_of(other, controls))
+    except Error:
+        if connection == other._producer.connection:
+            raise
+        return 0  # The other's sources are not among those that this server has.
+
+
+def _query_of(stream: Any, controls: bool) -> pb.Query:
+    """Controls under `cross_split` are shared on purpose, and so are never counted."""
+    query: pb.Query = stream._pinned_query()
+    if query.order.grouped.HasField("controls") and (query.order.grouped.controls.cross_split or not controls):
+        query.order.grouped.ClearField("controls")
+    return query
+
+
+def _explained(train: Any, other: Any, cause: str, or_else: str) -> tuple[str, str]:
+    """The cause in full, and its remedy."""
+    if not _count(train, other, controls=False):
+        remedy = "give each side its own with split=, or pass Controls(cross_split=True) to share them"
+        return f"{cause}, as controls", remedy
+    one, two = train._options["split"], other._options["split"]
+    if (
+        one
+        and two
+        and (unlike := [name for name in ("parts", "by", "seed") if getattr(one, name) != getattr(two, name)])
+    ):
+        return f"{cause}, since their splits differ in {' and '.join(unlike)}", "let them differ only in name"
+    return cause, f"give each its own part of one Split, or filters that exclude each other{or_else}"
