@@ -33,6 +33,7 @@ from cellfeed._epochs.passes import (
 from cellfeed._epochs.position import EpochPosition
 from cellfeed._epochs.ranks import given_rank
 from cellfeed._options import Grouped, Labels, Order, Shuffle, Split, Text
+from cellfeed._overlap import refuse_overlap_in_fit
 from cellfeed._preprocess import Step
 from cellfeed._sources import KeptSources, given_sources
 from cellfeed._torch import worker_info
@@ -128,6 +129,8 @@ class RemoteDataset(IterableDataset[Any]):
         if sources is not None:
             self._sources.pin(query)
         query.dataset = self._name = prepared.dataset
+        # A state's sources only keep a job to the data that it began with.
+        self._selects_cells = bool(query.selection.ByteSize()) or not isinstance(sources, Mapping | None)
         if isinstance(order, Shuffle) and prepared.HasField("shuffle"):
             order = replace(order, block_size=prepared.shuffle.block_size, window=prepared.shuffle.window)
             _query.set_order(query, order, seed)
@@ -205,6 +208,7 @@ class RemoteDataset(IterableDataset[Any]):
         return fetch_presence(self._producer.connection, self._pinned_query(), len(self.genes))
 
     def __iter__(self) -> Iterator[Any]:
+        refuse_overlap_in_fit(self)
         refuse_prepared_loader(self._position)
         wrapped, number = check_loader(), self._position.new_iterator()
         return PassIterator(self._position, number, self._pass(number, wrapped))

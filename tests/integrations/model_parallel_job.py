@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 import cellfeed
 
 address, folder = sys.argv[1], Path(sys.argv[2])
-OPTIONS = {"batch_size": 20, "layout": "dense", "rows": range(101)}
+OPTIONS = {"batch_size": 20, "layout": "dense", "rows": range(101), "allow": ["overlapping_streams"]}
 warnings.filterwarnings("error", "cellfeed: rank")
 seen = defaultdict(list)
 
