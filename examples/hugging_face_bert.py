@@ -27,9 +27,9 @@ args = TrainingArguments(
 genes = cellfeed.connect(address).var()["feed_gene"].to_pylist()
 vocab = ["<pad>", "<mask>", *genes]
 steps = [cellfeed.RankTokens(vocab, dict.fromkeys(genes, 1.0), max_length=32), cellfeed.Mask(rate=0.15)]
-parts = {"train": 0.9, "val": 0.1}
+parts = {"train": 0.8, "val": 0.2}
 train, val = (
-    cellfeed.RemoteDataset(address, batch_size=32, preprocess=steps, split=cellfeed.Split(name, parts, "feed_name"))
+    cellfeed.RemoteDataset(address, batch_size=32, preprocess=steps, split=cellfeed.Split(name, parts, by="donor"))
     for name in parts
 )
 

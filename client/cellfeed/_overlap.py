@@ -4,7 +4,6 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
-from cellfeed import _checks as check
 from cellfeed._epochs.ranks import running_trainer
 from cellfeed._transport.queries import count_shared
 from cellfeed_proto.errors import Error
@@ -14,19 +13,15 @@ from cellfeed_proto.v1 import feed_pb2 as pb
 _compared_in_fit: WeakKeyDictionary[Any, WeakSet[Any]] = WeakKeyDictionary()  # By training stream.
 
 
-def refuse_overlap(train: Any, evaluated: Mapping[str, Any], train_name: str = "train", or_else: str = "") -> None:
-    """`evaluated` has streams by their names in the message. Either side may allow the overlap.
+def overlap(train: Any, other: Any, names: str, or_else: str = "") -> Iterator[Finding]:
+    """A refusal if the streams, which the message calls `names`, share cells and neither allows it.
 
     Two streams that both take all of one dataset claim to hold nothing out, and pass.
     """
-    found = []
-    for name, other in evaluated.items():
-        claims_to_hold_out = train._selects_cells or other._selects_cells or train._name != other._name
-        allowed = "overlapping_streams" in (*train._allowed, *other._allowed)
-        if claims_to_hold_out and not allowed and (shared := _count(train, other, controls=True)):
-            cause = f"{train_name} and {name} share {shared:,} cells"
-            found.append(Finding("overlapping_streams", *_explained(train, other, cause, or_else)))
-    check.judge(found, dataset=train._name)
+    claims_to_hold_out = train._selects_cells or other._selects_cells or train._name != other._name
+    allowed = "overlapping_streams" in (*train._allowed, *other._allowed)
+    if claims_to_hold_out and not allowed and (shared := _count(train, other, controls=True)):
+        yield Finding("overlapping_streams", *_explained(train, other, f"{names} share {shared:,} cells", or_else))
 
 
 def refuse_overlap_in_fit(stream: Any) -> None:
@@ -40,7 +35,7 @@ def refuse_overlap_in_fit(stream: Any) -> None:
         compared = _compared_in_fit.setdefault(train, WeakSet())
         for other in _streams_in([trainer.val_dataloaders, validation._data_source.instance], stream):
             if other not in compared:
-                refuse_overlap(train, {"validation": other}, "training")
+                train._judge(overlap(train, other, "training and validation"))
                 compared.add(other)
 
 

@@ -77,7 +77,7 @@ def test_proteins_that_were_not_measured_are_not_in_the_loss(panels, tmp_path, m
 
     monkeypatch.chdir(tmp_path)
     splits = {
-        name: {"split": cellfeed.Split(name, {"train": 0.8, "val": 0.2}, "feed_cell")} for name in ("train", "val")
+        name: {"split": cellfeed.Split(name, {"train": 0.8, "val": 0.2}, "feed_name")} for name in ("train", "val")
     }
     data = ScviDataModule(panels, proteins=PROTEINS, batch_key="feed_source", **splits)
     model = TOTALVI(datamodule=data, n_hidden=8)
@@ -115,5 +115,22 @@ def test_cells_without_proteins_are_refused_in_a_batch_that_has_them(panels):
             call()
     with pytest.raises(cellfeed.Error, match="no selected cell has a count"):
         ScviDataModule(panels, proteins=PROTEINS, rows=range(N_CELLS, 2 * N_CELLS))
-    with pytest.warns(UserWarning, match=r"no count of .?P00.*P01"):
-        ScviDataModule(panels, proteins=PROTEINS, rows=[*range(N_CELLS), *range(2 * N_CELLS, 3 * N_CELLS)])
+
+
+def test_a_short_panel_is_refused_in_a_batch_that_has_measured_more(panels):
+    from cellfeed.integrations.scvi import ScviDataModule
+
+    short = range(2 * N_CELLS, 3 * N_CELLS)
+    both = [*range(N_CELLS), *short]
+    full = ScviDataModule(panels, proteins=PROTEINS, rows=range(N_CELLS))
+    for call in (
+        lambda: ScviDataModule(panels, proteins=PROTEINS, rows=both),
+        lambda: ScviDataModule(panels, registry=full.registry, rows=short),
+        lambda: full.inference_dataloader(rows=short),
+        lambda: full.read(rows=both),
+    ):
+        with pytest.raises(cellfeed.Error, match=r"'short.h5': the panel lacks.*'feed_source'.*unmeasured_features"):
+            call()
+    assert full.read(rows=short).obsm[PROTEINS].any().tolist() == [False] * 2 + [True] * 10
+    allowed = ScviDataModule(panels, proteins=PROTEINS, rows=both, allow=["unmeasured_features"])
+    assert allowed.read().n_obs == allowed.inference_dataloader().n_cells == 2 * N_CELLS

@@ -60,6 +60,7 @@ def test_a_resumed_run_sees_the_cells_and_masks_of_an_unbroken_one(ranks):
         assert rank["endless resumed"]["trained"] == rank["endless"]["trained"][8:]
         for run in ("resumed", "from an epoch's end"):
             torch.testing.assert_close(rank[run]["weights"], rank["unbroken"]["weights"], atol=1e-4, rtol=0)
+        torch.testing.assert_close(rank["packed resumed"]["weights"], rank["packed"]["weights"], atol=1e-4, rtol=0)
     assert sum(rank["fetched"] for rank in ranks) == len(seen(ranks, "resumed"))
 
 
@@ -96,6 +97,8 @@ def test_predictions_are_in_cell_order_and_the_loss_is_the_mean_over_labels(runs
 
 def test_what_would_lose_cells_is_refused_with_the_remedy(ranks):
     remedies = {
+        "packed": "pass padding='longest'",
+        "overlap": "give each its own part of one Split",
         "stock training": "use cellfeed.integrations.transformers.Trainer",
         "stock evaluation": "use cellfeed.integrations.transformers.Trainer",
         "prepared": "prepare only the model" if len(ranks) > 1 else "no error",

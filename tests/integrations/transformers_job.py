@@ -84,7 +84,7 @@ def count_cells(outputs, compute_result):
 
 args = arguments("predict")
 world, found = args.world_size, {}
-both = cells()
+both = cells(allow=["overlapping_streams"])
 found["unbroken"] = train("unbroken", both, evaluated=both)
 found["stopped"] = train("stopped", cells(), callbacks=[StopAtSix()], dataloader_num_workers=2)
 stop = folder / "stopped/checkpoint-6"
@@ -94,6 +94,7 @@ found["from an epoch's end"] = train("resumed", cells(), folder / "unbroken/chec
 found["endless"] = train("endless", cells(repeat=True), max_steps=8)
 found["endless resumed"] = train("resumed", cells(repeat=True), folder / "endless/checkpoint-4", max_steps=8)
 found["packed"] = train("packed", cells(padding="packed"))
+found["packed resumed"] = train("resumed", cells(padding="packed"), folder / "packed/checkpoint-6")
 for other in other_run:
     moved = cells(batch_size=8)
     found["moved"] = train("resumed", moved, other / "stopped/checkpoint-6", gradient_accumulation_steps=4)
@@ -113,7 +114,11 @@ found["by batch"] = by_batch.evaluate({"val": cells(val)})
 loaded = cells()
 loaded.load_state_dict(loaded.state_dict(steps_done=2))
 stock = trainer_of(args, transformers.Trainer, train_dataset=cells())
+sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
+mixes_cells = transformers.DebertaV2ForMaskedLM(transformers.DebertaV2Config(vocab_size=len(vocab), **sizes))
 found["refusals"] = {
+    "packed": refusal(Trainer(mixes_cells, args, train_dataset=cells(padding="packed")).train),
+    "overlap": refusal(lambda: train("resumed", cells(), evaluated=cells(range(100, 120)))),
     "stock training": refusal(stock.train),
     "stock evaluation": refusal(lambda: stock.evaluate(cells())),
     "prepared": refusal(lambda: list(trainer.accelerator.prepare(DataLoader(cells(), batch_size=None)))),

@@ -2,19 +2,30 @@
 
 import copy
 import inspect
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
+
+from cellfeed import _checks as check
 from cellfeed.integrations._scvi_setup import TrainedSetup
 from cellfeed_proto.errors import Error, need, short, some
+from cellfeed_proto.findings import Finding
+from cellfeed_proto.scales import IN_WORDS, LOGS, NORMALISED, SIGNED
 
 scvi = need("scvi", "scvi", "in_memory")
 anndata = need("anndata", "scvi", "in_memory")
+sparse = need("scipy.sparse", "scvi", "in_memory")
+
+_SAMPLED_CELLS = 200
+_LEAST_LEVELS = 3  # Of distinct values in a cell, for their ratios to prove anything.
 
 
-def in_memory(model: Any, adata: Any) -> Any:
+def in_memory(model: Any, adata: Any, *, allow: Sequence[str] = ()) -> Any:
     """A model of scvi-tools' own class with these weights and codes, on a copy of `adata` cut to the model's genes.
 
     The counts are those in the model's layer if `adata` has it, else in X, where `client.read` puts any layer.
+    Values that are plainly not counts are refused, unless `allow` has "not_counts".
     """
     kinds = (scvi.model.SCVI, scvi.model.SCANVI, scvi.model.TOTALVI)
     kind = next((kind for kind in kinds if isinstance(model, kind)), None)
@@ -24,6 +35,7 @@ def in_memory(model: Any, adata: Any) -> Any:
         raise Error(f"adata={short(adata)} is not an AnnData; pass what client.read returns")
     setup = TrainedSetup(model.registry)
     cells = _cells_for(setup, adata)
+    check.judge(_not_counts(setup, adata), check.allowed(allow))
     set_up(kind, cells, model.registry)
     ordinary = kind(cells, **_options_of(model))
     if kind is scvi.model.SCANVI:  # It sizes its classifier by the labels that these cells happen to have.
@@ -64,6 +76,36 @@ def _columns_of(genes: tuple[str, ...], names: Any) -> Any:
     if repeated := sorted(set(names[names.duplicated()]) & set(genes)):
         raise Error(f"adata has several genes named {some(repeated)}; {remedy}")
     return names.get_indexer_for(list(genes))
+
+
+def _not_counts(setup: TrainedSetup, adata: Any) -> Iterator[Finding]:
+    layer = setup.layer if setup.layer in adata.layers else None
+    sample = sparse.csr_matrix((adata.layers[layer] if layer else adata.X)[:: adata.n_obs // _SAMPLED_CELLS + 1])
+    if kind := _proven_scale(sample):
+        place = f"adata.layers[{layer!r}]" if layer else "adata.X"
+        remedy = "read the layer of counts with layer=" if setup.layer == "X" else f"read it with layer={setup.layer!r}"
+        yield Finding("not_counts", f"the model needs counts, and {place} holds {IN_WORDS[kind]}", remedy)
+
+
+def _proven_scale(sample: Any) -> str | None:
+    """Scaled counts are whole multiples of a cell's least value, whatever the genes. SoupX's fractions are not."""
+    if (sample.data < 0).any():
+        return SIGNED
+    if (sample.data == sample.data.round()).all():
+        return None
+    cells = [np.unique(values[values > 0]).astype(float) for values in np.split(sample.data, sample.indptr[1:-1])]
+    cells = [levels for levels in cells if len(levels) >= _LEAST_LEVELS and not _are_whole(levels)]
+    for kind, undo in ((NORMALISED, np.asarray), (LOGS, np.expm1)):
+        with np.errstate(all="ignore"):
+            ratios = [undo(levels[1:_LEAST_LEVELS]) / undo(levels[0]) for levels in cells]
+            n_scaled = sum(_are_whole(ratio) and ratio[0] > 1.5 for ratio in ratios)
+        if n_scaled > sample.shape[0] / 4:
+            return kind
+    return None
+
+
+def _are_whole(values: Any) -> bool:
+    return bool((abs(values - values.round()) < 1e-3).all())
 
 
 def _cells_for(setup: TrainedSetup, adata: Any) -> Any:

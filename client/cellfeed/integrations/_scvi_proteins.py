@@ -1,13 +1,13 @@
 """The proteins that totalVI is fed, and which batches of cells lack them."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from cellfeed import _checks as check
 from cellfeed._dataset import RemoteDataset
 from cellfeed_proto.errors import Error, need, some
+from cellfeed_proto.findings import Finding
 from cellfeed_proto.native import Array
 
 pd = need("pandas", "scvi", "ScviDataModule")
@@ -24,6 +24,11 @@ class Proteins(NamedTuple):
     measured: Array  # bool, [batches, proteins]
     sample: Any = None  # Some cells' counts, indexed by the code of their batch.
 
+    def not_counts(self) -> Iterator[Finding]:
+        if self.sample is not None and (self.sample < 0).any(axis=None):
+            cause = f"totalVI needs counts, and modality {self.modality!r} holds negative values"
+            yield Finding("not_counts", cause, "serve files that have the proteins' counts")
+
     def state(self) -> dict[str, Any]:
         """As scvi-tools keeps it in a registry."""
         mask = {str(code): row for code, row in enumerate(self.measured)}
@@ -36,6 +41,24 @@ class Proteins(NamedTuple):
         return batch["modalities"][self.modality].to_dense()
 
 
+def short_panels(
+    proteins: Proteins, batches: Array, sources: Array, ids: list[str], lacking: Callable[[list[str]], set[str]]
+) -> Iterator[Finding]:
+    """Sources whose panel lacks a protein that their batch has measured. A count of zero would not prove that.
+
+    `batches` and `sources` are each cell's codes. `lacking` gives the sources that lack any of some proteins.
+    """
+    of_source, of_batch = np.divmod(np.unique(sources * len(proteins.measured) + batches), len(proteins.measured))
+    expected = np.zeros((len(ids), len(proteins.names)), bool)
+    np.logical_or.at(expected, of_source, proteins.measured[of_batch])
+    for panel in np.unique(expected[expected.any(1)], axis=0):
+        members = {ids[code] for code in np.flatnonzero((expected == panel).all(1))}
+        if short := members & lacking(np.array(proteins.names)[panel].tolist()):
+            cause = "the panel lacks proteins that the cells' batch has measured, and totalVI would take them for zeros"
+            remedy = f"leave those cells out with where=, or train with batch_key={SOURCE!r}"
+            yield Finding("unmeasured_features", cause, remedy, sources=tuple(sorted(short)))
+
+
 def survey(stream: RemoteDataset, modality: str, batch_key: str | None, batches: list[Any]) -> Proteins:
     """One pass over the proteins. As in scvi-tools, a batch has measured those that it has any count of."""
     names, random = stream.features[modality], np.random.default_rng(0)
@@ -43,33 +66,33 @@ def survey(stream: RemoteDataset, modality: str, batch_key: str | None, batches:
     for batch in stream:
         codes = batch["obs"][batch_key] if batch_key else np.zeros(len(batch["index"]), np.int64)
         counts = pd.DataFrame(batch["modalities"][modality].toarray(), index=codes)
-        sums = counts.groupby([codes, batch["obs"][SOURCE]]).sum()
+        sums = counts.groupby(codes).sum()
         totals = sums if totals.empty else totals.add(sums, fill_value=0)
         presence |= {(code, has) for has in (0, 1) for code in np.unique(codes[batch["present"][modality] == has])}
         drawn = pd.concat([sample, counts.assign(draw=random.random(len(codes)))])
         sample = drawn.sort_values("draw").groupby(level=0).head(_SAMPLED)
     if mixed := [label for code, label in enumerate(batches) if {(code, 0), (code, 1)} <= presence]:
         raise _mixed(modality, _batches_named(batch_key, mixed))
-    measured = (totals.groupby(level=0).sum() != 0).to_numpy()
+    measured = (totals.sort_index() != 0).to_numpy()
     if sample is None or not measured.any():
         raise Error(f"no selected cell has a count of {modality!r}; select some that do, or leave proteins out")
-    partial = (measured[totals.index.get_level_values(0)] & (totals == 0).to_numpy()).any(0)
-    if partial.any():
-        check.warn(
-            f"one source has no count of {some(np.array(names)[partial].tolist())} where another in its batch has; if "
-            f"their panels differ, pass batch_key={SOURCE!r}, or totalVI takes those zeros for counts"
-        )
     return Proteins(modality, names, measured, sample.drop(columns="draw"))
 
 
-def add_proteins(cells: Any, modality: str, names: list[str], parts: list[Any], batch_key: str | None) -> None:
-    """Puts the counts of `parts`, the same cells as streamed batches, in obsm."""
-    present = pd.Series(np.concatenate([part["present"][modality] for part in parts]))
-    kinds = present.groupby(cells.obs[batch_key].to_numpy() if batch_key else np.zeros(len(present))).nunique()
+def add_proteins(cells: Any, proteins: Proteins, parts: list[Any], batch_key: str | None) -> tuple[Proteins, Array]:
+    """Puts the counts of `parts`, the same cells as streamed batches, in obsm.
+
+    Returns what scvi-tools will take these cells' batches to have measured, and each cell's batch.
+    """
+    labels = cells.obs[batch_key].to_numpy() if batch_key else np.zeros(cells.n_obs)
+    present = pd.Series(np.concatenate([part["present"][proteins.modality] for part in parts]))
+    kinds = present.groupby(labels).nunique()
     if (kinds > 1).any():
-        raise _mixed(modality, _batches_named(batch_key, kinds.index[kinds > 1].tolist()))
-    counts = np.concatenate([part["modalities"][modality].toarray() for part in parts])
-    cells.obsm[modality] = pd.DataFrame(counts, cells.obs_names, names)
+        raise _mixed(proteins.modality, _batches_named(batch_key, kinds.index[kinds > 1].tolist()))
+    counts = np.concatenate([part["modalities"][proteins.modality].toarray() for part in parts])
+    table = cells.obsm[proteins.modality] = pd.DataFrame(counts, cells.obs_names, proteins.names)
+    batches = pd.factorize(labels, use_na_sentinel=False)[0]
+    return proteins._replace(measured=(table.groupby(batches).sum() != 0).to_numpy()), batches
 
 
 def _batches_named(batch_key: str | None, labels: list[Any]) -> str:

@@ -11,7 +11,13 @@ from cellfeed.integrations._scvi_setup import Keys
 
 
 def registry_of(
-    keys: Keys, mappings: Mapping[str, list[Any]], proteins: Proteins | None, n_obs: int, genes: list[str], layer: str
+    keys: Keys,
+    mappings: Mapping[str, list[Any]],
+    proteins: Proteins | None,
+    n_obs: int,
+    genes: list[str],
+    layer: str,
+    size_factor_key: str | None,
 ) -> dict[str, Any]:
     def field(where: str | None, key: str | None, state: dict[str, Any], **summary: int) -> dict[str, Any]:
         location = {} if where is None else {"attr_name": where, "attr_key": key}
@@ -44,7 +50,7 @@ def registry_of(
             "batch_key": keys.batch_key,
             "labels_key": keys.labels_key,
             "sample_key": None,
-            "size_factor_key": None,
+            "size_factor_key": size_factor_key,
             "categorical_covariate_keys": list(keys.categorical_covariate_keys) or None,
             "continuous_covariate_keys": list(keys.continuous_covariate_keys) or None,
         },
@@ -54,7 +60,7 @@ def registry_of(
             "labels": coded("labels", keys.labels_key, classes, unlabeled_category=keys.unlabeled_category),
             "sample": coded("sample", None, [0]),
             "ind_x": field("obs", "_indices", {}),
-            "size_factor": field(None, None, {}),
+            "size_factor": field(size_factor_key and "obs", size_factor_key, {}),
             "extra_categorical_covs": covariates("categorical", keys.categorical_covariate_keys, categorical),
             "extra_continuous_covs": covariates(
                 "continuous", keys.continuous_covariate_keys, {"columns": list(keys.continuous_covariate_keys)}

@@ -1,6 +1,6 @@
 """What a trained scvi-tools model's registry says about the data that it expects."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,6 +8,7 @@ import numpy as np
 from cellfeed import _checks as check
 from cellfeed.integrations._scvi_proteins import Proteins
 from cellfeed_proto.errors import Error, short
+from cellfeed_proto.findings import Finding
 
 
 class Keys(NamedTuple):
@@ -68,17 +69,10 @@ class TrainedSetup:
                 raise Error(f"{name}={short(mine)} but the registry's model has {short(trained)}; leave {name} out")
         return keys
 
-    def matrix_options(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        """`genes` and `layer`. Other data may keep the same kind of values in another layer, so a given one holds."""
-        if given.get("genes") is not None and check.texts("genes", given["genes"]) != self.genes:
-            check.warn("genes= differs from the registry's genes, which are served instead; leave genes out")
-        if (layer := given.get("layer", self.layer)) != self.layer:
-            check.warn(f"layer={short(layer)} but the registry's model was trained on {self.layer!r}")
-        if self.size_factor_key is not None:
-            check.warn(
-                f"the registry's size_factor_key {self.size_factor_key!r} is not served; only encoding will work"
-            )
-        return {"genes": self.genes, "layer": layer}
+    def other_genes(self, given: Any) -> Iterator[Finding]:
+        """The model's genes are served in its order, so a list of others could not be heeded."""
+        if given is not None and set(check.texts("genes", given)) != set(self.genes):
+            yield Finding("unlike_model", "genes= differs from the genes of the registry's model", "leave genes out")
 
 
 def _proteins(states: Mapping[str, Any], arguments: Mapping[str, Any]) -> Proteins:

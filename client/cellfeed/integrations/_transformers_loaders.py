@@ -1,6 +1,5 @@
 """What the Hugging Face Trainer iterates in place of a DataLoader that Accelerate has prepared."""
 
-import copy
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -13,19 +12,21 @@ from torch.utils.data import DataLoader
 from cellfeed._batch.assembler import Batch
 from cellfeed._dataset import RemoteDataset
 from cellfeed._options import Sequential
+from cellfeed.integrations import _internals as internals
 from cellfeed_proto.errors import Error
 from cellfeed_proto.native import Array
 
 _IGNORED = -100  # Hugging Face's label for no label, and its padding of outputs.
 _THEIR_NAMES = {"gene_ids": "input_ids", "mask": "attention_mask"}
-_PER_TOKEN = ("gene_ids", "values", "position_ids", "labels")
+_PER_TOKEN = ("gene_ids", "values", "position_ids", "labels", "input_ids")
 
 
 class InputNames(NamedTuple):
-    """The arguments that a model names, and whether it is given no others."""
+    """The arguments that a model names, whether it is given no others, and whether it predicts the next token."""
 
     named: frozenset[str]
     only_named: bool
+    causal: bool
 
     def inputs(self, batch: Batch) -> dict[str, Any]:
         if "cu_seqlens" in batch:
@@ -37,13 +38,20 @@ class InputNames(NamedTuple):
         """Models find the ends of packed cells from `position_ids`, and only if they get no attention mask."""
         if self.only_named and not self.named & {"position_ids", "cu_seqlens"}:
             raise Error("the model takes no position_ids, so packed cells would be read as one; use padding='longest'")
-        return {name: part.reshape(1, -1) if name in _PER_TOKEN else part for name, part in batch.items()}
+        row, n_tokens = dict(batch), int(batch["cu_seqlens"][-1])
+        for name in _PER_TOKEN:
+            if name in batch and batch[name].shape[:1] == (n_tokens,):  # Labels may be by cell instead.
+                row[name] = batch[name][None]
+        if self.causal and "labels" in row and row["labels"].shape == (1, n_tokens):
+            # Or each cell's first token would be predicted from the cell before it.
+            row["labels"] = row["labels"].masked_fill(row["position_ids"] == 0, _IGNORED)
+        return row
 
 
 class _TrainerLoader:
     def __init__(self, stream: RemoteDataset, names: InputNames, args: Any) -> None:
         self._stream, self._names = stream, names
-        self.dataset = range(stream._dealer.length)  # The Trainer takes its length for the number of examples.
+        self.dataset = range(internals.epoch_length(stream))  # The Trainer takes its length for the number of examples.
         self._batches: Iterable[Batch] = stream
         if args.dataloader_num_workers:
             self._batches = DataLoader(
@@ -62,8 +70,7 @@ class _TrainerLoader:
         return len(self._stream)
 
     def rewind(self) -> None:
-        """Unlike `set_epoch(0)`, this drops a loaded position too."""
-        self._stream._position.load(0, 0, None)
+        internals.rewind(self._stream)
 
 
 class TrainingLoader(_TrainerLoader):
@@ -71,7 +78,7 @@ class TrainingLoader(_TrainerLoader):
 
     def set_epoch(self, epoch: int) -> None:
         """An endless stream crosses its own epochs inside the Trainer's first."""
-        if not self._stream._repeat:
+        if not internals.option(self._stream, "repeat"):
             self._stream.set_epoch(epoch)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
@@ -88,10 +95,9 @@ class TrainingLoader(_TrainerLoader):
 
     def stands_at(self, epoch: int, batches_done: int) -> bool:
         """Whether the next pass is the rest of this epoch after so many batches."""
-        if self._stream._repeat:
+        if internals.option(self._stream, "repeat"):
             return True
-        next_epoch, _ = self._stream._position.upcoming(-1)
-        return (next_epoch, self._stream.steps_left) == (epoch, len(self) - batches_done)
+        return (internals.next_epoch(self._stream), self._stream.steps_left) == (epoch, len(self) - batches_done)
 
 
 class EvaluationLoader(_TrainerLoader, DataLoaderStateMixin):
@@ -99,12 +105,11 @@ class EvaluationLoader(_TrainerLoader, DataLoaderStateMixin):
 
     def __init__(self, stream: RemoteDataset, names: InputNames, args: Any, accelerator: Any) -> None:
         _check_for_evaluation(stream, args)
-        # The same dataset may be in the middle of a training epoch.
-        stream = copy.copy(stream)
-        stream._position = copy.deepcopy(stream._position)
+        self.given = stream
+        stream = internals.with_own_position(stream)  # The same dataset may be in the middle of a training epoch.
         super().__init__(stream, names, args)
         self._accelerator, self.gradient_state = accelerator, accelerator.gradient_state
-        self._sorts = args.eval_do_concat_batches and not isinstance(stream._options["order"], Sequential)
+        self._sorts = args.eval_do_concat_batches and not isinstance(internals.option(stream, "order"), Sequential)
         self._batch: Batch = {}
         self._sizes: list[int] = []  # Of every rank's batch in this step.
         self._rows: list[torch.Tensor] = []
@@ -183,7 +188,8 @@ class EvaluationLoader(_TrainerLoader, DataLoaderStateMixin):
 
 def _check_for_evaluation(stream: RemoteDataset, args: Any) -> None:
     for option in ("repeat", "drop_last"):
-        if stream._options[option]:
-            raise Error(f"dataset {stream._name!r} has {option}=True, but evaluation needs every cell once; remove it")
+        if internals.option(stream, option):
+            name = internals.name(stream)
+            raise Error(f"dataset {name!r} has {option}=True, but evaluation needs every cell once; remove it")
     if "loss" in args.include_for_metrics:
         raise Error("a batch's loss is not that of its cells; remove 'loss' from include_for_metrics")

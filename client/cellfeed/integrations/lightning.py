@@ -3,11 +3,15 @@
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
+from cellfeed import _checks as check
 from cellfeed._connection import Address
 from cellfeed._dataset import RemoteDataset
 from cellfeed._options import Sequential
+from cellfeed._overlap import overlap
 from cellfeed._sources import given_sources
+from cellfeed.integrations import _internals as internals
 from cellfeed_proto.errors import Error, need, short
+from cellfeed_proto.findings import Finding
 
 if TYPE_CHECKING:
     from lightning.pytorch import LightningDataModule
@@ -23,7 +27,8 @@ class RemoteDataModule(LightningDataModule):
     """`shared` is RemoteDataset's options for every stream, and each stream's mapping overrides them.
 
     A stream is left out if its mapping is None. The three that are not for training default to stored order with no
-    cell dropped, whatever `shared` says.
+    cell dropped, whatever `shared` says. `val` and `test` may share no cell with `train`, unless both sides take
+    the whole dataset.
     """
 
     def __init__(
@@ -33,6 +38,8 @@ class RemoteDataModule(LightningDataModule):
         super().__init__()
         self._address, self._dataset = address, dataset
         self._open_streams({"train": train, "val": val, "test": test, "predict": predict}, shared)
+        if "train" in self.streams:
+            internals.judge(self.streams["train"], [found for name in self.streams for found in self._overlap(name)])
         self._resumed: Mapping[str, Any] | None = None
 
     def _open_streams(self, streams: Mapping[str, Options | None], shared: Options) -> None:
@@ -42,15 +49,20 @@ class RemoteDataModule(LightningDataModule):
                 if not isinstance(own, Mapping):
                     raise Error(f"{name}={short(own)} is wrong; give a mapping of options, such as {{'split': ...}}")
                 whole = {} if name == "train" else {"order": Sequential(), "drop_last": False, "repeat": False}
-                self._options[name] = {**shared, **whole, **own}
+                self._options[name] = overridden({**shared, **whole}, own)
         self.streams = {
             name: RemoteDataset(self._address, self._dataset, **options) for name, options in self._options.items()
         }
 
+    def _overlap(self, name: str) -> Iterator[Finding]:
+        if name in ("val", "test") and "train" in self.streams:
+            or_else = ", or pass train=None if nothing is trained"
+            yield from overlap(self.streams["train"], self.streams[name], f"train and {name}", or_else)
+
     def _stream(self, name: str) -> RemoteDataset:
         if name not in self.streams:
             raise Error(f"the data module has no {name} stream; pass {name}={{}} or its options")
-        self.streams[name]._position.follow(self.trainer)
+        internals.follow(self.streams[name], self.trainer)
         return self.streams[name]
 
     def __repr__(self) -> str:
@@ -65,7 +77,7 @@ class RemoteDataModule(LightningDataModule):
         trainer: Any = self.trainer
         stream, resumed = self._stream("train"), self._resumed
         self._resumed = None
-        if stream._repeat:
+        if internals.option(stream, "repeat"):
             return _EndlessLoader(stream)
         length = len(stream)
         if trainer is not None and resumed is not None and resumed["epoch"] == trainer.current_epoch:
@@ -94,9 +106,9 @@ class RemoteDataModule(LightningDataModule):
     def state_dict(self) -> dict[str, Any]:
         if "train" not in self.streams:
             return {}
-        train = self.streams["train"]
-        others = {name: one._sources.saved() for name, one in self.streams.items() if one._sources != train._sources}
-        return {"train": train.state_dict(), **({"sources": others} if others else {})}
+        kept = {name: internals.sources(stream) for name, stream in self.streams.items()}
+        others = {name: sources.saved() for name, sources in kept.items() if sources != kept["train"]}
+        return {"train": self.streams["train"].state_dict(), **({"sources": others} if others else {})}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Only fitting restores the position, so a checkpoint can be tested on other data."""
@@ -115,7 +127,13 @@ class RemoteDataModule(LightningDataModule):
                 self.streams[name] = RemoteDataset(self._address, self._dataset, **{**options, "sources": saved})
 
     def _have_grown(self, name: str, saved: Options) -> bool:
-        return set(given_sources(saved).ids) != set(self.streams[name]._sources.ids)
+        return set(given_sources(saved).ids) != set(internals.sources(self.streams[name]).ids)
+
+
+def overridden(shared: Options, own: Options) -> dict[str, Any]:
+    """A stream's own `allow` adds to the shared one."""
+    allow = [*check.allowed(shared.get("allow")), *check.allowed(own.get("allow"))]
+    return {**shared, **own, "allow": allow}
 
 
 class _TrainersEpoch:

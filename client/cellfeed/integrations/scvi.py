@@ -1,7 +1,7 @@
 """A data module for scVI, scANVI and totalVI."""
 
-from collections.abc import Mapping, Sequence
-from functools import cached_property
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -11,16 +11,21 @@ from cellfeed._client import Client
 from cellfeed._connection import Address, connection_of
 from cellfeed._dataset import RemoteDataset
 from cellfeed._options import Labels, Sequential
+from cellfeed._preprocess.scale import Log1p, Normalize
 from cellfeed._query import needs_matrix
-from cellfeed.integrations.lightning import Options, RemoteDataModule
+from cellfeed.integrations import _internals as internals
+from cellfeed.integrations.lightning import Options, RemoteDataModule, overridden
 from cellfeed_proto.errors import Error, need, some
+from cellfeed_proto.findings import CODES, Finding, Refused
+from cellfeed_proto.labels import spelling
 from cellfeed_proto.native import Array
+from cellfeed_proto.scales import unfit_values
 
 scvi = need("scvi", "scvi", "ScviDataModule")
 import torch  # noqa: E402  (after the check that names the extra)
 
 from cellfeed.integrations._scvi_memory import in_memory  # noqa: E402
-from cellfeed.integrations._scvi_proteins import SOURCE, Proteins, add_proteins, survey  # noqa: E402
+from cellfeed.integrations._scvi_proteins import SOURCE, Proteins, add_proteins, short_panels, survey  # noqa: E402
 from cellfeed.integrations._scvi_registry import registry_of  # noqa: E402
 from cellfeed.integrations._scvi_setup import Keys, TrainedSetup  # noqa: E402
 from cellfeed.integrations._totalvi import TOTALVI  # noqa: E402
@@ -28,6 +33,9 @@ from cellfeed.integrations._totalvi import TOTALVI  # noqa: E402
 __all__ = ["TOTALVI", "ScviDataModule", "in_memory"]
 _SELECTION = ("sources", "where", "rows", "split")
 _PROTEIN_BATCH = 8_192
+_COMPARED_CELLS = 100
+_UNMEASURED = "unmeasured_features"
+_WHOLE: Options = {"order": Sequential(), "drop_last": False, "repeat": False, "rank": 0, "world_size": 1}
 
 
 class ScviDataModule(RemoteDataModule):
@@ -35,7 +43,8 @@ class ScviDataModule(RemoteDataModule):
 
     Inference takes `dataloader=module.inference_dataloader()`. Cells with no label count as `unlabeled_category`.
     Given a trained model's `registry`, the module serves other data with that model's keys, layer, genes and codes.
-    `proteins` names the modality for `TOTALVI(datamodule=module)`.
+    `proteins` names the modality for `TOTALVI(datamodule=module)`. Values that are not counts are refused: for a model
+    with `gene_likelihood="normal"`, pass `allow=["not_counts"]`.
     """
 
     def __init__(
@@ -71,36 +80,40 @@ class ScviDataModule(RemoteDataModule):
         val: Options | None,
         shared: Options,
     ) -> None:
-        labels_key, trained = keys[1], None if registry is None else TrainedSetup(registry)
+        # Data that a model is to label need not have labels, unless the caller says that it does.
+        self._labels_optional = keys.labels_key is None
+        self._findings: list[Finding] = []  # Those that hold for every stream.
+        self._size_factor_key: str | None = None
+        trained = None if registry is None else TrainedSetup(registry)
         if trained is not None:
             keys = trained.complete(keys)
-            self._shared.update(trained.matrix_options(shared))
+            self._take_matrix_of(trained, shared)
         self._batch_key, self._labels_key, self._unlabeled, self._categorical, self._continuous = keys
         self._mappings = self._find_mappings() if trained is None else trained.mappings
         self.batch_labels, self.label_keys = (self._mappings.get(key or "", [0]) for key in keys[:2])
         has_unlabeled = self._labels_key is not None and self._unlabeled in self.label_keys
         self._unlabeled_code = self.label_keys.index(self._unlabeled) if has_unlabeled else -1
-        # Data that a model is to label need not have labels, unless the caller says that it does.
-        self._labels_optional = labels_key is None
         self._columns = self._coded_columns()
         if trained is not None:
-            self._check_missing(self._shared)
+            self._findings += self._missing_labels(self._shared)
         self._proteins = self._find_proteins(trained)
         if self._proteins is not None:
             self._shared["modalities"] = {self._proteins.modality: self._proteins.names}
-        self._shared["obs"] = [*self._columns.values(), *self._continuous]
-        self._open_streams({"train": train, "val": val, "test": self._test, "predict": self._predict}, self._shared)
+            self._findings += self._proteins.not_counts()
+        self._shared["obs"] = [*self._columns.values(), *self._continuous, *filter(None, [self._size_factor_key])]
+        streams = {"train": train, "val": val, "test": self._test, "predict": self._predict}
+        self._open_streams(streams, self._stream_options({}))
 
-        everything = self.inference_dataloader()
-        for name, own in {"train": train, "val": val}.items():
+        everything = RemoteDataset(self._address, self._dataset, **{**self._shared, **_WHOLE, "allow": CODES})
+        self._genes = everything.genes
+        for name, own in reversed(streams.items()):  # An error of train's own would hide the overlaps.
             if own is not None:
-                self._check_stream(self.streams[name], own)
-                if self.streams[name].genes != everything.genes:
-                    raise Error(f"{name}= has genes of its own, but a model has one list; pass genes= beside it")
+                self._check_stream(self.streams[name], own, self._overlap(name))
+        if train is None:
+            self.inference_dataloader()  # That is all that the module is for, so it is refused now.
         if text := [name for name in self._continuous if name in everything.categories]:
             raise Error(f"{some(text)} holds labels, not numbers; pass it in categorical_covariate_keys")
-        if everything._sources.marks:
-            self._shared["sources"] = everything._sources.saved()  # For the streams that are made later.
+        self._shared["sources"] = internals.sources(everything).saved()  # For the streams that are made later.
         self.n_obs, self.n_vars = everything.n_cells, len(everything.genes)
         self.n_train, self.n_val = (self.streams[x].n_cells if x in self.streams else 0 for x in ("train", "val"))
         self.n_batch, self.n_labels, self.n_samples = len(self.batch_labels), len(self.label_keys), 1
@@ -108,7 +121,39 @@ class ScviDataModule(RemoteDataModule):
         self.n_continuous_cov = len(self._continuous)
         self.n_cats_per_cov = [len(self._mappings[name]) for name in self._categorical] or None
         layer = self._shared.get("layer", "X")
-        self.registry = registry_of(keys, self._mappings, self._proteins, self.n_obs, everything.genes, layer)
+        self.registry = registry_of(
+            keys, self._mappings, self._proteins, self.n_obs, self._genes, layer, self._size_factor_key
+        )
+
+    def _take_matrix_of(self, trained: TrainedSetup, given: Options) -> None:
+        """Other data may keep its counts in another layer, so a given one holds."""
+        layer = given.get("layer", trained.layer)
+        self._shared.update(genes=trained.genes, layer=layer)
+        self._findings += trained.other_genes(given.get("genes"))
+        if layer != trained.layer and self._has_other_counts_in(trained.layer):
+            cause = f"layer={layer!r}, but the model was trained on {trained.layer!r}, which holds other counts here"
+            self._findings.append(Finding("unlike_model", cause, "leave layer out"))
+        if (key := trained.size_factor_key) is None or self._has_column(key):
+            self._size_factor_key = key
+        else:
+            cause = f"the data has no {key!r}, the model's size_factor_key, so the model can only encode"
+            self._findings.append(Finding("missing_labels", cause, "to decode too, add that column with obs_file"))
+
+    def _has_other_counts_in(self, layer: str) -> bool:
+        def first_cells(options: Options) -> RemoteDataset:
+            return self._inner_stream(options, batch_size=_COMPARED_CELLS, genes=options["genes"], unknown_genes="zero")
+
+        try:
+            other = first_cells({**self._shared, "layer": layer})
+        except Error:  # The data has no such layer.
+            return False
+        if any(unfit_values(internals.scales(other), "scvi-tools")):
+            return False
+        return bool((other.batch_at(0, 0)["X"] != first_cells(self._shared).batch_at(0, 0)["X"]).nnz)
+
+    def _has_column(self, name: str) -> bool:
+        served = Client(connection_of(self._address)).describe(self._dataset)["columns"]
+        return any(column["name"] == name for column in served)
 
     def _return_to_sources(self, state_dict: Mapping[str, Any]) -> None:
         """The codes and the registry follow from the sources, so they are found again too."""
@@ -127,57 +172,98 @@ class ScviDataModule(RemoteDataModule):
         return [name for name in (self._batch_key, *self._categorical) if name is not None]
 
     @property
-    def _no_label(self) -> int:
-        """The code of a cell with no label. A model with no unlabelled category has only real ones to offer."""
-        return 0 if self._unlabeled is None else self._unlabeled_code
+    def _fate(self) -> str:
+        """What becomes of a cell with no label that the model knows. Its code may be -1, but never a real label's."""
+        if self._unlabeled is None:
+            return "get no label, which only a model that decodes by label needs"
+        return f"count as {self._unlabeled!r}"
 
     def _coded_columns(self) -> dict[str, Labels]:
         columns = {name: Labels(name, self._mappings[name], unknown=-1) for name in self._conditions}
         if (name := self._labels_key) is None or (name in columns and self._unlabeled is None):
             return columns
-        if self._labels_optional:
-            served = Client(connection_of(self._address)).describe(self._dataset)["columns"]
-            if name not in (column["name"] for column in served):
-                check.warn(f"the data has no {name!r}, so every cell counts as {self._label_of(self._no_label)!r}")
-                return columns
         vocab = {label: code for code, label in enumerate(self.label_keys)}
         if self._unlabeled is not None:
             vocab[self._unlabeled] = self._unlabeled_code
-        return {**columns, name: Labels(name, vocab, missing=self._no_label, unknown=self._no_label)}
+        if self._labels_optional and name not in columns:
+            if not self._has_column(name):
+                self._findings.append(Finding("missing_labels", f"the data has no {name!r}, so its cells {self._fate}"))
+                return columns
+            labels = self._codes(name, self._shared)[0]
+            if set(map(spelling, labels)).isdisjoint(map(spelling, vocab)):
+                self._findings.append(Finding("new_labels", f"{_news(name, labels)}, so all cells {self._fate}"))
+                return columns
+        return {**columns, name: Labels(name, vocab, missing=self._unlabeled_code, unknown=self._unlabeled_code)}
 
     def _label_of(self, codes: Any) -> Any:
         return np.array([*self.label_keys, self._unlabeled], object)[codes]
 
-    def _check_stream(self, stream: RemoteDataset, own: Options) -> None:
-        """`own` is what the stream overrides, with which it may select cells that the shared options do not."""
-        self._check_new_labels(stream)
-        if any(name in own and self._shared.get(name) is not None for name in _SELECTION):
-            self._check_missing({**self._shared, **own})
-        if own.get("layer", layer := self._shared.get("layer", "X")) != layer:
-            check.warn(f"a stream has layer={own['layer']!r}, but the registry and other streams have {layer!r}")
+    def _stream_options(self, own: Options) -> dict[str, Any]:
+        """totalVI can leave a protein out of a batch's loss, so panels are judged here, and not by the server."""
+        return overridden(overridden(self._shared, own), {"allow": [] if self._proteins is None else [_UNMEASURED]})
 
-    def _check_missing(self, selection: Options) -> None:
+    def _inner_stream(self, selection: Options, **options: Any) -> RemoteDataset:
+        """The selected cells in stored order. Findings are left to the streams that a model is fed."""
+        chosen = {name: selection[name] for name in (*_SELECTION, "layer") if name in selection}
+        given = {**chosen, **_WHOLE, "layout": "scipy", "allow": CODES, **options}
+        return RemoteDataset(self._address, self._dataset, **given)
+
+    def _check_stream(self, stream: RemoteDataset, own: Options, more: Iterable[Finding] = ()) -> None:
+        """`own` is what the stream overrides, with which it may select cells that the shared options do not."""
+        if stream.genes != self._genes:
+            raise Error("a stream has genes of its own, but a model has one list; give genes= to the module alone")
+        options = overridden(self._shared, own)
+        found = [*self._findings, *self._new_labels(stream), *self._unfit_values(stream), *more]
+        if any(name in own and self._shared.get(name) is not None for name in _SELECTION):
+            found += self._missing_labels(options)
+        if self._proteins is not None and self._lacking(options, self._proteins.names):
+            ids, sources = self._codes(SOURCE, options)
+            key = self._batch_key
+            batches = np.zeros_like(sources) if key is None else self._codes(self._columns[key], options)[1]
+            found += short_panels(self._proteins, batches, sources, ids, partial(self._lacking, options))
+        # The stream allows short panels only so that they are judged here.
+        check.judge(found, set(internals.allowed(stream)) - {_UNMEASURED}, internals.name(stream))
+
+    def _unfit_values(self, stream: RemoteDataset) -> Iterator[Finding]:
+        model = "totalVI" if self._proteins is not None else "scVI" if self._unlabeled is None else "scANVI"
+        layer, usual = internals.option(stream, "layer"), self._shared.get("layer", "X")
+        yield from unfit_values(internals.scales(stream), model)
+        steps = internals.option(stream, "preprocess")
+        if scaling := [type(step).__name__ for step in steps if isinstance(step, Normalize | Log1p)]:
+            yield Finding("not_counts", f"{model} needs counts, and preprocess has {some(scaling)}", "leave that out")
+        if layer != usual:
+            cause = f"a stream has layer={layer!r}, but the module and its registry have {usual!r}"
+            yield Finding("unlike_model", cause, "give layer= to the module alone")
+
+    def _lacking(self, options: Options, names: list[str]) -> set[str]:
+        """The selected sources whose panel lacks any of these proteins, unless that is allowed."""
+        assert self._proteins is not None
+        allow = [*(set(CODES) - {_UNMEASURED}), *options["allow"]]
+        try:
+            self._protein_stream({self._proteins.modality: names}, options, allow=allow)
+        except Refused as refused:
+            return {source for finding in refused.findings for source in finding.sources}
+        return set()
+
+    def _missing_labels(self, selection: Options) -> Iterator[Finding]:
         for name in self._columns:
             if (name in self._conditions or self._unlabeled is None) and (self._codes(name, selection)[1] < 0).any():
                 if name in self._conditions:
                     raise _missing(name)
-                check.warn(f"some cells have no {name!r}; they count as {self._label_of(self._no_label)!r}")
+                yield Finding("missing_labels", f"some cells have no {name!r}, so they {self._fate}")
 
-    def _check_new_labels(self, stream: RemoteDataset) -> None:
-        for column in stream._columns:
-            if column.unknown:
-                news = f"{column.name!r} has values that the model does not know: {some(column.unknown)}"
-                if column.name in self._conditions or not self._labels_optional:
-                    raise Error(f"{news}; leave those cells out with where=, or train a model that has them")
-                check.warn(f"{news}; they count as {self._label_of(self._no_label)!r}")
+    def _new_labels(self, stream: RemoteDataset) -> Iterator[Finding]:
+        for name, labels in internals.unknown_labels(stream).items():
+            news = _news(name, labels)
+            if name in self._conditions or not self._labels_optional:
+                raise Error(f"{news}; leave those cells out with where=, or train a model that has them")
+            yield Finding("new_labels", f"{news}, so those cells {self._fate}")
 
     def _codes(self, column: Any, selection: Options) -> tuple[list[Any], Array]:
         """A column's labels, and its codes over the cells that these options select."""
-        options = {name: selection[name] for name in (*_SELECTION, "layer") if name in selection}
-        if not needs_matrix(options.get("where")):
-            options["layer"] = None
-        whole: Options = {"batch_size": 1 << 20, "rank": 0, "world_size": 1, "layout": "scipy", "order": Sequential()}
-        stream = RemoteDataset(self._address, self._dataset, obs=[column], **whole, **options)
+        if not needs_matrix(selection.get("where")):
+            selection = {**selection, "layer": None}
+        stream = self._inner_stream(selection, batch_size=1 << 20, obs=[column])
         name, batches = getattr(column, "column", column), list(stream)
         values = np.concatenate([batch["obs"][name] for batch in batches])
         if name in stream.categories:
@@ -210,33 +296,38 @@ class ScviDataModule(RemoteDataModule):
             raise Error("the registry's model has no proteins; leave proteins out")
         if self._labels_key is not None:
             raise Error("totalVI takes no labels; leave labels_key out")
-        columns = {SOURCE: SOURCE, **self._columns}
-        stream = self._protein_stream({self._modality: None}, self._shared, list(columns.values()))
+        stream = self._protein_stream({self._modality: None}, self._shared, obs=list(self._columns.values()))
         return survey(stream, self._modality, self._batch_key, self.batch_labels)
 
-    def _protein_stream(self, modalities: Options, selection: Options, obs: Sequence[Any] = ()) -> RemoteDataset:
-        """The selected cells in stored order. It has one gene, so that little of X is sent."""
-        options = {name: selection[name] for name in (*_SELECTION, "layer") if name in selection}
-        gene = Client(connection_of(self._address)).var(self._dataset, layer=options.get("layer", "X"))["feed_gene"][0]
-        return RemoteDataset(
-            self._address, self._dataset, batch_size=_PROTEIN_BATCH, rank=0, world_size=1, layout="scipy",
-            order=Sequential(), genes=[gene.as_py()], modalities=modalities, obs=obs, **options,
-        )  # fmt: skip
+    def _protein_stream(self, modalities: Options, selection: Options, **options: Any) -> RemoteDataset:
+        """It has one gene, so that little of X is sent."""
+        var = Client(connection_of(self._address)).var(self._dataset, layer=selection.get("layer", "X"))
+        gene = {"genes": [var["feed_gene"][0].as_py()], "unknown_genes": "zero"}
+        return self._inner_stream(selection, batch_size=_PROTEIN_BATCH, modalities=modalities, **gene, **options)
 
     def read(self, **selection: Any) -> Any:
-        """`client.read` with this module's genes, layer and proteins. `where`, `rows` and `split` override its own."""
-        if unknown := [name for name in selection if name not in _SELECTION]:
+        """`client.read` with this module's genes, layer and proteins.
+
+        `where`, `rows` and `split` override its own, and `allow` adds to its own.
+        """
+        if unknown := [name for name in selection if name not in (*_SELECTION, "allow")]:
             raise Error(f"read takes no {some(unknown)}; choose cells with where, rows or split")
-        options, proteins = {**self._shared, **selection}, self._proteins
-        parts = list(self._protein_stream(options.get("modalities", {}), options))
+        options = overridden(self._shared, selection)
+        stream = self._protein_stream(options.get("modalities", {}), options, obs=[SOURCE])
+        parts = list(stream)
         cells = Client(connection_of(self._address)).read(
             self._dataset,
+            where=options.get("where"),  # It may be what answers a finding.
             rows=np.concatenate([part["index"] for part in parts]),
-            genes=TrainedSetup(self.registry).genes,
+            genes=self._genes,
             layer=options.get("layer", "X"),
+            allow=options["allow"],
         )
-        if proteins is not None:
-            add_proteins(cells, proteins.modality, proteins.names, parts, self._batch_key)
+        if self._proteins is not None:
+            proteins, batches = add_proteins(cells, self._proteins, parts, self._batch_key)
+            sources, ids = np.concatenate([part["obs"][SOURCE] for part in parts]), stream.categories[SOURCE]
+            found = short_panels(proteins, batches, sources, ids, partial(self._lacking, options))
+            check.judge(found, dataset=internals.name(stream))
         return cells
 
     @cached_property
@@ -245,7 +336,7 @@ class ScviDataModule(RemoteDataModule):
         if self._labels_key is None:
             return np.zeros(self.n_obs, np.int64)
         if self._labels_key not in self._columns:
-            return self._label_of(np.full(self.n_obs, self._no_label))
+            return self._label_of(np.full(self.n_obs, self._unlabeled_code))
         return self._label_of(self._codes(self._columns[self._labels_key], self._shared)[1])
 
     def _tensors(self, batch: Mapping[str, Any]) -> dict[str, Any]:
@@ -265,12 +356,13 @@ class ScviDataModule(RemoteDataModule):
             "X": batch["X"].to_dense(),
             **({} if self._proteins is None else {"proteins": self._proteins.counts(batch, batches)}),
             "batch": batches,
-            "labels": torch.full_like(index, self._no_label if self._labels_key else 0)
+            "labels": torch.full_like(index, self._unlabeled_code if self._labels_key else 0)
             if codes[1] is None
             else codes[1],
             "extra_categorical_covs": stacked(self._categorical, torch.int64),
             "extra_continuous_covs": continuous,
             "ind_x": index,
+            **({"size_factor": stacked([self._size_factor_key], torch.float32)} if self._size_factor_key else {}),
         }
 
     def on_after_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
@@ -284,12 +376,14 @@ class ScviDataModule(RemoteDataModule):
 
     def inference_dataloader(self, **options: Any) -> RemoteDataset:
         """Finished batches of all the cells, in stored order, on this rank alone."""
-        whole = {"order": Sequential(), "drop_last": False, "repeat": False, "rank": 0, "world_size": 1}
-        stream = RemoteDataset(
-            self._address, self._dataset, **{**self._shared, **whole, **options}, transform=self._tensors
-        )
+        given = self._stream_options({**_WHOLE, **options})
+        stream = RemoteDataset(self._address, self._dataset, **given, transform=self._tensors)
         self._check_stream(stream, options)
         return stream
+
+
+def _news(name: str, labels: list[Any]) -> str:
+    return f"{name!r} has values that the model does not know: {some(labels)}"
 
 
 def _missing(name: str, other_remedy: str = "") -> Error:

@@ -1,10 +1,15 @@
 """Hugging Face's Trainer, for datasets that batch, shard and resume by themselves."""
 
 import json
+from collections.abc import Mapping
+from contextlib import closing
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from cellfeed._dataset import RemoteDataset
+from cellfeed._overlap import overlap
+from cellfeed.integrations import _internals as internals
 from cellfeed_proto.errors import Error, need
 
 if TYPE_CHECKING:
@@ -14,33 +19,75 @@ else:
     need("accelerate", "transformers", "the Hugging Face Trainer")
 
 from cellfeed.integrations._transformers_loaders import EvaluationLoader, InputNames, TrainingLoader
+from cellfeed.integrations._transformers_packing import PackingTrial
 
 __all__ = ["Trainer"]
 _STATE_FILE = "cellfeed_state.json"
+_BATCHES_TRIED = 8  # For one that has two cells with tokens.
 _SKIP_THE_POSITION = "or set ignore_data_skip=True to go on from the start of an epoch"
 
 
 class Trainer(transformers.Trainer):
-    """Takes the stock Trainer's arguments. Any dataset that is not a RemoteDataset is loaded as usual."""
+    """Takes the stock Trainer's arguments. Any dataset that is not a RemoteDataset is loaded as usual.
+
+    It refuses an `eval_dataset` that shares cells with `train_dataset`, and a model that mixes packed cells.
+    """
 
     gather_function: Any
     _training: TrainingLoader | None = None
     _evaluating: EvaluationLoader | None = None
+    _packs_rightly: tuple[tuple[Any, RemoteDataset], ...] = ()  # Each model and dataset that passed the trial.
 
     def get_train_dataloader(self) -> Any:
         if not isinstance(self.train_dataset, RemoteDataset):
             return super().get_train_dataloader()
         self._check(self.train_dataset)
         # The Trainer's logs and rates count with this.
-        self._train_batch_size = self.train_dataset._options["batch_size"]
+        self._train_batch_size = internals.option(self.train_dataset, "batch_size")
         return TrainingLoader(self.train_dataset, self._input_names(), self.args)
 
     def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
         """A run begins here, with this loader. A callback may ask for others."""
+        self._refuse_overlap()
         self._training = dataloader if isinstance(dataloader, TrainingLoader) else None
         if self._training is not None:
             self._training.rewind()
         return super().set_initial_training_values(args, dataloader)
+
+    def _prepare_for_training(self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: Any) -> Any:
+        """Only after this is the model on its device, and in its precision."""
+        prepared = super()._prepare_for_training(max_steps, train_dataloader, resume_from_checkpoint)
+        for dataset in (self.train_dataset, *self._eval_streams().values()):
+            if isinstance(dataset, RemoteDataset):
+                self._try_packing(dataset)
+        return prepared
+
+    def evaluate(self, eval_dataset: Any = None, *others: Any, **options: Any) -> Any:
+        """A dataset that is passed here may hold training cells."""
+        if eval_dataset is None and not self.is_in_train:
+            self._refuse_overlap()
+        return super().evaluate(eval_dataset, *others, **options)
+
+    def _eval_streams(self) -> dict[str, RemoteDataset]:
+        named = {"eval_dataset": self.eval_dataset}
+        if isinstance(self.eval_dataset, Mapping):
+            named = {f"eval_dataset[{name!r}]": dataset for name, dataset in self.eval_dataset.items()}
+        return {name: dataset for name, dataset in named.items() if isinstance(dataset, RemoteDataset)}
+
+    def _refuse_overlap(self) -> None:
+        if isinstance(train := self.train_dataset, RemoteDataset):
+            found = (overlap(train, other, f"train_dataset and {name}") for name, other in self._eval_streams().items())
+            internals.judge(train, chain.from_iterable(found))
+
+    def _try_packing(self, dataset: RemoteDataset) -> None:
+        packs = any(getattr(step, "padding", None) == "packed" for step in internals.option(dataset, "preprocess"))
+        if not packs or "unlike_model" in internals.allowed(dataset) or (self.model, dataset) in self._packs_rightly:
+            return
+        mixed_precision = self.accelerator.mixed_precision != "no"
+        trial = PackingTrial(self.model, self._input_names(), self._prepare_inputs, mixed_precision)
+        with closing(internals.first_batches(dataset, _BATCHES_TRIED)) as batches:
+            internals.judge(dataset, trial.findings(batches, self.args.device))
+        self._packs_rightly = (*(pair for pair in self._packs_rightly if pair[0] is self.model), (self.model, dataset))
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         dataset = self.eval_dataset[eval_dataset] if isinstance(eval_dataset, str) else eval_dataset
@@ -56,15 +103,16 @@ class Trainer(transformers.Trainer):
         return EvaluationLoader(test_dataset, self._input_names(), self.args, self.accelerator)
 
     def _check(self, dataset: RemoteDataset) -> None:
-        rank, world, _ = dataset._position.rank()
+        name = internals.name(dataset)
+        rank, world = internals.rank_and_world(dataset)
         if (rank, world) != (self.args.process_index, self.args.world_size):
             raise Error(
-                f"dataset {dataset._name!r} is rank {rank} of {world}, but the Trainer is rank "
+                f"dataset {name!r} is rank {rank} of {world}, but the Trainer is rank "
                 f"{self.args.process_index} of {self.args.world_size}; leave out rank= and world_size=, and set "
                 "use_cpu=True to train on several processes without a GPU"
             )
-        if (layout := dataset._options["layout"]) in ("scipy", "numpy"):
-            raise Error(f"dataset {dataset._name!r} has layout={layout!r}, which gives no tensors; use layout='dense'")
+        if (layout := internals.option(dataset, "layout")) in ("scipy", "numpy"):
+            raise Error(f"dataset {name!r} has layout={layout!r}, which gives no tensors; use layout='dense'")
         if self.get_tp_size() * self.get_cp_size() * self.get_sp_size() > 1:
             raise Error("this Trainer gives each process its own cells; train without tensor or sequence parallelism")
         collator = self.data_collator
@@ -78,7 +126,7 @@ class Trainer(transformers.Trainer):
 
     def _input_names(self) -> InputNames:
         self._set_signature_columns_if_needed()
-        return InputNames(frozenset(self._signature_columns), self.args.remove_unused_columns)
+        return InputNames(frozenset(self._signature_columns), self.args.remove_unused_columns, self._loss_shifts_labels)
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         if self._training is not None and self.args.should_save:
@@ -126,6 +174,8 @@ class Trainer(transformers.Trainer):
     def prediction_step(
         self, model: Any, inputs: dict[str, Any], prediction_loss_only: bool, ignore_keys: list[str] | None = None
     ) -> Any:
+        if self._evaluating is not None:
+            self._try_packing(self._evaluating.given)  # The loop prepares the model just before its first step.
         loss, logits, labels = super().prediction_step(model, inputs, prediction_loss_only, ignore_keys)
         if self._evaluating is None:
             return loss, logits, labels
