@@ -301,7 +301,7 @@ class ScviDataModule(RemoteDataModule):
 
     def _protein_stream(self, modalities: Options, selection: Options, **options: Any) -> RemoteDataset:
         """It has one gene, so that little of X is sent."""
-        var = Client(connection_of(self._address)).var(self._dataset, layer=selection.get("layer", "X"))
+        var = Client(connection_of(self._address)).var(self._dataset, layer=selection.get("layer", "X"), allow=CODES)
         gene = {"genes": [var["feed_gene"][0].as_py()], "unknown_genes": "zero"}
         return self._inner_stream(selection, batch_size=_PROTEIN_BATCH, modalities=modalities, **gene, **options)
 
