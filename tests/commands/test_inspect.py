@@ -81,6 +81,8 @@ def test_five_public_files_give_few_findings_and_a_draft_that_serves(tmp_path):
     paths = [*(public(f"{name}.h5ad") for name in names), public("tenx_v3_pbmc_citeseq.h5")]
     assert len(inspected(*paths, "--write-config", tmp_path / "cellfeed.toml")["findings"]) <= 10
     with Server(config=tmp_path / "cellfeed.toml") as server:
-        cells, batch = whole(server.address, obs=["cell_type"])
-        assert batch["X"].shape[0] == 1020 + 165 + 220 + 2660 + 892
+        assert "Still to mend (unlike_genes): 'r_sceasy" in (tmp_path / "cellfeed.toml").read_text()  # It is a mouse's.
+        assert cellfeed.connect(server.address).describe()["n_cells"] == 1020 + 165 + 220 + 2660 + 892
+        cells, batch = whole(server.address, obs=["cell_type"], where="feed_source != 'r_sceasy_marrow_csc.h5ad'")
+        assert batch["X"].shape[0] == 1020 + 165 + 220 + 892
         assert cells.categories["cell_type"]

@@ -126,6 +126,7 @@ def test_a_damaged_frame_gives_an_error_or_a_valid_batch(channel):
     relay.start()
     try:
         options = {"obs": ["kind", "age", cellfeed.Text("dna")], "obsm": ["pca"], "layout": "scipy", "batch_size": 40}
+        options["allow"] = ["missing_numbers"]
         cells = cellfeed.RemoteDataset(cellfeed.Connection(address, retry_for=0, prefetch=0), **options)
         cells.batch_at(0, 0)
         sound, random, refused = np.frombuffer(max(replies["Stream"], key=len), np.uint8), np.random.default_rng(0), 0
