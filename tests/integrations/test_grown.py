@@ -6,6 +6,7 @@ from tests.client.test_growth import add_file
 from tests.support import Server, write_files
 
 pytestmark = [pytest.mark.xdist_group("scvi"), pytest.mark.filterwarnings("ignore")]
+PANEL = {"allow": ["unmeasured_genes"]}  # The added file has only three genes.
 
 
 def test_data_modules_resume_on_the_sources_of_their_checkpoints(tmp_path):
@@ -37,7 +38,7 @@ def test_data_modules_resume_on_the_sources_of_their_checkpoints(tmp_path):
     def fit(steps, checkpoint=None):
         quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
         trainer, model = lightning.Trainer(max_steps=steps, accelerator="cpu", **quiet), GrownModel()
-        data = RemoteDataModule(server.address, batch_size=50, obs=["kind"], layout="dense", val={})
+        data = RemoteDataModule(server.address, batch_size=50, obs=["kind"], layout="dense", val={}, **PANEL)
         trainer.fit(model, datamodule=data, ckpt_path=checkpoint)
         return model.seen
 
@@ -49,7 +50,7 @@ def test_data_modules_resume_on_the_sources_of_their_checkpoints(tmp_path):
         server.reload()
         assert fit(10, tmp_path / "4.ckpt") == expected[4:]
 
-        after = ScviDataModule(server.address, batch_key="kind")
+        after = ScviDataModule(server.address, batch_key="kind", **PANEL)
         assert (after.n_obs, after.n_vars, after.n_batch) == (370, 62, 4)
         after.load_state_dict(before.state_dict())
         for module in (before, after):
