@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
-from cellfeed._epochs.ranks import running_trainer
+from cellfeed._epochs.callers import running_trainer
 from cellfeed._transport.queries import count_shared
 from cellfeed_proto.errors import Error
 from cellfeed_proto.findings import Finding
