@@ -1,6 +1,7 @@
 """Refuses training and evaluation streams that share cells. Streams are RemoteDatasets, which import this module."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
@@ -18,7 +19,8 @@ def overlap(train: Any, other: Any, names: str, or_else: str = "") -> Iterator[F
 
     Two streams that both take all of one dataset claim to hold nothing out, and pass.
     """
-    claims_to_hold_out = train._selects_cells or other._selects_cells or train._name != other._name
+    same_data = train._name == other._name and train._identity["fingerprint"] == other._identity["fingerprint"]
+    claims_to_hold_out = train._selects_cells or other._selects_cells or not same_data
     allowed = "overlapping_streams" in (*train._allowed, *other._allowed)
     if claims_to_hold_out and not allowed and (shared := _count(train, other, controls=True)):
         yield Finding("overlapping_streams", *_explained(train, other, f"{names} share {shared:,} cells", or_else))
@@ -49,13 +51,16 @@ def _streams_in(loaders: Any, like: Any) -> Iterator[Any]:
 
 
 def _count(train: Any, other: Any, controls: bool) -> int:
-    connection = train._producer.connection
-    try:
-        return count_shared(connection, _query_of(train, controls), _query_of(other, controls))
-    except Error:
-        if connection == other._producer.connection:
-            raise
-        return 0  # The other's sources are not among those that this server has.
+    """Of two servers, either may have all of the other's sources, which their marks find under any dataset's name."""
+    if train._producer.connection == other._producer.connection:
+        return count_shared(train._producer.connection, _query_of(train, controls), _query_of(other, controls))
+    for host, guest in ((train, other), (other, train)):
+        own, foreign = _query_of(host, controls), _query_of(guest, controls)
+        for dataset in dict.fromkeys([foreign.dataset, own.dataset]):
+            foreign.dataset = dataset
+            with suppress(Error):  # This server lacks that dataset, or some of its sources or columns.
+                return count_shared(host._producer.connection, own, foreign)
+    return 0
 
 
 def _query_of(stream: Any, controls: bool) -> pb.Query:

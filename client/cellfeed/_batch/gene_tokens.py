@@ -10,6 +10,7 @@ from cellfeed._batch.sorting import SLOTS, slot_of, sorted_values
 from cellfeed._batch.sparse import Csr, write_row
 from cellfeed._batch.tokens import TokenIds, fill, refuse_negative
 from cellfeed._preprocess.gene_tokens import GeneTokens
+from cellfeed_proto.ensembl import respelled_list
 from cellfeed_proto.keyed import below, draw, uniform
 from cellfeed_proto.native import Array, Pointer, keep_alive, kernel, ptr
 from cellfeed_proto.rowcodec.lines import fence
@@ -19,7 +20,8 @@ class GeneTokeniser:
     def __init__(self, step: GeneTokens, genes: Sequence[str]) -> None:
         assert isinstance(step.vocab, dict)
         self._step = step
-        self.token_ids = TokenIds(genes, [step.vocab.get(gene) for gene in genes], len(step.vocab), step.unknown)
+        ids = [step.vocab.get(gene) for gene in respelled_list(genes, list(step.vocab))]
+        self.token_ids = TokenIds(genes, ids, len(step.vocab), step.unknown)
 
     def tokenise(self, matrix: Csr, keys: Array, buffers: Buffers) -> tuple[dict[str, Array], TokenRows]:
         step, ids = self._step, self.token_ids.ids

@@ -11,6 +11,7 @@ from cellfeed._batch.sorting import RADIX_COUNTERS, UNSORTED_BITS, radix_sort, s
 from cellfeed._batch.sparse import Csr, write_row
 from cellfeed._batch.tokens import TokenIds, fill, refuse_negative
 from cellfeed._preprocess.rank_tokens import RankTokens
+from cellfeed_proto.ensembl import respelled_list
 from cellfeed_proto.errors import Error, some
 from cellfeed_proto.native import Array, Pointer, keep_alive, kernel, ptr
 from cellfeed_proto.rowcodec.lanes import FIND_SLACK, find_outside
@@ -31,7 +32,8 @@ class RankTokeniser:
         vocab, aliases = step.vocab, step.aliases or {}
         assert isinstance(vocab, dict)
         assert step.max_length is not None
-        spelled = [g.upper() if step.version == 2 and g not in vocab and g not in aliases else g for g in genes]
+        spelled = respelled_list(genes, [*vocab, *aliases])
+        spelled = [g.upper() if step.version == 2 and g not in vocab and g not in aliases else g for g in spelled]
         names = [aliases.get(gene, gene) for gene in spelled]
         self.token_ids = TokenIds(genes, [vocab.get(name) for name in names], len(vocab), step.unknown)
         if lacking := [name for name in names if name in vocab and step.medians.get(name, 0) <= 0]:

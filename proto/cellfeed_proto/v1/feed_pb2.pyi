@@ -183,11 +183,17 @@ class Scale(google.protobuf.message.Message):
     KIND_FIELD_NUMBER: builtins.int
     SOURCES_FIELD_NUMBER: builtins.int
     COUNTS_LAYER_FIELD_NUMBER: builtins.int
+    BASE_FIELD_NUMBER: builtins.int
+    TOTAL_FIELD_NUMBER: builtins.int
     layer: builtins.str
     kind: builtins.str
-    """"counts", "normalised", "logs" or "signed"; empty if none is proven."""
+    """"counts", "normalised", "logs", "signed", or "fractions" if none is proven; empty if unknown."""
     counts_layer: builtins.str
     """Another of their layers that holds counts, if there is one."""
+    base: builtins.float
+    """Of logs; 0 if unknown."""
+    total: builtins.float
+    """That each cell was normalised to, if that is a power of ten; else 0."""
     @property
     def sources(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     def __init__(
@@ -197,8 +203,10 @@ class Scale(google.protobuf.message.Message):
         kind: builtins.str = ...,
         sources: collections.abc.Iterable[builtins.str] | None = ...,
         counts_layer: builtins.str = ...,
+        base: builtins.float = ...,
+        total: builtins.float = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["counts_layer", b"counts_layer", "kind", b"kind", "layer", b"layer", "sources", b"sources"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["base", b"base", "counts_layer", b"counts_layer", "kind", b"kind", "layer", b"layer", "sources", b"sources", "total", b"total"]) -> None: ...
 
 global___Scale = Scale
 
@@ -1497,7 +1505,9 @@ global___Times = Times
 
 @typing.final
 class OverlapRequest(google.protobuf.message.Message):
-    """The cells of a query are the selected ones and, if it has controls, all that may come as one."""
+    """The cells of a query are the selected ones and, if it has controls, all that may come as one. Copies of a cell in
+    other sources count as that cell, unless `one` allows same_cells.
+    """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 

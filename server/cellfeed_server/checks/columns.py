@@ -67,7 +67,10 @@ def misread(reach: Reach, selector: Selector, names: Sequence[str]) -> Iterator[
 
 def mixed_kinds(name: str) -> Finding:
     cause = f"column {name!r} holds numbers in some sources and labels in others, so numbers would come as codes"
-    remedy = "for numbers, blank the other labels with the option relabel and set numeric; for codes, ask with Labels"
+    remedy = (
+        "for numbers, blank the other labels with the option relabel and set numeric, or list only the sources with "
+        "numbers in sources=; for codes, ask with Labels"
+    )
     return Finding("mixed_kinds", cause, remedy, Subject("column", name))
 
 

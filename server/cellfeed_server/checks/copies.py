@@ -2,7 +2,7 @@
 
 Names alone prove nothing, since samples share barcodes by chance, and merging changes them. So rows are compared. A
 small selection has all of its rows hashed. In a large one, a bounded number of cells are looked for in the other
-sources, by name and by the length of their rows.
+sources, by name, by the length of their rows, and at the sources' ends.
 """
 
 import re
@@ -20,7 +20,7 @@ from cellfeed_proto.findings import CELLS, Finding
 from cellfeed_proto.keyed import digest
 from cellfeed_proto.native import Array
 from cellfeed_server.dataset.dataset import Dataset
-from cellfeed_server.dataset.members import Member
+from cellfeed_server.dataset.members import Member, View
 from cellfeed_server.dataset.remembered_results import RememberedResults
 from cellfeed_server.dataset.text import as_text
 from cellfeed_server.dataset.work import Work
@@ -28,6 +28,7 @@ from cellfeed_server.query.selection import Selection, Selector
 from cellfeed_server.store import packing
 
 _HASHED_ENTRIES = 4_000_000
+_END_ENTRIES = 1_000_000
 _MOST_SOURCES, _SAMPLED_SOURCES = 1_000, 32  # Among more than the first, a sample is searched.
 _MOST_CELLS = 10_000_000  # Past this, each source is searched only as far as its share of them.
 _NAMES_AT_ONCE = 1 << 17
@@ -38,6 +39,8 @@ _TELLING_NAMESAKES = 8  # So many equal values, in cells of one name, are no acc
 _TELLING_VALUES = 20  # Nor are so many in any two cells.
 _TELLING_GENES = 50  # Nor so many genes on and off alike, as after normalising.
 _MOST_NAMED = 5  # Pairs of sources.
+_BARCODE = re.compile(r"[ACGT]{12,}")
+_SHORTEST_NAME = 8  # Of what is left of a longer one.
 _SEPARATOR = re.compile(r"[-_:.#+| ]")
 
 Pair = tuple[int, int]
@@ -74,10 +77,18 @@ def in_selection(selector: Selector, selections: list[Selection]) -> Iterator[Fi
     yield from _findings(dataset, copies)
 
 
-def in_dataset(dataset: Dataset, work: Work) -> Iterator[Finding]:
+def between(dataset: Dataset, one: Array, other: Array, work: Work) -> int:
+    """About how many cells two lists of ascending rows, which share none, have in common through copies."""
+    sides = [set(np.flatnonzero(np.diff(rows.searchsorted(dataset.starts))).tolist()) for rows in (one, other)]
+    copies = _Search(dataset, "X", work).within(sorted(sides[0] | sides[1]), [one, other])
+    return sum(count for pair, count in copies.items() if all(not side.isdisjoint(pair) for side in sides))
+
+
+def in_dataset(dataset: Dataset, largest_pass: int, work: Work) -> Iterator[Finding]:
+    """Of a source that can only be read whole and has over `largest_pass` entries, only namesakes' rows are read."""
     numbers = [number for number, member in enumerate(dataset.members) if member.n_cells]
     if len(numbers) > 1:
-        yield from _findings(dataset, _Search(dataset, "X", work).among(numbers))
+        yield from _findings(dataset, _Search(dataset, "X", work, largest_pass).among(numbers))
 
 
 def _findings(dataset: Dataset, copies: Copies) -> Iterator[Finding]:
@@ -93,7 +104,8 @@ def _findings(dataset: Dataset, copies: Copies) -> Iterator[Finding]:
 
 
 class _Search:
-    def __init__(self, dataset: Dataset, layer: str, work: Work) -> None:
+    def __init__(self, dataset: Dataset, layer: str, work: Work, largest_pass: float = np.inf) -> None:
+        self._largest_pass = largest_pass
         self._dataset, self.layer, self._work = dataset, layer, work
         self._members, self._starts = dataset.members, dataset.starts
         self._kept: dict[int, Array] = {}  # The rows of each source that count, where that is not all of them.
@@ -106,7 +118,7 @@ class _Search:
 
     def among(self, numbers: list[int]) -> Copies:
         """In all cells of some sources. It is shared between queries, and kept in the disk cache."""
-        name = f"copies {self.layer} {digest(np.array(numbers))}"
+        name = f"copies {self.layer} {self._largest_pass} {digest(np.array(numbers))}"
 
         def listed() -> list[tuple[int, int, int]]:
             return [(*pair, count) for pair, count in self._search(numbers).items()]
@@ -140,9 +152,31 @@ class _Search:
         if len(numbers) < 2:
             return copies
         if self.is_small(numbers, sum(map(self._size, numbers))):
-            return copies | self._by_name(numbers) | self._by_hash(numbers)
+            return copies | self._by_name(numbers) | self._by_hash({number: self._rows(number) for number in numbers})
         sample = self._sample(numbers)
-        return copies | self._by_name(numbers if len(numbers) <= _MOST_SOURCES else sample) | self._by_length(sample)
+        lengths = self._lengths(sample)
+        if len(lengths) < len(sample) or len({self._view(number).genes.digest for number in sample}) > 1:
+            copies |= self._by_ends(sample)
+        return copies | self._by_name(numbers if len(numbers) <= _MOST_SOURCES else sample) | self._by_length(lengths)
+
+    def _view(self, number: int) -> View:
+        return self._members[number].views[self.layer]
+
+    def _by_ends(self, numbers: list[int]) -> Copies:
+        """For where lengths say nothing. A merge begins as one of its parts does, and ends as one does."""
+        ends = {}
+        for number in numbers:
+            matrix, rows = self._view(number).matrix, self._rows(number)
+            if not matrix.whole_pass or (matrix.stored or 0) <= self._largest_pass:
+                share = _END_ENTRIES / len(numbers) / max(self._view(number).sample.row_entries, 1)
+                size = max(int(share) // 2, _PROBE_RUN)
+                ends[number] = np.union1d(rows[:size], rows[-size:])
+        found = self._by_hash(ends) if len(ends) > 1 else {}
+        # Only one end of the smaller source can meet the other's.
+        return {
+            pair: min(round(min(2 * count / len(ends[number]), 1) * self._size(number)) for number in pair)
+            for pair, count in found.items()
+        }
 
     def _sample(self, numbers: list[int]) -> list[int]:
         """A merge is larger than its parts, so half are the largest."""
@@ -176,7 +210,7 @@ class _Search:
         return self._kept.get(number, np.arange(self._members[number].n_cells))
 
     def _held(self, number: int) -> Array:
-        return self._dataset.layers[self.layer].axis.held_by(self._members[number].views[self.layer].genes)
+        return self._dataset.layers[self.layer].axis.held_by(self._view(number).genes)
 
     def _scan(self, rows: Array) -> Iterator[packing.Unpacked]:
         """By way of the cache, where the stream will find them."""
@@ -184,13 +218,13 @@ class _Search:
         for records in self._dataset.store.scan(self._dataset.matrix_track(self.layer), rows, self._work.stop):
             yield packing.unpack(records, len(layer.axis.stored), layer.dtype)
 
-    def _by_hash(self, numbers: list[int]) -> Copies:
+    def _by_hash(self, rows_of: dict[int, Array]) -> Copies:
         """On the genes that all the sources have, since a merge may keep only those."""
-        lists = {self._members[number].views[self.layer].genes.digest: number for number in numbers}
+        lists = {self._view(number).genes.digest: number for number in rows_of}
         common = np.logical_and.reduce([self._held(number) for number in lists.values()])
         if np.count_nonzero(common) < _TELLING_GENES:
             common[:] = True
-        rows = np.concatenate([self._rows(number) + self._starts[number] for number in numbers])
+        rows = np.concatenate([own + self._starts[number] for number, own in rows_of.items()])
         return self._equal_rows(rows, np.hstack([_hashes(part, common) for part in self._scan(rows)]))
 
     def _equal_rows(self, rows: Array, hashes: Array) -> Copies:
@@ -198,8 +232,8 @@ class _Search:
         by_values, by_genes = (_shared_hashes(kind, owners) for kind in hashes)
         return {pair: max(by_values[pair], by_genes[pair]) for pair in by_values | by_genes}
 
-    def _by_length(self, numbers: list[int]) -> Copies:
-        """A cell and its copy have rows of one length, and few other cells have the rarest lengths."""
+    def _lengths(self, numbers: list[int]) -> dict[int, Array]:
+        """Of the rows of the sources that can say. Those that do not count have 0."""
         depth, lengths = self._depth(numbers), {}
         for number in numbers:
             self._work.check()
@@ -209,6 +243,10 @@ class _Search:
                 lengths[number] = found
             if found is not None and number in self._kept:
                 found[np.isin(np.arange(len(found)), self._kept[number], invert=True)] = 0
+        return lengths
+
+    def _by_length(self, lengths: dict[int, Array]) -> Copies:
+        """A cell and its copy have rows of one length, and few other cells have the rarest lengths."""
         if len(lengths) < 2 or not self._compare_rare(lengths, _ROWS_OF_ONE_LENGTH):
             return {}
         return self._compare_rare(lengths, _ROWS_TO_COUNT)
@@ -223,8 +261,8 @@ class _Search:
         for own in counts:
             rarest = np.flatnonzero(is_shared & (own > 0))
             rarest = rarest[np.argsort(totals[rarest], kind="stable")]
-            share = np.cumsum(totals[rarest]) <= budget / len(counts)
-            chosen[rarest[share | ((np.arange(len(rarest)) == 0) & (totals[rarest] <= budget / 4))]] = True
+            affordable = np.cumsum(totals[rarest]) <= budget / len(counts)
+            chosen[rarest[affordable | ((np.arange(len(rarest)) == 0) & (totals[rarest] <= budget / 4))]] = True
         rows = np.concatenate([np.flatnonzero(chosen[own]) + self._starts[number] for number, own in lengths.items()])
         if not len(rows):
             return {}
@@ -310,10 +348,10 @@ def _probes(member: Member, runs: int, kept: Array | None) -> dict[int, str]:
 
 def _before_merging(name: str) -> set[str]:
     """What a cell may have been called before a sample's name or number was put at either end. 10x's end in -1."""
-    cuts = [match.start() for match in _SEPARATOR.finditer(name)]
-    heads = {name[:cut] for cut in cuts[-2:] if 2 * cut >= len(name)}
-    tails = {name[cut + 1 :] for cut in cuts[:2] if 2 * cut <= len(name)}
-    return {name, *heads, *tails, *(f"{head}-1" for head in heads if head[-1] in "ACGT")}
+    cuts, least = [match.start() for match in _SEPARATOR.finditer(name)], min(len(name) / 2, _SHORTEST_NAME)
+    parts = {*(name[:cut] for cut in cuts[-4:]), *(name[cut + 1 :] for cut in cuts[:4])}
+    barcodes = (barcode + ending for barcode in _BARCODE.findall(name) for ending in ("", "-1"))
+    return {name, *(part for part in parts if len(part) >= least), *barcodes}
 
 
 def _alike(namesakes: list[tuple[_Cell, _Cell]], common: Array) -> bool:

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from cellfeed_proto.errors import Error, Unavailable, some
 from cellfeed_proto.findings import Finding, Subject, gathered
-from cellfeed_proto.scales import COUNTS, UNKNOWN
+from cellfeed_proto.scales import COUNTS, FRACTIONS, UNKNOWN
 from cellfeed_proto.v1 import feed_pb2 as pb
 from cellfeed_server.checks import columns, copies, genes, values
 from cellfeed_server.checks.gene_keys import gene_tables
@@ -37,12 +37,12 @@ def describe(dataset: Dataset) -> pb.DescribeResponse:
     findings = list[Finding]()
     scales = {name: values.scales(dataset, name, dataset.members, Work(), _LARGEST_PASS) for name in dataset.layers}
     for name, layer in dataset.layers.items():
-        kinds = {scale.kind for scale in scales[name]} - {UNKNOWN}
+        kinds = {scale.kind for scale in scales[name]} - {UNKNOWN, FRACTIONS}
         result.layers.add(
             name=name,
             n_genes=len(layer.axis.names),
             dtype=layer.dtype.name,
-            values="mixed" if len(kinds) > 1 else "not counts" if kinds - {COUNTS} else "counts",
+            values="mixed" if any(values.mixed(scales[name])) else "not counts" if kinds - {COUNTS} else "counts",
             scales=sorted(kinds),
             cache_bytes=dataset.matrix_track(name).total_bytes,
             missing_in=[member.id for member in dataset.members if name not in member.views],
@@ -73,7 +73,7 @@ def _about_all_cells(dataset: Dataset, description: pb.DescribeResponse, scales:
     yield from unused_relabels(dataset, dataset.config.relabel, Work())
     for member in dataset.members_with_findings():
         yield from (replace(finding, sources=(member.id,)) for finding in member.source.findings)
-    yield from copies.in_dataset(dataset, Work())
+    yield from copies.in_dataset(dataset, _LARGEST_PASS, Work())
     yield from columns.census_duplicates(Reach(dataset, None, members), Selector(dataset, None, Work()))
     if "X" in dataset.layers:
         axis = dataset.layers["X"].axis

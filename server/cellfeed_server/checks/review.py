@@ -12,6 +12,7 @@ from cellfeed_server.dataset.dataset import Dataset
 from cellfeed_server.dataset.obs import SOURCE, TOTAL
 from cellfeed_server.dataset.work import Work
 from cellfeed_server.query import splits
+from cellfeed_server.query.filters import Filter
 from cellfeed_server.query.matches import unused_relabels
 from cellfeed_server.query.resolved import Resolved, layer_of
 from cellfeed_server.query.selection import Selector, rows_of
@@ -105,11 +106,16 @@ def _about_relabels(reach: Reach, work: Work) -> Iterator[Finding]:
     return unused_relabels(reach.dataset, {*reach.columns, *filtered}, work)
 
 
+def _reads_values(test: Filter) -> bool:
+    return bool(test.shares) or TOTAL in test.columns
+
+
 def _about_filters(reach: Reach, selector: Selector) -> Iterator[Finding]:
-    """Values that a filter is computed from decide which sources are selected, so all of them count."""
+    """Values that a filter is computed from decide which cells pass, in every source that its other terms leave."""
     for test in reach.filters:
-        if selector.layer is not None and (test.shares or TOTAL in test.columns):
-            members = reach.members if SOURCE in test.columns else reach.dataset.members_with(None)
+        if selector.layer is not None and _reads_values(test):
+            others = " and ".join(f"({term.text})" for term in test.and_terms() if not _reads_values(term))
+            members = [reach.dataset.members[n] for n in selector.select(pb.Selection(where=others)).whole.sources]
             scales = values.scales(reach.dataset, selector.layer, members, selector.work)
             if TOTAL in test.columns:
                 yield from unfit_values(scales, f"a filter on {TOTAL}", (COUNTS,))

@@ -6,23 +6,22 @@ from dataclasses import dataclass
 import numpy as np
 
 from cellfeed_proto.findings import MATRIX, Finding, Subject
-from cellfeed_proto.scales import COUNTS, IN_WORDS, LOGS, UNKNOWN
+from cellfeed_proto.scales import COUNTS, FRACTIONS, IN_WORDS, LOGS, NORMALISED, SIGNED, UNKNOWN
 from cellfeed_proto.v1 import feed_pb2 as pb
 from cellfeed_server.dataset.dataset import Dataset
 from cellfeed_server.dataset.members import Member, View
-from cellfeed_server.dataset.scale import judge_rows
+from cellfeed_server.dataset.scale import LARGEST_LOG, Judgement, judge_rows
 from cellfeed_server.dataset.work import Work
 from cellfeed_server.store import packing
 
 _PARTS_OF_COUNTS = ("spliced", "unspliced", "ambiguous", "spanning")  # RNA velocity's layers.
-_LARGEST_LOG = 20  # Even log2 of a million stays below it.
 _JUDGED_ROWS = 16
-_MOST_PASSES = 8  # Sources that are read whole for their rows. Those after them are taken to be like the last.
+_MOST_PASSES = 256  # Sources that are read whole for their rows, before the first batch.
 
 
 @dataclass(eq=False)
 class _Judged:
-    kind: str
+    judgement: Judgement
     nbytes: int = 0
 
 
@@ -33,33 +32,33 @@ def scales(
 
     A stream of such a source takes that pass anyway.
     """
-    groups: dict[tuple[str, str], list[str]] = {}
-    passes: list[str] = []
+    groups: dict[tuple[Judgement, str], list[str]] = {}
+    passes = 0
     for member in members:
         if (view := member.views.get(layer)) is None:
             continue
-        kind = _sampled_kind(member, view)
-        if kind is None and (view.matrix.stored or 0) > largest_pass:
-            kind = UNKNOWN
-        elif kind is None:
-            if len(passes) < _MOST_PASSES:
-                passes.append(_kind_of_rows(dataset, layer, member, work))
-            kind = passes[-1]
-        other = "" if kind in (COUNTS, UNKNOWN) else counts_layer(member) or ""
-        groups.setdefault((kind, other), []).append(member.id)
-    return [pb.Scale(layer=layer, kind=kind, sources=ids, counts_layer=other) for (kind, other), ids in groups.items()]
+        judged = _as_sampled(member, view)
+        if judged.kind is None and passes < _MOST_PASSES and (view.matrix.stored or 0) <= largest_pass:
+            judged = _from_rows(dataset, layer, member, work)
+            passes += 1
+        other = counts_layer(member) if judged.kind in (NORMALISED, LOGS, SIGNED) else None
+        groups.setdefault((judged, other or ""), []).append(member.id)
+    return [
+        pb.Scale(layer=layer, sources=ids, counts_layer=other, **judged._asdict())
+        for (judged, other), ids in groups.items()
+    ]
 
 
-def _sampled_kind(member: Member, view: View) -> str | None:
+def _as_sampled(member: Member, view: View) -> Judgement:
     """Files keep saying that X is logs after counts are put back, so the values must agree."""
     sample, stored = view.sample, member.source.layers.get("X")
     is_said = member.source.said_to_be_logs and stored is not None and stored.matrix is view.matrix
-    if is_said and sample.scale in (None, UNKNOWN) and 0 < sample.most < _LARGEST_LOG:
-        return LOGS
-    return sample.scale
+    if is_said and sample.scale in (None, FRACTIONS) and sample.most < LARGEST_LOG:
+        return Judgement(LOGS)
+    return Judgement(sample.scale, sample.base, sample.total)
 
 
-def _kind_of_rows(dataset: Dataset, name: str, member: Member, work: Work) -> str:
+def _from_rows(dataset: Dataset, name: str, member: Member, work: Work) -> Judgement:
     def judge() -> _Judged:
         layer = dataset.layers[name]
         rows = dataset.start_of(member) + np.arange(min(member.n_cells, _JUDGED_ROWS))
@@ -69,13 +68,15 @@ def _kind_of_rows(dataset: Dataset, name: str, member: Member, work: Work) -> st
             cells += np.split(values, indptr[1:-1])
         return _Judged(judge_rows(cells))
 
-    return dataset.results.get(("scale", name, member.id), judge, work).kind
+    return dataset.results.get(("scale", name, member.id), judge, work).judgement
 
 
 def counts_layer(member: Member) -> str | None:
     """The likeliest of its layers to hold the counts."""
     found = [name for name, view in member.views.items() if view.sample.scale == COUNTS]
-    found += [name for name, view in member.views.items() if name == "counts" and not view.sample.scale]
+    found += [
+        name for name, view in member.views.items() if name == "counts" and view.sample.scale in (None, FRACTIONS)
+    ]
     whole = (name for name in found if name not in _PARTS_OF_COUNTS)
     return min(whole, key=lambda name: (name != "counts", "count" not in name.lower(), name != "raw"), default=None)
 
@@ -89,13 +90,11 @@ def better_layer(member: Member) -> str | None:
 
 def mixed(found: list[pb.Scale]) -> Iterator[Finding]:
     """Names the sources that do not hold counts."""
-    kinds = list(dict.fromkeys(scale.kind for scale in found if scale.kind != UNKNOWN))
-    if len(kinds) < 2:
-        return
-    for scale in found:
-        if scale.kind not in (COUNTS, UNKNOWN):
-            others = " and ".join(IN_WORDS[kind] for kind in kinds if kind != scale.kind)
-            cause = f"layer {scale.layer!r} holds {IN_WORDS[scale.kind]} there, and {others} in other sources"
+    known = [scale for scale in found if scale.kind != UNKNOWN]
+    for scale in known:
+        others = dict.fromkeys(_in_words(other) for other in known if _differ(scale, other))
+        if others and scale.kind not in (COUNTS, FRACTIONS):
+            cause = f"layer {scale.layer!r} holds {_in_words(scale)} there, and {' and '.join(others)} in other sources"
             if scale.counts_layer:
                 remedy = f"serve those sources with the option layer = {scale.counts_layer!r}, which has their counts"
             else:
@@ -103,9 +102,22 @@ def mixed(found: list[pb.Scale]) -> Iterator[Finding]:
             yield Finding("mixed_scales", cause, remedy, MATRIX, tuple(scale.sources))
 
 
+def _differ(one: pb.Scale, other: pb.Scale) -> bool:
+    """A base or a total of 0 is not known."""
+    kinds = {COUNTS if scale.kind == FRACTIONS else scale.kind for scale in (one, other)}
+    return len(kinds) > 1 or len({one.base, other.base} - {0}) > 1 or len({one.total, other.total} - {0}) > 1
+
+
+def _in_words(scale: pb.Scale) -> str:
+    words = IN_WORDS.get(scale.kind, IN_WORDS[COUNTS])
+    if scale.base in (2, 10):
+        words += f" to base {scale.base:g}"
+    return f"{words} (of {scale.total:,.0f} a cell)" if scale.total else words
+
+
 def mixed_in_modality(name: str, members: list[Member]) -> Iterator[Finding]:
     kinds = {member.id: member.modalities[name].sample.scale for member in members if name in member.modalities}
-    proven = {source: kind for source, kind in kinds.items() if kind}
+    proven = {source: kind for source, kind in kinds.items() if kind not in (None, UNKNOWN, FRACTIONS)}
     if len(set(proven.values())) > 1:
         yield Finding(
             "mixed_scales",

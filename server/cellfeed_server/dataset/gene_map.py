@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from cellfeed_proto.ensembl import without_versions
 from cellfeed_proto.errors import DataError, some
 from cellfeed_proto.findings import MATRIX, Finding
 from cellfeed_proto.keyed import digest
@@ -19,7 +20,6 @@ from cellfeed_server.dataset.matches import Match, match_of
 from cellfeed_server.dataset.text import as_text, text_digest
 from cellfeed_server.naming import naming
 
-_VERSIONED = r"^(ENS[A-Z]*\d{11})\.\d+(_PAR_Y)?$"
 _MONTH = "(Feb|Mar|Mär|Mrz|Apr|Sept?|Oct|Okt|Nov|Dec|Dez)"
 # What spreadsheets make of MARCH1, SEPT2 and 2310009E13. The worm's sep-1 and the alias Oct-4 are not among them.
 _MANGLED = (
@@ -113,7 +113,7 @@ def _names(column: pa.Array) -> pa.Array:
 
 def _keys(names: pa.Array) -> pa.Array:
     """What is compared: Ensembl ids have no version."""
-    return pc.replace_substring_regex(pc.utf8_trim_whitespace(names), _VERSIONED, r"\1\2")
+    return without_versions(pc.utf8_trim_whitespace(names))
 
 
 def _mangled(names: pa.Array, twice: bool = False) -> list[str]:

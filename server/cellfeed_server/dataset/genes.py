@@ -7,21 +7,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from cellfeed_proto.ensembl import respelled, without_versions
 from cellfeed_proto.errors import some
 from cellfeed_proto.findings import MATRIX, Finding, Subject
 from cellfeed_proto.keyed import digest
 from cellfeed_proto.native import Array
 from cellfeed_server.dataset.features import Genes
 from cellfeed_server.dataset.text import text_digest
-
-_VERSIONED = r"^(ENS[A-Z]*\d{11})\.\d+(_PAR_Y)?$"
-
-
-def without_versions(names: pa.Array) -> pa.Array:
-    """An Ensembl id names one gene whatever its version."""
-    if not pc.any(pc.starts_with(names, "ENS")).as_py():
-        return names
-    return pc.replace_substring_regex(names, _VERSIONED, r"\1\2")
 
 
 def places(names: pa.Array, among: pa.Array) -> Array:
@@ -135,18 +127,7 @@ class Axis:
         return self._mappings[genes.digest]
 
     def respelled(self, wanted: pa.Array) -> pa.Array:
-        """The names, with each that differs from a served gene only in its Ensembl version spelled as that gene.
-
-        Of several that could be one gene, the one that is spelled like it, or else the first, is that gene.
-        """
-        if not pc.any(pc.starts_with(wanted, "ENS")).as_py() or (exact := places(wanted, self.names)).min() >= 0:
-            return wanted
-        near = places(without_versions(wanted), without_versions(self.names))
-        near[(exact >= 0) | np.isin(near, exact)] = -1
-        is_first = np.zeros(len(near), np.bool_)
-        is_first[np.unique(near, return_index=True)[1]] = True
-        taken = is_first & (near >= 0)
-        return pc.if_else(taken, self.names.take(pa.array(near, mask=~taken)), wanted)
+        return respelled(wanted, self.names)
 
     def cut(self, wanted: pa.Array) -> Array | None:
         """For each stored column, its place in `wanted` or -1. None if `wanted` is the stored axis."""

@@ -3,19 +3,25 @@
 Fractions alone prove nothing, since correcting for ambient RNA or sharing out reads leaves them in counts.
 """
 
-from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
 from cellfeed_proto.native import Array
-from cellfeed_proto.scales import COUNTS, LOGS, NORMALISED, SIGNED, UNKNOWN
+from cellfeed_proto.scales import COUNTS, FRACTIONS, LOGS, NORMALISED, SIGNED, UNKNOWN
 
 _WHOLE_SHARE = 0.5  # Of the values above 1, for counts of which some were shared out.
 _FEWEST_CELLS = 4
 _EQUAL_SUMS = 1e-3  # Their range over their mean.
-_LARGEST_LOG = 30
-_UNDO_LOG: tuple[Callable[[Array], Array], ...] = (np.expm1, lambda x: np.exp2(x) - 1, lambda x: 10**x - 1)
+LARGEST_LOG = 20  # Even log2 of a million stays below it.
+_BASES = (np.e, 2.0, 10.0)
 _LARGEST_MULTIPLE, _TOLERANCE, _FEWEST_MULTIPLES = 12, 0.03, 8
+
+
+class Judgement(NamedTuple):
+    kind: str | None  # One of `scales`; None if it would take whole cells to tell.
+    base: float = 0.0  # Of logs, if that is known.
+    total: float = 0.0  # What each cell was normalised to, if that is a power of ten.
 
 
 def judge_values(values: Array) -> str | None:
@@ -30,21 +36,30 @@ def judge_values(values: Array) -> str | None:
     return COUNTS if is_whole.all() or (larger.any() and is_whole[larger].mean() >= _WHOLE_SHARE) else None
 
 
-def judge_rows(cells: list[Array]) -> str:
+def judge_rows(cells: list[Array]) -> Judgement:
     cells = [cell[np.isfinite(cell)].astype(np.float64) for cell in cells]
     cells = [cell for cell in cells if len(cell)]
     if (kind := judge_values(np.concatenate([np.empty(0), *cells]))) is not None:
-        return kind
+        return Judgement(kind)
     if _have_one_sum(cells):
-        return NORMALISED
-    if max(cell.max() for cell in cells) < _LARGEST_LOG:
-        for undo in _UNDO_LOG:
-            undone = [undo(cell) for cell in cells]
-            if _are_multiples(undone) or _have_one_sum(undone) or _are_more_alike(_sums(undone), _sums(cells)):
-                return LOGS
+        return Judgement(NORMALISED, total=_round_total(cells))
+    if max(cell.max() for cell in cells) < LARGEST_LOG:
+        undone = {base: [base**cell - 1 for cell in cells] for base in _BASES}
+        for base, linear in undone.items():
+            if _are_multiples(linear) or _have_one_sum(linear):
+                return Judgement(LOGS, base, _round_total(linear))
+        # Logs of corrected counts, less a few genes.
+        if any(_are_more_alike(_sums(linear), _sums(cells)) for linear in undone.values()):
+            return Judgement(LOGS)
     # Normalised, and then cut to some genes.
     depths = _sums(cells) / [cell.min() for cell in cells]
-    return NORMALISED if _are_multiples(cells) and _are_more_alike(_sums(cells), depths) else UNKNOWN
+    return Judgement(NORMALISED if _are_multiples(cells) and _are_more_alike(_sums(cells), depths) else FRACTIONS)
+
+
+def _round_total(cells: list[Array]) -> float:
+    """Other totals are each file's median depth, and differ a little by nature."""
+    power = 10.0 ** round(np.log10(_sums(cells).mean()))
+    return power if np.allclose(_sums(cells), power, rtol=0.01) else 0.0
 
 
 def _sums(cells: list[Array]) -> Array:

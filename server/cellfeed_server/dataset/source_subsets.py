@@ -29,8 +29,7 @@ class SourceSubset(Dataset):
         self.served_ids = {member.id: name for member, name in pairs if name.endswith(f"/{member.id}")}
         self.ids_that_grew = {member.id for member, name in pairs if name in served.ids_that_grew and "/" in member.id}
         for finding in served.findings:
-            # What was left out of the served dataset is not among the sources that were asked for.
-            if finding.code not in ("left_out", "unserved_data"):
+            if finding.code != "left_out":  # That is not among the sources that were asked for.
                 self.findings.add(finding)
         self._assemble(f"{self.name} {digest(repr(originals))}")
 

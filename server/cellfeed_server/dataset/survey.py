@@ -7,7 +7,7 @@ import numpy as np
 from cellfeed_proto.keyed import digest
 from cellfeed_proto.native import Array
 from cellfeed_proto.scales import UNKNOWN
-from cellfeed_server.dataset.scale import judge_rows, judge_values
+from cellfeed_server.dataset.scale import Judgement, judge_rows, judge_values
 from cellfeed_server.dataset.text import text_digest
 from cellfeed_server.sources.base import Layer, Matrix, Source
 from cellfeed_server.store import packing
@@ -22,7 +22,9 @@ class Sample(NamedTuple):
     row_entries: float
     counts: bool | None  # None if every sampled value is zero.
     most: float = 0.0
-    scale: str | None = UNKNOWN  # One of `scales`; None if it would take whole rows to tell, and the sample has none.
+    scale: str | None = UNKNOWN  # This and the next two are a `Judgement`.
+    base: float = 0.0
+    total: float = 0.0
 
 
 def sampled_runs(n_sources: int) -> int:
@@ -72,7 +74,7 @@ def sample_matrix(matrix: Matrix, rows: Array) -> Sample:
     else:
         row_bytes = entries * records.offsets[-1] / len(block.data)
     mark, finite = digest(indptr, columns, values.astype(np.float64)), values[np.isfinite(values)]
-    scale = judge_values(finite)
-    if scale is None and not matrix.whole_pass:
-        scale = judge_rows(np.split(values, indptr[1:-1]))
-    return Sample(mark, float(row_bytes), float(entries), counts, float(finite.max(initial=0)), scale)
+    judged = Judgement(judge_values(finite))
+    if judged.kind is None and not matrix.whole_pass:
+        judged = judge_rows(np.split(values, indptr[1:-1]))
+    return Sample(mark, float(row_bytes), float(entries), counts, float(finite.max(initial=0)), *judged)

@@ -4,7 +4,9 @@ import fnmatch
 from collections.abc import Iterator, Sequence
 
 import numpy as np
+import pyarrow as pa
 
+from cellfeed_proto.ensembl import respelled
 from cellfeed_proto.errors import Error, some
 from cellfeed_proto.findings import CELLS, Finding
 from cellfeed_proto.keyed import digest
@@ -80,7 +82,7 @@ def _match(layer: JoinedLayer, patterns: Sequence[str], work: Work) -> tuple[Arr
     """A mask over the stored genes, and the patterns that match none. A gene's own name always matches it."""
     names = layer.axis.stored.to_pylist()
     known, matched, unmatched = set(names), set[str](), []
-    for pattern in patterns:
+    for pattern in respelled(pa.array(patterns, pa.large_string()), layer.axis.stored).to_pylist():
         work.check()
         found = fnmatch.filter(names, pattern) if _WILDCARDS.intersection(pattern) else []
         found += [pattern] * (pattern in known)

@@ -18,12 +18,12 @@ from cellfeed_proto.errors import DataError, Denied, Error, Exhausted, NotFound,
 from cellfeed_proto.findings import check_codes, refuse
 from cellfeed_proto.v1 import feed_pb2 as pb
 from cellfeed_server.checks.describe import describe
-from cellfeed_server.checks.review import Review, review_reading, review_stream, review_table
+from cellfeed_server.checks.overlap import count_shared
+from cellfeed_server.checks.review import Review, allowed_codes, review_reading, review_stream, review_table
 from cellfeed_server.dataset.dataset import Dataset
 from cellfeed_server.dataset.source_subsets import SourceSubsets
 from cellfeed_server.query import sums, tables
 from cellfeed_server.query.named_cells import named_cells
-from cellfeed_server.query.overlap import count_shared
 from cellfeed_server.query.presence import presence
 from cellfeed_server.query.resolved import Resolved, about, resolve
 from cellfeed_server.service import stream
@@ -162,6 +162,7 @@ class Service:
             served = yield from caller.wait_for(partial(self._reopened, served.name, caller))
         if not names:
             return served
+        query.allow.append("unserved_data")  # What a folder leaves out is not among the sources that are listed.
         with about(served):
             return (yield from caller.wait_for(lambda: self.subsets.get(served, names, marks, caller.work)))
 
@@ -267,7 +268,8 @@ class Service:
             dataset = yield from self._narrowed(self._dataset(query.dataset, caller), query, caller)
             with about(dataset):
                 sides.append((yield from caller.wait_for(partial(resolve, dataset, query, caller.work))))
-        shared = yield from caller.wait_for(lambda: count_shared(sides[0], sides[1], caller.work))
+        with_copies = "same_cells" not in allowed_codes(sides[0].dataset, request.one)
+        shared = yield from caller.wait_for(lambda: count_shared(sides[0], sides[1], with_copies, caller.work))
         yield pb.OverlapResponse(shared_cells=shared).SerializeToString()
 
     def _status(self, request: pb.StatusRequest, caller: Caller) -> pb.StatusResponse:

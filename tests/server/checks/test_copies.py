@@ -8,6 +8,7 @@ import pytest
 
 import cellfeed
 from cellfeed import Controls, Grouped, RemoteDataset, Split
+from cellfeed._overlap import overlap
 from tests.server.checks.refusals import Shelf, normalised, refused, sample, with_values
 from tests.support import Server, told, whole
 
@@ -43,6 +44,13 @@ def address(tmp_path_factory):
     shelf.add("large", one, third, renamed(shuffled(merge)))
     shelf.add("large, filtered", one, third, renamed(filtered.copy()))
     shelf.add("large, by name", one, third, anndata.concat({"a": one, "b": other}, index_unique="_")[:, 50:].copy())
+    shelf.add("large, other genes", one, third, renamed(merge)[:, 50:].copy())
+    shelf.add("large, by column", one, third, renamed(merge), kind="h5ad-csc")
+    barcodes = ["".join(letters) for letters in np.random.default_rng(0).choice(list("ACGT"), (2 * LARGE, 16))]
+    part, relabelled = one.copy(), merge[:, 50:].copy()
+    part.obs_names = [f"{barcode}-1" for barcode in barcodes[:LARGE]]
+    relabelled.obs_names = [f"GSM1234567_patient_01_{barcode}_lung" for barcode in barcodes]
+    shelf.add("large, by barcode", part, third, shuffled(relabelled))
     shelf.add("large, distinct", one, other, third)
     shelf.add("barcodes", renamed(a, "AAAC{}-1"), renamed(b, "AAAC{}-1"))
     droplets = [with_values(part, np.eye(200, 400)) for part in (a, b)]
@@ -57,7 +65,8 @@ def address(tmp_path_factory):
     ("name", "cells"),
     [
         *((name, 200) for name in ("suffixed", "shuffled", "other genes", "other format", "logs")),
-        *((name, LARGE) for name in ("large", "large, filtered", "large, by name")),
+        *((name, LARGE) for name in ("large", "large, filtered", "large, by name", "large, by barcode")),
+        *((name, LARGE) for name in ("large, other genes", "large, by column")),
     ],
 )
 def test_a_merge_beside_its_part_is_refused_with_about_how_many_cells(address, name, cells):
@@ -89,6 +98,23 @@ def test_copies_on_two_sides_of_a_split_are_refused(address):
 )
 def test_a_selection_that_holds_each_cell_once_is_served(address, name, options, cells):
     assert whole(address, name, **options)[0].n_cells == cells
+
+
+@pytest.mark.parametrize("select", [lambda id_: {"sources": [id_]}, lambda id_: {"where": f"feed_source == '{id_}'"}])
+def test_a_stream_overlaps_one_that_has_copies_of_its_cells(address, select):
+    a, b, merged = (RemoteDataset(address, "suffixed", batch_size=10, **select(id_)) for id_ in "012")
+    assert [str(finding.cause) for finding in overlap(merged, b, "they")] == ["they share 200 cells"]
+    assert not list(overlap(a, b, "they"))
+
+
+def test_streams_of_two_servers_overlap_where_one_has_the_others_sources(tmp_path):
+    for number in range(2):
+        sample(seed=number).write_h5ad(tmp_path / f"{number}.h5ad")
+    with Server(tmp_path) as both, Server(tmp_path / "1.h5ad") as one:
+        everything, last = (RemoteDataset(server.address, batch_size=10) for server in (both, one))
+        for pair in ((everything, last), (last, everything)):
+            assert [finding.cause for finding in overlap(*pair, "they")] == ["they share 200 cells"]
+        assert not list(overlap(RemoteDataset(both.address, batch_size=10, rows=range(200)), last, "they"))
 
 
 def test_copies_among_the_controls_are_refused(address):

@@ -299,7 +299,7 @@ def test_label_codes_that_shift_under_a_saved_state_are_told(tmp_path):
             return RemoteDataset(server.address, name, batch_size=6, obs=["kind", column], layout="scipy")
 
         state = stream("before", "call").state_dict()
-        with refused("changed_labels", match="labels of 'call' have changed.*Labels.*from_provenance"):
+        with refused("changed_labels", match="labels of 'call' have changed.*Labels"):
             stream("after", "call").load_state_dict(state)
         with told():
             stream("before", "call").load_state_dict(state)

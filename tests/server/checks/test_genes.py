@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 import cellfeed
-from cellfeed import RankTokens, RemoteDataset
+from cellfeed import GeneTokens, RankTokens, RemoteDataset
 from tests.server.checks.refusals import IDS, SYMBOLS, Shelf, refused, sample
 from tests.support import Server, dense, told, whole
 
@@ -90,6 +90,15 @@ def test_versions_of_an_ensembl_id_share_a_column(address):
         cells, batch = whole(address, name, genes=(asked := [f"{gene}.5" for gene in IDS[::-1]]))
         assert cells.genes == asked and cells.measured.all()
         np.testing.assert_array_equal(dense(batch["X"]), TRUTH[: cells.n_cells, ::-1])
+
+
+def test_a_vocabulary_and_a_share_find_an_id_in_any_version(address):
+    vocab = ["<pad>", *(f"{gene}.7" for gene in IDS)]
+    where = f"share('{IDS[3]}.7') > 0"
+    batch = whole(address, "versions", where=where, preprocess=[GeneTokens(vocab)], dtype="float32")[1]
+    rows = np.flatnonzero(TRUTH[:600, 3])
+    assert batch["index"].tolist() == rows.tolist()
+    assert batch["gene_ids"][0][batch["mask"][0]].tolist() == (np.flatnonzero(TRUTH[rows[0]]) + 1).tolist()
 
 
 @pytest.mark.parametrize(

@@ -19,9 +19,9 @@ def forms(seed):
     return {
         "counts": (x, "counts"),
         "shared out": (x + (x > 0) * random.choice([0, 0.5, 1 / 3], x.shape, p=[0.8, 0.1, 0.1]), "counts"),
-        "corrected": (corrected, ""),
-        "corrected by one factor": (x * 0.93, ""),
-        "corrected for each cell": (x * random.uniform(0.7, 1, (200, 1)), ""),
+        "corrected": (corrected, "fractions"),
+        "corrected by one factor": (x * 0.93, "fractions"),
+        "corrected for each cell": (x * random.uniform(0.7, 1, (200, 1)), "fractions"),
         "normalised": (per_cell, "normalised"),
         "normalised to the median": (normalised(cells, np.median(x.sum(1))), "normalised"),
         "logs": (np.log1p(per_cell), "logs"),
@@ -40,7 +40,7 @@ def test_eight_cells_show_what_values_are(form):
     for seed in range(5):
         x, kind = forms(seed)[form]
         for first in range(0, 200, 8):
-            assert judge_rows([row[row != 0] for row in x[first : first + 8].astype(np.float32)]) == kind
+            assert judge_rows([row[row != 0] for row in x[first : first + 8].astype(np.float32)]).kind == kind
 
 
 @pytest.fixture(scope="module")
@@ -52,6 +52,17 @@ def address(tmp_path_factory):
         shelf.add(f"logs {kind}", logs, kind=kind)
         shelf.add(f"mixed {kind}", a, logs, kind=kind)
         shelf.add(f"corrected {kind}", a, corrected, kind=kind)
+    per_million = with_values(a, normalised(a, 1e6))
+    shelf.add("fractions and logs", with_values(a, forms(0)["corrected"][0]), logs)
+    shelf.add("totals", per_million, with_values(b, normalised(b)))
+    shelf.add("bases", with_values(a, np.log2(1 + normalised(a))), logs)
+    shelf.add("two of logs", with_values(a, forms(0)["logs"][0]), logs)
+    shelf.add(
+        "one of ten",
+        *(with_values(sample(seed=i), forms(i)["corrected"][0]) for i in range(2, 11)),
+        logs,
+        kind="h5ad-csc",
+    )
     shelf.add("normalised", with_values(a, normalised(a)))
     said, restored = with_values(b, np.log1p(forms(1)["corrected"][0])), a.copy()
     said.uns["log1p"] = restored.uns["log1p"] = {"base": np.e}
@@ -66,13 +77,24 @@ def test_logs_are_refused_in_any_layout_and_fractional_counts_are_served(address
     steps = [Normalize(), Log1p()]
     with refused("not_counts", match="holds logs; the counts are in 'counts', so pass layer='counts'"):
         whole(address, f"logs {kind}", preprocess=steps)
-    with refused("mixed_scales", match="'1': layer 'X' holds logs there.*layer = 'counts'"):
+    with refused("mixed_scales", match="'1': layer 'X' holds logs .*there.*layer = 'counts'"):
         whole(address, f"mixed {kind}")
     with told():
         x = whole(address, f"logs {kind}", layer="counts", preprocess=steps, dtype="float32")[1]["X"]
         assert whole(address, f"corrected {kind}", preprocess=steps)[0].n_cells == 400
         assert whole(address, f"mixed {kind}", where="feed_source == '1'")[0].n_cells == 200
     np.testing.assert_allclose(dense(x), forms(1)["logs"][0], rtol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["fractions and logs", "totals", "bases", "one of ten"])
+def test_any_mix_of_scales_is_refused(address, name):
+    with refused("mixed_scales"):
+        whole(address, name)
+
+
+def test_one_scale_is_no_mix_and_a_source_that_is_filtered_out_has_no_say(address):
+    assert whole(address, "two of logs")[0].n_cells == 400
+    assert whole(address, "mixed h5ad", where="feed_source == '0' and share('MT-*') < 0.9")[0].n_cells == 200
 
 
 def test_a_file_is_believed_to_be_logs_unless_its_counts_were_put_back(address):

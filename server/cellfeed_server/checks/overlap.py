@@ -1,0 +1,38 @@
+"""The cells that two queries have in common. They may number them differently, so cells are compared by source."""
+
+import numpy as np
+
+from cellfeed_proto.native import Array
+from cellfeed_server.checks import copies
+from cellfeed_server.dataset.dataset import Dataset
+from cellfeed_server.dataset.work import Work
+from cellfeed_server.query.resolved import Resolved
+from cellfeed_server.query.selection import row_type
+
+
+def count_shared(one: Resolved, other: Resolved, with_copies: bool, work: Work) -> int:
+    """With copies, a cell is shared too if the other query has it from another source of the first's dataset."""
+    served = one.dataset.served
+    mine, theirs = _given(one, served, work), _given(other, served, work)
+    shared = int(np.count_nonzero(mine & theirs))
+    if shared or not with_copies:
+        return shared
+    kind = row_type(served.n_cells)
+    return copies.between(served, np.flatnonzero(mine).astype(kind), np.flatnonzero(theirs).astype(kind), work)
+
+
+def _given(query: Resolved, served: Dataset, work: Work) -> Array:
+    """For each cell of `served`, whether the query may give it."""
+    own = np.full(query.dataset.n_cells, query.served is None)
+    for rows in query.served or ():
+        own[rows] = True
+    if query.dataset is served:
+        return own
+    twins = {(member.place, member.n_cells): member for member in served.members}
+    given = np.zeros(served.n_cells, np.bool_)
+    for member in query.dataset.members:
+        work.check()
+        if (twin := twins.get((member.place, member.n_cells))) is not None:
+            start, first = served.start_of(twin), query.dataset.start_of(member)
+            given[start : start + member.n_cells] |= own[first : first + member.n_cells]
+    return given
