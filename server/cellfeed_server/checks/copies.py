@@ -9,7 +9,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import combinations
+from itertools import combinations, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -62,25 +62,22 @@ def in_selection(selector: Selector, selections: list[Selection]) -> Iterator[Fi
     """Copies may fall on two sides of a split, so all of its parts count."""
     dataset, work = selector.dataset, selector.work
     numbers = sorted({number for selection in selections for number in selection.whole.sources})
-    if len(numbers) < 2:
-        return
     search = _Search(dataset, selector.layer or "X", work)
-    n_cells = sum(selection.whole.n_cells for selection in selections)
-    copies: Copies = {}
-    if not search.is_small(numbers, n_cells):
-        copies = search.among(numbers)
-        numbers = sorted({number for pair in copies for number in pair})
-    if numbers:
+    if suspects := search.suspects(numbers, sum(selection.whole.n_cells for selection in selections)):
         lists = [selector.select(selection.whole.wanted).sorted for selection in selections]
         key = ("copies", search.layer, *(selection.whole.key for selection in selections))
-        copies = dataset.results.get(key, lambda: _Found(search.within(numbers, lists)), work).copies
-    yield from _findings(dataset, copies)
+        found = dataset.results.get(key, lambda: _Found(search.within(suspects, lists)), work)
+        yield from _findings(dataset, found.copies)
 
 
 def between(dataset: Dataset, one: Array, other: Array, work: Work) -> int:
-    """About how many cells two lists of ascending rows, which share none, have in common through copies."""
-    sides = [set(np.flatnonzero(np.diff(rows.searchsorted(dataset.starts))).tolist()) for rows in (one, other)]
-    copies = _Search(dataset, "X", work).within(sorted(sides[0] | sides[1]), [one, other])
+    """About how many cells two masks over the dataset, which share no row, have in common through copies."""
+    spans = list(enumerate(pairwise(dataset.starts.tolist())))
+    sides = [{number for number, (start, stop) in spans if mask[start:stop].any()} for mask in (one, other)]
+    search, either = _Search(dataset, "X", work), one | other
+    if not (suspects := search.suspects(sorted(sides[0] | sides[1]), int(np.count_nonzero(either)))):
+        return 0
+    copies = search.within(suspects, [np.flatnonzero(either)])
     return sum(count for pair, count in copies.items() if all(not side.isdisjoint(pair) for side in sides))
 
 
@@ -115,6 +112,14 @@ class _Search:
         views = (self._members[number].views.get(self.layer) for number in numbers)
         longest = max((view.sample.row_entries for view in views if view is not None), default=0)
         return len(numbers) <= _MOST_SOURCES and n_cells * longest <= _HASHED_ENTRIES
+
+    def suspects(self, numbers: list[int], n_cells: int) -> list[int]:
+        """Of the sources that hold so many selected cells, those whose selected cells are worth a search."""
+        if len(numbers) < 2:
+            return []
+        if self.is_small(numbers, n_cells):
+            return numbers
+        return sorted({number for pair in self.among(numbers) for number in pair})
 
     def among(self, numbers: list[int]) -> Copies:
         """In all cells of some sources. It is shared between queries, and kept in the disk cache."""

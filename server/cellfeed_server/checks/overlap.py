@@ -7,7 +7,6 @@ from cellfeed_server.checks import copies
 from cellfeed_server.dataset.dataset import Dataset
 from cellfeed_server.dataset.work import Work
 from cellfeed_server.query.resolved import Resolved
-from cellfeed_server.query.selection import row_type
 
 
 def count_shared(one: Resolved, other: Resolved, with_copies: bool, work: Work) -> int:
@@ -17,8 +16,7 @@ def count_shared(one: Resolved, other: Resolved, with_copies: bool, work: Work) 
     shared = int(np.count_nonzero(mine & theirs))
     if shared or not with_copies:
         return shared
-    kind = row_type(served.n_cells)
-    return copies.between(served, np.flatnonzero(mine).astype(kind), np.flatnonzero(theirs).astype(kind), work)
+    return copies.between(served, mine, theirs, work)
 
 
 def _given(query: Resolved, served: Dataset, work: Work) -> Array:

@@ -159,7 +159,7 @@ TOLD = [
     ("annotated", {"order": Weighted("kind"), "obs": ["call"]}, "300 cells have no row"),
     ("grown", {"split": Split("val", HALVES, "feed_cell")}, "'s1/matrix.h5ad'.*rests on these ids.*ids = 'path'"),
     ("grown", {"split": Split("a", {"a": ["s1/matrix.h5ad"], "b": "rest"}, "feed_source")}, "rests on these ids"),
-    ("skipping", {}, "left out .*absent.h5ad"),
+    ("skipping", {}, "left out: .*absent.h5ad"),
 ]
 
 
