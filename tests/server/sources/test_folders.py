@@ -8,8 +8,10 @@ from pathlib import Path
 import anndata
 import h5py
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pytest
+import scipy.sparse
 
 import cellfeed
 from cellfeed_proto.errors import DataError
@@ -50,6 +52,14 @@ def compress(path, keep=False):
         path.unlink()
 
 
+def write_rds(path, kind="Seurat", size=200):
+    path.write_bytes(gzip.compress(b"X\n" + bytes(size) + kind.encode()))
+
+
+def write_prefixed(folder, prefix, cells):
+    write_market(folder, cells, [f"{prefix}{name}" for name in V3_NAMES])
+
+
 def test_cell_rangers_output_serves_its_cells_once(tmp_path):
     outs, spliced = tmp_path / "outs", CELLS.copy()
     for kind in ("filtered", "raw"):
@@ -75,6 +85,87 @@ def test_files_of_one_name_are_twins_only_if_their_cells_are(tmp_path):
     write("10x-v3", OTHER, tmp_path / "GSM1_filtered_feature_bc_matrix.h5")
     write_market(tmp_path, OTHER, [f"GSM1_{name}" for name in V3_NAMES])
     assert sorted_out(tmp_path) == [["GSM1_filtered_feature_bc_matrix.h5", "a.h5ad", "b.h5ad", "b.loom"], []]
+
+
+def test_each_of_many_pairs_is_compared(tmp_path):
+    for number in range(16):
+        CELLS.write_h5ad(tmp_path / f"s{number:02}.h5ad")
+        write_prefixed(tmp_path, f"s{number:02}_", OTHER if number == 1 else CELLS)
+    sources, unserved = sorted_out(tmp_path)
+    assert len(sources) == 17 and "s01_matrix.mtx.gz" in sources and not unserved
+
+
+def test_a_few_cells_stand_for_raw_droplets_but_not_for_a_filtered_matrix(tmp_path):
+    cells = make_cells(400)
+    droplets = cells.copy()
+    droplets.X = scipy.sparse.vstack([cells.X[:20], scipy.sparse.csr_matrix((380, 60), dtype=cells.X.dtype)]).tocsr()
+    for name, matrix in (("lung_", cells), ("skin_raw_", cells), ("gut_", droplets), ("eye_", cells)):
+        cells[:20].write_h5ad(tmp_path / f"{name.partition('_')[0]}.h5ad")
+        write_prefixed(tmp_path, name, matrix)
+    cells[:300].write_h5ad(tmp_path / "eye_filtered.h5ad")
+    assert sorted_out(tmp_path) == [sorted(path.name for path in tmp_path.glob("*.h5ad")), ["lung_matrix.mtx.gz"]]
+    datasets = {"both": {"paths": [tmp_path / "lung*"]}, "one": {"paths": [tmp_path / "lung_matrix.mtx.gz"]}}
+    with Server(datasets=datasets) as server:
+        with pytest.raises(cellfeed.Error, match=r"(?s)lung_matrix.*lung\.h5ad has only 20 of its 400.*unserved_data"):
+            whole(server.address, "both")
+        assert (whole(server.address, "one")[1]["X"] != cells.X).nnz == 0
+
+
+@pytest.mark.parametrize("prefix", ["", "cell_"])
+def test_numbered_names_make_no_twins(tmp_path, prefix):
+    one, other = CELLS.copy(), OTHER.copy()
+    one.obs_names = other.obs_names = [f"{prefix}{number}" for number in range(30)]
+    one.write_h5ad(tmp_path / "adata.h5ad")
+    write_market(tmp_path, other)
+    assert sorted_out(tmp_path) == [["adata.h5ad", "matrix.mtx.gz"], []]
+
+
+def test_a_matrix_saved_as_text_is_told_from_other_tables_by_its_lines(tmp_path):
+    random = np.random.default_rng(0)
+    served, other = make_cells(150, genes=120), make_cells(150, genes=120, seed=1).to_df()
+    served.write_h5ad(tmp_path / "adata.h5ad")
+    matrices = {
+        "GSM123_lung.csv.gz": other.T,
+        "counts.csv": other,
+        "few.tsv": other[:30].T.set_axis(BARCODES, axis=1),
+        "logs.txt.bz2": np.log1p(other),
+        "lung_counts.csv": other.T.astype(int).add([1] + [0] * 119, axis=0),
+    }
+    tables = {
+        "input.csv": served.to_df().T,
+        "latent.csv": pd.DataFrame(random.normal(size=(150, 128)).round()),
+        "qc.tsv": pd.DataFrame(random.poisson(0.5, (150, 25))),
+        "markers.csv": pd.DataFrame(random.random((150, 120)) * 9),
+        "guides.csv": pd.DataFrame(np.eye(150, dtype=int)),
+    }
+    for name, table in (matrices | tables).items():
+        table.to_csv(tmp_path / name, sep="," if ".csv" in name else "\t")
+    put(tmp_path / "empty.csv", "")
+    assert sorted_out(tmp_path) == [["adata.h5ad"], list(matrices)]
+    anndata.AnnData(other).write_h5ad(tmp_path / "GSM123_lung.h5ad")
+    assert sorted_out(tmp_path)[1] == ["few.tsv"]
+
+
+def test_a_compressed_file_gives_way_only_to_its_own_name(tmp_path):
+    CELLS.write_h5ad(tmp_path / "adata.h5ad")
+    OTHER.write_h5ad(tmp_path / "counts.h5ad")
+    compress(tmp_path / "counts.h5ad", keep=True)
+    assert sorted_out(tmp_path) == [["adata.h5ad", "counts.h5ad"], []]
+    (tmp_path / "counts.h5ad").unlink()
+    assert sorted_out(tmp_path) == [["adata.h5ad"], ["counts.h5ad.gz"]]
+
+
+def test_an_r_object_is_refused_only_on_a_sign_of_cells(tmp_path):
+    (data := tmp_path / "data").mkdir()
+    CELLS.write_h5ad(data / "a.h5ad")
+    write_rds(data / "de_results.rds", "data.frame", 1 << 20)
+    write_rds(data / "large.rds", size=5 << 20)
+    write_rds(data / "sparse.rds", "dgCMatrix")
+    put(data / "packed.qs", "something" * 10_000)
+    put(data / "settings.qs", "something")
+    put(tmp_path / "work/fit.rds", "something")
+    pack(data / "things.zip", tmp_path / "work")
+    assert sorted_out(data) == [["a.h5ad"], ["large.rds", "packed.qs", "sparse.rds"]]
 
 
 def test_what_has_no_cells_of_its_own_is_no_loss(tmp_path):
@@ -111,8 +202,9 @@ def test_cells_that_cannot_be_read_in_place_are_found(tmp_path):
     pack(data / "s3.zip", work)
     OTHER.write_h5ad(data / "s4.h5ad")
     compress(data / "s4.h5ad")
-    for name in ("s5.RDS", "s6.7z", "s7_with_metadata.rds"):
-        put(data / name, "something")
+    write_rds(data / "s5.RDS")
+    put(data / "s6.7z", "something")
+    write_rds(data / "s7_with_metadata.rds")
     h5py.File(data / "s8.h5seurat", "w").close()
     make_cells(200).to_df().T.to_csv(data / "s9_counts.csv.gz")
     parquet.write(pa.table({"ids": [[1, 2]], "amounts": [[3.0, 4.0]]}), data / "t.parquet")
@@ -130,12 +222,13 @@ def test_a_bucket_is_sorted_out_by_its_names(s3, monkeypatch, tmp_path):  # noqa
     CELLS.write_h5ad(tmp_path / "a.h5ad")
     write_loom(tmp_path / "a.loom", CELLS)
     write_market(tmp_path / "b", OTHER)
-    for name in ("a.rds", "b.tar.gz", "c.tar.gz", "d.h5ad.gz", "spatial.tar.gz"):
+    for name in ("a.rds", "b.tar.gz", "c.tar.gz", "d.h5ad.gz", "results.rds", "spatial.tar.gz"):
         put(tmp_path / name, "something")
+    put(tmp_path / "e.rds", "something" * 10_000)
     for path in filter(Path.is_file, tmp_path.rglob("*")):
         client.upload_file(str(path), "cells", f"mixed/{path.relative_to(tmp_path)}")
     found = sorted_out("s3://cells/mixed", s3_endpoint=endpoint)
-    assert found == [["a.h5ad", "b/matrix.mtx.gz"], ["c.tar.gz", "d.h5ad.gz"]]
+    assert found == [["a.h5ad", "b/matrix.mtx.gz"], ["c.tar.gz", "d.h5ad.gz", "e.rds"]]
 
 
 def test_every_format_is_served_and_a_job_on_fewer_resumes(tmp_path):
@@ -155,7 +248,7 @@ def test_every_format_is_served_and_a_job_on_fewer_resumes(tmp_path):
         parquet.write_genes(tmp_path / "gene_metadata.parquet", list(parts[3].var_names))
         server.reload()
         assert (whole(server.address)[1]["X"] != anndata.concat(parts).X).nnz == 0
-        put(tmp_path / "f.rds", "something")
+        write_rds(tmp_path / "f.rds")
         server.reload()
         resumed = cellfeed.RemoteDataset(server.address, sources=state["sources"], **options)
         resumed.load_state_dict(state)

@@ -28,7 +28,7 @@ from cellfeed_server.sources.discovery.parquet_files import (
     parquet_source,
     parquet_without_cells,
 )
-from cellfeed_server.sources.discovery.samples import twins_passed_over
+from cellfeed_server.sources.discovery.samples import Cells, barcodes_in, twins_passed_over
 from cellfeed_server.sources.discovery.unrecognised import HEAD_BYTES, Unserved, unrecognised
 from cellfeed_server.sources.discovery.unserved import may_be_unserved, unserved_among
 from cellfeed_server.sources.discovery.urls import NotesOfVersion, file_and_group, opening_remote
@@ -92,9 +92,14 @@ def _sorted_out(found: list[str], matched: set[str], spec: SourceSpec) -> Conten
     unserved += unchosen
     left_out = {*tables, *other_genomes, *(one.path for one in unserved)}
     sources = [path for path in sources if path not in left_out]
-    passed |= twins_passed_over(sources, partial(_cell_names, spec))
-    unserved += unserved_among(sorted(doubtful), [path for path in readable if path not in tables])
-    return Contents([path for path in sources if path not in passed], passed, unserved)
+    twins, larger = twins_passed_over(sources, partial(_cells_of, spec))
+    passed |= twins
+    unserved += larger
+    left_out = {*twins, *(one.path for one in larger)}
+    sources = [path for path in sources if path not in left_out]
+    with_cells = [path for path in readable if path not in tables]
+    unserved += unserved_among(sorted(doubtful), with_cells, sources, partial(_cells_of, spec), spec)
+    return Contents(sources, passed, unserved)
 
 
 def _is_unreadable_file(path: str) -> bool:
@@ -108,10 +113,12 @@ def _is_local_hdf5(path: str) -> bool:
     return os.path.isfile(path) and os.access(path, os.R_OK) and is_hdf5(path)
 
 
-def _cell_names(spec: SourceSpec, path: str) -> list[str] | None:
+def _cells_of(spec: SourceSpec, path: str) -> Cells | None:
     try:
         with naming(path), opening(spec.model_copy(update={"path": path})) as source:
-            return list(map(str, source.obs.read(None, 0, source.obs.length).array.to_pylist()))
+            names = list(map(str, source.obs.read(None, 0, source.obs.length).array.to_pylist()))
+            entries = source.layers["X"].matrix.stored if "X" in source.layers else None
+            return Cells(barcodes_in(names), entries / len(names) if entries and names else None)
     except DataError:
         return None
 

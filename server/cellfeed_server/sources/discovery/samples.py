@@ -3,13 +3,25 @@
 Names only say which files may be such twins. The cells' own names decide.
 """
 
+import posixpath
 import re
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache, partial
+from typing import NamedTuple
 
+from cellfeed_server.config.urls import is_url
 from cellfeed_server.sources.discovery.parquet_files import PARQUET_SUFFIXES
+from cellfeed_server.sources.discovery.unrecognised import Unserved
 from cellfeed_server.sources.matrix_market.names import MARKET_SUFFIXES
 
-CellNames = Callable[[str], list[str] | None]  # Of the source at a path; None if it does not open.
+
+class Cells(NamedTuple):
+    barcodes: set[str]  # From `barcodes_in`.
+    depth: float | None  # Entries in the average row, if that is known without reading them.
+
+
+CellsOf = Callable[[str], Cells | None]  # Of the source at a path; None if it does not open.
 
 # A twin gives way to any format that is not listed here, and to those listed before its own.
 _GIVING_WAY = ((".h5mu",), MARKET_SUFFIXES, PARQUET_SUFFIXES, (".loom",))
@@ -25,7 +37,10 @@ _GENERIC = {
     *("count", "counts", "adata", "anndata", "seurat", "sce"),
 }
 _BARCODE = re.compile(r"[ACGT]{12,}")
-_COMPARED_PAIRS = 8
+_NUMBERED = re.compile(r"[A-Za-z]*[._\- ]?\d+")
+_RAW = re.compile(r"(?<![a-z])(raw(?![._-]?count)|unfiltered)(?![a-z])")
+_EMPTY_DEPTH = 0.1  # A matrix whose rows have less than this share of a cell's entries is mostly of empty droplets.
+_SAMPLES_AT_ONCE = 16
 
 
 def sample_of(path: str) -> str:
@@ -41,21 +56,35 @@ def sample_of(path: str) -> str:
         plain = folder
 
 
-def twins_passed_over(paths: list[str], cell_names: CellNames) -> dict[str, str]:
-    """The paths whose cells another of them has in another format, each with the reason."""
+def twins_passed_over(paths: list[str], cells_of: CellsOf) -> tuple[dict[str, str], list[Unserved]]:
+    """The paths whose cells another has in another format, with the reason; and those of which it has only a few."""
     ranks = {path: _rank(path) for path in paths}
     if len(set(ranks.values())) < 2:
-        return {}
+        return {}, []
     samples: dict[str, list[str]] = {}
     for path in sorted(paths, key=ranks.__getitem__):
         samples.setdefault(sample_of(path), []).append(path)
-    pairs: dict[tuple[int, int], list[tuple[str, str]]] = {}
-    for best, *others in samples.values():
-        for other in others:
-            if ranks[other] > ranks[best]:
-                pairs.setdefault((ranks[best], ranks[other]), []).append((best, other))
-    twins = [pair[1] for alike in pairs.values() for pair in _twins_among(alike, cell_names)]
-    return dict.fromkeys(twins, "the same cells in another format")
+    mixed = [files for files in samples.values() if ranks[files[0]] < ranks[files[-1]]]
+    with ThreadPoolExecutor(_SAMPLES_AT_ONCE if is_url(paths[0]) else 1) as pool:
+        verdicts = list(pool.map(partial(_twins_in_sample, cells_of), mixed))
+    twins = [path for found, _ in verdicts for path in found]
+    unserved = [file for _, found in verdicts for file in found]
+    return dict.fromkeys(twins, "the same cells in another format"), unserved
+
+
+def barcodes_in(names: list[str]) -> set[str]:
+    """What tells these cells from another sample's, which names such as `7` and `cell_7` do not.
+
+    velocyto writes AAAC-1 as sample:AAACx.
+    """
+    barcodes = {match[0] if (match := _BARCODE.search(name)) else name for name in names}
+    return {barcode for barcode in barcodes if not _NUMBERED.fullmatch(barcode)}
+
+
+def is_named_raw(path: str, beside: str) -> bool:
+    """By the part of the path below the folder that it shares with another."""
+    shared = posixpath.commonprefix([path, beside]).rpartition("/")[0]
+    return _RAW.search(path.removeprefix(shared).lower()) is not None
 
 
 def _rank(path: str) -> int:
@@ -63,23 +92,27 @@ def _rank(path: str) -> int:
     return next((rank for rank, suffixes in enumerate(_GIVING_WAY, 1) if lower.endswith(suffixes)), 0)
 
 
-def _twins_among(pairs: list[tuple[str, str]], cell_names: CellNames) -> list[tuple[str, str]]:
-    """Many pairs of the same two formats are the work of one pipeline, so a few that all agree speak for the rest."""
-    spread = pairs[:: max(len(pairs) // _COMPARED_PAIRS, 1)]
-    if all(_are_twins(*pair, cell_names) for pair in spread):
-        return pairs
-    return [pair for pair in pairs if _are_twins(*pair, cell_names)]
+def _twins_in_sample(cells_of: CellsOf, paths: list[str]) -> tuple[list[str], list[Unserved]]:
+    """`paths` are one sample's, the best first. A file that does not open is taken at its name."""
+    cells_of = cache(cells_of)
+    kept = [path for path in paths if _rank(path) == _rank(paths[0])]
+    twins, unserved = [], []
+    for other in paths[len(kept) :]:
+        if (theirs := cells_of(other)) is None:
+            twins.append(other)
+            continue
+        shared = {path: ours.barcodes & theirs.barcodes for path in kept if (ours := cells_of(path)) is not None}
+        best = max(kept, key=lambda path: len(shared.get(path, ())))
+        count = len(shared.get(best, ()))
+        if (ours := cells_of(best)) is None or 2 * count <= min(len(ours.barcodes), len(theirs.barcodes)):
+            continue
+        if 2 * count >= len(theirs.barcodes) or is_named_raw(other, best) or _is_mostly_empty(theirs, ours):
+            twins.append(other)
+        else:
+            cause = f"{best} has only {count:,} of its {len(theirs.barcodes):,} cells"
+            unserved.append(Unserved(other, cause, "name the one that you want in place of their folder"))
+    return twins, unserved
 
 
-def _are_twins(best: str, other: str, cell_names: CellNames) -> bool:
-    """One may be a filtered part of the other. A file that does not open is taken at its name."""
-    if (theirs := cell_names(other)) is None:
-        return True
-    ours = cell_names(best) or []
-    shared = len(_barcodes(ours) & _barcodes(theirs))
-    return 2 * shared > min(len(_barcodes(ours)), len(_barcodes(theirs)))
-
-
-def _barcodes(names: list[str]) -> set[str]:
-    """velocyto writes AAAC-1 as sample:AAACx."""
-    return {match[0] if (match := _BARCODE.search(name)) else name for name in names}
+def _is_mostly_empty(droplets: Cells, cells: Cells) -> bool:
+    return droplets.depth is not None and cells.depth is not None and droplets.depth < _EMPTY_DEPTH * cells.depth

@@ -14,19 +14,27 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from typing import Any, NamedTuple
+from functools import lru_cache
+from heapq import nlargest
+from typing import IO, Any, NamedTuple, cast
 
+from cellfeed_proto.errors import DataError
+from cellfeed_server.config.options import SourceSpec
 from cellfeed_server.config.urls import is_url
-from cellfeed_server.sources.discovery.samples import sample_of
+from cellfeed_server.sources.discovery.samples import CellsOf, barcodes_in, is_named_raw, sample_of
+from cellfeed_server.sources.discovery.text_matrices import names_in_matrix
 from cellfeed_server.sources.discovery.unrecognised import Unserved
 from cellfeed_server.sources.discovery.vendors import passed_over
+from cellfeed_server.sources.storage.opening import open_file
 
 _PACKING = r"\.(gz|bz2|xz|zst)"
 _READABLE = r"\.(h5ad|h5mu|h5|hdf5|loom|mtx|zarr)"
 _COMPRESSED = re.compile(rf"({_READABLE}|\.parquet){_PACKING}$(?<!\.mtx\.gz)")
 _ARCHIVE = re.compile(rf"\.(tar({_PACKING})?|tgz|7z|rar|zip)$(?<!\.zarr\.zip)")
 _FROM_R = re.compile(rf"\.(rds|rda|rdata|robj|qs2?|h5seurat)({_PACKING})?$")
-_TEXT = re.compile(r"(count|matrix|expr|dge|umi)[^/]*\.(csv|tsv|txt)(\.gz)?$")
+_TEXT = re.compile(r"\.(csv|tsv|txt)(\.(gz|bz2|xz))?$")
+_TEXT_OF_COUNTS = re.compile(rf"(count|matrix|expr|dge|umi)[^/]*{_TEXT.pattern}")
+_CELLS_IN_R = re.compile(rb"Seurat|SingleCellExperiment|SummarizedExperiment|dg[CRT]Matrix")
 _MAYBE = re.compile("|".join(kind.pattern for kind in (_COMPRESSED, _ARCHIVE, _FROM_R, _TEXT)))
 _PICTURE_OR_READS = re.compile(r"\.(tiff?|btf|png|jpe?g|svs|ndpi|pdf|fastq|fq)(\.gz)?$")
 _MATRIX = re.compile(rf"(?<!model)(?<!weights){_READABLE}({_PACKING}|\.zip)?$")
@@ -42,8 +50,10 @@ _DAMAGE = (OSError, EOFError, ValueError, tarfile.TarError, zipfile.BadZipFile, 
 _UNPACKERS: dict[bytes, Callable[..., Any]] = {b"\x1f\x8b": gzip.open, b"BZ": bz2.open, b"\xfd7": lzma.open}
 _UNPACKED_BYTES = 16 << 20  # Of a compressed tar, to see what it holds.
 _MOST_MEMBERS = 10_000
-_LINE_BYTES = 1 << 20
-_FEWEST_FIELDS = 100
+_R_BYTES = 4 << 20  # Unpacked. R writes an object's class after its contents, so a larger one is judged by size.
+_LEAST_UNSEEN_R_BYTES = 50_000  # Packed, of an object that cannot be looked into.
+_NEAREST_SOURCES = 8
+_MOST_CELLS_OF_A_RUN = 100_000
 _LEAST_TEXT_BYTES = 1 << 20  # A smaller table of counts in an archive is a summary, or of bulk samples.
 
 
@@ -56,27 +66,43 @@ def may_be_unserved(path: str) -> bool:
     return _MAYBE.search(posixpath.basename(path).lower()) is not None
 
 
-def unserved_among(paths: list[str], sources: list[str]) -> Iterator[Unserved]:
-    """`paths` are those of `may_be_unserved`; `sources` is all else that was found, served or passed over."""
+def unserved_among(
+    paths: list[str], sources: list[str], served: list[str], cells_of: CellsOf, spec: SourceSpec
+) -> Iterator[Unserved]:
+    """`paths` are those of `may_be_unserved`; `sources` is all else that was found, `served` or passed over."""
     if not paths:
         return
     samples = {sample_of(source) for source in sources}
-    plain = {path: re.sub(rf"{_PACKING}$", "", path) for path in paths}
-    auxiliary = passed_over([*plain.values(), *sources], set())
+    stems = {posixpath.splitext(_unpacked(source))[0] for source in sources}
+    unpacked = set(map(_unpacked, sources))
+    auxiliary = passed_over([*map(_unpacked, paths), *sources], set())
+    cells_of = lru_cache(_NEAREST_SOURCES)(cells_of)
+    convert = "save it beside itself as an .h5ad of the same name"
     for path in paths:
-        name = posixpath.basename(path).lower()
+        name, plain = posixpath.basename(path).lower(), _unpacked(path)
         if _ARCHIVE.search(name):
             if _hides_cells(path, samples, sources):
                 yield Unserved(path, "it is an archive, which cannot be read in place", "unpack it beside itself")
-        elif plain[path] in auxiliary or sample_of(path) in samples:
+        elif plain in auxiliary:
             continue
         elif _COMPRESSED.search(name):
-            yield Unserved(path, "it is compressed, and cannot be read in place", "unpack it beside itself")
+            if plain not in unpacked and not os.path.isfile(plain):
+                yield Unserved(path, "it is compressed, and cannot be read in place", "unpack it beside itself")
         elif _FROM_R.search(name):
-            if not _OTHER_THINGS.search(name):
-                yield Unserved(path, "only R can read it", "save it beside itself as an .h5ad of the same name")
-        elif _is_text_matrix(path):
-            yield Unserved(path, "it is a matrix saved as text", "save it beside itself as an .h5ad of the same name")
+            if sample_of(path) not in samples and not _OTHER_THINGS.search(name) and _is_r_with_cells(path, spec):
+                yield Unserved(path, "only R can read it", convert)
+        elif posixpath.splitext(plain)[0] not in stems and _is_text_with_other_cells(path, served, cells_of):
+            yield Unserved(path, "it is a matrix saved as text", convert)
+
+
+def _unpacked(path: str) -> str:
+    return re.sub(rf"{_PACKING}$", "", path, flags=re.IGNORECASE)
+
+
+def _unpacking(path: str) -> IO[bytes]:
+    with open(path, "rb") as file:
+        unpacker = _UNPACKERS.get(file.read(2), open)
+    return cast("IO[bytes]", unpacker(path, "rb"))
 
 
 def _hides_cells(archive: str, samples: set[str], sources: list[str]) -> bool:
@@ -127,8 +153,10 @@ def _with_cells(sizes: dict[str, int]) -> list[str]:
     likely = [member for member in files if not _OTHER_THINGS.search(member.lower())]
     if not found:  # Beside a matrix, such tables are about its cells.
         found += [member for member in likely if member.lower().endswith(".parquet")]
-        found += [member for member in likely if _TEXT.search(member.lower()) and sizes[member] > _LEAST_TEXT_BYTES]
-    found += [member for member in likely if _ARCHIVE.search(member.lower()) or _FROM_R.search(member.lower())]
+        texts = [member for member in likely if _TEXT_OF_COUNTS.search(member.lower())]
+        found += [member for member in texts if sizes[member] > _LEAST_TEXT_BYTES]
+    found += [member for member in likely if _ARCHIVE.search(member.lower())]
+    found += [member for member in likely if _FROM_R.search(member.lower()) and sizes[member] >= _LEAST_UNSEEN_R_BYTES]
     auxiliary = passed_over(found, set())
     return [member for member in found if member not in auxiliary]
 
@@ -144,12 +172,35 @@ def _is_unpacked(archive: str, member: str, size: int | None, samples: set[str])
     return any(os.path.isfile(place) or sample_of(place) in samples for place in places)
 
 
-def _is_text_matrix(path: str) -> bool:
-    """Its second line is a long row of numbers, most of them zero."""
-    if is_url(path):
+def _is_r_with_cells(path: str, spec: SourceSpec) -> bool:
+    """It names a class that holds cells, or is too large for a table of results."""
+    if ".h5seurat" in posixpath.basename(path).lower():
+        return True
+    if os.path.isfile(path):
+        with suppress(*_DAMAGE), _unpacking(path) as stream:
+            head = stream.read(_R_BYTES)
+            if head.startswith((b"X\n", b"A\n", b"B\n", b"RD")):  # R's own formats, which qs and zstd are not.
+                return len(head) == _R_BYTES or _CELLS_IN_R.search(head) is not None
+    with suppress(DataError, OSError):
+        return open_file(path, spec).size >= _LEAST_UNSEEN_R_BYTES
+    return True
+
+
+def _is_text_with_other_cells(path: str, served: list[str], cells_of: CellsOf) -> bool:
+    """A matrix whose cells a source has is that source's input, or more about its cells."""
+    names = None
+    if os.path.isfile(path):
+        with suppress(*_DAMAGE), _unpacking(path) as stream:
+            names = names_in_matrix(stream, _TEXT_OF_COUNTS.search(path.lower()) is not None)
+    if names is None:
         return False
-    with suppress(*_DAMAGE), (gzip.open if path.lower().endswith(".gz") else open)(path, "rb") as stream:
-        stream.readline(16 * _LINE_BYTES)
-        fields = re.split(rb"[,;\s]", stream.readline(_LINE_BYTES).strip())
-        return len(fields) >= _FEWEST_FIELDS and 2 * (fields.count(b"0") + fields.count(b"0.0")) > len(fields)
-    return False
+    axes = [barcodes_in(axis) for axis in names]
+    for source in nlargest(_NEAREST_SOURCES, served, key=lambda source: len(posixpath.commonprefix([source, path]))):
+        if (cells := cells_of(source)) is None:
+            continue
+        if len(cells.barcodes) > _MOST_CELLS_OF_A_RUN and is_named_raw(source, path):
+            continue  # It has every barcode, and so those of any sample.
+        share = 0 if is_named_raw(path, source) and sample_of(path) == sample_of(source) else 0.5
+        if any(len(axis & cells.barcodes) > share * len(axis) for axis in axes):
+            return False
+    return True
