@@ -36,6 +36,8 @@ SIGNATURES = {
     "Google 4": "X-Goog-Algorithm=GOOG4-RSA-SHA256&X-Goog-Credential={0}&X-Goog-Date={0}&X-Goog-Signature={0}",
     "Azure": "sv={0}&sp=r&st={0}&se={0}&spr=https&sr=b&skoid={0}&ske={0}&sig={0}",
     "CloudFront": "Policy={0}&Signature={0}&Key-Pair-Id={0}",
+    "own": "sig={0}&exp={0}",
+    "token with an end": "token={0}&expires={0}",
     "tokens": "token={0}&access_token={0}&api_key={0}&jwt={0}",
 }
 
@@ -51,7 +53,7 @@ def test_a_signature_is_no_part_of_a_urls_identity_and_the_rest_of_its_query_is(
     assert place(f"id=a&v=1&{first}") == place(f"{second}&v=1&id=a") != place(f"id=b&v=1&{first}")
 
 
-@pytest.mark.parametrize("name", ["versionId", "generation", "key", "sp", "policy", "sig=1&st"])
+@pytest.mark.parametrize("name", ["versionId", "generation", "key", "sp", "policy", "sig=1&st", "exp", "expires"])
 def test_a_parameter_that_may_choose_the_file_is_part_of_its_identity(name):
     assert place(f"{name}=a") != place(f"{name}=b")
 
@@ -75,7 +77,7 @@ def twins(tmp_path):
         yield web, files
 
 
-@pytest.mark.parametrize("parameter", ["id", "token"])
+@pytest.mark.parametrize("parameter", ["id", "token", "exp"])
 def test_urls_that_differ_in_their_query_give_their_own_rows(twins, tmp_path, parameter):
     web, files = twins
     datasets = {name[0]: {"paths": [f"{web.url}/get?{parameter}={name}"]} for name in files}
