@@ -14,13 +14,12 @@ _WEB_URL = re.compile(r"((?!s3:|gs:|file:)\w+://)(?:([^/?#]*)@)?([^?#]*)(\?[^#]*
 _SIGNATURE = re.compile(
     r"x-(amz|goog|oss|cos)-(algorithm|credential|date|expires|signedheaders|signature(-version)?|security-token)"
     r"|x-amz-(content-sha256|checksum-mode|region-set)|x-id|response-(content-\w+|cache-control|expires)"
-    r"|(aws|oss)accesskeyid|googleaccessid|key-pair-id|signature|hmac"
+    r"|(aws|oss)accesskeyid|googleaccessid|key-pair-id|signature|sig|hmac"
 )
 _EXPIRY = {"expire", "expires", "expiry", "expiration", "exp"}
 # These are grants only beside all the names of a key, since a name such as `sp` may as well stand for a species.
 _BESIDE = {
     ("sig", "se"): {
-        "sig",
         *("sv", "ss", "srt", "sp", "se", "st", "spr", "sip", "sr", "si", "sdd", "ses", "scid", "saoid", "suoid"),
         *("skoid", "sktid", "skt", "ske", "sks", "skv", "rscc", "rscd", "rsce", "rscl", "rsct"),
     },
@@ -31,7 +30,7 @@ _BESIDE = {
     ("token",): _EXPIRY - {"exp"},
 }
 # These grant access, and may choose the file as well.
-_TOKEN = re.compile(r".*(token|secret|password|api[-_]?key|access[-_]?key)_*|auth(orization|[-_]?key)?|jwt|sig")
+_TOKEN = re.compile(r".*(token|secret|password|api[-_]?key|access[-_]?key)_*|auth(orization|[-_]?key)?|jwt")
 
 
 @dataclass(frozen=True)

@@ -77,7 +77,7 @@ def twins(tmp_path):
         yield web, files
 
 
-@pytest.mark.parametrize("parameter", ["id", "token", "exp", "sig"])
+@pytest.mark.parametrize("parameter", ["id", "token", "exp"])
 def test_urls_that_differ_in_their_query_give_their_own_rows(twins, tmp_path, parameter):
     web, files = twins
     datasets = {name[0]: {"paths": [f"{web.url}/get?{parameter}={name}"]} for name in files}

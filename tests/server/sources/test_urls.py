@@ -212,8 +212,8 @@ def test_a_newly_signed_url_renews_a_running_server_and_finds_the_disk_cache(web
     cells.write_h5ad(tmp_path / "x.h5ad", compression="gzip")
 
     def sign(signature):
-        web.admits = lambda method, query, headers: query == f"signature={signature}"
-        (tmp_path / "list.csv").write_text(f"path\n{web.url}/x.h5ad?signature={signature}\n")
+        web.admits = lambda method, query, headers: query == f"sig={signature}"
+        (tmp_path / "list.csv").write_text(f"path\n{web.url}/x.h5ad?sig={signature}\n")
 
     sign("first")
     with Server(tmp_path / "list.csv", cache_dir=tmp_path / "cache") as server:
