@@ -34,7 +34,7 @@ def test_torch_layouts_hold_the_sources_values(atlas, layout, kind, device):
 
 def test_everything_goes_to_the_device(atlas):
     batch = RemoteDataset(
-        atlas.address, batch_size=9, layout="dense", device="meta", obs=["age", "feed_name"]
+        atlas.address, batch_size=9, layout="dense", device="meta", obs=["age", "feed_name"], allow=["missing_numbers"]
     ).batch_at(0, 0)
     assert {t.device.type for t in (batch["X"], batch["index"], batch["obs"]["age"], batch["obs_missing"]["age"])} == {
         "meta"
@@ -59,7 +59,13 @@ def test_every_cell_of_a_real_file_equals_what_anndata_reads():
 def test_columns_keep_their_values(atlas):
     obs = atlas.cells.obs
     names = ["kind", "note", "depth", "score", "age", Text("dna"), Text("donor"), "feed_name", "feed_source"]
-    cells, batch = whole(atlas.address, obs=[*names, "feed_total", "feed_detected"], obsm=["pca"], genes=["g00007"])
+    cells, batch = whole(
+        atlas.address,
+        obs=[*names, "feed_total", "feed_detected"],
+        obsm=["pca"],
+        genes=["g00007"],
+        allow=["missing_numbers"],
+    )
     assert cells.categories["kind"] == ["B", "NK", "T"]
     assert labels(cells, batch, "kind") == list(obs["kind"])
     assert labels(cells, batch, "note") == [None if x != x else x for x in obs["note"]]
@@ -170,7 +176,14 @@ def test_transform_len_repr_and_pickle(atlas):
 
 @pytest.mark.parametrize("layout", ["csr", "coo", "dense", "scipy"])
 def test_to_anndata_gives_labels(atlas, layout):
-    cells = RemoteDataset(atlas.address, batch_size=50, obs=["note", "age", "feed_name"], obsm=["pca"], layout=layout)
+    cells = RemoteDataset(
+        atlas.address,
+        batch_size=50,
+        obs=["note", "age", "feed_name"],
+        obsm=["pca"],
+        layout=layout,
+        allow=["missing_numbers"],
+    )
     result = cells.to_anndata(cells.batch_at(0, 0))
     expected = atlas.cells[result.obs_names]
     np.testing.assert_array_equal(dense(result.X), expected.X.toarray())

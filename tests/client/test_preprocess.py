@@ -129,7 +129,7 @@ def test_odd_cells_have_defined_results(tmp_path):
     with Server(tmp_path) as server:
 
         def get(*steps, **options):
-            return whole(server.address, preprocess=steps, **options)[1]
+            return whole(server.address, preprocess=steps, allow=["not_counts"], **options)[1]
 
         nan = np.nan
         expected = [[0, 0, 0, 0], [nan, nan, nan, 0], [0, 0, 0, 0], [2, 0, 1, 5], [-2, 0, 10, 0]]

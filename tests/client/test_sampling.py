@@ -7,6 +7,7 @@ from scipy import stats
 
 import cellfeed
 from cellfeed import Controls, Grouped, RemoteDataset, Split, Weighted
+from tests.server.checks.refusals import refused
 from tests.support import assert_rows, flat, run, whole
 
 SHARES = {"train": 0.6, "val": 0.3, "test": 0.1}
@@ -23,13 +24,13 @@ def names(address, split, **options):
 def test_parts_are_disjoint_and_complete_and_stay_when_files_are_added(atlas):
     by_donor = {"train": 0.5, "val": 0.5}
     with cellfeed.local(atlas.folder / "part2.h5ad") as fewer:
-        for shares, by in ((SHARES, None), (by_donor, "donor")):
+        for shares, by in ((SHARES, "feed_cell"), (by_donor, "donor")):
             parts = {name: names(atlas.address, Split(name, shares, by)) for name in shares}
             assert sorted(name for part in parts.values() for name in part) == sorted(atlas.cells.obs_names)
             for name, part in parts.items():
                 reordered = Split(name, dict(reversed(shares.items())), by)
                 assert names(fewer.address, reordered) == {cell for cell in part if cell.startswith("c2")}
-            if by is None:
+            if by == "feed_cell":
                 assert (
                     stats.chisquare([len(parts[name]) for name in shares], [1003 * x for x in shares.values()]).pvalue
                     > 0.001
@@ -119,7 +120,10 @@ def test_controls_match_row_for_row_and_keep_to_their_split(atlas, cross_split):
 
 
 def test_groups_without_controls_are_left_out_on_request(atlas):
-    cells = stream(atlas, Grouped("kind", 2, Controls("kind == 'B' and depth > 500", "kind", missing="drop")))
+    order = Grouped("kind", 2, Controls("kind == 'B' and depth > 500", "kind", missing="drop"))
+    with refused("dropped_group", match="'part1.h5ad' lacks a control"):
+        stream(atlas, order)
+    cells = stream(atlas, order, allow=["dropped_group"])
     assert set(flat(cells)) == set(np.flatnonzero(atlas.cells.obs["kind"] == "B"))
     assert cells.n_cells == (atlas.cells.obs["kind"] == "B").sum()
 
@@ -150,12 +154,7 @@ def test_audit_reports_what_the_stream_would_hold(atlas, tmp_path):
     found = json.loads(run(*common, *options).stdout)
     assert [share["streamed"] for share in found["labels"]["kind"]["shares"]] == pytest.approx([1 / 3] * 3, abs=0.08)
     (overlap,) = found["overlaps"]
-    assert (overlap["cells"], overlap["labels"]["donor"], overlap["labels"]["kind"], sum(found["splits"].values())) == (
-        0,
-        0,
-        3,
-        1003,
-    )
+    assert (overlap["labels"]["donor"], overlap["labels"]["kind"], sum(found["splits"].values())) == (0, 3, 1003)
     assert (tmp_path / "audit.png").read_bytes().startswith(b"\x89PNG")
     assert "true shuffle" in run(*common[:-1], *options[:4]).stdout
 

@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 import cellfeed
-from tests.support import Server, free_port, make_cells, public, told
+from tests.server.checks.refusals import refused
+from tests.support import Server, free_port, make_cells, public
 
 pytestmark = pytest.mark.xdist_group("summaries")
 
@@ -66,8 +67,9 @@ def test_unmeasured_genes_are_not_zeros_on_replicas_of_which_one_is_lost(tmp_pat
         np.testing.assert_allclose(stats["variance"], [a.var(ddof=1), x[:, 0].var(ddof=1)])
         assert first.counters()["source_bytes"] and second.counters()["source_bytes"]
         np.testing.assert_allclose(client.aggregate(by="feed_source").X[:, 0], [x[:, 0].mean(), np.nan])
-        with told("no gene of 'two.h5ad'", "matches 'mt-"):
-            kept = client.obs(columns=["kind"], where="share('MT-*', 'mt-*') >= 0")["feed_index"]
+        with refused("dropped_source", match="'two.h5ad': no cell there has a value"):
+            client.obs(columns=["kind"], where="share('MT-*', 'mt-*') >= 0")
+        kept = client.obs(columns=["kind"], where="share('MT-*', 'mt-*') >= 0", allow=["dropped_source"])["feed_index"]
         np.testing.assert_array_equal(kept, np.flatnonzero(x.sum(1)))
         with pytest.raises(cellfeed.Error, match="heed case"):
             client.obs(where="share('mt-*') < 0.2")

@@ -6,6 +6,7 @@ from scipy import stats
 
 import cellfeed
 from cellfeed import GeneTokens, Log1p, Normalize, RemoteDataset, Sequential, Thin
+from tests.server.checks.refusals import refused
 from tests.support import Server, whole
 
 pytestmark = pytest.mark.xdist_group("thinning")
@@ -80,10 +81,12 @@ def test_each_epoch_thins_afresh(alike):
 def test_what_is_not_a_count_is_refused(tmp_path):
     with served(tmp_path, [[1, 1, 1, 1, 1, odd] for odd in (0.5, -1, np.nan, np.inf)]) as server:
         for row in range(4):
-            with pytest.raises(cellfeed.Error, match="Thin needs counts, and X holds"):
+            with refused("not_counts", match="Thin needs counts"):
                 dense(server.address, Thin(0.5), rows=[row])
+            with pytest.raises(cellfeed.Error, match="Thin needs counts, and X holds"):
+                dense(server.address, Thin(0.5), rows=[row], allow=["not_counts"])
         with pytest.raises(cellfeed.Error, match=r"genes sum to 5\.5"):
-            dense(server.address, Thin(total=2), rows=[0], genes=["n1"])
+            dense(server.address, Thin(total=2), rows=[0], genes=["n1"], allow=["not_counts"])
 
 
 def test_wrong_options_are_refused(alike):

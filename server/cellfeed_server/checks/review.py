@@ -71,6 +71,13 @@ def review_stream(resolved: Resolved, query: pb.Query, work: Work) -> Review:
     return dataset.results.get(("review", resolved.seedless), build, work)
 
 
+def review_ahead(dataset: Dataset, query: pb.Query, work: Work) -> None:
+    """Reads what the review of a stream would, so that after warming a job reads no source. It refuses nothing."""
+    selector = Selector(dataset, layer_of(query), work)
+    if "same_cells" not in allowed_codes(dataset, query):
+        list(copies.in_selection(selector, [selector.select(query.selection)]))
+
+
 def review_reading(resolved: Resolved, query: pb.Query) -> Review:
     """For a query that passed its review when it was prepared. It is stopped only for damage that comes to light."""
     dataset = resolved.dataset

@@ -19,7 +19,14 @@ from cellfeed_proto.findings import check_codes, refuse
 from cellfeed_proto.v1 import feed_pb2 as pb
 from cellfeed_server.checks.describe import describe
 from cellfeed_server.checks.overlap import count_shared
-from cellfeed_server.checks.review import Review, allowed_codes, review_reading, review_stream, review_table
+from cellfeed_server.checks.review import (
+    Review,
+    allowed_codes,
+    review_ahead,
+    review_reading,
+    review_stream,
+    review_table,
+)
 from cellfeed_server.dataset.dataset import Dataset
 from cellfeed_server.dataset.source_subsets import SourceSubsets
 from cellfeed_server.query import sums, tables
@@ -260,6 +267,7 @@ class Service:
             cached = yield from caller.wait_for(
                 lambda: tables.warm(dataset, request.query, request.part, caller.work), pb.WarmResponse
             )
+            yield from caller.wait_for(lambda: review_ahead(dataset, request.query, caller.work), pb.WarmResponse)
         yield pb.WarmResponse(progress=caller.progress(), cached_cells=cached).SerializeToString()
 
     def _overlap(self, request: pb.OverlapRequest, caller: Caller) -> Iterator[bytes]:

@@ -197,8 +197,8 @@ def test_annotations_join_alike_however_they_were_saved(tmp_path):
             np.testing.assert_array_equal(batch["obs"]["p"], [np.nan, 0.25, np.nan, 1.5, np.nan])
             assert batch["obs_missing"]["doublet"].tolist() == [True, False, True, False, True]
             assert whole(server.address, name, where="doublet == False")[1]["index"].tolist() == [3]
-            warnings = cellfeed.connect(server.address).describe(name)["warnings"]
-            assert warnings == [
+            findings = cellfeed.connect(server.address).describe(name)["findings"]
+            assert [finding["cause"] for finding in findings] == [
                 f"{name}: 1 of its 3 rows match no cell",
                 f"{name}: 3 cells have no row, and count as missing",
             ]

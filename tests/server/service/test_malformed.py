@@ -76,9 +76,10 @@ def ask(channel, method, data):
 @given(data=st.data())
 def test_a_malformed_request_gets_an_answer_or_a_refusal(channel, method, data):
     kind = getattr(pb, f"{method}Request")
-    request = kind() if method == "Report" else kind(query=SOUND.query)
+    queries = [field.name for field in kind.DESCRIPTOR.fields if field.message_type is pb.Query.DESCRIPTOR]
+    request = kind(**dict.fromkeys(queries, SOUND.query))
     # One part at a time, so that the request gets past the checks on the others.
-    path = data.draw(st.sampled_from(["", "query", "query.order", "query.selection"][: 1 if method == "Report" else 4]))
+    path = data.draw(st.sampled_from(["", *(name + part for name in queries for part in ("", ".order", ".selection"))]))
     target = request
     for name in filter(None, path.split(".")):
         target = getattr(target, name)
