@@ -195,7 +195,7 @@ class RemoteDataset(IterableDataset[Any]):
         if genes is None:
             findings += pipeline.unranked()
         if self._record is not None:
-            findings += _provenance.other_split(self._record, split)
+            findings += _provenance.other_split(self._record, split, self._identity["fingerprint"])
             findings += _provenance.absent_genes(prepared)
             findings += _provenance.new_labels(self._columns)
         self._judge(findings)
@@ -226,7 +226,16 @@ class RemoteDataset(IterableDataset[Any]):
         """Of a Census: for each `dataset_id`, which of `genes` it measured. The server is asked at first use."""
         return fetch_presence(self._producer.connection, self._pinned_query(), len(self.genes))
 
+    def _require_this_release(self) -> None:
+        """An earlier release's pickle still loads, since a checkpoint may hold it, and still gives its state."""
+        if "_meeting" not in vars(self):
+            raise Error(
+                "this RemoteDataset was pickled by an earlier release of cellfeed, and cannot be read; "
+                "make it again, and give this one's state_dict() to its load_state_dict"
+            )
+
     def __iter__(self) -> Iterator[Any]:
+        self._require_this_release()
         refuse_overlap_in_fit(self)
         refuse_prepared_loader(self._position)
         refuse_batching_loader()
@@ -263,6 +272,7 @@ class RemoteDataset(IterableDataset[Any]):
 
     def set_epoch(self, epoch: int) -> None:
         """Makes the next pass this epoch. A loaded position in the same epoch is kept."""
+        self._require_this_release()
         refuse_prepared_loader(self._position)
         self._position.set_epoch(check.whole("epoch", epoch, 0, limits.EPOCHS))
 
@@ -282,6 +292,7 @@ class RemoteDataset(IterableDataset[Any]):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Makes the next pass go on from a saved position, on any world size and batch size."""
+        self._require_this_release()
         try:
             place = saved.checked(state, self._identity, self._sources, self._dealer.length, self._dealer.unit)
         except Error as error:
@@ -291,6 +302,7 @@ class RemoteDataset(IterableDataset[Any]):
 
     def batch_at(self, epoch: int, step: int) -> Any:
         """This rank's batch at a step of a whole epoch. The position does not move."""
+        self._require_this_release()
         rank, world, _ = self._position.rank()
         deal, epoch = self._dealer.deal(0, world), check.whole("epoch", epoch, 0, limits.EPOCHS)
         if check.whole("step", step) >= deal.steps:

@@ -94,9 +94,14 @@ def _recorded_split(saved: Mapping[str, Any]) -> Split | None:
     return Split(split["name"], split["parts"], split["by"] or "feed_cell", split["seed"], split.get("missing"))
 
 
-def other_split(saved: Mapping[str, Any], split: Split | None) -> Iterator[Finding]:
+def other_split(saved: Mapping[str, Any], split: Split | None, fingerprint: str) -> Iterator[Finding]:
     """Only the parts of one and the same split are sure to have no cell in common."""
-    if split is None or (trained := _recorded_split(saved)) is None:
+    if split is None:
+        return
+    if (trained := _recorded_split(saved)) is None:
+        if (saved.get("fingerprint"), saved.get("selection")) == (fingerprint, "all"):
+            cause = f"the record has no split and took every cell of this data, so {split.name!r} holds out none"
+            yield Finding("other_split", cause, "train on one part of a split, or evaluate on other data", CELLS)
         return
     now, then = _rule(split), _rule(trained)
     if name := next((name for name in now if now[name] != then[name]), None):

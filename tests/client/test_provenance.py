@@ -64,6 +64,16 @@ def test_a_split_that_is_not_the_records_is_refused(atlas, split, named):
     assert RemoteDataset.from_provenance(atlas.address, record, split=split, allow=["other_split"]).n_cells
 
 
+def test_no_split_holds_out_cells_from_a_record_that_took_them_all(atlas, others):
+    split, record = Split("val", PARTS, "feed_cell"), record_of(atlas)
+    with pytest.raises(cellfeed.Error, match=r"(?s)took every cell.*other_split"):
+        RemoteDataset.from_provenance(atlas.address, record, split=split)
+    assert RemoteDataset.from_provenance(atlas.address, record).n_cells == atlas.n
+    assert RemoteDataset.from_provenance(others.address, record, "whole", split=split, obs=()).n_cells
+    some = record_of(atlas, rows=range(100))
+    assert RemoteDataset.from_provenance(atlas.address, some, split=split, rows=range(100, 500)).n_cells
+
+
 @pytest.mark.parametrize(
     ("by", "parts", "respelled"),
     [
@@ -82,7 +92,8 @@ def test_the_records_own_split_gives_the_cells_that_were_held_out(atlas, by, par
         record["options"]["split"]["by"] = None  # As a release wrote it.
     held_out = RemoteDataset.from_provenance(atlas.address, record, split=Split("val", respelled, by))
     assert sorted(flat(held_out) + flat(stream(atlas, split=train))) == list(range(atlas.n))
-    assert RemoteDataset.from_provenance(atlas.address, record_of(atlas), split=train).n_cells
+    with pytest.raises(cellfeed.Error, match="other_split"):
+        RemoteDataset.from_provenance(atlas.address, record_of(atlas), split=train)
 
 
 def test_inference_sees_every_count(atlas):
@@ -133,7 +144,9 @@ def test_one_error_has_all_of_a_records_refusals(others):
 def test_a_state_is_refused_if_label_codes_have_moved(atlas):
     kinds = stream(atlas, obs=["kind"]).categories["kind"]
     state, moved = stream(atlas, obs=["kind"]).state_dict(), [Labels("kind", ["new", *kinds])]
-    with pytest.raises(cellfeed.Error, match=r"(?s)labels of 'kind' have changed.*Labels.*changed_labels"):
+    with pytest.raises(
+        cellfeed.Error, match=r"(?s)labels of 'kind' have changed.*Labels\(column, record.*changed_labels"
+    ):
         stream(atlas, obs=moved).load_state_dict(state)
     stream(atlas, obs=moved, allow=["changed_labels"]).load_state_dict(state)
     stream(atlas, obs=[Labels("kind", [*kinds, "new"])]).load_state_dict(state)

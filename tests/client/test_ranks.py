@@ -103,6 +103,25 @@ def test_ranks_with_no_job_name_are_compared_only_if_they_live_at_the_same_time(
         one_by_one(*(stream(atlas, rank=rank, world_size=7, seed=rank) for rank in (3, 4)))
 
 
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_dataset_that_was_made_only_for_its_genes_excuses_no_rank(atlas, workers):
+    for rank in (0, 1):
+        assert stream(atlas, rank=rank, world_size=2).genes
+    ranks = [with_workers(stream(atlas, rank=rank, world_size=2, seed=rank), workers) for rank in (0, 1)]
+    with pytest.raises(cellfeed.Error, match="differ in seed"):
+        one_by_one(*ranks)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_rank_may_have_read_and_dropped_the_stream_that_another_is_on(atlas, workers):
+    def read(rank, seed):
+        return flat(with_workers(stream(atlas, rank=rank, world_size=2, seed=seed), workers))
+
+    early, later = read(0, 1), iter(stream(atlas, rank=0, world_size=2, seed=2))
+    head = flat(islice(later, 3))
+    assert sorted(early + read(1, 1)) == sorted(head + flat(later) + read(1, 2)) == EVERY_CELL
+
+
 def test_a_refused_job_runs_once_it_is_mended_or_allowed(atlas):
     with pytest.raises(cellfeed.Error, match="seed"):
         one_by_one(*(stream(atlas, rank=rank, world_size=2, seed=rank) for rank in (0, 1)))
@@ -197,6 +216,16 @@ def test_a_pass_that_no_other_rank_begins_is_refused(atlas, detected, workers):
     assert len(flat(stream(atlas, allow=["lone_rank"]))) == 502
 
 
+def test_a_pass_of_one_batch_needs_company_each_time_but_a_peek_at_it_uses_none_up(atlas, detected):
+    first, second = detected(atlas, order=Sequential(), batch_size=600)
+    for _ in range(2):
+        seen = flat(second)
+        next(iter(first))
+        assert sorted(seen + flat(first)) == EVERY_CELL
+    with pytest.raises(cellfeed.Error, match="lone_rank"):
+        flat(first)
+
+
 def test_a_rank_waits_for_a_slow_one(atlas, detected, monkeypatch):
     monkeypatch.delenv("CELLFEED_RANK_WAIT")
     first, second = detected(atlas)
@@ -266,6 +295,61 @@ def test_under_torchrun_only_wrong_passes_are_refused(atlas, tmp_path):
     assert first["apart"] + second["apart"] == first["together"] + second["together"] == 1003
 
 
+OWN_SERVERS = """
+import json, os, sys, torch.distributed as dist, cellfeed
+from torch.utils.data import DataLoader
+
+def made(**options):
+    return cellfeed.RemoteDataset(server.address, batch_size=50, layout="numpy", **options)
+
+def attempt(name, loader, ranks=(0, 1)):
+    dist.barrier()
+    try:
+        said[name] = [row for batch in loader for row in batch["index"].tolist()] if rank in ranks else None
+    except cellfeed.Error as error:
+        said[name] = str(error)
+    dist.barrier()
+
+def workers(cells, start):
+    return DataLoader(cells, batch_size=None, num_workers=1, multiprocessing_context=start)
+
+if __name__ == "__main__":
+    data, folder, method = sys.argv[1:]
+    rank, said = int(os.environ["RANK"]), {}
+    dist.init_process_group("gloo", init_method=method, rank=rank, world_size=2)
+    with cellfeed.local(data) as server:
+        os.environ["CELLFEED_RANK_WAIT"] = "60"
+        train = made(seed=9)
+        for name, loader in {"plain": train, "fork": workers(train, "fork"), "spawn": workers(train, "spawn")}.items():
+            attempt(name, loader)
+        attempt("named apart", made(seed=8, job=f"rank {rank}"))
+        os.environ["CELLFEED_RANK_WAIT"] = "0"
+        attempt("alone", train, [0])
+        attempt("alone with workers", workers(made(seed=7), "fork") if rank == 0 else None, [0])
+        for name, cells in {"seeds": made(seed=rank), "peek": made(seed=5)}.items():
+            if name == "peek" and rank == 0:
+                next(iter(cells))
+            attempt(name + " first", cells, [1])
+            attempt(name, workers(cells, "fork"), [0])
+        dist.destroy_process_group()
+        said["afterwards"] = [row for batch in made(seed=9) for row in batch["index"].tolist()]
+    json.dump(said, open(f"{folder}/{rank}.json", "w"))
+"""
+
+
+@pytest.mark.parametrize("method", ["env://", "file://{}/store"])
+def test_ranks_with_servers_of_their_own_check_each_other_through_torch(atlas, tmp_path, method):
+    (tmp_path / "job.py").write_text(OWN_SERVERS)
+    torchrun(2, tmp_path / "job.py", atlas.folder, tmp_path, method.format(tmp_path))
+    first, second = (json.loads((tmp_path / f"{rank}.json").read_text()) for rank in (0, 1))
+    for name in ("plain", "fork", "spawn", "named apart", "afterwards"):
+        assert sorted(first[name] + second[name]) == EVERY_CELL, name
+    assert "lone_rank" in first["alone"] and "lone_rank" in first["alone with workers"]
+    assert "differ in seed" in first["seeds"]
+    assert "rank 0 is on epoch 1 but rank 1 is on epoch 0" in first["peek"]
+    assert not (tmp_path / "store").exists()
+
+
 @pytest.mark.parametrize("workers", [0, 2])
 def test_a_peek_after_resuming_does_not_drop_the_epoch(atlas, workers):
     unbroken, resumed = stream(atlas), stream(atlas)
@@ -280,6 +364,50 @@ def test_a_peek_after_resuming_does_not_drop_the_epoch(atlas, workers):
     resumed.load_state_dict(state)
     assert indices(islice(loader, 10)) == epochs[0][3:13]
     assert indices(loader) == epochs[1]
+
+
+def resumed_at(atlas, step, **loading):
+    """A loader that resumes epoch 0, and the batches of an unbroken run's first three epochs."""
+    unbroken, resumed = stream(atlas), stream(atlas)
+    resumed.load_state_dict(unbroken.state_dict(steps_done=step))
+    return DataLoader(resumed, batch_size=None, **loading), [indices(unbroken) for _ in range(3)]
+
+
+@pytest.mark.parametrize(("step", "workers"), [(5, 0), (5, 2), (30, 0)])
+def test_a_few_batches_after_resuming_do_not_drop_the_epoch(atlas, step, workers):
+    loader, _ = resumed_at(atlas, step, num_workers=workers)
+    list(islice(loader, 4))
+    with pytest.raises(cellfeed.Error, match=r"(?s)after a few batches.*set_epoch\(1\).*lost_epoch"):
+        flat(loader)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize(("first", "later"), [(2, 7), (4, 4), (4, 9)])
+def test_a_resumed_loop_of_so_many_steps_an_epoch_is_served(atlas, workers, first, later):
+    loader, epochs = resumed_at(atlas, 5, num_workers=workers)
+    taken = [indices(islice(loader, steps)) for steps in (first, later, later)]
+    assert taken == [epochs[0][5 : 5 + first], epochs[1][:later], epochs[2][:later]]
+
+
+def test_workers_that_make_the_whole_rest_ahead_do_not_hide_a_peek(atlas):
+    loader, epochs = resumed_at(atlas, 35, num_workers=2, prefetch_factor=4)
+
+    def peek(batches):
+        next(batches)
+        eventually(lambda: loader.dataset._position.account().passes[-1].past_a_peek)  # The last batch is made.
+
+    peek(iter(loader))
+    with pytest.raises(cellfeed.Error, match="left after a peek"):
+        flat(loader)
+    loader.dataset.set_epoch(0)
+    assert [indices(loader), indices(loader)] == [epochs[0][35:], epochs[1]]
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+@pytest.mark.parametrize("step", [35, 40])
+def test_a_short_rest_that_is_read_whole_leads_to_the_next_epoch(atlas, step, persistent):
+    loader, epochs = resumed_at(atlas, step, num_workers=2, prefetch_factor=4, persistent_workers=persistent)
+    assert [indices(loader), indices(loader)] == [epochs[0][step:], epochs[1]]
 
 
 class MakesItsOwn(IterableDataset):

@@ -10,6 +10,7 @@ import pytest
 import cellfeed
 from tests.releases.program import UPGRADED
 from tests.releases.trees import RELEASES, importing, unpacked
+from tests.support import indices
 
 OPTIONS = """
 from cellfeed import *
@@ -46,3 +47,23 @@ def test_options_that_a_release_pickled_load_equal_to_new_ones(release, tmp_path
     exec(MADE[release] + (SPLIT_NOW if UPGRADED else SPLIT_THEN), today)
     assert loaded == today["options"]
     assert all(type(option) is getattr(cellfeed, type(option).__name__) for option in loaded)
+
+
+DATASET = """
+import cellfeed, itertools, pickle, sys
+with cellfeed.local(sys.argv[1]) as server:
+    cells = cellfeed.RemoteDataset(server.address, batch_size=100, layout="numpy")
+    list(itertools.islice(cells, 3))
+    pickle.dump(cells, sys.stdout.buffer)
+"""
+
+
+def test_a_dataset_that_a_release_pickled_says_how_to_go_on(atlas, tmp_path):
+    command, env = [sys.executable, "-P", "-c", DATASET, atlas.folder], importing(unpacked("16db584", tmp_path))
+    old = pickle.loads(subprocess.run(command, env={**os.environ, **env}, stdout=subprocess.PIPE, check=True).stdout)
+    for use in (iter, lambda cells: cells.set_epoch(1), lambda cells: cells.load_state_dict(cells.state_dict())):
+        with pytest.raises(cellfeed.Error, match=r"earlier release.*make it again.*load_state_dict"):
+            use(old)
+    unbroken, new = (cellfeed.RemoteDataset(atlas.address, batch_size=100, layout="numpy") for _ in range(2))
+    new.load_state_dict(old.state_dict())
+    assert indices(new) == indices(unbroken)[3:]

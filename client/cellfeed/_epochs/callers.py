@@ -61,9 +61,9 @@ def running_fit() -> Fit | None:
     )
 
 
-def prefetch_factor() -> int:
-    """How many batches each worker makes ahead, if a DataLoader is now starting its workers."""
+def starting_loader() -> dict[str, Any]:
+    """The attributes of the DataLoader iterator that is now starting its workers, if any. They outlive it."""
     for frame in _frames():
         if frame.f_code.co_qualname.endswith("DataLoaderIter.__init__"):
-            return getattr(frame.f_locals["self"], "_prefetch_factor", None) or USUAL_PREFETCH
-    return USUAL_PREFETCH
+            return vars(frame.f_locals["self"])
+    return {}

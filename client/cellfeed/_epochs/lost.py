@@ -15,6 +15,15 @@ def after_a_peek(epoch: int) -> Finding:
     )
 
 
+def after_a_few_batches(epoch: int) -> Finding:
+    return Finding(
+        "lost_epoch",
+        f"the pass that resumed epoch {epoch} was left after a few batches, and this one goes much further, so the "
+        "rest of that epoch was dropped",
+        f"peek with batch_at, or load the state again after peeking, or call set_epoch({epoch + 1}) before this pass",
+    )
+
+
 def under_lightning(fit: Fit, loaded: bool, repeat: bool) -> Iterator[Finding]:
     """For the first pass of a run. `loaded` is whether it goes on from a state."""
     if repeat and fit.resumed and not loaded:

@@ -2,23 +2,26 @@
 
 A rank speaks when its dataset is made, and at a few steps of each pass. It waits only while something looks wrong, and
 before its last batch for another rank to begin the pass. A server that cannot be reached proves nothing.
+Under torch.distributed it also passes on what its neighbours have posted, since their servers may be others.
 """
 
 import ipaddress
 import json
 import os
 import time
+import weakref
 from collections.abc import Mapping
 from contextlib import closing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
 from cellfeed import _checks as check
 from cellfeed._connection import Connection
 from cellfeed._epochs import ranks
+from cellfeed._epochs.board import Board
 from cellfeed._epochs.dealer import Dealer
-from cellfeed._epochs.position import EpochPosition, Pass
+from cellfeed._epochs.position import EpochPosition, Pass, is_peek
 from cellfeed._transport.endpoints import endpoints
 from cellfeed._transport.retries import Unreachable
 from cellfeed._transport.rpc import Rpc
@@ -32,10 +35,11 @@ from cellfeed_proto.waiting import waiting
 _WAIT_VARIABLE, _WAIT_SECONDS = "CELLFEED_RANK_WAIT", 90.0
 _DOUBT_SECONDS = 10.0  # For the true partner to show itself, if what looks like a wrong rank is another job's.
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.01, 1.0
-_LATE_BATCH = 64  # By now, a rank that only looked at a few batches has gone on to its next pass.
+_SECOND_CHECK = 64  # A pass may never end, so ranks that had not yet spoken are compared again at this batch.
+_POST_SECONDS = 5.0  # So often, a rank shows that it is taking batches.
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Meeting:
     dataset: str
     connection: Connection
@@ -43,11 +47,13 @@ class Meeting:
     epochs_differ: bool  # In their order.
     made_in_worker: bool
     allowed: tuple[str, ...]
+    _posted: float = field(default=0.0, init=False)
 
     def announce(self, position: EpochPosition) -> None:
         """If the rank is not known yet, its first pass will say all this."""
         with suppress(Error):
             if position.rank()[1] > 1:
+                self._post(position)
                 self._ask(self._request(position))
 
     def attend(self, position: EpochPosition, current: Pass, step: int) -> None:
@@ -55,8 +61,11 @@ class Meeting:
         steps = current.steps
         if steps.start or not (current.trainer.world_size > 1 or self.made_in_worker):
             return
-        past_a_peek = current.surely_taken(step - steps.step) < 2 <= current.surely_taken(step)
-        if step not in (0, steps[-1], _LATE_BATCH * steps.step) and not past_a_peek:
+        leaves_peek = is_peek(current.surely_taken(step - steps.step)) and not is_peek(current.surely_taken(step))
+        speaks = leaves_peek or step in (0, steps[-1], _SECOND_CHECK * steps.step)
+        if speaks or abs(time.monotonic() - self._posted) > _POST_SECONDS:
+            self._post(position)
+        if not speaks:
             return
         # With other streams than its fellows on purpose, a rank is always alone.
         alone_is_meant = {"lone_rank", "ranks_disagree"} & set(self.allowed)
@@ -64,16 +73,38 @@ class Meeting:
         with waiting("waiting for the other ranks"):
             self._settle(position, ending=step == steps[-1], needs_company=step == steps[-1] and expects_others)
 
+    def leave(self, position: EpochPosition, current: Pass) -> None:
+        """Call when the trainer asks beyond the last batch. Only that tells a pass of one batch from a peek."""
+        if current.trainer.world_size > 1 and not current.ahead and current.steps and is_peek(len(current.steps)):
+            request = self._request(position)
+            request.ending = request.exhausted = True
+            self._ask(request)
+
+    def _post(self, position: EpochPosition) -> None:
+        self._posted = time.monotonic()
+        if board := self._board(position):
+            board.post()
+
+    def _board(self, position: EpochPosition) -> Board | None:
+        """A dataset that a worker made has none, since the other ranks' workers may not know the run."""
+        if self.made_in_worker or (address := position.store_address()) is None:
+            return None
+        return Board(tuple(address), self._request(position))
+
     def _settle(self, position: EpochPosition, ending: bool, needs_company: bool) -> None:
         started, pause, patience = time.monotonic(), _FIRST_PAUSE, _patience()
         while True:
             request = self._request(position)
             request.ending = ending
+            if board := self._board(position):
+                if (posts := board.posts()) is None:
+                    return
+                request.others.extend(posts)
             replies, waited = self._ask(request), time.monotonic() - started
             if finding := self._finding(replies):
                 if finding.code == "lost_epoch" or waited >= min(_DOUBT_SECONDS, patience):
                     check.judge([finding], dataset=self.dataset)
-            elif not needs_company or not self._is_alone(replies, position.seconds_since_earlier_pass()):
+            elif not needs_company or not self._is_alone(replies, position, board):
                 return
             elif min(waited, *(reply.quiet_seconds for reply in replies)) >= patience:
                 check.judge([_lone_rank(request.trainer, patience)], dataset=self.dataset)
@@ -86,19 +117,22 @@ class Meeting:
             return None
         return next((Finding.of(found) for found in replies[0].findings if found.code not in self.allowed), None)
 
-    def _is_alone(self, replies: list[pb.MeetResponse], seconds: float) -> bool:
-        """Only a server that has been up for `seconds`, and that the other ranks would use too, can tell."""
+    def _is_alone(self, replies: list[pb.MeetResponse], position: EpochPosition, board: Board | None) -> bool:
+        """Only a server that was up when the others could have begun, and that would hear of them, can tell."""
+        seconds = position.seconds_since_earlier_pass()
         if not replies or any(reply.met or reply.up_seconds < seconds for reply in replies):
             return False
         if any(reply.knows_others for reply in replies):
             return True
-        if (elsewhere := ranks.others_stream()) is not None:
-            return not elsewhere
-        started_by_a_rank = replies[0].in_a_rank or (replies[0].parent == ranks.main_process() and ranks.run_token())
+        if board is not None:
+            return board.is_only_mine()
+        if position.account().run:
+            return False
+        # Without torch.distributed, it has to be a server that the other ranks would use too.
         only_for_this_host = ranks.is_alone_on_its_host() and all(
             _is_loopback(e.host) for e in endpoints(self.connection)
         )
-        return not (started_by_a_rank or only_for_this_host)
+        return not (replies[0].in_a_rank or only_for_this_host)
 
     def _request(self, position: EpochPosition) -> pb.MeetRequest:
         request = position.account()
@@ -109,10 +143,8 @@ class Meeting:
         if self.made_in_worker and position.is_untold():
             request.loader = ranks.main_process_life()
             trainer.job = trainer.job if trainer.world_size > 1 else request.loader
-        streams = _streams_made(self.dataset, trainer.job, trainer.name, trainer.rank, trainer.world_size)
-        if len(streams) < limits.MEETING_STREAMS:
-            streams[request.stream] = None
-        request.streams.extend(list(streams))
+        made = _streams_made(self.dataset, trainer.job, trainer.name, trainer.rank, trainer.world_size)
+        made.enter(self, position, request)
         return request
 
     def _ask(self, request: pb.MeetRequest) -> list[pb.MeetResponse]:
@@ -139,10 +171,29 @@ def agreed_options(identity: Mapping[str, Any], dealer: Dealer) -> dict[str, str
     return {name: str(value) for name, value in options.items()}
 
 
+class _StreamsMade:
+    """By this process as one rank. Each request has them all, since a server may have restarted."""
+
+    def __init__(self) -> None:
+        self._read: set[str] = set()
+        self._dropped: set[str] = set()
+        # A position outlives its dataset here, to tell whether workers read it.
+        self._live: dict[weakref.ref[Meeting], tuple[str, EpochPosition]] = {}
+
+    def enter(self, meeting: Meeting, position: EpochPosition, request: pb.MeetRequest) -> None:
+        """Notes the request's own stream, and fills in its `streams` and `dropped`."""
+        self._live.setdefault(weakref.ref(meeting), (request.stream, position))
+        for owner, (stream, its_position) in self._live.copy().items():
+            if owner() is None and self._live.pop(owner, None):
+                (self._read if its_position.has_begun() else self._dropped).add(stream)
+        streams = self._read | {stream for stream, _ in self._live.copy().values()}
+        request.streams.extend(list(streams)[: limits.MEETING_STREAMS])
+        request.dropped.extend(list(self._dropped - streams)[: limits.MEETING_STREAMS])
+
+
 @lru_cache(64)
-def _streams_made(*rank_of_job: object) -> dict[str, None]:
-    """By this process. The caller adds to it, and sends it whole, since a server may have restarted."""
-    return {}
+def _streams_made(*rank_of_job: object) -> _StreamsMade:
+    return _StreamsMade()
 
 
 def _patience() -> float:

@@ -61,6 +61,7 @@ def pass_batches(
     with closing(batches):
         for step in current.steps:
             yield take(step)
+    meeting.leave(position, current)
 
 
 class EpochSampler:

@@ -5,6 +5,7 @@ The rules, from docs/training.md: a pass begins at its first `next`, and the pas
 their parent, so the first of them to begin records the pass in the shared state and the others find it there.
 """
 
+import math
 import os
 import time
 from collections.abc import Callable, Iterable
@@ -22,8 +23,13 @@ from cellfeed_proto.findings import Finding, Refused
 from cellfeed_proto.v1 import feed_pb2 as pb
 
 _KEPT_PASSES = 16
-_PEEK_BATCHES = 2
+_FEW_BATCHES = 8  # A resumed pass that is left within so many is judged by the pass after it.
 _COUNTED_BATCHES = 16  # A power of two. After so many, a pass's count is shared only when it has doubled.
+
+
+def is_peek(taken: int) -> bool:
+    """Whether a pass that is unfinished, with so many batches surely taken, may be only a look at the data."""
+    return taken < 2
 
 
 class Pass(NamedTuple):
@@ -33,6 +39,7 @@ class Pass(NamedTuple):
     steps: range  # The ones that this process yields.
     number: int  # Counts the dataset's passes, from 1.
     ahead: int  # The batches that workers may make before the trainer takes any.
+    dropped: list[int] | None  # The epoch whose rest this pass skips, and the step that shows it was not meant.
 
     def surely_taken(self, step: int) -> int:
         """How many batches the trainer has asked for, once that of `step` is made."""
@@ -83,8 +90,8 @@ class EpochPosition:
 
     def set_epoch(self, epoch: int) -> None:
         with self._shared.edit() as state:
-            if (peeked := _peeked_resumption(state)) and peeked[0] == epoch:
-                state["loaded"] = peeked
+            if (left := _left_resumption(state)) and is_peek(left["least"]) and left["start"][0] == epoch:
+                state["loaded"] = left["start"]
             loaded = state["loaded"]
             kept = loaded is not None and loaded[0] == epoch
             state.update(next=loaded if kept else [epoch, 0], finish=True, last=None, chosen=epoch, told=True)
@@ -153,6 +160,7 @@ class EpochPosition:
             if not record.get("number"):
                 fit = callers.running_fit() if info is None else self._shared.launch.fit
                 try:
+                    record["dropped"] = self._dropped(state, fit, "start" in record, trainer.world_size)
                     self._keep_up(state, fit, "start" in record)
                 except Refused as error:
                     record["refusal"] = str(error)  # A late worker must not begin it once the cause is mended.
@@ -166,7 +174,7 @@ class EpochPosition:
             if not record.get("number"):
                 record["number"] = state["begun"] = state["begun"] + 1
                 state["last"] = {"start": [epoch, position], "world": trainer.world_size, "workers": info is not None}
-                counts = {"least": 0, "most": 0, "ended": not deal.steps}
+                counts = {"least": 0, "most": 0, "ended": not deal.steps, "steps": deal.steps}
                 entry = {"number": state["begun"], "start": [epoch, position], "when": time.time(), **counts}
                 state["history"] = [*state["history"], entry][-limits.MEETING_PASSES :]
         first, stride = (0, 1) if info is None else ((info.id - record["first"]) % info.num_workers, info.num_workers)
@@ -174,14 +182,28 @@ class EpochPosition:
         self._next_worker, self._running = record["first"], iterator
         self._began_in = os.getpid()
         ahead = 0 if info is None else self._shared.launch.prefetch_factor * info.num_workers
-        return Pass(epoch, deal, trainer, range(first, deal.steps, stride), record["number"], ahead)
+        return Pass(epoch, deal, trainer, range(first, deal.steps, stride), record["number"], ahead, record["dropped"])
+
+    def _dropped(self, state: dict[str, Any], fit: callers.Fit | None, restored: bool, world: int) -> list[int] | None:
+        """Before a pass: refuses it after a peek at a resumed one. After a few batches, it gives `Pass.dropped`.
+
+        A loop of so many steps an epoch leaves a resumed pass early too, but it gets no further in the next.
+        """
+        same_fit = fit is not None and (state["fit"] or {}).get("name") == fit.name  # Lightning leaves on purpose.
+        if restored or same_fit or (left := _left_resumption(state)) is None:
+            return None
+        epoch, position = left["start"]
+        if is_peek(left["least"]):
+            self._judge([lost.after_a_peek(epoch)])
+            return None
+        reached = math.ceil(position / (self._dealer.batch_size * world)) + left["most"]
+        step = min(2 * reached, self._dealer.deal(0, world).steps - 1)
+        return [epoch, step] if left["most"] <= _FEW_BATCHES and step >= reached else None
 
     def _keep_up(self, state: dict[str, Any], fit: callers.Fit | None, restored: bool) -> None:
         """Before a pass: goes to a resumed trainer's epoch, or refuses. `restored` is whether workers loaded states."""
         earlier = state["fit"] or {}
-        same_fit = fit is not None and earlier.get("name") == fit.name  # Lightning leaves a pass only on purpose.
-        if not (restored or same_fit) and (peeked := _peeked_resumption(state)):
-            self._judge([lost.after_a_peek(peeked[0])])
+        same_fit = fit is not None and earlier.get("name") == fit.name
         if fit is None or self._has_module:
             return
         loaded = restored or state["loaded"] is not None
@@ -206,12 +228,22 @@ class EpochPosition:
         """Who this is and what it has read, for the server to compare with the other ranks."""
         with self._shared.edit() as state:
             request = pb.MeetRequest(trainer=self._trainer(state), run=state["run"], begun=state["begun"])
-        request.age_seconds = time.time() - state["made"]
+        request.said_at = time.time()
+        request.age_seconds = request.said_at - state["made"]
         for entry in state["history"]:
             (epoch, start), least = entry["start"], entry["least"]
-            past_a_peek = least >= 2 or entry["ended"]
+            past_a_peek = not is_peek(least) or entry["ended"]
             request.passes.add(epoch=epoch, start=start, least=least, most=entry["most"], past_a_peek=past_a_peek)
         return request
+
+    def has_begun(self) -> bool:
+        """Whether a pass ever has, here or in a worker."""
+        with self._shared.edit() as state:
+            return bool(state["begun"])
+
+    def store_address(self) -> list[Any] | None:
+        with self._shared.edit() as state:
+            return state["store"] if state["run"] else None
 
     def seconds_since_earlier_pass(self) -> float:
         """Since the pass before the latest began, or else since the dataset was made."""
@@ -225,6 +257,8 @@ class EpochPosition:
 
     def advance(self, current: Pass, step: int) -> None:
         """Call before yielding the batch of `step`."""
+        if current.dropped and step == current.dropped[1]:
+            self._judge([lost.after_a_few_batches(current.dropped[0])])
         before, self._yielded = self._yielded, self._place(current.epoch, current.deal, step + 1)
         self._left, self._batches = current.deal.steps - step - 1, self._batches + 1
         if (info := worker_info()) is not None:
@@ -282,9 +316,12 @@ class EpochPosition:
         return {"epoch": place[0], "position": place[1]}
 
 
-def _peeked_resumption(state: dict[str, Any]) -> list[int] | None:
-    """Where the last pass began, if that was inside an epoch, it was left at once, and nothing was chosen since."""
+def _left_resumption(state: dict[str, Any]) -> dict[str, Any] | None:
+    """The last pass, if it began inside an epoch and was left unfinished, and nothing was chosen since."""
     if state["last"] is None:
         return None
     last = state["history"][-1]
-    return last["start"] if last["start"][1] and last["least"] <= _PEEK_BATCHES and not last["ended"] else None
+    number, taken = state.get("delivered", (0, None))
+    if number == last["number"] and taken is not None and state["last"]["workers"]:
+        last = {**last, "least": taken, "most": taken, "ended": taken >= last["steps"]}
+    return last if last["start"][1] and not last["ended"] else None

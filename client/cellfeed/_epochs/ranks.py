@@ -136,22 +136,22 @@ def run_token() -> str:
         _RUN_TOKENS[group] = ""
         with suppress(RuntimeError):
             store = distributed.distributed_c10d._get_default_store()
-            _RUN_TOKENS[group] = store.compare_set(_store_key("run"), "", secrets.token_hex(8)).decode()
-            store.add(_store_key("ranks"), 1)
+            # torchrun's store outlives the attempts that it restarts.
+            key = f"cellfeed/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/run"
+            _RUN_TOKENS[group] = store.compare_set(key, "", secrets.token_hex(8)).decode()
     return _RUN_TOKENS.get(group, "")
 
 
-def others_stream() -> bool | None:
-    """Whether another rank has a dataset, from whatever server. None if torch.distributed cannot say."""
-    if worker_info() is None and run_token():
-        with suppress(RuntimeError):
-            return bool(_distributed().distributed_c10d._get_default_store().add(_store_key("ranks"), 0) > 1)
-    return None
-
-
-def _store_key(name: str) -> str:
-    """torchrun's store outlives the attempts that it restarts."""
-    return f"cellfeed/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{name}"
+def store_address() -> list[Any] | None:
+    """Of torch.distributed's store: its host and port, or its file. None if there is none, or it is of another kind."""
+    if (distributed := _distributed()) is None:
+        return None
+    store = distributed.distributed_c10d._get_default_store()
+    while isinstance(store, distributed.PrefixStore):
+        store = store.underlying_store
+    if isinstance(store, distributed.TCPStore):
+        return [store.host, store.port]
+    return [store.path] if isinstance(store, distributed.FileStore) else None
 
 
 def is_alone_on_its_host() -> bool:

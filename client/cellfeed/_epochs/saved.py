@@ -52,7 +52,7 @@ def _mark(categories: list[Any]) -> str:
 
 def changed_labels(state: Mapping[str, Any], marks: Mapping[str, str], columns: Sequence[BatchColumn]) -> list[Finding]:
     cause = "the labels of {!r} have changed since the state was saved, so its codes mean other labels now"
-    remedy = "pin the old codes with Labels(column, vocab), or with RemoteDataset.from_provenance"
+    remedy = 'pin the old codes with Labels(column, record["labels"][column]), from the provenance record'
     names = _recoded(state, marks, columns)
     return [Finding("changed_labels", cause.format(name), remedy, Subject("column", name)) for name in names]
 

@@ -16,7 +16,7 @@ from multiprocessing import context, reduction
 from typing import Any, NamedTuple
 
 from cellfeed._epochs import callers
-from cellfeed._epochs.ranks import data_parallel_rank, find_rank, job_name, mesh_rank, run_token
+from cellfeed._epochs.ranks import data_parallel_rank, find_rank, job_name, mesh_rank, run_token, store_address
 from cellfeed._torch import worker_info
 from cellfeed._transport import forks
 from cellfeed_proto.errors import Error
@@ -32,6 +32,7 @@ class Launch(NamedTuple):
 
 class SharedState:
     _trainers_rank: tuple[int, int] | None = None  # A pickled copy may go to another rank, so it is left behind.
+    _watched: tuple[int, dict[str, Any]] | None = None  # A resumed pass's number, and its DataLoader's attributes.
 
     def __init__(self, state: dict[str, Any], rank: tuple[int, int] | None) -> None:
         self._given_rank = rank
@@ -42,6 +43,7 @@ class SharedState:
         descriptor, name = tempfile.mkstemp(prefix="cellfeed-")
         os.unlink(name)
         self._attach(descriptor, os.getpid())
+        self._watched = None
         # The server tells a rank that was started again from one that moved on by this number.
         self._write({**state, "instance": int.from_bytes(os.urandom(7), "little"), "made": time.time()})
 
@@ -77,7 +79,8 @@ class SharedState:
             with self._locked():
                 state = self._read()
                 if self._owner == os.getpid():
-                    state.update(rank=self._rank(), run=run_token())
+                    state.update(rank=self._rank(), run=run_token(), store=store_address())
+                    self._note_delivered(state)
                 try:
                     yield state
                 finally:
@@ -105,7 +108,25 @@ class SharedState:
         if worker_info() is None:
             with self.edit() as state:
                 state["launches"] += 1
-                self.launch = Launch(state["launches"], callers.prefetch_factor(), callers.running_fit())
+                loader = callers.starting_loader()
+                prefetch_factor = loader.get("_prefetch_factor") or callers.USUAL_PREFETCH
+                self.launch = Launch(state["launches"], prefetch_factor, callers.running_fit())
+                if state.get("loaded") and self._can_count_on(loader):
+                    self._watched = state.get("begun", 0) + 1, loader
+
+    def _can_count_on(self, loader: dict[str, Any]) -> bool:
+        """Whether it yields this dataset's batches one for one, and this process acts again before the next pass."""
+        position = getattr(loader.get("_dataset"), "_position", None)
+        is_mine = getattr(position, "_shared", None) is self
+        return is_mine and not (loader.get("_persistent_workers") or loader.get("_auto_collation"))
+
+    def _note_delivered(self, state: dict[str, Any]) -> None:
+        """Workers that make all of a short pass ahead cannot tell a peek from the whole. Their DataLoader can."""
+        if self._watched is not None:
+            number, loader = self._watched
+            state["delivered"] = [number, loader.get("_num_yielded")]
+            if state.get("begun", 0) > number:
+                self._watched = None
 
     def __getstate__(self) -> dict[str, Any]:
         if context.get_spawning_popen() is None:

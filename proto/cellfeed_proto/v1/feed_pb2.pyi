@@ -1800,6 +1800,10 @@ class MeetRequest(google.protobuf.message.Message):
     PASSES_FIELD_NUMBER: builtins.int
     ENDING_FIELD_NUMBER: builtins.int
     LOADER_FIELD_NUMBER: builtins.int
+    DROPPED_FIELD_NUMBER: builtins.int
+    SAID_AT_FIELD_NUMBER: builtins.int
+    OTHERS_FIELD_NUMBER: builtins.int
+    EXHAUSTED_FIELD_NUMBER: builtins.int
     dataset: builtins.str
     run: builtins.str
     """Equal on the ranks of one run, and on no others; or empty."""
@@ -1815,6 +1819,10 @@ class MeetRequest(google.protobuf.message.Message):
     """The latest has come to its last batch."""
     loader: builtins.str
     """Names the main process, if a DataLoader worker made the dataset and chose no epoch."""
+    said_at: builtins.float
+    """By the rank's own clock, in seconds since 1970."""
+    exhausted: builtins.bool
+    """With `ending`: the trainer has asked beyond the last batch."""
     @property
     def trainer(self) -> global___StreamRequest.Trainer: ...
     @property
@@ -1823,11 +1831,19 @@ class MeetRequest(google.protobuf.message.Message):
 
     @property
     def streams(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """Those that this rank has made, up to 256."""
+        """Those that this rank holds or has read, up to 256."""
 
     @property
     def passes(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___MeetRequest.Pass]:
         """The last 16 of them."""
+
+    @property
+    def dropped(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Streams that it made, never read, and no longer holds."""
+
+    @property
+    def others(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___MeetRequest]:
+        """The latest of this rank and the next ones, to whatever servers."""
 
     def __init__(
         self,
@@ -1844,9 +1860,13 @@ class MeetRequest(google.protobuf.message.Message):
         passes: collections.abc.Iterable[global___MeetRequest.Pass] | None = ...,
         ending: builtins.bool = ...,
         loader: builtins.str = ...,
+        dropped: collections.abc.Iterable[builtins.str] | None = ...,
+        said_at: builtins.float = ...,
+        others: collections.abc.Iterable[global___MeetRequest] | None = ...,
+        exhausted: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["trainer", b"trainer"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["age_seconds", b"age_seconds", "begun", b"begun", "dataset", b"dataset", "ending", b"ending", "epochs_differ", b"epochs_differ", "loader", b"loader", "options", b"options", "passes", b"passes", "run", b"run", "stream", b"stream", "streams", b"streams", "trainer", b"trainer"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["age_seconds", b"age_seconds", "begun", b"begun", "dataset", b"dataset", "dropped", b"dropped", "ending", b"ending", "epochs_differ", b"epochs_differ", "exhausted", b"exhausted", "loader", b"loader", "options", b"options", "others", b"others", "passes", b"passes", "run", b"run", "said_at", b"said_at", "stream", b"stream", "streams", b"streams", "trainer", b"trainer"]) -> None: ...
 
 global___MeetRequest = MeetRequest
 
@@ -1859,7 +1879,6 @@ class MeetResponse(google.protobuf.message.Message):
     KNOWS_OTHERS_FIELD_NUMBER: builtins.int
     QUIET_SECONDS_FIELD_NUMBER: builtins.int
     UP_SECONDS_FIELD_NUMBER: builtins.int
-    PARENT_FIELD_NUMBER: builtins.int
     IN_A_RANK_FIELD_NUMBER: builtins.int
     met: builtins.bool
     """With `ending`: another rank has begun this pass."""
@@ -1871,8 +1890,6 @@ class MeetResponse(google.protobuf.message.Message):
     """Since one of them took a batch."""
     up_seconds: builtins.float
     """The server knows of nothing earlier."""
-    parent: builtins.int
-    """The process that started the server."""
     in_a_rank: builtins.bool
     """It has a launcher's environment, so each rank may have a server of its own."""
     @property
@@ -1887,9 +1904,8 @@ class MeetResponse(google.protobuf.message.Message):
         knows_others: builtins.bool = ...,
         quiet_seconds: builtins.float = ...,
         up_seconds: builtins.float = ...,
-        parent: builtins.int = ...,
         in_a_rank: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["findings", b"findings", "in_a_rank", b"in_a_rank", "knows_others", b"knows_others", "met", b"met", "parent", b"parent", "quiet_seconds", b"quiet_seconds", "up_seconds", b"up_seconds"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["findings", b"findings", "in_a_rank", b"in_a_rank", "knows_others", b"knows_others", "met", b"met", "quiet_seconds", b"quiet_seconds", "up_seconds", b"up_seconds"]) -> None: ...
 
 global___MeetResponse = MeetResponse

@@ -23,7 +23,7 @@ from cellfeed_proto.v1 import feed_pb2 as pb
 _RECENT_SECONDS = 300
 _MOST_ENTRIES = 50_000  # Over all jobs.
 _ENTRIES_A_RANK, _STREAMS_A_JOB = 32, 256
-_REQUEST_BYTES = 16 << 10
+_REQUEST_BYTES = 16 << 10  # Without its `others`.
 _SHOWN = ("seed", "batch_size", "drop_last", "repeat")  # The other options are hashes.
 
 
@@ -37,11 +37,16 @@ class _Reader:
     moved: float = -math.inf  # When it last took a batch.
     reached: int = 0
     met_in: int = 0  # The number of the last pass in which it had company.
+    counted_in: int = 0  # And of the last that used that company up.
+    spoke_here: bool = False  # Otherwise it is known only through another rank of its run.
 
     @property
     def is_reading(self) -> bool:
         """Whether its latest pass is more than a peek."""
         return bool(self.said.passes) and self.said.passes[-1].past_a_peek
+
+    def may_be_of(self, run: str) -> bool:
+        return self.said.run == run or (self.spoke_here and "" in (self.said.run, run))
 
     def lived_with(self, other: "_Reader") -> bool:
         return self.heard >= other.made and other.heard >= self.made
@@ -56,15 +61,18 @@ class _Attendance:
     met: Counter[int] = field(default_factory=Counter)  # Those that it ended, in company.
     met_at: dict[int, float] = field(default_factory=dict)
 
-    def has_company(self, rank: int, counts: bool, now: float) -> bool:
+    def has_company(self, rank: int) -> bool:
         """Whether another rank has begun a pass that none of this rank's earlier ones was set against."""
-        most = max((count for other, count in self.begun.items() if other != rank), default=0)
         since = self.met_at.get(rank, -math.inf)
-        if most <= self.met[rank] and not any(when > since for other, when in self.began_at.items() if other != rank):
-            return False
-        if counts:
-            self.met[rank], self.met_at[rank] = min(self.met[rank] + 1, most), now
-        return True
+        began_since = any(when > since for other, when in self.began_at.items() if other != rank)
+        return began_since or self._most_begun(rank) > self.met[rank]
+
+    def use_company(self, rank: int, now: float) -> None:
+        self.met[rank] = min(self.met[rank] + 1, self._most_begun(rank))
+        self.met_at[rank] = now
+
+    def _most_begun(self, rank: int) -> int:
+        return max((count for other, count in self.begun.items() if other != rank), default=0)
 
 
 @dataclass
@@ -73,10 +81,13 @@ class _Job:
     attendance: LRUCache[Hashable, _Attendance] = field(default_factory=lambda: LRUCache(_STREAMS_A_JOB))
     size: int = 1
 
+    def attendance_of(self, said: pb.MeetRequest) -> _Attendance:
+        return self.attendance.setdefault((said.run, said.stream), _Attendance())
+
     def entries(self, rank: int, me: _Reader) -> list[_Reader]:
         """Without those that are known to be of another run."""
         found = self.ranks.get(rank, {}).values()
-        return [entry for entry in found if len({entry.said.run, me.said.run} - {""}) < 2 and entry is not me]
+        return [entry for entry in found if entry.may_be_of(me.said.run) and entry is not me]
 
     def others(self, me: _Reader) -> Iterator[_Reader]:
         return (entry for rank in self.ranks if rank != me.said.trainer.rank for entry in self.entries(rank, me))
@@ -91,26 +102,36 @@ class Meetings:
         self._by_instance: WeakValueDictionary[tuple[str, int], _Reader] = WeakValueDictionary()
 
     def meet(self, dataset: str, request: pb.MeetRequest) -> pb.MeetResponse:
+        request, others = _alone(request), [_alone(said) for said in request.others]
         trainer = request.trainer
-        limits.within("the request's size", request.ByteSize(), _REQUEST_BYTES)
+        limits.within("the number of requests passed on", len(others), 2 * _ENTRIES_A_RANK)
         limits.within("the world size", trainer.world_size, limits.WORLD_SIZE)
-        if trainer.rank >= trainer.world_size:
-            raise Error(f"rank {trainer.rank} of {trainer.world_size} does not exist; count ranks from 0")
-        response = pb.MeetResponse(
-            parent=os.getppid(), in_a_rank=any(name.endswith("WORLD_SIZE") for name in os.environ)
-        )
+        for said in (request, *others):
+            limits.within("the request's size", said.ByteSize(), _REQUEST_BYTES)
+            if said.trainer.rank >= trainer.world_size:
+                raise Error(f"rank {said.trainer.rank} of {trainer.world_size} does not exist; count ranks from 0")
+        response = pb.MeetResponse(in_a_rank=any(name.endswith("WORLD_SIZE") for name in os.environ))
         with self._lock:
             key, now = (dataset, trainer.job, trainer.name, trainer.user, trainer.world_size), time.monotonic()
             job = self._jobs.get(key) or _Job()
-            attendance = job.attendance.setdefault((request.run, request.stream), _Attendance())
-            me = self._by_instance[dataset, trainer.instance] = _enter(job, attendance, request, now)
+            for said in others:
+                _enter_relayed(job, said, now - max(request.said_at - said.said_at, 0))
+            me = self._by_instance[dataset, trainer.instance] = _enter(job, request, now, most_passes=1)
+            me.spoke_here = True
             self._jobs[key] = job
             response.findings.extend(finding.message() for finding in _findings(job, me))
             response.up_seconds = now - self._started
             if request.ending and request.passes and not response.findings:
+                attendance = job.attendance_of(request)
+                response.met = me.met_in == request.begun or attendance.has_company(trainer.rank)
                 # A pass so short that a peek ends it must not use up the company of the real one.
-                counts = request.passes[-1].least >= 2
-                response.met = me.met_in == request.begun or attendance.has_company(trainer.rank, counts, now)
+                if (
+                    response.met
+                    and me.counted_in != request.begun
+                    and (request.exhausted or request.passes[-1].least > 1)
+                ):
+                    me.counted_in = request.begun
+                    attendance.use_company(trainer.rank, now)
                 if response.met:
                     me.met_in = request.begun
                 else:
@@ -126,7 +147,23 @@ class Meetings:
                     entry.reached, entry.moved = report.reached, entry.heard
 
 
-def _enter(job: _Job, attendance: _Attendance, request: pb.MeetRequest, now: float) -> _Reader:
+def _alone(request: pb.MeetRequest) -> pb.MeetRequest:
+    """A copy without `others`. It is parsed anew, since a message keeps the memory of all that it once held."""
+    copy = pb.MeetRequest.FromString(request.SerializeToString())
+    copy.ClearField("others")
+    return pb.MeetRequest.FromString(copy.SerializeToString())
+
+
+def _enter_relayed(job: _Job, said: pb.MeetRequest, when: float) -> None:
+    """A rank posts only as it takes batches, and may have made several passes since its last post came here."""
+    known = job.ranks[said.trainer.rank].get(said.trainer.instance)
+    if known is None or known.said.said_at < said.said_at:
+        entry = _enter(job, said, when, most_passes=said.begun)
+        if said.passes:
+            entry.moved = when
+
+
+def _enter(job: _Job, request: pb.MeetRequest, now: float, most_passes: int) -> _Reader:
     rank, instance = request.trainer.rank, request.trainer.instance
     entries = job.ranks[rank]
     job.size -= len(entries)
@@ -136,7 +173,8 @@ def _enter(job: _Job, attendance: _Attendance, request: pb.MeetRequest, now: flo
         del entries[next(iter(entries))]
     job.size += len(entries)
     if request.begun > me.said.begun:
-        attendance.begun[rank] += 1
+        attendance = job.attendance_of(request)
+        attendance.begun[rank] += min(request.begun - me.said.begun, most_passes)
         attendance.began_at[rank] = me.moved = now
     me.said, me.heard = request, now
     return me
@@ -170,17 +208,22 @@ def _starts_again(me: _Reader, earlier: _Reader) -> bool:
     return bool(me.said.loader) and same and is_first and earlier.is_reading and earlier.heard < me.made
 
 
-def _may_have(entry: _Reader, stream: str) -> bool:
-    return stream in entry.said.streams or len(entry.said.streams) >= limits.MEETING_STREAMS
+def _may_have(entries: list[_Reader], stream: str) -> bool:
+    """Whether the rank of these datasets has read the stream, or holds it by the last that was heard."""
+    if any(entry.said.stream == stream and entry.said.passes for entry in entries):
+        return True
+    dropped = max((entry.heard for entry in entries if stream in entry.said.dropped), default=-math.inf)
+    lists = (entry.said.streams for entry in entries if entry.heard > dropped)
+    return any(stream in streams or len(streams) >= limits.MEETING_STREAMS for streams in lists)
 
 
 def _other_stream(me: _Reader, beside: list[_Reader], theirs: list[_Reader], since: float) -> Finding | None:
-    """Each of two ranks reads a stream that the other has not even made."""
-    if any(_may_have(entry, me.said.stream) for entry in theirs):
+    """Each of two ranks reads a stream that the other neither holds nor has read."""
+    if _may_have(theirs, me.said.stream):
         return None
     for other in theirs:
         partners = [me, *(entry for entry in beside if entry.lived_with(other))]
-        if other.is_reading and other.heard >= since and not any(_may_have(p, other.said.stream) for p in partners):
+        if other.is_reading and other.heard >= since and not _may_have(partners, other.said.stream):
             own, their = me.said.options, other.said.options
             differences = [
                 f"{name} ({own[name]} and {their.get(name)})" if name in _SHOWN else name
