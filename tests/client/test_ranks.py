@@ -277,9 +277,9 @@ os.environ["CELLFEED_RANK_WAIT"] = "0"
 in_turn(lambda: rank == 0 and attempt("alone", seed=5))
 cellfeed.RemoteDataset(sys.argv[1], batch_size=50, seed=5, rank=0, world_size=1)
 dist.barrier()
-in_turn(lambda: attempt("apart", sys.argv[2 + rank]))
 in_turn(lambda: attempt("seeds", seed=rank, rank=rank, world_size=2))
 del os.environ["CELLFEED_RANK_WAIT"]
+attempt("apart", sys.argv[2 + rank])
 attempt("together", seed=9)
 json.dump(said, open(f"{sys.argv[4]}/{rank}.json", "w"))
 dist.barrier()

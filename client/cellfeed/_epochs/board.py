@@ -9,6 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import lru_cache
+from importlib import import_module
 from typing import Any
 
 from cellfeed_proto.keyed import digest
@@ -66,10 +67,12 @@ class Board:
 
     def _store(self) -> Any:
         """A file store is opened for each use, since torch deletes its file only once nobody holds it."""
-        from torch.distributed import FileStore
-
         if len(self.address) == 1:
-            store = FileStore(self.address[0], -1) if os.path.exists(self.address[0]) else None
+            store = (
+                import_module("torch.distributed").FileStore(self.address[0], -1)
+                if os.path.exists(self.address[0])
+                else None
+            )
         else:
             store = _connected(*self.address, self.mine.run, os.getpid())
         if store is None:
@@ -80,10 +83,8 @@ class Board:
 @lru_cache(4)
 def _connected(host: str, port: int, run: str, process: int) -> Any:
     """None if it cannot be reached, which is not tried again."""
-    from torch.distributed import TCPStore
-
     with suppress(RuntimeError):
-        return TCPStore(host, port, timeout=_TIMEOUT, wait_for_workers=False)
+        return import_module("torch.distributed").TCPStore(host, port, timeout=_TIMEOUT, wait_for_workers=False)
     return None
 
 

@@ -184,7 +184,7 @@ class _StreamsMade:
         """Notes the request's own stream, and fills in its `streams` and `dropped`."""
         self._live.setdefault(weakref.ref(meeting), (request.stream, position))
         for owner, (stream, its_position) in self._live.copy().items():
-            if owner() is None and self._live.pop(owner, None):
+            if owner() is None and self._live.pop(owner, None) is not None:
                 (self._read if its_position.has_begun() else self._dropped).add(stream)
         streams = self._read | {stream for stream, _ in self._live.copy().values()}
         request.streams.extend(list(streams)[: limits.MEETING_STREAMS])

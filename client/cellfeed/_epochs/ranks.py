@@ -147,8 +147,10 @@ def store_address() -> list[Any] | None:
     if (distributed := _distributed()) is None:
         return None
     store = distributed.distributed_c10d._get_default_store()
-    while isinstance(store, distributed.PrefixStore):
+    while hasattr(store, "underlying_store"):
         store = store.underlying_store
+    if not hasattr(store, "check"):  # An old torch.
+        return None
     if isinstance(store, distributed.TCPStore):
         return [store.host, store.port]
     return [store.path] if isinstance(store, distributed.FileStore) else None
