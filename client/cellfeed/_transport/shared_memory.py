@@ -35,7 +35,8 @@ class RingReader:
     def __init__(self, memory: mmap.mmap, pipe: int, slots: int) -> None:
         self._memory, self._pipe, self._owner = pa.py_buffer(memory), pipe, os.getpid()
         self._slots, self._slot_bytes = slots, len(memory) // slots
-        weakref.finalize(self, os.close, pipe).atexit = False
+        self._closing = weakref.finalize(self, os.close, pipe)
+        self._closing.atexit = False
         self._tell(*range(slots))
 
     @classmethod
@@ -72,7 +73,8 @@ class RingReader:
         self._tell(_LEAVING)
 
     def _tell(self, *numbers: int) -> None:
-        if os.getpid() == self._owner:  # A forked child must leave its parent's slots alone.
+        # A forked child must leave its parent's slots alone. In a cycle, the pipe is closed before a pass is ended.
+        if os.getpid() == self._owner and self._closing.alive:
             os.write(self._pipe, bytes(numbers))
 
 

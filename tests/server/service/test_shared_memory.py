@@ -1,6 +1,7 @@
 """Frames through shared memory: the same batches, a way back to the socket, and nothing left behind."""
 
 import gc
+import mmap
 import os
 import shutil
 import signal
@@ -117,3 +118,25 @@ def test_a_killed_server_changes_no_row_and_leaves_no_ring(large):
         assert [row for batch in assert_rows(seen, large.X) for row in batch] == expected
         assert cells.stats()["reconnects"] and cells.stats()["transport"] == "shared memory"
     assert rings() <= before
+
+
+def test_a_pass_that_is_collected_in_a_cycle_writes_to_no_other_file(tmp_path):
+    """The collector closes the ring's pipe first, and another file may then get its number."""
+
+    def reading(ring):
+        try:
+            yield
+        finally:
+            os.dup2(checkpoint, pipe)
+            ring.leave()
+
+    checkpoint = os.open(tmp_path / "checkpoint", os.O_WRONLY | os.O_CREAT)
+    other_end, pipe = os.pipe()
+    cycle = [reading(RingReader(mmap.mmap(-1, 4096), pipe, 2))]
+    cycle.append(cycle)
+    next(cycle[0])
+    del cycle
+    gc.collect()
+    for descriptor in (other_end, pipe, checkpoint):
+        os.close(descriptor)
+    assert (tmp_path / "checkpoint").read_bytes() == b""
