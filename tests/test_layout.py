@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
+BENCHMARK_DATA = ROOT / "benchmarks" / ".work"  # It holds a copy of an earlier release.
 PACKAGES = {"cellfeed": "client", "cellfeed_server": "server", "cellfeed_proto": "proto"}
 # A folder may import those before it in its list, directly or through other modules, and none after it.
 LAYERS = {
@@ -19,7 +20,7 @@ LAYERS = {
 
 def parsed(folder):
     paths = (path for path in sorted((ROOT / folder).rglob("*.py")) if not path.stem.endswith("_pb2"))
-    return {path: ast.parse(path.read_text()) for path in paths}
+    return {path: ast.parse(path.read_text()) for path in paths if not path.is_relative_to(BENCHMARK_DATA)}
 
 
 @pytest.fixture(scope="module")

@@ -21,14 +21,16 @@ WORDS = st.sampled_from(
 FILTERS = st.sampled_from(["", "depth > 500", "kind == 'T'", "note == None", "kind > 3", "(", "age"])
 
 
-def messages(descriptor):
-    """Any message of a type, with values that come close to making sense."""
+def messages(descriptor, within=()):
+    """Any message of a type, with values that come close to making sense. One that holds its like does so once."""
+    if within.count(descriptor) > 1:
+        return st.just({})
 
     def values(field):
         if field.message_type is not None and field.message_type.GetOptions().map_entry:
             return st.dictionaries(WORDS, values(field.message_type.fields_by_name["value"]), max_size=2)
         if field.message_type is not None:
-            one = messages(field.message_type)
+            one = messages(field.message_type, (*within, descriptor))
         else:
             one = {
                 field.TYPE_STRING: {"where": FILTERS, "dataset": st.just("")}.get(field.name, WORDS),
