@@ -17,7 +17,8 @@ from cellfeed_server.dataset.genes import Axis, places, repeated, summed
 from cellfeed_server.dataset.members import Member
 from cellfeed_server.sources.base import RNA
 
-_LEAST_OVERLAP = 0.2  # Of the shorter of two lists, if they name genes in one way.
+_LEAST_OVERLAP = 0.2  # Of the shorter of two lists, to show by itself that they name genes in one way.
+_FEW_SHARED, _FEW_SHARED_PART = 20, 0.02
 _COMPARED_VARS = 64
 _NAMED_FAMILIES = 5
 _PROBED_NAMES = 64
@@ -75,9 +76,16 @@ def _families(axis: Axis, marks: list[str]) -> list[list[str]]:
 def _are_alike(axis: Axis, longer: Genes, shorter: Genes) -> bool:
     """A list of symbols may have Ensembl ids for a third of its genes, which have no symbol."""
     shared = int(np.count_nonzero(axis.held_by(longer) & axis.held_by(shorter)))
-    if shared < _LEAST_OVERLAP * len(shorter.names):
+    if shared < _LEAST_OVERLAP * len(shorter.names) and not _are_other_picks(shared, longer.names, shorter.names):
         return False
     return 2 * shared > len(shorter.names) or _are_ids(longer.names) == _are_ids(shorter.names)
+
+
+def _are_other_picks(shared: int, longer: pa.Array, shorter: pa.Array) -> bool:
+    """Two picks from one genome share few names, but more than two species do, and no more if case is ignored."""
+    if shared < max(_FEW_SHARED, _FEW_SHARED_PART * len(shorter)):
+        return False
+    return pc.is_in(pc.utf8_upper(shorter), pc.utf8_upper(longer)).true_count < 2 * shared
 
 
 def _are_ids(names: pa.Array) -> bool:

@@ -7,7 +7,7 @@ import pytest
 import cellfeed
 from cellfeed import GeneTokens, RankTokens, RemoteDataset
 from tests.server.checks.refusals import IDS, SYMBOLS, Shelf, refused, sample
-from tests.support import Server, dense, told, whole
+from tests.support import Server, dense, public, told, whole
 
 pytestmark = pytest.mark.xdist_group("genes")
 PROTEINS = "Antibody Capture"
@@ -38,6 +38,8 @@ def address(tmp_path_factory):
     shelf["ids keyed"]["sources"][1]["gene_key"] = "symbol"
     shelf.add("some ids", named(a, SYMBOLS[:280] + IDS[280:]), by_id[0])
     shelf.add("mouse", a, named(b, [gene.title() for gene in SYMBOLS]))
+    shelf.add("mouse with spike-ins", a, named(b, SYMBOLS[:40] + [gene.title() for gene in SYMBOLS[40:]]))
+    shelf.add("other picks", a[:, :212].copy(), b[:, 188:].copy())
     shelf.add("numbered", named(a, numbers, name=SYMBOLS), named(b[:, ::-1], numbers, name=SYMBOLS[::-1]))
     shelf.add("numbered alike", named(a, numbers, name=SYMBOLS), named(b, numbers, name=SYMBOLS))
     versions = ([f"{gene}.5" for gene in IDS], [f"{gene}.{5 + i % 2}" for i, gene in enumerate(IDS)], IDS)
@@ -62,6 +64,7 @@ def address(tmp_path_factory):
         ("ids", "gene_key = 'symbol' for '2', '3'"),
         ("some ids", "gene_key = 'symbol' for '1'"),
         ("mouse", "gene_map"),
+        ("mouse with spike-ins", "gene_map"),
         ("numbered", "gene_key = 'name' for '0', '1'"),
         ("antibodies", "'1': its features are 'Antibody Capture'"),
     ],
@@ -114,6 +117,7 @@ def test_a_source_that_lacks_most_of_the_genes_is_refused(address, name, options
     ("name", "options"),
     [
         ("union", {}),
+        ("other picks", {}),
         ("panel joined", {}),
         ("panel alone", {}),
         ("panel", {"genes": SYMBOLS[:40]}),
@@ -127,6 +131,11 @@ def test_a_source_that_lacks_most_of_the_genes_is_refused(address, name, options
 def test_ordinary_unions_and_what_an_option_asks_for_are_served(address, name, options):
     with told():
         assert whole(address, name, **options)[0].n_cells
+
+
+def test_public_samples_that_kept_other_genes_are_served():
+    with cellfeed.local(public("more/mtx_geo_prefixed")) as server, told():
+        assert len(whole(server.address)[1]["index"]) == 2_000
 
 
 def test_ranking_a_panel_against_a_whole_vocabulary_is_refused(address):
