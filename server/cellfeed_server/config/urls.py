@@ -16,6 +16,7 @@ _SIGNATURE = re.compile(
     r"|x-amz-(content-sha256|checksum-mode|region-set)|x-id|response-(content-\w+|cache-control|expires)"
     r"|(aws|oss)accesskeyid|googleaccessid|key-pair-id|signature|sig|hmac"
 )
+_SAVE_IT = "download=true"  # It ends Hugging Face's links, and speaks only to a browser.
 _EXPIRY = {"expire", "expires", "expiry", "expiration", "exp"}
 # These are grants only beside all the names of a key, since a name such as `sp` may as well stand for a species.
 _BESIDE = {
@@ -51,7 +52,8 @@ class UrlSecrets:
 
     def _unsigned(self) -> list[tuple[str, str]]:
         """Each parameter's name and its whole text, in the order of the names."""
-        named = [(unquote_plus(pair.partition("=")[0]).lower(), pair) for pair in self.query[1:].split("&") if pair]
+        pairs = (pair for pair in self.query[1:].split("&") if pair and pair != _SAVE_IT)
+        named = [(unquote_plus(pair.partition("=")[0]).lower(), pair) for pair in pairs]
         names = {name for name, _ in named}
         signing = {name for key, grants in _BESIDE.items() if names.issuperset(key) for name in grants}
         unsigned = [(name, pair) for name, pair in named if name not in signing and not _SIGNATURE.fullmatch(name)]

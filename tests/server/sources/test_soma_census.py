@@ -26,7 +26,8 @@ def census(tmp_path_factory):
 
 
 def stream(census, **options):
-    return RemoteDataset(census.address, batch_size=4_096, layout="scipy", **{"order": Shuffle("auto"), **options})
+    options = {"order": Shuffle("auto"), "allow": ["census_duplicates"], **options}
+    return RemoteDataset(census.address, batch_size=4_096, layout="scipy", **options)
 
 
 def test_the_root_names_its_organisms(census):
@@ -55,7 +56,7 @@ def test_states_and_provenance_hold_the_numbers_chosen(census):
 
 
 def test_the_default_shuffle_warns_and_audit_shows_what_auto_chooses(census):
-    with pytest.warns(cellfeed.Warning, match='times over.*block_size="auto"'):
+    with pytest.warns(cellfeed.Warning, match=r'times over.*Shuffle\("auto"\)'):
         stream(census, order=Shuffle())
     found = json.loads(run("audit", census.address, "--block-size", "auto", "--json").stdout)
     assert f"block_size={TILE}," in found["order"] and found["labels"]["dataset_id"]["entropy_ratio"] < 0.99
