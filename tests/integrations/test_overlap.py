@@ -38,7 +38,7 @@ def rows(atlas, **options):
 def test_a_data_module_refuses_shared_cells_and_counts_them(atlas, held_out, train, other, words):
     shared = len(rows(atlas, **train) & rows(atlas, **other))
     with pytest.raises(
-        cellfeed.Error, match=f"train and {held_out} share {shared:,} cells.*{words}.*overlapping_streams"
+        cellfeed.Error, match=f"train and {held_out} share {shared:,} cells.*{words}.*\n.*overlapping_streams"
     ):
         RemoteDataModule(atlas.address, batch_size=50, train=train, **{held_out: other})
     RemoteDataModule(atlas.address, batch_size=50, train=train, **{held_out: other}, **ALLOW)

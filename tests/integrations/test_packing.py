@@ -56,7 +56,7 @@ def test_a_model_that_mixes_packed_cells_is_refused_before_any_step(atlas, tmp_p
     packed = cells(atlas)
     for start in (Trainer.train, lambda one: one.evaluate(packed), lambda one: one.predict(packed)):
         trainer = trainer_of(model_of(name, precision), tmp_path, precision, train_dataset=packed)
-        with pytest.raises(cellfeed.Error, match=rf"{name} .*packed cell.*padding='longest'.*unlike_model"):
+        with pytest.raises(cellfeed.Error, match=rf"{name} .*packed cell.*padding='longest'.*\n.*unlike_model"):
             start(trainer)
         assert trainer.state.global_step == 0
     assert len(trainer.predict(cells(atlas, "longest")).predictions) == 24

@@ -111,15 +111,15 @@ def test_a_registry_alone_gives_the_tensors_that_the_model_gets_in_memory(atlas)
     }.items():
         with pytest.raises(cellfeed.Error, match=f"leave {name} out"):
             ScviDataModule(atlas.address, registry=model.registry, **{name: value})
-    with pytest.raises(cellfeed.Error, match=r"trained on 'spliced'.*leave layer out.*unlike_model"):
+    with pytest.raises(cellfeed.Error, match=r"trained on 'spliced'.*leave layer out.*\n.*unlike_model"):
         ScviDataModule(atlas.address, registry=model.registry, layer="X")
-    with pytest.raises(cellfeed.Error, match=r"leave genes out.*unlike_model"):
+    with pytest.raises(cellfeed.Error, match=r"leave genes out.*\n.*unlike_model"):
         ScviDataModule(atlas.address, registry=model.registry, genes=["g00001"])
     for stream in (
         lambda: data.inference_dataloader(layer="X"),
         lambda: ScviDataModule(atlas.address, val={"layer": "spliced"}),
     ):
-        with pytest.raises(cellfeed.Error, match=r"give layer= to the module alone.*unlike_model"):
+        with pytest.raises(cellfeed.Error, match=r"give layer= to the module alone.*\n.*unlike_model"):
             stream()
     with pytest.raises(cellfeed.Error, match="genes of its own"):
         data.inference_dataloader(genes=list(model.adata.var_names[::-1]))
@@ -219,9 +219,9 @@ def test_scvi_is_fed_only_counts(scaled):
     from cellfeed.integrations.scvi import ScviDataModule, in_memory
 
     for options in ({}, {"train": None}):
-        with pytest.raises(cellfeed.Error, match=r"scVI needs counts.*holds logs.*layer='counts'.*not_counts"):
+        with pytest.raises(cellfeed.Error, match=r"scVI needs counts.*holds logs.*layer='counts'.*\n.*not_counts"):
             ScviDataModule(scaled.address, **options)
-    with pytest.raises(cellfeed.Error, match=r"preprocess has .?Log1p.*not_counts"):
+    with pytest.raises(cellfeed.Error, match=r"preprocess has .?Log1p.*\n.*not_counts"):
         ScviDataModule(scaled.address, layer="counts", preprocess=[cellfeed.Log1p()])
     for layer in ("soupx", "counts"):
         data = ScviDataModule(scaled.address, layer=layer)

@@ -129,7 +129,9 @@ def test_a_short_panel_is_refused_in_a_batch_that_has_measured_more(panels):
         lambda: full.inference_dataloader(rows=short),
         lambda: full.read(rows=both),
     ):
-        with pytest.raises(cellfeed.Error, match=r"'short.h5': the panel lacks.*'feed_source'.*unmeasured_features"):
+        with pytest.raises(
+            cellfeed.Error, match=r"'short.h5': the panel lacks.*'feed_source'.*\n.*unmeasured_features"
+        ):
             call()
     assert full.read(rows=short).obsm[PROTEINS].any().tolist() == [False] * 2 + [True] * 10
     allowed = ScviDataModule(panels, proteins=PROTEINS, rows=both, allow=["unmeasured_features"])

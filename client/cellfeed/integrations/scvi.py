@@ -236,11 +236,14 @@ class ScviDataModule(RemoteDataModule):
             yield Finding("unlike_model", cause, "give layer= to the module alone")
 
     def _lacking(self, options: Options, names: list[str]) -> set[str]:
-        """The selected sources whose panel lacks any of these proteins, unless that is allowed."""
+        """The selected sources whose panel lacks any of these proteins, unless zeros are meant."""
         assert self._proteins is not None
+        if options.get("unknown_genes") == "zero":
+            return set()
         allow = [*(set(CODES) - {_UNMEASURED}), *options["allow"]]
+        modalities = {self._proteins.modality: names}
         try:
-            self._protein_stream({self._proteins.modality: names}, options, allow=allow)
+            self._inner_stream(options, batch_size=1, genes=self._genes[:1], modalities=modalities, allow=allow)
         except Refused as refused:
             return {source for finding in refused.findings for source in finding.sources}
         return set()
