@@ -50,15 +50,14 @@ def needs_matrix(where: object) -> bool:
 
 def _split_message(split: Split) -> pb.Split:
     columns = check.texts("by", split.by)
-    by, *also_by = columns
-    message = pb.Split(take=split.name, by=by, also_by=also_by, seed=split.seed, missing=split.missing)
+    message = pb.Split(take=split.name, by=columns, seed=split.seed, missing=split.missing)
     for name, part in split.parts.items():
         if isinstance(part, float):
             message.parts.add(name=name, share=part)
         elif part == "rest":
             message.parts.add(name=name, rest=True)
         else:
-            message.parts.add(name=name, groups=chain.from_iterable(part) if also_by else part)
+            message.parts.add(name=name, groups=chain.from_iterable(part) if len(columns) > 1 else part)
     return message
 
 

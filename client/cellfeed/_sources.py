@@ -23,12 +23,12 @@ class KeptSources:
 
     @classmethod
     def of(cls, prepared: pb.Prepared) -> "KeptSources":
-        return cls(list(prepared.served_ids or prepared.sources), prepared.source_marks)
+        return cls(list(prepared.sources), prepared.source_marks)
 
     def pin(self, query: pb.Query) -> None:
-        query.ClearField("sources")
-        query.sources.extend(self.ids)
-        query.source_marks = self.marks
+        query.ClearField("kept_sources")
+        query.kept_sources.extend(self.ids)
+        query.kept_marks = self.marks
 
     def saved(self) -> dict[str, Any]:
         """Each id's mark. A long list is compressed."""

@@ -3,7 +3,7 @@
 from cellfeed_proto import limits
 
 SERVICE = "cellfeed.v1.Feed"
-PROTOCOL = 2  # A client works only with a server that has the same one.
+PROTOCOL = 3  # A client works only with a server that has the same one.
 HEARTBEAT_SECONDS = 1.0
 
 Options = list[tuple[str, int]]

@@ -59,14 +59,17 @@ def some(values: Iterable[object], limit: int = 5) -> str:
     return shown if len(items) <= limit else f"{shown} and {len(items) - limit:,} more"
 
 
+def guess(name: str, known: Iterable[str]) -> str:
+    """A remedy for a misspelt name, or "" if no known one is close."""
+    folded = {other.lower(): other for other in known}
+    close = difflib.get_close_matches(name.lower()[:200], list(folded)[:100_000], n=3, cutoff=0.6)
+    return f"did you mean {' or '.join(short(folded[match]) for match in close)}?" if close else ""
+
+
 def nearest(name: str, known: Iterable[str]) -> str:
     """A remedy for an unknown name: the nearest known ones, or else a list of them."""
     names = list(known)
-    folded = {other.lower(): other for other in names}
-    close = difflib.get_close_matches(name.lower()[:200], list(folded)[:100_000], n=3, cutoff=0.6)
-    if close:
-        return f"did you mean {' or '.join(short(folded[match]) for match in close)}?"
-    return f"choose from {some(names, 12)}" if names else "there are none"
+    return guess(name, names) or (f"choose from {some(names, 12)}" if names else "there are none")
 
 
 def one_line(error: BaseException) -> str:

@@ -16,6 +16,7 @@ REFUSALS = (
     "census_duplicates",
     "overlapping_streams",
     "other_split",
+    "renumbered_rows",
     "unserved_data",
     "unwritten_data",
     "damaged_data",

@@ -168,8 +168,6 @@ class Receiver:
             part.times = times
         if response.HasField("finding"):
             self.warnings.append(f"dataset {self._request.query.dataset!r}: {Finding.of(response.finding)}")
-        if response.warning:
-            self.warnings.append(response.warning)
         if response.HasField("ring") and self._connection.shared_memory:
             part.ring = RingReader.attach(response.ring)
         if response.HasField("slot"):

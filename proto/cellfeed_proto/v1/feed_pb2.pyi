@@ -61,8 +61,9 @@ class Query(google.protobuf.message.Message):
     ORDER_FIELD_NUMBER: builtins.int
     SEED_FIELD_NUMBER: builtins.int
     LABELS_FIELD_NUMBER: builtins.int
-    SOURCES_FIELD_NUMBER: builtins.int
-    SOURCE_MARKS_FIELD_NUMBER: builtins.int
+    KEPT_SOURCES_FIELD_NUMBER: builtins.int
+    KEPT_MARKS_FIELD_NUMBER: builtins.int
+    NUMBERINGS_FIELD_NUMBER: builtins.int
     ALLOW_FIELD_NUMBER: builtins.int
     MODALITIES_FIELD_NUMBER: builtins.int
     dataset: builtins.str
@@ -71,8 +72,8 @@ class Query(google.protobuf.message.Message):
     """Unset: no matrix."""
     zero_unknown_genes: builtins.bool
     seed: builtins.int
-    source_marks: builtins.bytes
-    """Optional, from Prepared. They find each of `sources` even after its id has grown."""
+    kept_marks: builtins.bytes
+    """Optional, from Prepared. They find each one even after its id has changed."""
     @property
     def layers(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     @property
@@ -98,8 +99,12 @@ class Query(google.protobuf.message.Message):
         """Sent as label codes, even if they are numbers."""
 
     @property
-    def sources(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+    def kept_sources(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Ids. The dataset is then as if only these were served."""
+
+    @property
+    def numberings(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """That `selection.rows` may have come from. Each must still hold."""
 
     @property
     def allow(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
@@ -122,13 +127,14 @@ class Query(google.protobuf.message.Message):
         order: global___Order | None = ...,
         seed: builtins.int = ...,
         labels: collections.abc.Iterable[builtins.str] | None = ...,
-        sources: collections.abc.Iterable[builtins.str] | None = ...,
-        source_marks: builtins.bytes = ...,
+        kept_sources: collections.abc.Iterable[builtins.str] | None = ...,
+        kept_marks: builtins.bytes = ...,
+        numberings: collections.abc.Iterable[builtins.str] | None = ...,
         allow: collections.abc.Iterable[builtins.str] | None = ...,
         modalities: collections.abc.Iterable[global___Query.Modality] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_layer", b"_layer", "layer", b"layer", "order", b"order", "selection", b"selection"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_layer", b"_layer", "allow", b"allow", "dataset", b"dataset", "genes", b"genes", "labels", b"labels", "layer", b"layer", "layers", b"layers", "modalities", b"modalities", "obs", b"obs", "obsm", b"obsm", "order", b"order", "seed", b"seed", "selection", b"selection", "source_marks", b"source_marks", "sources", b"sources", "text", b"text", "zero_unknown_genes", b"zero_unknown_genes"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_layer", b"_layer", "allow", b"allow", "dataset", b"dataset", "genes", b"genes", "kept_marks", b"kept_marks", "kept_sources", b"kept_sources", "labels", b"labels", "layer", b"layer", "layers", b"layers", "modalities", b"modalities", "numberings", b"numberings", "obs", b"obs", "obsm", b"obsm", "order", b"order", "seed", b"seed", "selection", b"selection", "text", b"text", "zero_unknown_genes", b"zero_unknown_genes"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_layer", b"_layer"]) -> typing.Literal["layer"] | None: ...
 
 global___Query = Query
@@ -212,27 +218,33 @@ global___Scale = Scale
 
 @typing.final
 class Selection(google.protobuf.message.Message):
-    """The cells that pass all three parts."""
+    """The cells that pass all four parts."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     WHERE_FIELD_NUMBER: builtins.int
     ROWS_FIELD_NUMBER: builtins.int
     SPLIT_FIELD_NUMBER: builtins.int
+    SOURCES_FIELD_NUMBER: builtins.int
     where: builtins.str
     rows: builtins.bytes
     """Distinct little-endian int64."""
     @property
     def split(self) -> global___Split: ...
+    @property
+    def sources(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Ids. Empty: all. Rows, genes, labels and ids stay those of the whole dataset."""
+
     def __init__(
         self,
         *,
         where: builtins.str = ...,
         rows: builtins.bytes | None = ...,
         split: global___Split | None = ...,
+        sources: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_rows", b"_rows", "rows", b"rows", "split", b"split"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_rows", b"_rows", "rows", b"rows", "split", b"split", "where", b"where"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_rows", b"_rows", "rows", b"rows", "sources", b"sources", "split", b"split", "where", b"where"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_rows", b"_rows"]) -> typing.Literal["rows"] | None: ...
 
 global___Selection = Selection
@@ -271,34 +283,28 @@ class Split(google.protobuf.message.Message):
     PARTS_FIELD_NUMBER: builtins.int
     BY_FIELD_NUMBER: builtins.int
     SEED_FIELD_NUMBER: builtins.int
-    ALSO_BY_FIELD_NUMBER: builtins.int
     MISSING_FIELD_NUMBER: builtins.int
     take: builtins.str
-    by: builtins.str
     seed: builtins.int
     missing: builtins.str
     """The part for cells that lack a value."""
     @property
     def parts(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Split.Part]: ...
     @property
-    def also_by(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """A group is then a value of each column, and `groups` lists those end to end."""
+    def by(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """A group is a value of each column, and `groups` lists those end to end."""
 
     def __init__(
         self,
         *,
         take: builtins.str = ...,
         parts: collections.abc.Iterable[global___Split.Part] | None = ...,
-        by: builtins.str | None = ...,
+        by: collections.abc.Iterable[builtins.str] | None = ...,
         seed: builtins.int = ...,
-        also_by: collections.abc.Iterable[builtins.str] | None = ...,
         missing: builtins.str | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_by", b"_by", "_missing", b"_missing", "by", b"by", "missing", b"missing"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_by", b"_by", "_missing", b"_missing", "also_by", b"also_by", "by", b"by", "missing", b"missing", "parts", b"parts", "seed", b"seed", "take", b"take"]) -> None: ...
-    @typing.overload
-    def WhichOneof(self, oneof_group: typing.Literal["_by", b"_by"]) -> typing.Literal["by"] | None: ...
-    @typing.overload
+    def HasField(self, field_name: typing.Literal["_missing", b"_missing", "missing", b"missing"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_missing", b"_missing", "by", b"by", "missing", b"missing", "parts", b"parts", "seed", b"seed", "take", b"take"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_missing", b"_missing"]) -> typing.Literal["missing"] | None: ...
 
 global___Split = Split
@@ -890,11 +896,14 @@ class FetchResponse(google.protobuf.message.Message):
     TABLE_FIELD_NUMBER: builtins.int
     PROGRESS_FIELD_NUMBER: builtins.int
     DATASET_FIELD_NUMBER: builtins.int
+    NUMBERING_FIELD_NUMBER: builtins.int
     FINDINGS_FIELD_NUMBER: builtins.int
     table: builtins.bytes
     """An Arrow IPC stream."""
     dataset: builtins.str
     """With `findings`."""
+    numbering: builtins.str
+    """With `findings`. As in Prepared."""
     @property
     def progress(self) -> global___Progress: ...
     @property
@@ -907,10 +916,11 @@ class FetchResponse(google.protobuf.message.Message):
         table: builtins.bytes = ...,
         progress: global___Progress | None = ...,
         dataset: builtins.str = ...,
+        numbering: builtins.str = ...,
         findings: collections.abc.Iterable[global___Finding] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["progress", b"progress"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["dataset", b"dataset", "findings", b"findings", "progress", b"progress", "table", b"table"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["dataset", b"dataset", "findings", b"findings", "numbering", b"numbering", "progress", b"progress", "table", b"table"]) -> None: ...
 
 global___FetchResponse = FetchResponse
 
@@ -1120,8 +1130,8 @@ class Prepared(google.protobuf.message.Message):
     PROTOCOL_FIELD_NUMBER: builtins.int
     READ_FACTOR_FIELD_NUMBER: builtins.int
     SHUFFLE_FIELD_NUMBER: builtins.int
-    SERVED_IDS_FIELD_NUMBER: builtins.int
     SOURCE_MARKS_FIELD_NUMBER: builtins.int
+    NUMBERING_FIELD_NUMBER: builtins.int
     ROW_ENTRIES_FIELD_NUMBER: builtins.int
     dataset: builtins.str
     dataset_cells: builtins.int
@@ -1135,7 +1145,9 @@ class Prepared(google.protobuf.message.Message):
     read_factor: builtins.float
     """Predicted source bytes read in an epoch, over those of one plain pass."""
     source_marks: builtins.bytes
-    """Opaque, and equally long for each source."""
+    """Opaque, and equally long for each of `sources`. With those, a later Query keeps to this data as the dataset grows."""
+    numbering: builtins.str
+    """Says which cell each row is. It holds for as long as sources are added only at the end."""
     row_entries: builtins.float
     """The non-zeros of a cell in `X`, estimated."""
     @property
@@ -1172,12 +1184,6 @@ class Prepared(google.protobuf.message.Message):
     def shuffle(self) -> global___Order.Shuffle:
         """What was chosen for an AutoShuffle."""
 
-    @property
-    def served_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """What a later Query gives as `sources` and `source_marks` to get this data again, however the dataset has grown.
-        Empty if they are `sources`.
-        """
-
     def __init__(
         self,
         *,
@@ -1198,12 +1204,12 @@ class Prepared(google.protobuf.message.Message):
         protocol: builtins.int = ...,
         read_factor: builtins.float = ...,
         shuffle: global___Order.Shuffle | None = ...,
-        served_ids: collections.abc.Iterable[builtins.str] | None = ...,
         source_marks: builtins.bytes = ...,
+        numbering: builtins.str = ...,
         row_entries: builtins.float = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["shuffle", b"shuffle"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["allowed", b"allowed", "dataset", b"dataset", "dataset_cells", b"dataset_cells", "digests", b"digests", "epoch_length", b"epoch_length", "fields", b"fields", "findings", b"findings", "genes", b"genes", "measured", b"measured", "paging", b"paging", "protocol", b"protocol", "read_factor", b"read_factor", "row_entries", b"row_entries", "scales", b"scales", "selected_cells", b"selected_cells", "served_ids", b"served_ids", "shuffle", b"shuffle", "source_axis", b"source_axis", "source_marks", b"source_marks", "sources", b"sources"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["allowed", b"allowed", "dataset", b"dataset", "dataset_cells", b"dataset_cells", "digests", b"digests", "epoch_length", b"epoch_length", "fields", b"fields", "findings", b"findings", "genes", b"genes", "measured", b"measured", "numbering", b"numbering", "paging", b"paging", "protocol", b"protocol", "read_factor", b"read_factor", "row_entries", b"row_entries", "scales", b"scales", "selected_cells", b"selected_cells", "shuffle", b"shuffle", "source_axis", b"source_axis", "source_marks", b"source_marks", "sources", b"sources"]) -> None: ...
 
 global___Prepared = Prepared
 
@@ -1432,7 +1438,6 @@ class StreamResponse(google.protobuf.message.Message):
 
     FRAME_FIELD_NUMBER: builtins.int
     THROUGH_FIELD_NUMBER: builtins.int
-    WARNING_FIELD_NUMBER: builtins.int
     FINDING_FIELD_NUMBER: builtins.int
     TIMES_FIELD_NUMBER: builtins.int
     RING_FIELD_NUMBER: builtins.int
@@ -1442,10 +1447,8 @@ class StreamResponse(google.protobuf.message.Message):
     """An Arrow IPC stream with one record batch."""
     through: builtins.int
     """Every row due at a lower position has now been sent."""
-    warning: builtins.str
-    """It may repeat one that was given before."""
     wants_sources: builtins.bool
-    """The only message: ask again, with `sources` and `source_marks` in the query."""
+    """The only message: ask again, with `kept_sources` and `kept_marks` in the query."""
     @property
     def finding(self) -> global___Finding:
         """Advice, which may repeat what was given before."""
@@ -1465,7 +1468,6 @@ class StreamResponse(google.protobuf.message.Message):
         *,
         frame: builtins.bytes = ...,
         through: builtins.int = ...,
-        warning: builtins.str = ...,
         finding: global___Finding | None = ...,
         times: global___Times | None = ...,
         ring: global___StreamResponse.Ring | None = ...,
@@ -1473,7 +1475,7 @@ class StreamResponse(google.protobuf.message.Message):
         wants_sources: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["finding", b"finding", "ring", b"ring", "slot", b"slot", "times", b"times"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["finding", b"finding", "frame", b"frame", "ring", b"ring", "slot", b"slot", "through", b"through", "times", b"times", "wants_sources", b"wants_sources", "warning", b"warning"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["finding", b"finding", "frame", b"frame", "ring", b"ring", "slot", b"slot", "through", b"through", "times", b"times", "wants_sources", b"wants_sources"]) -> None: ...
 
 global___StreamResponse = StreamResponse
 

@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from cellfeed_proto.findings import Finding, gathered, refuse
+from cellfeed_proto import limits
+from cellfeed_proto.findings import CELLS, Finding, gathered, refuse
 from cellfeed_proto.scales import COUNTS, LINEAR, unfit_values
 from cellfeed_proto.v1 import feed_pb2 as pb
 from cellfeed_server.checks import columns, copies, genes, values
@@ -50,7 +51,7 @@ def review_stream(resolved: Resolved, query: pb.Query, work: Work) -> Review:
     def build() -> Review:
         reach, allowed = Reach.of(dataset, query, resolved.served), allowed_codes(dataset, query)
         selector = Selector(dataset, layer_of(query), work)
-        found = [*resolved.findings, *_about_filters(reach, selector)]
+        found = [*resolved.findings, *_renumbered(dataset, query), *_about_filters(reach, selector)]
         scales = {name: values.scales(dataset, name, reach.members, work) for name in reach.layers}
         for name in reach.layers:
             found += values.mixed(scales[name])
@@ -103,9 +104,18 @@ def review_table(dataset: Dataset, request: pb.FetchRequest, work: Work) -> Revi
     selection = selector.select(asked.selection)
     query = pb.Query(selection=asked.selection, obs=asked.obs or dataset.obs.names)
     reach = Reach.of(dataset, query, rows_of(selection))
-    return Review(
-        reach, allowed, (*selection.findings, *_about_filters(reach, selector), *_about_relabels(reach, work))
-    )
+    found = [*selection.findings, *_renumbered(dataset, asked)]
+    found += _about_filters(reach, selector)
+    found += _about_relabels(reach, work)
+    return Review(reach, allowed, tuple(found))
+
+
+def _renumbered(dataset: Dataset, query: pb.Query) -> Iterator[Finding]:
+    limits.within("the number of numberings", len(query.numberings), limits.FIELDS)
+    if query.selection.HasField("rows") and not all(map(dataset.keeps, query.numberings)):
+        cause = "its sources have changed since this program was given row numbers, so rows= may name other cells now"
+        remedy = 'pass sources=state["sources"], from the state_dict() of the RemoteDataset that gave them'
+        yield Finding("renumbered_rows", cause, remedy, CELLS)
 
 
 def _about_relabels(reach: Reach, work: Work) -> Iterator[Finding]:
@@ -131,7 +141,7 @@ def _about_filters(reach: Reach, selector: Selector) -> Iterator[Finding]:
 
 
 def _unstable_ids(reach: Reach, split: pb.Split) -> Iterator[Finding]:
-    if {SOURCE, splits.CELL}.intersection([split.by, *split.also_by]):
+    if {SOURCE, splits.CELL}.intersection(split.by):
         grown = tuple(member.id for member in reach.members if member.id in reach.dataset.ids_that_grew)
         if grown:
             cause = "the split rests on these ids, which grew to tell sources of one name apart, and may grow again"

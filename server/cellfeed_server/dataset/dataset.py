@@ -128,11 +128,30 @@ class Dataset:
         stands_in = "X" in self.layers and self.layers["X"].name != "X"
 
         def mark(member: Member) -> bytes:
-            folders = self.served_ids.get(member.id, member.id).count("/") - member.id.count("/")
             content = marks.content_mark(self.as_stored(member) if stands_in else member)
-            return marks.Mark(self.runs, folders, marks.cells_mark(member), content).packed()
+            return marks.Mark(self.runs, 0, marks.cells_mark(member), content).packed()
 
         return b"".join(map(mark, sorted(self.members, key=lambda member: member.id)))
+
+    @cached_property
+    def numbering(self) -> str:
+        """Says which cell each row is."""
+        return self._numbering_of(len(self.members))
+
+    def keeps(self, numbering: str) -> bool:
+        """Whether the rows of an earlier numbering are still the same cells, as when sources are added at the end."""
+        count = numbering.partition(":")[0][:9]
+        return numbering == self.numbering or (count.isdecimal() and numbering == self._numbering_of(int(count)))
+
+    def _numbering_of(self, count: int) -> str:
+        return f"{count}:{digest(repr([(member.id, member.n_cells) for member in self.members[:count]]))}"
+
+    def numbers_of(self, ids: Sequence[str]) -> list[int]:
+        numbers = {member.id: number for number, member in enumerate(self.members)}
+        for name in ids:
+            if name not in numbers:
+                raise Error(f"the source {short(name)} is not served; {nearest(name, numbers)}")
+        return sorted({numbers[name] for name in ids})
 
     def _add_default_layer(self) -> None:
         name = self.members[0].source.default_layer

@@ -82,7 +82,7 @@ def _controls_filter(where: str, own: str) -> tuple[str, list[Finding]]:
 
 
 def _candidates(selector: Selector, selected: pb.Selection, where: str, cross_split: bool) -> Selection:
-    wanted = pb.Selection()
+    wanted = pb.Selection(sources=selected.sources)
     if not cross_split:
         wanted.CopyFrom(selected)
     wanted.where = where
@@ -112,7 +112,10 @@ def _lost_for_want_of_controls(
         lost = np.setdiff1d(codes_in(column, selection.rows()), codes_in(column, kept))
         remedy = "match on fewer columns, or leave them out with a filter on feed_source"
         if len(lost) and name != SOURCE:
-            lost = np.intersect1d(lost, codes_in(column, selector.select(pb.Selection(where=where)).rows()))
+            lost = np.intersect1d(
+                lost,
+                codes_in(column, selector.select(pb.Selection(where=where, sources=query.selection.sources)).rows()),
+            )
             remedy = f"their controls are held out, so {_CROSS_SPLIT}, or leave those cells out with where="
         if len(lost) and column.labels is not None:
             cause = f"every cell whose {name!r} is {some(column.labels.take(lost).to_pylist())} lacks a control"

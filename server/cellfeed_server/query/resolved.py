@@ -129,8 +129,8 @@ class Resolved:
     def prepared(self, replicas: int) -> pb.Prepared:
         prepared = pb.Prepared.FromString(self._prepared)
         prepared.MergeFromString(self.genes.prepared)
-        prepared.source_marks, longer = self.dataset.source_marks, self.dataset.served_ids
-        prepared.served_ids.extend([longer.get(name, name) for name in prepared.sources] if longer else ())
+        prepared.source_marks = self.dataset.source_marks
+        prepared.numbering = self.dataset.numbering
         prepared.read_factor, advice = predict_reads(
             self.dataset.store, self.tracks, self.plan, self.selection.sorted, self.row_bytes, max(replicas, 1)
         )

@@ -110,6 +110,8 @@ class Selector:
             raise Error("it has no cells; serve a source that has some")
         test = Filter(wanted.where) if wanted.where.strip() else None
         rows = _listed(wanted.rows, n).astype(row_type(n)) if wanted.HasField("rows") else None
+        if wanted.sources:
+            rows = self._in_sources(rows, wanted.sources)
         columns = {name: self._compared(name) for name in (test.columns if test else ())}
         patterns = test.shares if test else {}
         shares = {name: Share(self.dataset, self.layer, own, self.work) for name, own in patterns.items()}
@@ -128,6 +130,16 @@ class Selector:
         for comparison in comparisons:
             findings += comparison.findings(self._is_served_label)
         return Selection(key, n, rows, whole, ascending, tuple(findings))
+
+    def _in_sources(self, rows: Array | None, ids: Sequence[str]) -> Array | None:
+        chosen = np.zeros(len(self.dataset.members), np.bool_)
+        chosen[self.dataset.numbers_of(ids)] = True
+        with BUILDS.turn("selecting the cells", _BYTES_A_CELL * self.dataset.n_cells, self.work):
+            kept = self._kept(rows, np.repeat(chosen, np.diff(self.dataset.starts)).__getitem__)
+        if kept is not None and not len(kept):
+            what = "cells" if rows is None else "cell that rows= lists"
+            raise Error(f"the sources {some(ids)} have no {what}; list others in sources=")
+        return kept
 
     def _filtered(
         self, rows: Array | None, test: Filter, columns: Columns, findings: list[Finding]
@@ -170,6 +182,7 @@ class Selector:
 
     def _unsplit(self, wanted: pb.Selection, rows: Array | None) -> Unsplit:
         unsplit = pb.Selection(where=wanted.where, rows=wanted.rows if wanted.HasField("rows") else None)
+        unsplit.sources.extend(wanted.sources)
         n_cells = self.dataset.n_cells if rows is None else len(rows)
         return Unsplit(digest(unsplit.SerializeToString()), unsplit, n_cells, self._sources(rows))
 

@@ -46,19 +46,19 @@ def part_names(split: pb.Split) -> list[str]:
 
 def columns_of(split: pb.Split) -> list[str]:
     """Those that it reads whole. A split that draws a part for each cell reads the names a slab at a time."""
-    return [split.by, *split.also_by] if split.HasField("by") and not is_by_cell(split) else []
+    return [] if is_by_cell(split) else list(split.by)
 
 
 def is_by_cell(split: pb.Split) -> bool:
     lists_groups = any(part.groups or part.rest for part in split.parts)
-    return split.by in (NAME, CELL) and not split.also_by and not lists_groups
+    return split.by in ([NAME], [CELL]) and not lists_groups
 
 
 def assign(dataset: Dataset, split: pb.Split, layer: str | None, work: Work) -> Assignment:
     """It is shared by all the parts of one split. Raises if a part is empty."""
     limits.within("the number of parts", len(split.parts), limits.FIELDS)
     names, parts = part_names(split), sorted(split.parts, key=lambda part: part.name)
-    limits.within("the number of columns", len(split.also_by), limits.FIELDS)
+    limits.within("the number of columns", len(split.by), limits.FIELDS)
     for name in (split.take, split.missing) if split.HasField("missing") else (split.take,):
         if name not in names or len(set(names)) < len(names):
             raise Error(f"the split needs one part named {short(name)}; {nearest(name, names)}")
@@ -68,7 +68,7 @@ def assign(dataset: Dataset, split: pb.Split, layer: str | None, work: Work) -> 
         raise Error(f"the split's shares are {shares}; make each positive, and their sum 1")
     edges = np.cumsum(shares)[:-1]
 
-    if not split.HasField("by"):
+    if not split.by:
         raise Error(f"the split has no by; give a column, or {NAME!r} to split cell by cell")
     if CELL in columns_of(split):
         raise Error(f"by={CELL!r} draws a part for each cell; give shares, and no other column")
@@ -129,7 +129,7 @@ def _by_cell(dataset: Dataset, edges: Array, split: pb.Split, work: Work) -> Arr
     assigned = np.empty(dataset.n_cells, np.int16)
     for member, first in zip(dataset.members, dataset.starts.tolist(), strict=False):
         own = assigned[first : first + member.n_cells]
-        split_key = key("split", split.seed, member.id) if split.by == CELL else key("split", split.seed)
+        split_key = key("split", split.seed, member.id) if CELL in split.by else key("split", split.seed)
         for slab in slabs(member.n_cells):
             work.advance(first + slab.start, dataset.n_cells)
             names = as_text(member.column(None, slab.start, slab.stop).array)

@@ -162,9 +162,9 @@ class Service:
     def _narrowed(self, served: Dataset, query: pb.Query, caller: Caller) -> Generator[bytes, None, Dataset]:
         """The dataset of a query's sources. They are taken out of the query, so that equal queries share their work."""
         check_codes(query.allow)
-        names, marks = list(query.sources), query.source_marks
-        query.ClearField("sources")
-        query.ClearField("source_marks")
+        names, marks = list(query.kept_sources), query.kept_marks
+        query.ClearField("kept_sources")
+        query.ClearField("kept_marks")
         if served.touched:
             served = yield from caller.wait_for(partial(self._reopened, served.name, caller))
         if not names:
@@ -212,7 +212,8 @@ class Service:
 
         def tell(review: Review) -> Iterator[pb.FetchResponse]:
             found = review.findings()
-            yield pb.FetchResponse(dataset=dataset.name, findings=[finding.message() for finding in found])
+            messages = [finding.message() for finding in found]
+            yield pb.FetchResponse(dataset=dataset.name, numbering=dataset.numbering, findings=messages)
             refuse(found)
 
         def responses() -> Iterator[pb.FetchResponse]:
@@ -250,7 +251,11 @@ class Service:
 
     def _stream(self, request: pb.StreamRequest, caller: Caller) -> Iterator[bytes]:
         dataset = self._dataset(request.query.dataset, caller)
-        if request.can_list_sources and not request.query.sources and request.digests["data"] != dataset.fingerprint:
+        if (
+            request.can_list_sources
+            and not request.query.kept_sources
+            and request.digests["data"] != dataset.fingerprint
+        ):
             yield pb.StreamResponse(wants_sources=True).SerializeToString()
             return
         dataset = yield from self._narrowed(dataset, request.query, caller)
