@@ -14,9 +14,9 @@ import cellfeed
 from cellfeed._sources import KeptSources, given_sources
 from cellfeed_server.config.settings import DatasetConfig
 from cellfeed_server.dataset.dataset import Dataset
-from cellfeed_server.dataset.source_subsets import IDLE_SECONDS, SourceSubsets
-from cellfeed_server.dataset.work import Work
+from cellfeed_server.dataset.served import IDLE_SECONDS, SourceSubsets
 from cellfeed_server.store.store import Store
+from cellfeed_server.work import Work
 from tests.support import Server, assert_rows, dense, labels, make_cells, whole, write_files
 
 pytestmark = [pytest.mark.xdist_group("growth"), pytest.mark.filterwarnings("ignore::cellfeed.Warning")]

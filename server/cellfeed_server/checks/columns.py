@@ -10,12 +10,12 @@ from cellfeed_proto.findings import CELLS, Finding, Subject
 from cellfeed_proto.labels import find
 from cellfeed_proto.native import Array
 from cellfeed_proto.v1 import feed_pb2 as pb
+from cellfeed_server.catalog.opening import Member
 from cellfeed_server.checks.reach import Reach
 from cellfeed_server.dataset.dataset import Dataset
-from cellfeed_server.dataset.members import Member
 from cellfeed_server.dataset.obs import BUILT_IN
-from cellfeed_server.dataset.work import slabs
 from cellfeed_server.query.selection import Selector
+from cellfeed_server.work import slabs
 
 _PRIMARY = "is_primary_data"
 

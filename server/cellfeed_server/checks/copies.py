@@ -19,13 +19,13 @@ import pyarrow.compute as pc
 from cellfeed_proto.findings import CELLS, Finding
 from cellfeed_proto.keyed import digest
 from cellfeed_proto.native import Array
+from cellfeed_server.arrow import as_text
+from cellfeed_server.catalog.opening import Member, View
 from cellfeed_server.dataset.dataset import Dataset
-from cellfeed_server.dataset.members import Member, View
 from cellfeed_server.dataset.remembered_results import RememberedResults
-from cellfeed_server.dataset.text import as_text
-from cellfeed_server.dataset.work import Work
 from cellfeed_server.query.selection import Selection, Selector
 from cellfeed_server.store import packing
+from cellfeed_server.work import Work
 
 _HASHED_ENTRIES = 4_000_000
 _END_ENTRIES = 1_000_000

@@ -10,18 +10,18 @@ from cellfeed_proto.errors import Error, Unavailable, some
 from cellfeed_proto.findings import Finding, Subject, gathered
 from cellfeed_proto.scales import COUNTS, FRACTIONS, UNKNOWN
 from cellfeed_proto.v1 import feed_pb2 as pb
+from cellfeed_server.catalog.features import GENES
 from cellfeed_server.checks import columns, copies, genes, values
 from cellfeed_server.checks.gene_keys import gene_tables
 from cellfeed_server.checks.reach import Reach
 from cellfeed_server.dataset.columns import common_type, is_number
 from cellfeed_server.dataset.dataset import Dataset
-from cellfeed_server.dataset.features import GENES
 from cellfeed_server.dataset.genes import repeated
 from cellfeed_server.dataset.obs import BUILT_IN
-from cellfeed_server.dataset.work import Work
 from cellfeed_server.query.matches import matches, unused_relabels
 from cellfeed_server.query.selection import Selector
 from cellfeed_server.sources.base import RNA
+from cellfeed_server.work import Work
 
 _PROBED_SOURCES = 16
 _PROBED_CELLS = 10_000

@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 from cellfeed_proto.errors import Error, some
 from cellfeed_proto.findings import Finding
 from cellfeed_proto.v1 import feed_pb2 as pb
+from cellfeed_server.catalog.ids import path_parts
+from cellfeed_server.catalog.opening import Member
 from cellfeed_server.checks import columns, gene_keys, values
 from cellfeed_server.config.options import SourceOptions, SourceSpec
 from cellfeed_server.config.settings import FORMAT, Config, DatasetConfig
 from cellfeed_server.config.urls import UrlSecrets
 from cellfeed_server.config.writing import comment, portable, setting, toml_key
 from cellfeed_server.dataset.dataset import Dataset
-from cellfeed_server.dataset.ids import path_parts
-from cellfeed_server.dataset.members import Member
 
 _MOST_GENE_TABLES = 500
 _MOST_LISTED = 100  # More sources than this go in a manifest.

@@ -9,9 +9,9 @@ import pyarrow.compute as pc
 
 from cellfeed_proto.errors import Error, Unavailable
 from cellfeed_proto.native import Array
+from cellfeed_server.arrow import as_text
+from cellfeed_server.catalog.opening import Member, View
 from cellfeed_server.dataset.genes import are_positions
-from cellfeed_server.dataset.members import Member, View
-from cellfeed_server.dataset.text import as_text
 
 INDEX = "_index"
 _LEAST_DISTINCT = 0.8  # A few symbols repeat. Chromosomes and biotypes nearly all do.

@@ -10,11 +10,11 @@ from cellfeed_proto.errors import some
 from cellfeed_proto.findings import MATRIX, Finding, Subject, is_enough
 from cellfeed_proto.native import Array
 from cellfeed_proto.v1 import feed_pb2 as pb
+from cellfeed_server.catalog.features import GENES, Genes
+from cellfeed_server.catalog.opening import Member
 from cellfeed_server.checks import gene_keys
 from cellfeed_server.dataset.dataset import Dataset
-from cellfeed_server.dataset.features import GENES, Genes
 from cellfeed_server.dataset.genes import Axis, places, repeated, summed
-from cellfeed_server.dataset.members import Member
 from cellfeed_server.sources.base import RNA
 
 _LEAST_OVERLAP = 0.2  # Of the shorter of two lists, to show by itself that they name genes in one way.

@@ -5,8 +5,8 @@ import numpy as np
 from cellfeed_proto.native import Array
 from cellfeed_server.checks import copies
 from cellfeed_server.dataset.dataset import Dataset
-from cellfeed_server.dataset.work import Work
 from cellfeed_server.query.resolved import Resolved
+from cellfeed_server.work import Work
 
 
 def count_shared(one: Resolved, other: Resolved, with_copies: bool, work: Work) -> int:

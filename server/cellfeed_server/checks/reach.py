@@ -8,8 +8,8 @@ import numpy as np
 from cellfeed_proto.findings import CELLS, MATRIX, Finding, Subject
 from cellfeed_proto.native import Array
 from cellfeed_proto.v1 import feed_pb2 as pb
+from cellfeed_server.catalog.opening import Member
 from cellfeed_server.dataset.dataset import Dataset
-from cellfeed_server.dataset.members import Member
 from cellfeed_server.query import splits
 from cellfeed_server.query.filters import Filter
 

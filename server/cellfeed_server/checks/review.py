@@ -11,12 +11,12 @@ from cellfeed_server.checks import columns, copies, genes, values
 from cellfeed_server.checks.reach import Reach
 from cellfeed_server.dataset.dataset import Dataset
 from cellfeed_server.dataset.obs import SOURCE, TOTAL
-from cellfeed_server.dataset.work import Work
 from cellfeed_server.query import splits
 from cellfeed_server.query.filters import Filter
 from cellfeed_server.query.matches import unused_relabels
 from cellfeed_server.query.resolved import Resolved, layer_of
 from cellfeed_server.query.selection import Selector, rows_of
+from cellfeed_server.work import Work
 
 
 @dataclass(eq=False)

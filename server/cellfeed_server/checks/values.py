@@ -8,11 +8,11 @@ import numpy as np
 from cellfeed_proto.findings import MATRIX, Finding, Subject
 from cellfeed_proto.scales import COUNTS, FRACTIONS, IN_WORDS, LOGS, NORMALISED, SIGNED, UNKNOWN
 from cellfeed_proto.v1 import feed_pb2 as pb
+from cellfeed_server.catalog.opening import Member, View
 from cellfeed_server.dataset.dataset import Dataset
-from cellfeed_server.dataset.members import Member, View
 from cellfeed_server.dataset.scale import LARGEST_LOG, Judgement, judge_rows
-from cellfeed_server.dataset.work import Work
 from cellfeed_server.store import packing
+from cellfeed_server.work import Work
 
 _PARTS_OF_COUNTS = ("spliced", "unspliced", "ambiguous", "spanning")  # RNA velocity's layers.
 _JUDGED_ROWS = 16

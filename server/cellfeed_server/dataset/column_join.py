@@ -6,11 +6,11 @@ import pyarrow.compute as pc
 
 from cellfeed_proto.errors import DataError
 from cellfeed_proto.native import Array
+from cellfeed_server.arrow import as_text, spelled_as_numbers
+from cellfeed_server.catalog.opening import Member
 from cellfeed_server.dataset.columns import JoinedColumn, code_type, is_number
 from cellfeed_server.dataset.genes import places
-from cellfeed_server.dataset.members import Member
-from cellfeed_server.dataset.text import as_text, spelled_as_numbers
-from cellfeed_server.dataset.work import slabs
+from cellfeed_server.work import slabs
 
 
 def join_by_column(keys: pa.Array, sources: Array | None, members: list[Member], column: JoinedColumn) -> Array:

@@ -14,9 +14,9 @@ from cellfeed_proto.errors import DataError, nearest, one_line
 from cellfeed_proto.keyed import digest
 from cellfeed_proto.labels import as_written
 from cellfeed_proto.native import Array
-from cellfeed_server.dataset.text import as_text, text_digest
-from cellfeed_server.dataset.work import slabs
+from cellfeed_server.arrow import as_text, text_digest
 from cellfeed_server.sources.base import Values
+from cellfeed_server.work import slabs
 
 Piece = Values | int  # A count stands for that many missing values.
 SEARCHED_LABELS = 5_000  # For the nearest to a misspelled one.

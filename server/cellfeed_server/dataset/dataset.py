@@ -16,25 +16,25 @@ from cellfeed_proto.findings import Subject
 from cellfeed_proto.keyed import digest
 from cellfeed_proto.native import Array
 from cellfeed_server import host_memory
+from cellfeed_server.catalog.catalog import open_sources
+from cellfeed_server.catalog.opening import Member, View
 from cellfeed_server.config.settings import DatasetConfig
 from cellfeed_server.dataset import columns, marks, records, tracks
 from cellfeed_server.dataset.freshness import SourceChecks
+from cellfeed_server.dataset.gene_subsets import GeneSubset
 from cellfeed_server.dataset.genes import Axis
-from cellfeed_server.dataset.members import Member, View
 from cellfeed_server.dataset.obs import NAME, ObsTable, member_texts
-from cellfeed_server.dataset.opening import open_sources
+from cellfeed_server.dataset.options import unknown_relabels
 from cellfeed_server.dataset.remembered_results import RememberedResults
-from cellfeed_server.dataset.results import SharedResults
 from cellfeed_server.dataset.row_sums import RowSums, scan_row_sums
-from cellfeed_server.dataset.subsets import GeneSubset
-from cellfeed_server.dataset.unused_options import unknown_relabels
-from cellfeed_server.dataset.work import Work
+from cellfeed_server.memo import SharedResults
 from cellfeed_server.naming import naming
 from cellfeed_server.sources.base import changed, offsets_of
 from cellfeed_server.sources.findings import Findings
 from cellfeed_server.store import packing
 from cellfeed_server.store.store import Store
 from cellfeed_server.store.track import Segment, Tally, Track
+from cellfeed_server.work import Work
 
 FINGERPRINT_FORMAT = 1
 # Idle results are kept up to this many bytes a cell: enough for 30 jobs' own selections, their columns and totals.

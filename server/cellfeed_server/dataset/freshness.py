@@ -6,9 +6,9 @@ import time
 from functools import partial
 
 from cellfeed_proto.errors import Error
+from cellfeed_server.catalog.opening import Member
 from cellfeed_server.config.urls import is_url
 from cellfeed_server.dataset.ahead import in_order
-from cellfeed_server.dataset.members import Member
 from cellfeed_server.naming import naming
 from cellfeed_server.sources.storage.files import trusted_for
 

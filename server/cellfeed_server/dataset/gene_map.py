@@ -11,13 +11,13 @@ from cellfeed_proto.ensembl import without_versions
 from cellfeed_proto.errors import DataError, some
 from cellfeed_proto.findings import MATRIX, Finding
 from cellfeed_proto.keyed import digest
-from cellfeed_server.config.lookup import no_header, read_lookup, targets
+from cellfeed_server.arrow import as_text, text_digest
+from cellfeed_server.catalog.features import Genes
+from cellfeed_server.catalog.names import no_header, read_lookup, targets
 from cellfeed_server.config.sheets import with_missing
 from cellfeed_server.config.urls import split_secrets
-from cellfeed_server.dataset.features import Genes
 from cellfeed_server.dataset.genes import places
 from cellfeed_server.dataset.matches import Match, match_of
-from cellfeed_server.dataset.text import as_text, text_digest
 from cellfeed_server.naming import naming
 
 _MONTH = "(Feb|Mar|Mär|Mrz|Apr|Sept?|Oct|Okt|Nov|Dec|Dez)"

@@ -12,12 +12,12 @@ import numpy as np
 from cellfeed_proto.moments import Moments
 from cellfeed_proto.native import Array, kernel, ptr
 from cellfeed_proto.rowcodec.scaling import LOOKED_UP, scale_row
-from cellfeed_server.dataset.builds import BUILDS
+from cellfeed_server.builds import BUILDS
 from cellfeed_server.dataset.dataset import JoinedLayer
-from cellfeed_server.dataset.lanes import LANES, RowRoom, row_edges, row_room, run_lanes, unpack_row
-from cellfeed_server.dataset.work import Work
+from cellfeed_server.dataset.scan import LANES, RowRoom, row_edges, row_room, run_lanes, unpack_row
 from cellfeed_server.store import packing
 from cellfeed_server.store.records import Records
+from cellfeed_server.work import Work
 
 _MOMENTS = 4  # The number of values; the first of them; and the sum and the squares about that one.
 

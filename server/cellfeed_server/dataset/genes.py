@@ -12,8 +12,8 @@ from cellfeed_proto.errors import some
 from cellfeed_proto.findings import MATRIX, Finding, Subject
 from cellfeed_proto.keyed import digest
 from cellfeed_proto.native import Array
-from cellfeed_server.dataset.features import Genes
-from cellfeed_server.dataset.text import text_digest
+from cellfeed_server.arrow import text_digest
+from cellfeed_server.catalog.features import Genes
 
 
 def places(names: pa.Array, among: pa.Array) -> Array:

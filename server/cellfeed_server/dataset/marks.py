@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from cellfeed_proto.errors import Error
 from cellfeed_proto.keyed import digest
-from cellfeed_server.dataset.members import Member
-from cellfeed_server.dataset.survey import FEWEST_RUNS, sampled_runs
+from cellfeed_server.catalog.opening import Member
+from cellfeed_server.catalog.survey import FEWEST_RUNS, sampled_runs
 
 _LAYOUT = struct.Struct("<BBH3s")
 

@@ -5,9 +5,9 @@ import pyarrow as pa
 
 from cellfeed_proto.keyed import digest
 from cellfeed_proto.native import Array
+from cellfeed_server.arrow import as_text, text_digest
+from cellfeed_server.catalog.features import TENX_TYPES, Genes, among, feature_types, of_other_genomes
 from cellfeed_server.config.options import SourceSpec
-from cellfeed_server.dataset.features import TENX_TYPES, Genes, among, feature_types, of_other_genomes
-from cellfeed_server.dataset.text import as_text, text_digest
 from cellfeed_server.sources.base import SourceTable
 
 

@@ -10,9 +10,9 @@ from cellfeed_proto.errors import DataError
 from cellfeed_proto.frames import record_addresses
 from cellfeed_proto.keyed import draw, hash_bytes
 from cellfeed_proto.native import Array, kernel
-from cellfeed_server.dataset.members import Member
-from cellfeed_server.dataset.text import as_text
-from cellfeed_server.dataset.work import slabs
+from cellfeed_server.arrow import as_text
+from cellfeed_server.catalog.opening import Member
+from cellfeed_server.work import slabs
 
 
 def join_by_name(names: pa.Array, sources: Array | None, members: list[Member]) -> Array:

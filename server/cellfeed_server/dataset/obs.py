@@ -9,20 +9,20 @@ import pyarrow as pa
 
 from cellfeed_proto.errors import Error, nearest, short
 from cellfeed_proto.findings import CELLS, Finding, Subject
+from cellfeed_server.arrow import as_text
+from cellfeed_server.builds import BUILDS
+from cellfeed_server.catalog.opening import Member
 from cellfeed_server.config.settings import DatasetConfig
 from cellfeed_server.dataset import columns
 from cellfeed_server.dataset.ahead import in_order
-from cellfeed_server.dataset.builds import BUILDS
 from cellfeed_server.dataset.columns import JoinedColumn, Piece
-from cellfeed_server.dataset.members import Member
-from cellfeed_server.dataset.obs_file import JoinColumn, ObsFile
+from cellfeed_server.dataset.joins import JoinColumn, ObsFile
 from cellfeed_server.dataset.remembered_results import RememberedResults
-from cellfeed_server.dataset.results import SharedResults
 from cellfeed_server.dataset.row_sums import RowSums
-from cellfeed_server.dataset.text import as_text
-from cellfeed_server.dataset.work import Work
+from cellfeed_server.memo import SharedResults
 from cellfeed_server.sources.base import offsets_of
 from cellfeed_server.sources.findings import Findings
+from cellfeed_server.work import Work
 
 NAME, SOURCE, TOTAL, DETECTED = BUILT_IN = ("feed_name", "feed_source", "feed_total", "feed_detected")
 _PIECE = 1 << 20  # Cells read at a time. Each read of a categorical column also reads its categories.

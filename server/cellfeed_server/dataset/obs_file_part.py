@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow as pa
 
 from cellfeed_proto.native import Array
-from cellfeed_server.dataset.obs_file import ObsFile
+from cellfeed_server.dataset.joins import ObsFile
 from cellfeed_server.sources.base import Values, offsets_of
 
 

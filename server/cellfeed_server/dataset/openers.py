@@ -15,14 +15,14 @@ from functools import partial
 
 from cellfeed_proto.errors import Error
 from cellfeed_proto.scheduling import CORES
+from cellfeed_server.catalog.features import Genes
+from cellfeed_server.catalog.opening import Member, open_member
+from cellfeed_server.catalog.remembered import RememberedMembers
+from cellfeed_server.catalog.survey import sampled_runs
 from cellfeed_server.config.options import SourceSpec
 from cellfeed_server.config.urls import is_url
 from cellfeed_server.dataset import records
 from cellfeed_server.dataset.ahead import in_order
-from cellfeed_server.dataset.features import Genes
-from cellfeed_server.dataset.members import Member, open_member
-from cellfeed_server.dataset.remembered import RememberedMembers
-from cellfeed_server.dataset.survey import sampled_runs
 from cellfeed_server.sources.hdf5.file import is_hdf5
 from cellfeed_server.store.store import Store
 

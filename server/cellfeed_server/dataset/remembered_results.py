@@ -7,9 +7,9 @@ import pyarrow as pa
 
 from cellfeed_proto.findings import Subject
 from cellfeed_proto.keyed import digest
+from cellfeed_server.catalog.opening import Member
 from cellfeed_server.dataset import records
 from cellfeed_server.dataset.columns import JoinedColumn
-from cellfeed_server.dataset.members import Member
 from cellfeed_server.sources.findings import recalled, recorded
 from cellfeed_server.store.disk import Disk, learnt_name
 

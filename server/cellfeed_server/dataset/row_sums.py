@@ -4,12 +4,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cellfeed_server.dataset.builds import BUILDS
+from cellfeed_server.builds import BUILDS
 from cellfeed_server.dataset.columns import JoinedColumn
-from cellfeed_server.dataset.work import Work
 from cellfeed_server.store import packing
 from cellfeed_server.store.store import Store
 from cellfeed_server.store.track import Track
+from cellfeed_server.work import Work
 
 _BYTES_A_CELL = 17
 

@@ -6,12 +6,12 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from cellfeed_proto.errors import DataError, Error, nearest, short, some
+from cellfeed_server.catalog.ids import path_parts, query_suffix, shortest_ids
+from cellfeed_server.catalog.opening import Member, open_member
+from cellfeed_server.catalog.survey import sampled_runs
 from cellfeed_server.dataset import marks
 from cellfeed_server.dataset.dataset import Dataset
-from cellfeed_server.dataset.ids import path_parts, query_suffix, shortest_ids
-from cellfeed_server.dataset.members import Member, open_member
-from cellfeed_server.dataset.survey import sampled_runs
-from cellfeed_server.dataset.work import Work
+from cellfeed_server.work import Work
 
 
 class Choice(NamedTuple):

@@ -15,8 +15,8 @@ from cellfeed_proto.findings import CELLS, Subject
 from cellfeed_proto.native import Array
 from cellfeed_proto.rowcodec.encoder import MAX_HEADER
 from cellfeed_proto.rowcodec.forms import carrier
+from cellfeed_server.catalog.opening import Member, View
 from cellfeed_server.dataset.genes import Axis
-from cellfeed_server.dataset.members import Member, View
 from cellfeed_server.sources.base import CsrRows, Matrix, UnreadRows
 from cellfeed_server.sources.large_chunks import Unchunked, band_fits_a_page
 from cellfeed_server.store import packing

@@ -4,7 +4,7 @@ import math
 
 from cellfeed_proto.errors import DataError
 from cellfeed_proto.findings import Finding, Subject
-from cellfeed_server.dataset.survey import sample_matrix, sample_rows
+from cellfeed_server.catalog.survey import sample_matrix, sample_rows
 from cellfeed_server.naming import naming
 from cellfeed_server.sources.base import Layer, Source
 

@@ -9,7 +9,7 @@ import numpy as np
 from cellfeed_proto.errors import Error
 from cellfeed_proto.native import Array
 from cellfeed_server.dataset.columns import JoinedColumn, distinct_in_slabs
-from cellfeed_server.dataset.work import Work, slabs
+from cellfeed_server.work import Work, slabs
 
 _LARGEST_TABLE = 1 << 22  # Combinations. Among more, those that occur are sorted and searched.
 

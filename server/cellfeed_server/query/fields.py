@@ -14,18 +14,19 @@ from cellfeed_proto.keyed import digest
 from cellfeed_proto.native import Array
 from cellfeed_proto.rowcodec.forms import carrier
 from cellfeed_proto.v1 import feed_pb2 as pb
-from cellfeed_server.dataset import subsets, tracks
+from cellfeed_server.arrow import as_text
+from cellfeed_server.dataset import gene_subsets as subsets
+from cellfeed_server.dataset import tracks
 from cellfeed_server.dataset.columns import JoinedColumn
 from cellfeed_server.dataset.genes import repeated, summed
 from cellfeed_server.dataset.obs import DETECTED, TOTAL
-from cellfeed_server.dataset.text import as_text
-from cellfeed_server.dataset.work import slabs
 from cellfeed_server.query.gene_choice import choose_genes
 from cellfeed_server.query.modalities import choose_features, refuse_unmarked_cells
 from cellfeed_server.query.selection import Selector
 from cellfeed_server.store import packing
 from cellfeed_server.store.records import Records
 from cellfeed_server.store.track import Track
+from cellfeed_server.work import slabs
 
 
 class Field(NamedTuple):

@@ -15,8 +15,8 @@ from cellfeed_proto.errors import Error, Exhausted, short
 from cellfeed_proto.findings import CELLS, Finding
 from cellfeed_proto.native import Array
 from cellfeed_server.dataset.columns import JoinedColumn
-from cellfeed_server.dataset.work import Work
 from cellfeed_server.query.comparisons import Comparison, Texts
+from cellfeed_server.work import Work
 
 Truth = tuple[Array, Array]  # Surely true; surely false.
 Columns = Mapping[str, JoinedColumn | Texts]

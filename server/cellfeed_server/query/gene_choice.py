@@ -10,11 +10,11 @@ from cellfeed_proto import limits
 from cellfeed_proto.errors import Error, nearest, some
 from cellfeed_proto.keyed import digest
 from cellfeed_proto.v1 import feed_pb2 as pb
-from cellfeed_server.dataset.builds import BUILDS
+from cellfeed_server.arrow import text_digest
+from cellfeed_server.builds import BUILDS
 from cellfeed_server.dataset.dataset import Dataset, JoinedLayer
 from cellfeed_server.dataset.genes import places
-from cellfeed_server.dataset.text import text_digest
-from cellfeed_server.dataset.work import Work, slabs
+from cellfeed_server.work import Work, slabs
 
 _BYTES_A_GENE = 150  # At the peak of a build.
 _SHOWN = 5

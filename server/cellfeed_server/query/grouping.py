@@ -9,16 +9,16 @@ from cellfeed_proto.errors import Error, short, some
 from cellfeed_proto.findings import CELLS, Finding
 from cellfeed_proto.native import Array
 from cellfeed_proto.v1 import feed_pb2 as pb
-from cellfeed_server.dataset.builds import BUILDS
+from cellfeed_server.arrow import as_text
+from cellfeed_server.builds import BUILDS
 from cellfeed_server.dataset.columns import JoinedColumn, distinct_in_slabs
 from cellfeed_server.dataset.obs import SOURCE
-from cellfeed_server.dataset.text import as_text
-from cellfeed_server.dataset.work import Work, slabs
 from cellfeed_server.plan.groups import Groups
 from cellfeed_server.query import splits
 from cellfeed_server.query.classes import number_classes, widened_digest
 from cellfeed_server.query.filters import Filter
 from cellfeed_server.query.selection import Selection, Selector
+from cellfeed_server.work import Work, slabs
 
 _BYTES_A_CELL = 24  # At the peak of a build.
 _UNFILTERED = "unfiltered_controls"  # Where it is allowed, controls obey no term of `where`.

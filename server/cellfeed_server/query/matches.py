@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from functools import partial
 
 from cellfeed_proto.findings import Finding
+from cellfeed_server.catalog.opening import Member
 from cellfeed_server.dataset.ahead import in_order
 from cellfeed_server.dataset.dataset import Dataset
-from cellfeed_server.dataset.harmonise import source_matches
 from cellfeed_server.dataset.harmonised_obs import HarmonisedObs
 from cellfeed_server.dataset.label_map import LabelMap
 from cellfeed_server.dataset.matches import Match
-from cellfeed_server.dataset.members import Member
-from cellfeed_server.dataset.work import Work, slabs
+from cellfeed_server.dataset.members import source_matches
+from cellfeed_server.work import Work, slabs
 
 
 @dataclass(eq=False)

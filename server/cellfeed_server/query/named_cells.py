@@ -11,9 +11,9 @@ from cellfeed_proto.v1 import feed_pb2 as pb
 from cellfeed_server.dataset import tracks
 from cellfeed_server.dataset.dataset import Dataset
 from cellfeed_server.dataset.obs import NAME
-from cellfeed_server.dataset.work import Work, slabs
 from cellfeed_server.query.resolved import layer_of
 from cellfeed_server.query.selection import Selector
+from cellfeed_server.work import Work, slabs
 
 _LEAST_NAMES_AT_ONCE = 1 << 18
 

@@ -10,9 +10,9 @@ from cellfeed_proto.keyed import digest
 from cellfeed_proto.labels import find
 from cellfeed_proto.native import Array
 from cellfeed_proto.v1 import feed_pb2 as pb
-from cellfeed_server.dataset.builds import BUILDS
+from cellfeed_server.arrow import as_text
+from cellfeed_server.builds import BUILDS
 from cellfeed_server.dataset.columns import JoinedColumn
-from cellfeed_server.dataset.text import as_text
 from cellfeed_server.plan import Plan
 from cellfeed_server.plan.buckets import BucketedPlan
 from cellfeed_server.plan.grouped import GroupedPlan

@@ -9,10 +9,10 @@ import pyarrow as pa
 from cellfeed_proto.errors import Error
 from cellfeed_proto.native import Array
 from cellfeed_proto.v1 import feed_pb2 as pb
-from cellfeed_server.dataset.builds import BUILDS
+from cellfeed_server.builds import BUILDS
 from cellfeed_server.dataset.dataset import Dataset, JoinedLayer
-from cellfeed_server.dataset.work import Work
 from cellfeed_server.query.gene_choice import choose_genes
+from cellfeed_server.work import Work
 
 _BYTES_A_GENE = 4_096  # At the peak of a build: two flags for each of about 2,000 datasets.
 

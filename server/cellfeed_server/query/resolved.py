@@ -11,13 +11,13 @@ from cellfeed_proto.keyed import digest
 from cellfeed_proto.v1 import feed_pb2 as pb
 from cellfeed_server.dataset.dataset import Dataset
 from cellfeed_server.dataset.freshness import MANY_SOURCES
-from cellfeed_server.dataset.work import Work
 from cellfeed_server.query.fields import Field, Fields, as_stored, totals
 from cellfeed_server.query.gene_choice import choose_genes
 from cellfeed_server.query.orders import plan_order
 from cellfeed_server.query.read_factor import predict_reads
 from cellfeed_server.query.selection import Selector, rows_of
 from cellfeed_server.store.track import Track
+from cellfeed_server.work import Work
 
 
 @contextmanager

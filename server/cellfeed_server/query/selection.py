@@ -14,15 +14,15 @@ from cellfeed_proto.keyed import digest
 from cellfeed_proto.labels import find
 from cellfeed_proto.native import Array
 from cellfeed_proto.v1 import feed_pb2 as pb
-from cellfeed_server.dataset.builds import BUILDS
+from cellfeed_server.builds import BUILDS
 from cellfeed_server.dataset.columns import JoinedColumn
 from cellfeed_server.dataset.dataset import Dataset
 from cellfeed_server.dataset.obs import SOURCE
-from cellfeed_server.dataset.work import Work, slabs
 from cellfeed_server.query import splits
 from cellfeed_server.query.comparisons import Comparison, Texts
 from cellfeed_server.query.filters import Columns, Filter
 from cellfeed_server.query.shares import Share
+from cellfeed_server.work import Work, slabs
 
 _DIGEST_ROWS = 1 << 20  # Saved states hold hashes that are made of so many rows at a time.
 _SAMPLED = 1 << 16  # Cells whose groups a message draws on.

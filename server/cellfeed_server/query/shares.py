@@ -11,12 +11,12 @@ from cellfeed_proto.errors import Error, some
 from cellfeed_proto.findings import CELLS, Finding
 from cellfeed_proto.keyed import digest
 from cellfeed_proto.native import Array, kernel, ptr
-from cellfeed_server.dataset.builds import BUILDS
+from cellfeed_server.builds import BUILDS
 from cellfeed_server.dataset.columns import JoinedColumn
 from cellfeed_server.dataset.dataset import Dataset, JoinedLayer
-from cellfeed_server.dataset.lanes import LANES, RowRoom, row_edges, row_room, run_lanes, unpack_row
-from cellfeed_server.dataset.work import Work
+from cellfeed_server.dataset.scan import LANES, RowRoom, row_edges, row_room, run_lanes, unpack_row
 from cellfeed_server.store.records import Records
+from cellfeed_server.work import Work
 
 _WILDCARDS = frozenset("*?[")
 

@@ -14,12 +14,12 @@ from cellfeed_proto.keyed import digest, hash_bytes, key, uniform
 from cellfeed_proto.labels import find
 from cellfeed_proto.native import Array, kernel
 from cellfeed_proto.v1 import feed_pb2 as pb
-from cellfeed_server.dataset.builds import BUILDS
+from cellfeed_server.arrow import as_text
+from cellfeed_server.builds import BUILDS
 from cellfeed_server.dataset.columns import JoinedColumn, nearest_label
 from cellfeed_server.dataset.dataset import Dataset
 from cellfeed_server.dataset.obs import NAME
-from cellfeed_server.dataset.text import as_text
-from cellfeed_server.dataset.work import Work, slabs
+from cellfeed_server.work import Work, slabs
 
 CELL = "feed_cell"  # Stands for a column with each cell's source and name.
 NO_VALUE, UNLISTED = -1, -2

@@ -9,19 +9,19 @@ import pyarrow as pa
 from cellfeed_proto.errors import DataError, Error, Exhausted, Unavailable, some
 from cellfeed_proto.native import Array
 from cellfeed_proto.v1 import feed_pb2 as pb
-from cellfeed_server.dataset.builds import BUILDS
+from cellfeed_server.arrow import as_text
+from cellfeed_server.builds import BUILDS
 from cellfeed_server.dataset.columns import JoinedColumn, distinct_in_slabs
 from cellfeed_server.dataset.dataset import Dataset
 from cellfeed_server.dataset.gene_sums import GeneSums, ValueSteps
 from cellfeed_server.dataset.genes import places
-from cellfeed_server.dataset.text import as_text
-from cellfeed_server.dataset.work import Work, slabs
 from cellfeed_server.query.gene_choice import GeneChoice, choose_genes
 from cellfeed_server.query.presence import presence
 from cellfeed_server.query.replicas import check_part, falls_to
 from cellfeed_server.query.resolved import Resolved, resolve
 from cellfeed_server.query.selection import Selection, Selector
 from cellfeed_server.store.records import Records
+from cellfeed_server.work import Work, slabs
 
 _REPLY_NUMBERS = 1 << 17  # In one message, unless one group has more.
 _STUDY = "dataset_id"

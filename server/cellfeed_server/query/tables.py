@@ -11,11 +11,11 @@ from cellfeed_server.dataset import columns, tracks
 from cellfeed_server.dataset.dataset import Dataset
 from cellfeed_server.dataset.genes import places
 from cellfeed_server.dataset.obs import NAME
-from cellfeed_server.dataset.work import Work
 from cellfeed_server.query.fields import Fields
 from cellfeed_server.query.replicas import check_part, falls_to
 from cellfeed_server.query.resolved import layer_of
 from cellfeed_server.query.selection import Selector, rows_of
+from cellfeed_server.work import Work
 
 _PIECE = 1 << 15
 

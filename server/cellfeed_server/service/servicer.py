@@ -28,7 +28,7 @@ from cellfeed_server.checks.review import (
     review_table,
 )
 from cellfeed_server.dataset.dataset import Dataset
-from cellfeed_server.dataset.source_subsets import SourceSubsets
+from cellfeed_server.dataset.served import SourceSubsets
 from cellfeed_server.query import sums, tables
 from cellfeed_server.query.named_cells import named_cells
 from cellfeed_server.query.presence import presence

@@ -3,9 +3,9 @@ import json
 import pytest
 
 import cellfeed
+from cellfeed_server.catalog.ids import shortest_ids
 from cellfeed_server.config.options import SourceSpec
 from cellfeed_server.config.settings import Config, read_config, read_manifest
-from cellfeed_server.dataset.ids import shortest_ids
 from cellfeed_server.sources.discovery.discover import expand
 from tests.support import Server, make_cells
 

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import pytest
 
 from cellfeed_proto.errors import Exhausted
-from cellfeed_server.dataset.builds import BuildQueue
-from cellfeed_server.dataset.results import SharedResults
-from cellfeed_server.dataset.work import Work
+from cellfeed_server.builds import BuildQueue
+from cellfeed_server.memo import SharedResults
 from cellfeed_server.store.store import Cancelled
+from cellfeed_server.work import Work
 
 MB = 1 << 20
 

@@ -4,7 +4,7 @@ import pytest
 
 import cellfeed
 from cellfeed_proto.errors import DataError
-from cellfeed_server.dataset.obs_file import ObsFile
+from cellfeed_server.dataset.joins import ObsFile
 from tests.support import Server, labels, whole, write_files
 
 

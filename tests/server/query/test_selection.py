@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 import cellfeed
 from cellfeed_server.dataset.columns import join
-from cellfeed_server.dataset.work import Work
 from cellfeed_server.query.filters import Filter
 from cellfeed_server.sources.base import Values
+from cellfeed_server.work import Work
 from tests.support import Server, flat, labels, run, whole, write_files
 
 TABLE = {

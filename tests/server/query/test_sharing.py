@@ -13,13 +13,13 @@ import cellfeed
 from cellfeed import _query
 from cellfeed_proto.errors import Error
 from cellfeed_proto.v1 import feed_pb2 as pb
+from cellfeed_server import work
 from cellfeed_server.config.settings import DatasetConfig
-from cellfeed_server.dataset import work
 from cellfeed_server.dataset.dataset import Dataset
 from cellfeed_server.dataset.tracks import texts_of
-from cellfeed_server.dataset.work import Work
 from cellfeed_server.query.resolved import resolve
 from cellfeed_server.store.store import Store
+from cellfeed_server.work import Work
 from tests.support import make_cells
 
 GROUPED = cellfeed.Grouped(["donor", "kind"], 4, cellfeed.Controls("kind == 'T'", "donor"))

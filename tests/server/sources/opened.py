@@ -3,8 +3,8 @@
 import numpy as np
 from scipy import sparse
 
+from cellfeed_server.catalog.opening import open_member
 from cellfeed_server.config.options import SourceSpec
-from cellfeed_server.dataset.members import open_member
 
 
 def opened(path, **options):

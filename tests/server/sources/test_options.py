@@ -7,8 +7,8 @@ import pytest
 
 import cellfeed
 from cellfeed_proto.errors import DataError
+from cellfeed_server.catalog.opening import open_member
 from cellfeed_server.config.options import SourceSpec
-from cellfeed_server.dataset.members import open_member
 from tests.server.sources.writers import write
 from tests.support import Server, make_cells, whole
 

@@ -8,8 +8,8 @@ from scipy import sparse
 
 import cellfeed
 from cellfeed_proto.errors import DataError
+from cellfeed_server.catalog.opening import open_member
 from cellfeed_server.config.options import SourceSpec
-from cellfeed_server.dataset.members import open_member
 from cellfeed_server.sources.discovery.discover import expand
 from tests.server.sources.opened import matrix, opened
 from tests.server.sources.parquet_writers import write, write_genes, write_tahoe, write_x_atlas

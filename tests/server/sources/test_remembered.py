@@ -18,11 +18,11 @@ from cellfeed_server.checks.describe import describe
 from cellfeed_server.config.settings import DatasetConfig
 from cellfeed_server.dataset import deferred, members, records
 from cellfeed_server.dataset.dataset import Dataset
-from cellfeed_server.dataset.work import Work
 from cellfeed_server.service import server as server_module
 from cellfeed_server.sources.discovery.discover import opening
 from cellfeed_server.store.disk import Disk, file_name, learnt_name
 from cellfeed_server.store.store import Store
+from cellfeed_server.work import Work
 from tests.server.sources.opened import matrix
 from tests.server.sources.test_rewrites import overwrite
 from tests.support import Server, assert_rows, labels, make_cells, whole

@@ -12,8 +12,8 @@ import pytest
 
 import cellfeed
 from cellfeed_proto.errors import DataError, Unavailable
+from cellfeed_server.catalog.opening import open_member
 from cellfeed_server.config.options import SourceOptions, SourceSpec
-from cellfeed_server.dataset.members import open_member
 from cellfeed_server.naming import naming
 from cellfeed_server.sources.storage.buckets import BucketFolder
 from tests.server.sources.test_stores import s3  # noqa: F401  (a fixture)

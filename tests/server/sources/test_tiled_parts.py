@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from scipy import sparse as sparse_matrices
 
+from cellfeed_server.catalog.opening import open_member
 from cellfeed_server.config.options import SourceSpec
-from cellfeed_server.dataset.members import open_member
 from cellfeed_server.sources.tiledb import tiled
 from tests.server.sources.opened import gaps, opened
 from tests.server.sources.writers import write

@@ -3,8 +3,8 @@ import numpy as np
 import pytest
 
 from cellfeed_proto.errors import DataError
+from cellfeed_server.catalog.opening import open_member
 from cellfeed_server.config.options import SourceSpec
-from cellfeed_server.dataset.members import open_member
 from tests.server.sources.opened import cautions, matrix, opened
 from tests.support import make_cells
 

@@ -13,16 +13,16 @@ import pytest
 import cellfeed
 from cellfeed_proto.errors import DataError
 from cellfeed_proto.v1 import feed_pb2 as pb
+from cellfeed_server.catalog.opening import open_member, place_of
 from cellfeed_server.config.options import SourceSpec
 from cellfeed_server.config.settings import DatasetConfig
 from cellfeed_server.dataset import freshness
 from cellfeed_server.dataset.dataset import Dataset
-from cellfeed_server.dataset.members import open_member, place_of
-from cellfeed_server.dataset.work import Work
 from cellfeed_server.query.resolved import resolve
 from cellfeed_server.service.window import Bounds, Window
 from cellfeed_server.store.loader import DiskTrust
 from cellfeed_server.store.store import Store
+from cellfeed_server.work import Work
 from tests.server.sources.parquet_writers import write_genes, write_tahoe
 from tests.support import Server, assert_rows, dense, eventually, labels, make_cells, whole, write_files
 from tests.web import WebServer

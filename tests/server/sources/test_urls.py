@@ -12,8 +12,8 @@ import pytest
 
 import cellfeed
 from cellfeed_proto.errors import DataError
+from cellfeed_server.catalog.opening import open_member
 from cellfeed_server.config.options import SourceSpec
-from cellfeed_server.dataset.members import open_member
 from cellfeed_server.sources.discovery.discover import expand
 from cellfeed_server.sources.hdf5.file import HdfFile
 from cellfeed_server.sources.hdf5.remote_file import RemoteHdfFile

@@ -10,8 +10,8 @@ from cellfeed_server.dataset.dataset import Dataset
 from cellfeed_server.dataset.obs import ObsTable
 from cellfeed_server.dataset.obs_file_part import ObsFilePart
 from cellfeed_server.dataset.source_choice import Choice, choose_sources
-from cellfeed_server.dataset.work import POLL_SECONDS, Work
 from cellfeed_server.sources.findings import Findings
+from cellfeed_server.work import POLL_SECONDS, Work
 
 IDLE_SECONDS = 120.0  # Long enough to span a job's validation between two epochs.
 _MOST_IDLE = 32

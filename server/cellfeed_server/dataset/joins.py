@@ -9,21 +9,21 @@ import pyarrow as pa
 from cellfeed_proto.errors import DataError, nearest, some
 from cellfeed_proto.findings import Finding, Subject
 from cellfeed_proto.native import Array
+from cellfeed_server.arrow import as_text
+from cellfeed_server.builds import BUILDS
+from cellfeed_server.catalog.opening import Member
 from cellfeed_server.config.sheets import ROW_NUMBER_HEADERS, plain_header, read_table, typed
 from cellfeed_server.config.urls import is_url, split_secrets
-from cellfeed_server.dataset.builds import BUILDS
 from cellfeed_server.dataset.column_join import join_by_column
 from cellfeed_server.dataset.columns import JoinedColumn
 from cellfeed_server.dataset.genes import places
 from cellfeed_server.dataset.matches import Match, match_of
-from cellfeed_server.dataset.members import Member
 from cellfeed_server.dataset.name_join import join_by_name
-from cellfeed_server.dataset.text import as_text
-from cellfeed_server.dataset.work import Work, slabs
 from cellfeed_server.naming import naming
 from cellfeed_server.sources.base import Values, offsets_of
 from cellfeed_server.sources.findings import Findings
 from cellfeed_server.sources.storage.files import PinnedFile
+from cellfeed_server.work import Work, slabs
 
 _NAME_HEADERS = (
     *("feed_name", "", "unnamed:_0", "__index_level_0__", "_index", "obs_names", "obs_name", "obs_id", "cell_name"),

@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from cellfeed_proto.errors import Error
+from cellfeed_server.catalog.changes import Sighting, last_sighting
+from cellfeed_server.catalog.features import Genes
+from cellfeed_server.catalog.opening import Member, View, make_member, place_of
+from cellfeed_server.catalog.survey import Sample
 from cellfeed_server.config.options import PARQUET_OPTIONS, SourceSpec
 from cellfeed_server.config.urls import is_url
 from cellfeed_server.dataset import records
 from cellfeed_server.dataset.deferred import DeferredArray, DeferredMatrix, DeferredSource, DeferredTable, facts_of
-from cellfeed_server.dataset.features import Genes
-from cellfeed_server.dataset.members import Member, View, make_member, place_of
-from cellfeed_server.dataset.rewrites import Sighting, last_sighting
-from cellfeed_server.dataset.survey import Sample
 from cellfeed_server.dataset.unreadable import ORDINARY_CHUNK
 from cellfeed_server.sources.base import Layer, Source, SourceTable
 from cellfeed_server.sources.discovery.stamps import SourceFiles, Stamps

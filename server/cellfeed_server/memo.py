@@ -7,7 +7,7 @@ from weakref import WeakSet, WeakValueDictionary
 
 from cachetools import LRUCache
 
-from cellfeed_server.dataset.work import POLL_SECONDS, Work
+from cellfeed_server.work import POLL_SECONDS, Work
 
 _ENTRY_BYTES = 16 << 10  # For a result's Python objects. It also bounds their number.
 

@@ -6,14 +6,14 @@ from typing import NamedTuple
 
 from cellfeed_proto.errors import DataError, Error, Unavailable, some
 from cellfeed_proto.findings import CELLS, Finding
+from cellfeed_server.catalog.ids import path_ids, path_parts, shortest_ids
+from cellfeed_server.catalog.opening import Member
+from cellfeed_server.catalog.survey import sampled_runs
 from cellfeed_server.config.options import SourceSpec
 from cellfeed_server.config.settings import DatasetConfig
-from cellfeed_server.dataset.harmonise import Harmoniser, unused_tables
-from cellfeed_server.dataset.ids import path_ids, path_parts, shortest_ids
-from cellfeed_server.dataset.members import Member
+from cellfeed_server.dataset.members import Harmoniser, unused_tables
 from cellfeed_server.dataset.openers import open_members
-from cellfeed_server.dataset.survey import sampled_runs
-from cellfeed_server.dataset.unused_options import unused_dataset_options, unused_source_options
+from cellfeed_server.dataset.options import unused_dataset_options, unused_source_options
 from cellfeed_server.sources.base import RNA
 from cellfeed_server.sources.discovery.discover import expand, lacks_its_tables
 from cellfeed_server.sources.discovery.unrecognised import Unserved

@@ -7,8 +7,8 @@ import numpy as np
 from cellfeed_proto.keyed import digest
 from cellfeed_proto.native import Array
 from cellfeed_proto.scales import UNKNOWN
+from cellfeed_server.arrow import text_digest
 from cellfeed_server.dataset.scale import Judgement, judge_rows, judge_values
-from cellfeed_server.dataset.text import text_digest
 from cellfeed_server.sources.base import Layer, Matrix, Source
 from cellfeed_server.store import packing
 

@@ -4,9 +4,9 @@ from collections.abc import Collection, Iterator
 
 from cellfeed_proto.errors import nearest
 from cellfeed_proto.findings import CELLS, Finding
+from cellfeed_server.catalog.opening import Member
 from cellfeed_server.config.options import PARQUET_OPTIONS
 from cellfeed_server.config.settings import DatasetConfig
-from cellfeed_server.dataset.members import Member
 from cellfeed_server.dataset.obs import BUILT_IN, NAME
 
 # They only say how to reach data, so nothing else is served for want of them.

@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from cellfeed_proto.errors import Exhausted, size_text
 from cellfeed_proto.scheduling import CORES
 from cellfeed_server import host_memory
-from cellfeed_server.dataset import results
-from cellfeed_server.dataset.work import POLL_SECONDS, Work
+from cellfeed_server import memo as results
+from cellfeed_server.work import POLL_SECONDS, Work
 
 _AT_ONCE = min(max(CORES // 4, 2), 8)
 _SMALL_BYTES = 4 << 20  # A build of less never waits.
