@@ -1,10 +1,11 @@
-"""Any column as text, and its digest."""
+"""Small operations on Arrow arrays of names and labels."""
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from cellfeed_proto.keyed import digest
+from cellfeed_proto.native import Array
 from cellfeed_server.config.sheets import as_numbers
 
 
@@ -31,3 +32,17 @@ def text_digest(values: pa.Array) -> str:
         return digest("")
     offsets = np.frombuffer(values.buffers()[1], np.int64, len(values) + 1, values.offset * 8)
     return digest(offsets - offsets[0], np.frombuffer(values.buffers()[2] or b"", np.uint8)[offsets[0] : offsets[-1]])
+
+
+def is_number(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind))
+
+
+def places(names: pa.Array, among: pa.Array) -> Array:
+    """Each name's first place in `among`, or -1."""
+    return pc.index_in(names, value_set=among).fill_null(-1).to_numpy().astype(np.int32)
+
+
+def repeated(names: pa.Array) -> list[str]:
+    counts = names.value_counts()
+    return counts.field("values").filter(pc.greater(counts.field("counts"), 1)).to_pylist()

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from cellfeed_proto.errors import Exhausted, size_text
 from cellfeed_proto.scheduling import CORES
 from cellfeed_server import host_memory
-from cellfeed_server import memo as results
+from cellfeed_server.memo import free_some
 from cellfeed_server.work import POLL_SECONDS, Work
 
 _AT_ONCE = min(max(CORES // 4, 2), 8)
@@ -74,4 +74,4 @@ class BuildQueue:
         )
 
 
-BUILDS = BuildQueue(_AT_ONCE, host_memory.available, results.free_some)  # One for the process, as its memory is.
+BUILDS = BuildQueue(_AT_ONCE, host_memory.available, free_some)  # One for the process, as its memory is.

@@ -23,7 +23,7 @@ _DATASET_OPTIONS: list[tuple[str, str, dict[str, Any]]] = [
     ("--skip-bad", "Log and leave out sources that cannot be read.", _FLAG),
     ("--allow", "A finding to serve every query despite.", {"metavar": "CODE", **_MANY}),
     ("--join", "How genes are joined: union or intersection. [default: union]", {}),
-    ("--ids", "Name sources by file name, or by path from the PATH given: name or path. [default: name]", {}),
+    ("--ids", "Name sources by path from the PATH given, or by file name: path or name. [default: path]", {}),
     ("--obs-file", "A CSV or Parquet table to join on cell name.", {"metavar": "FILE", **_MANY}),
     ("--obs-key", "Its column of cell names.", {}),
     ("--layer", "The stored layer to serve as X.", {}),
@@ -97,6 +97,7 @@ def _configure(paths: tuple[str, ...], flags: dict[str, Any]) -> "Config":
         need(module, "server", "serving data")
     from cellfeed_server.config.settings import Config, DatasetConfig, ServerConfig, read_config, validated
     from cellfeed_server.config.urls import split_secrets
+    from cellfeed_server.migrations import upgraded_datasets
 
     given: dict[str, Any] = {
         name: list(value) if isinstance(value, tuple) else value
@@ -113,7 +114,7 @@ def _configure(paths: tuple[str, ...], flags: dict[str, Any]) -> "Config":
     validated(DatasetConfig, given, "options")
 
     data = read_config(file) if file else {}
-    datasets = dict(data.get("datasets", {}))
+    datasets = upgraded_datasets(data)
     if paths or "manifest" in given:
         first, _ = split_secrets(paths[0] if paths else given["manifest"])
         stem = os.path.basename(os.path.abspath(first)).split(".")[0]
@@ -165,7 +166,7 @@ def inspect(terminal: Terminal, /, paths: tuple[str, ...], as_json: bool, draft:
     from cellfeed_proto.messages import plain
     from cellfeed_server.checks.describe import describe
     from cellfeed_server.checks.draft import refuse_existing, write_config
-    from cellfeed_server.dataset.dataset import Dataset
+    from cellfeed_server.dataset import served as serving
     from cellfeed_server.service import logs
     from cellfeed_server.store.store import Store
 
@@ -175,11 +176,13 @@ def inspect(terminal: Terminal, /, paths: tuple[str, ...], as_json: bool, draft:
     store, found, faults, described = Store(1 << 28, threads=1), [], [], []
     for name, entry in config.datasets.items():
         with terminal.progress(f"opening {name}") as advance:
-            dataset = Dataset(name, entry, store, advance, keep_going=True)
-        description = describe(dataset)
+            served = serving.serve(name, entry, store, advance, keep_going=True)
+        description = describe(served.dataset)
         found.append(plain(description))
-        described += [] if draft is None else [(dataset, description)]
-        faults += [] if entry.skip_bad else dataset.skipped
+        if draft is not None:
+            described.append((served, description))
+        if not entry.skip_bad:
+            faults += served.skipped
     if as_json:
         terminal.show_json(found[0] if len(found) == 1 else found)
     for description in [] if as_json else found:

@@ -16,14 +16,21 @@ def naming(source: str) -> Iterator[None]:
     """Makes any failure an Error that names the source and holds no credential."""
     try:
         yield
-    except MemoryError:
-        raise DataError(f"{source}: reading it needs more memory than there is; it may be damaged") from None
     except Exception as error:
-        if isinstance(error, OSError) and error.errno in _PASSING_ERRORS:
-            raise Unavailable(f"{source}: its storage is unavailable: {os.strerror(error.errno)}") from None
-        known = isinstance(error, Error)
-        text = str(error) if known else f"cannot be read ({one_line(error)}); check that it is whole and readable"
-        for name, secret in os.environ.items():
-            if name.startswith(("AWS_", "TILEDB_")) and ("KEY" in name or "TOKEN" in name) and len(secret) > 7:
-                text = text.replace(secret, "***")
-        raise (type(error) if known else DataError)(f"{source}: {text}") from None
+        explained = explain(error)
+        raise type(explained)(f"{source}: {explained}") from None
+
+
+def explain(error: Exception) -> Error:
+    """Any failure to read a source, as an Error that holds no credential."""
+    if isinstance(error, MemoryError):
+        return DataError("reading it needs more memory than there is; it may be damaged")
+    if isinstance(error, OSError) and error.errno in _PASSING_ERRORS:
+        return Unavailable(f"its storage is unavailable: {os.strerror(error.errno)}")
+    if not isinstance(error, Error):
+        error = DataError(f"cannot be read ({one_line(error)}); check that it is whole and readable")
+    text = str(error)
+    for name, secret in os.environ.items():
+        if name.startswith(("AWS_", "TILEDB_")) and ("KEY" in name or "TOKEN" in name) and len(secret) > 7:
+            text = text.replace(secret, "***")
+    return type(error)(text)

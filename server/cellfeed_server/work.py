@@ -1,13 +1,18 @@
-"""Long work, and the slabs that it is done in."""
+"""Long work: its link to whoever waits for it, the slabs that it is done in, and steps that wait side by side."""
 
 import threading
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 from cellfeed_server.store.store import Cancelled
 
 SLAB = 1 << 18  # Cells handled at a time.
 POLL_SECONDS = 0.1  # How often work that waits looks whether its caller has gone.
+_AT_ONCE = 8
+Result = TypeVar("Result")
 
 
 @dataclass
@@ -35,3 +40,19 @@ class Work:
 
 def slabs(length: int, size: int = SLAB) -> Iterator[slice]:
     return (slice(start, min(start + size, length)) for start in range(0, length, size))
+
+
+def in_order(
+    steps: Iterable[tuple[bool, Callable[[], Result]]], at_once: int = _AT_ONCE
+) -> Generator[Result, None, None]:
+    """Each step comes with whether it waits on a network. The others run in the caller's thread, at their turn."""
+    pool, pending = ThreadPoolExecutor(at_once, "ahead"), deque[Callable[[], Result]]()
+    try:
+        for waits, step in steps:
+            pending.append(pool.submit(step).result if waits else step)
+            while len(pending) > (at_once if waits else 0):
+                yield pending.popleft()()
+        while pending:
+            yield pending.popleft()()
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)

@@ -1,8 +1,6 @@
 """Datasets that gain sources under running jobs, and `sources=`."""
 
 import json
-import threading
-import time
 from itertools import islice
 
 import anndata
@@ -12,11 +10,6 @@ from torch.utils.data import DataLoader
 
 import cellfeed
 from cellfeed._sources import KeptSources, given_sources
-from cellfeed_server.config.settings import DatasetConfig
-from cellfeed_server.dataset.dataset import Dataset
-from cellfeed_server.dataset.served import IDLE_SECONDS, SourceSubsets
-from cellfeed_server.store.store import Store
-from cellfeed_server.work import Work
 from tests.support import Server, assert_rows, dense, labels, make_cells, whole, write_files
 
 pytestmark = [pytest.mark.xdist_group("growth"), pytest.mark.filterwarnings("ignore::cellfeed.Warning")]
@@ -43,7 +36,7 @@ def contents(batches):
 def test_a_job_keeps_to_its_sources_through_a_reload_and_a_restart(tmp_path):
     """The new file has an old one's name and size, and as the fifth it lowers the number of sampled runs."""
     old = write_files(tmp_path / "b", [300, 200, 100, 150])
-    with Server(tmp_path / "*" / "*.h5ad", memory="64MiB") as server:
+    with Server(tmp_path / "*" / "*.h5ad", memory="64MiB", ids="name") as server:
         expected = contents(islice(job(server.address, repeat=True), 45))
         running = job(server.address, repeat=True)
         in_workers = job(server.address)
@@ -77,11 +70,11 @@ def test_a_job_keeps_to_its_sources_through_a_reload_and_a_restart(tmp_path):
         assert contents(islice(resumed, 37)) == expected[8:]
 
         released = {key: value for key, value in state.items() if key != "sources"}
-        with pytest.raises(cellfeed.Error, match=r"sources=\[the earlier ids\]"):
+        with pytest.raises(cellfeed.Error, match=r"sources=dict.fromkeys"):
             new.load_state_dict(released)
         with pytest.raises(cellfeed.Error, match=r"may be any of 'a/part1.h5ad', 'b/part1.h5ad'"):
-            job(server.address, sources=list(state["sources"]))
-        job(server.address, sources=[f"b/{name}" for name in state["sources"]]).load_state_dict(released)
+            job(server.address, sources=dict.fromkeys(state["sources"]))
+        job(server.address, sources=dict.fromkeys(f"b/{name}" for name in state["sources"])).load_state_dict(released)
 
         add_file(tmp_path / "b" / "part2.new", 100)
         (tmp_path / "b" / "part2.new").rename(tmp_path / "b" / "part2.h5ad")
@@ -120,10 +113,10 @@ def corpus(tmp_path_factory):
         yield s.address, anndata.concat([anndata.read_h5ad(path) for path in alone]), folder
 
 
-def test_some_sources_are_as_if_served_alone(corpus):
+def test_the_sources_of_a_state_are_as_if_served_alone(corpus):
     address, cells, _ = corpus
     options = {"obs": ["kind", "lot", "feed_source", cellfeed.Text("tag")], "where": "tag != 'tc5-0'"}
-    part, batch = whole(address, "all", sources=["part5.h5ad", "b/part1.h5ad"], **options)
+    part, batch = whole(address, "all", sources=dict.fromkeys(["part5.h5ad", "b/part1.h5ad"]), **options)
     alone, _ = whole(address, "alone", **options)
     assert part.state_dict()["fingerprint"] == alone.state_dict()["fingerprint"]
     assert (part.genes, part.categories) == (alone.genes, alone.categories)
@@ -156,22 +149,3 @@ def test_a_long_list_is_saved_compressed():
     saved = json.dumps(kept.saved())
     assert len(saved) < len(json.dumps(kept.ids)) / 4
     assert given_sources(json.loads(saved)) == kept
-
-
-def test_jobs_share_a_subset_until_it_is_idle(corpus):
-    store = Store(64 << 20)
-    served = Dataset("d", DatasetConfig(paths=[str(corpus[2] / "b")]), store, lambda *_: None)
-    subsets, found, ids = SourceSubsets(), set(), ["part1.h5ad", "part2.h5ad"]
-
-    def ask(names):
-        found.add(subsets.get(served, names, b"", Work()))
-
-    threads = [threading.Thread(target=ask, args=[ids[:: (-1) ** n]]) for n in range(30)]
-    for step in (threading.Thread.start, threading.Thread.join):
-        list(map(step, threads))
-    assert len(found) == 1
-    assert subsets.get(served, [member.id for member in served.members], b"", Work()) is served
-    later = time.monotonic() + 2 * IDLE_SECONDS
-    assert subsets.drop_idle(found, [served], later) == subsets.drop_idle([], [served], later + 1) == []
-    assert subsets.drop_idle([], [served], later + IDLE_SECONDS + 1) == list(found)
-    store.close()

@@ -1,102 +1,107 @@
-"""From a dataset's configuration to its open sources."""
+"""From a dataset's configuration to the records of its sources, and their ids."""
 
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from typing import NamedTuple
+from weakref import WeakValueDictionary
 
-from cellfeed_proto.errors import DataError, Error, Unavailable, some
+from cellfeed_proto.errors import DataError, Error, Unavailable
 from cellfeed_proto.findings import CELLS, Finding
-from cellfeed_server.catalog.ids import path_ids, path_parts, shortest_ids
-from cellfeed_server.catalog.opening import Member
-from cellfeed_server.catalog.survey import sampled_runs
+from cellfeed_server.catalog.ids import SourceId, path_ids, path_parts, shortest_ids
+from cellfeed_server.catalog.openers import open_records
+from cellfeed_server.catalog.opening import resampled
+from cellfeed_server.catalog.record import SourceRecord, Usage
 from cellfeed_server.config.options import SourceSpec
 from cellfeed_server.config.settings import DatasetConfig
-from cellfeed_server.dataset.members import Harmoniser, unused_tables
-from cellfeed_server.dataset.openers import open_members
-from cellfeed_server.dataset.options import unused_dataset_options, unused_source_options
-from cellfeed_server.sources.base import RNA
 from cellfeed_server.sources.discovery.discover import expand, lacks_its_tables
 from cellfeed_server.sources.discovery.unrecognised import Unserved
 from cellfeed_server.sources.findings import Findings
 from cellfeed_server.store.store import Store
 
 _NAMED_FILES = 3
+Advance = Callable[[int, int], None]  # Takes the sources that are done, and their number.
 
 
 class _Listed(NamedTuple):
     spec: SourceSpec
-    root: str  # Where `ids = "path"` counts from.
+    root: str  # Where its id counts from.
     is_named: bool  # By an entry of its own, and not found in a folder or by a glob.
 
 
-class OpenedSources(NamedTuple):
-    members: list[Member]
+class Found(NamedTuple):
+    """What a configuration's paths hold."""
+
+    records: dict[SourceId, SourceRecord]  # In the order of their rows.
+    findings: list[Finding]  # About what is not served.
     skipped: list[Error]
-    ids_that_grew: set[str]  # To tell sources of one name apart.
-    runs: int  # Sampled in each.
-    paths: set[str]  # Of the sources that were found, whether or not they are served.
+    incomplete: list[Error]  # Of matrices that lack their tables.
+    paths: set[str]  # Of the sources, whether or not they are served.
 
 
-def open_sources(
-    name: str,
-    config: DatasetConfig,
-    store: Store,
-    findings: Findings,
-    advance: Callable[[int, int], None],
-    keep_going: bool,
-    only: set[str] | None,
-) -> OpenedSources:
-    """With `keep_going`, sources that do not open are skipped even without `skip_bad`, so that `inspect` can go on."""
-    skipped: list[Error] = []
+class Catalog:
+    """The sources of one dataset through all of its reloads. One that has not changed keeps its record."""
 
-    def skip(error: Error) -> None:
-        if not (config.skip_bad or keep_going):
-            raise error
-        findings.add(Finding("left_out", f"left out: {error}", subject=CELLS))
-        skipped.append(error)
+    def __init__(self, store: Store) -> None:
+        self.usage = Usage()
+        self._store = store
+        self._records: WeakValueDictionary[tuple[str, int], SourceRecord] = WeakValueDictionary()
 
-    listed, unserved = _list_sources(config, findings, skip)
-    if only is not None:
-        listed = [source for source in listed if source.spec.path in only]
-        unserved = [file for file in unserved if file.path in only]
-    specs = [source.spec for source in listed]
-    ids = path_ids(specs, [source.root for source in listed]) if config.ids == "path" else shortest_ids(specs)
-    ids_that_grew = {
-        source
-        for spec, source in zip(specs, ids, strict=True)
-        if config.ids != "path" and not spec.id and "/" in source
-    }
-    harmoniser = Harmoniser(specs, config.relabel)
-    found: dict[int, Member] = {}
-    incomplete: list[Error] = []
-    advance(0, len(specs))
-    with closing(open_members(specs, ids, store)) as opened:
-        for done, (number, member) in enumerate(opened, 1):
-            if isinstance(member, DataError) and not listed[number].is_named and lacks_its_tables(specs[number]):
-                incomplete.append(member)
-            elif isinstance(member, Error):
-                skip(member)
-            else:
-                try:
-                    harmoniser.apply(member)
-                    found[number] = member
-                except Error as error:
-                    skip(error)
-            advance(done, len(specs))
-    members = [found[number] for number in sorted(found)]
-    if not members and (errors := skipped + incomplete):
-        raise errors[0]
-    if not members:
-        raise Error(f"dataset {name!r} has no source that can be served; give it a path to one")
-    _refuse_mixed_modalities(name, members)
-    for finding in _unserved_data(unserved, incomplete):
-        if config.skip_bad:
-            finding = Finding("left_out", f"left out: {finding.cause}", subject=CELLS)
-        findings.add(finding)
-    for finding in (*unused_source_options(members), *unused_dataset_options(config), *unused_tables(members)):
-        findings.add(finding)
-    paths = {spec.path for spec in specs} | {file.path for file in unserved}
-    return OpenedSources(members, skipped, ids_that_grew, sampled_runs(len(specs)), paths)
+    def find(self, config: DatasetConfig, advance: Advance, skip_bad: bool, only: set[str] | None) -> Found:
+        """With `only`, the config's other paths are passed over. Without `skip_bad`, it raises the first error."""
+        findings = Findings()
+        skipped: list[Error] = []
+        incomplete: list[Error] = []
+
+        def skip(error: Error) -> None:
+            if not skip_bad:
+                raise error
+            skipped.append(error)
+
+        listed, unserved = _list_sources(config, findings, skip)
+        if only is not None:
+            listed = [source for source in listed if source.spec.path in only]
+            unserved = [file for file in unserved if file.path in only]
+        specs = [source.spec for source in listed]
+        ids = path_ids(specs, [source.root for source in listed]) if config.ids == "path" else shortest_ids(specs)
+        records: dict[int, SourceRecord] = {}
+        advance(0, len(specs))
+        with closing(open_records(specs, self._store)) as opened:
+            for done, (number, record) in enumerate(opened, 1):
+                if isinstance(record, SourceRecord):
+                    records[number] = self._adopt(record)
+                elif isinstance(record, DataError) and not listed[number].is_named and lacks_its_tables(specs[number]):
+                    incomplete.append(record)
+                else:
+                    skip(record)
+                advance(done, len(specs))
+        for finding in _unserved_data(unserved, incomplete):
+            findings.add(left_out(finding.cause) if config.skip_bad else finding)
+        paths = {spec.path for spec in specs} | {file.path for file in unserved}
+        return Found(
+            {ids[number]: records[number] for number in sorted(records)}, list(findings), skipped, incomplete, paths
+        )
+
+    def sampled(self, record: SourceRecord, runs: int) -> SourceRecord:
+        """Its record in a dataset where so many runs are sampled."""
+        if record.runs == runs:
+            return record
+        return self._known_as(record, runs) or self._adopt(resampled(record, runs, self._store.disk))
+
+    def _adopt(self, fresh: SourceRecord) -> SourceRecord:
+        if (known := self._known_as(fresh, fresh.runs)) is not None:
+            return known
+        fresh.reader.report_to(self.usage)
+        self._records[fresh.identity, fresh.runs] = fresh
+        return fresh
+
+    def _known_as(self, record: SourceRecord, runs: int) -> SourceRecord | None:
+        """Specs may differ in their secrets, as when a URL is signed anew."""
+        known = self._records.get((record.identity, runs))
+        return known if known is not None and known.spec == record.spec else None
+
+
+def left_out(cause: object) -> Finding:
+    return Finding("left_out", f"left out: {cause}", subject=CELLS)
 
 
 def _list_sources(
@@ -132,11 +137,3 @@ def _unserved_data(unserved: list[Unserved], incomplete: list[Error]) -> Iterato
     if incomplete:
         more = f" (and {len(incomplete) - 1:,} more)" if len(incomplete) > 1 else ""
         yield Finding("unserved_data", f"a matrix{more} is not served: {incomplete[0]}", f"or {otherwise}", CELLS)
-
-
-def _refuse_mixed_modalities(name: str, members: list[Member]) -> None:
-    """Where nobody chose them, one source's proteins must not become another's genes."""
-    mains = {main.lower(): m for m in members if (main := m.source.main_modality)}
-    if len(mains) > 1 and any(m.spec.modality is None and main != RNA for main, m in mains.items()):
-        found = some(f"{member.source.main_modality} in {member.id}" for member in mains.values())
-        raise Error(f"dataset {name!r}: X would mix modalities ({found}); choose one with the option modality")

@@ -4,12 +4,12 @@
 `Watch` sees to that while a source is served, and `sighting` from one opening to the next.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import NamedTuple
 
 from cellfeed_proto.errors import Unavailable
+from cellfeed_server.migrations import has_sound_old_rows
 from cellfeed_server.sources.base import LocalFiles, changed
 from cellfeed_server.sources.storage.files import PinnedFile
 from cellfeed_server.store.disk import Disk, record_name
@@ -27,13 +27,12 @@ class Sighting(NamedTuple):
     version: str  # What its rows are filed under in the disk cache.
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True)
 class Watch:
     """Any thread may check."""
 
     files: LocalFiles
     seen: Sighting
-    touched: bool = False  # Whether a check has raised `Touched`.
 
     def is_untouched(self) -> bool:
         """True only if the source is one file that `check` would pass, and far quicker to tell."""
@@ -44,7 +43,6 @@ class Watch:
             return
         if self.files.sample_bytes() != self.seen.bytes_digest:
             raise changed("was changed or replaced")
-        self.touched = True
         raise Touched("it has a new inode or ctime, and is being opened again")
 
 
@@ -54,11 +52,11 @@ def last_sighting(disk: Disk, place: str) -> Sighting | None:
 
 
 def sighting(
-    files: LocalFiles, disk: Disk | None, place: str, old_version: str, old_surveys: Iterable[str]
+    files: LocalFiles, disk: Disk | None, place: str, old_version: str, old_survey: Callable[[str], str]
 ) -> Sighting:
     """The files as they are now, which is recorded. Their rows are filed under their stamp.
 
-    Earlier releases filed them under `old_version`, which leaves out the ctime, beside one of the files `old_surveys`.
+    Rows that version 1 of the disk cache filed under `old_version` stay in use for as long as they are sound.
     """
     stamp = files.stamp()
     version = f"stamp {stamp}"
@@ -66,12 +64,9 @@ def sighting(
         return Sighting(stamp, files.sample_bytes(), version)
     last = last_sighting(disk, place)
     may_be_old = last is None or (last.stamp, last.version) == (stamp, old_version)
-    if may_be_old and disk.holds(place, old_version):
-        # Those releases kept their rows through an edit that missed their samples, and the first kept no record.
-        surveys = [path for name in old_surveys if (path := Path(disk.folder, name)).exists()]
-        predate_a_change = any(path.stat().st_mtime_ns <= files.changed_at() for path in surveys)
-        if (surveys or last is not None) and not predate_a_change:
-            version = old_version
+    has_old_rows = may_be_old and disk.holds(place, old_version)
+    if has_old_rows and has_sound_old_rows(disk, old_survey, files.changed_at(), is_recorded=last is not None):
+        version = old_version
     if last is not None and (last.stamp, last.version) == (stamp, version):
         return last
     now = Sighting(stamp, files.sample_bytes(), version)

@@ -1,4 +1,4 @@
-"""Which layers, arrays and features of a source its options serve."""
+"""Which layers, modalities, arrays and features of a source its options serve."""
 
 import re
 from typing import NamedTuple
@@ -12,14 +12,14 @@ from cellfeed_proto.findings import Finding, Subject
 from cellfeed_proto.keyed import digest
 from cellfeed_proto.native import Array
 from cellfeed_server.arrow import as_text, text_digest
-from cellfeed_server.config.options import PARQUET_OPTIONS, SourceSpec
-from cellfeed_server.config.urls import in_bucket, is_s3
+from cellfeed_server.config.options import SourceSpec
 from cellfeed_server.sources.base import RNA, Layer, Source, SourceTable
 from cellfeed_server.sources.findings import Findings
 
 GENES = "Gene Expression"
 # A column of types that has none of these is not 10x's: CELLxGENE keeps biotypes under the same name.
 TENX_TYPES = {GENES, "Antibody Capture", "Antigen Capture", "CRISPR Guide Capture", "Multiplexing Capture", "Peaks"}
+TYPE_COLUMNS = ("feature_types", "feature_type")
 _GENOME = "genome"
 _ID_COLUMNS = ("gene_ids", "gene_id", "Accession")
 _PREFIX = r"^(?P<genome>[^_]+)_"
@@ -75,7 +75,7 @@ def apply_options(
 def _find_unchosen_genomes(source: Source, spec: SourceSpec) -> None:
     """A layer that names no genome is taken to be of the wanted one, unless the source shows that it has several."""
     tables = {layer.var for layer in source.layers.values()}
-    silent = {var for var in tables if not _names_genome(var, spec.genome)}
+    silent = {var for var in tables if not names_genome(var, spec.genome)}
     is_mixed = bool(silent) and any(_has_other_genome(var, spec) for var in tables - silent)
     for name, (_, var) in source.layers.items():
         if var in silent and (is_mixed or _mixes_species(var)):
@@ -105,12 +105,16 @@ def _genes(var: SourceTable, spec: SourceSpec, findings: Findings, known: dict[s
         # Most sources have the genes of those before them, and comparing is far quicker than hashing.
         if kept is None and genes.kept is None and names.equals(genes.names):
             return genes
+    return _shared(names, kept, var, known)
+
+
+def _shared(names: pa.Array, kept: Array | None, var: SourceTable, known: dict[str, Genes]) -> Genes:
     mark = digest(text_digest(names), "" if kept is None else kept, str(var.length))
     return known.setdefault(mark, Genes(names, kept, mark))
 
 
 def _type_column(var: SourceTable) -> str | None:
-    return next((name for name in ("feature_types", "feature_type") if name in var.columns), None)
+    return next((name for name in TYPE_COLUMNS if name in var.columns), None)
 
 
 def feature_types(var: SourceTable) -> pa.Array | None:
@@ -208,24 +212,30 @@ def among(values: pa.Array, chosen: list[str]) -> Array:
     return pc.is_in(values, pa.array(chosen, values.type)).to_numpy(zero_copy_only=False)
 
 
-def unused_options(spec: SourceSpec, source: Source, tables: list[SourceTable]) -> frozenset[str]:
-    """`tables` are the vars of the layers that are served."""
-    kind = source.format
-    typed_features, tiled = any(map(_type_column, tables)), kind in ("soma", "tiledb", "cellarr")
-    applies = {
-        **dict.fromkeys(("gene_key", "feature_types", "modality"), bool(tables)),
-        # Before features had types, 10x files kept a matrix for each genome.
-        "genome": (kind == "10x" and not typed_features) or any(_names_genome(var, spec.genome) for var in tables),
-        **dict.fromkeys(PARQUET_OPTIONS, kind == "parquet"),
-        "measurement": kind == "soma",
-        "attribute": kind in ("tiledb", "cellarr"),
-        **dict.fromkeys(("timestamp", "tiledb_config"), tiled),
-        **dict.fromkeys(("s3_endpoint", "s3_region"), is_s3(spec.path)),
-        **dict.fromkeys(("s3_anonymous", "requester_pays"), in_bucket(spec.path)),
-    }
-    unused = [name for name in spec.model_dump(include=set(applies), exclude_defaults=True) if not applies[name]]
-    return frozenset(unused + [f"numeric {name!r}" for name in spec.numeric if name not in source.obs.columns])
-
-
-def _names_genome(var: SourceTable, genome: str | None) -> bool:
+def names_genome(var: SourceTable, genome: str | None) -> bool:
     return _GENOME in var.columns or (genome is not None and bool(_has_prefix(var, genome).any()))
+
+
+def typed_features(var: SourceTable, served: Genes, spec: SourceSpec, known: dict[str, Genes]) -> dict[str, Genes]:
+    """The features of each 10x type in X's var. `served` are X's own."""
+    types = feature_types(var)
+    kinds = [] if types is None else types.unique().drop_null().to_pylist()
+    if types is None or TENX_TYPES.isdisjoint(kinds):
+        return {}
+    if len(kinds) == 1 and not types.null_count:
+        return {kinds[0]: served}
+    wanted = ~of_other_genomes(var, spec)
+    chosen = {kind: np.flatnonzero(among(types, [kind]) & wanted) for kind in kinds}
+    return {kind: named_features(var, kept, spec, known) for kind, kept in chosen.items() if len(kept)}
+
+
+def named_features(var: SourceTable, kept: Array | None, spec: SourceSpec, known: dict[str, Genes]) -> Genes:
+    """Named by `gene_key` where that has a value for each of them. Antibodies often have no gene id."""
+
+    def read(column: str | None) -> pa.Array:
+        names = as_text(var.read(column, 0, var.length).array)
+        return names if kept is None else names.take(kept)
+
+    names = read(spec.gene_key if spec.gene_key in var.columns else None)
+    names = read(None).fill_null("") if names.null_count else names
+    return _shared(names, kept, var, known)

@@ -1,132 +1,100 @@
-"""A source as a member of a dataset: checked, with its options applied, its genes named and its rows sampled."""
+"""Opens one source, applies the options that choose its data, samples it, and makes its record.
+
+A layer or an obsm array that cannot be read is left out, so that it costs only itself. X is never left out.
+"""
 
 import math
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field
-from functools import cached_property, partial
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 
 from cellfeed_proto.errors import DataError, Unavailable
-from cellfeed_proto.findings import Subject
-from cellfeed_proto.keyed import digest
-from cellfeed_proto.native import Array
-from cellfeed_server.arrow import as_text
-from cellfeed_server.catalog.changes import Sighting, Watch, sighting
-from cellfeed_server.catalog.features import Genes, apply_options, unused_options
-from cellfeed_server.catalog.survey import FEWEST_RUNS, MOST_RUNS, Sample, sample_matrix, sample_rows, take_survey
+from cellfeed_proto.findings import Finding, Subject
+from cellfeed_server.catalog.changes import Watch, sighting
+from cellfeed_server.catalog.features import Genes, apply_options, named_features, names_genome, typed_features
+from cellfeed_server.catalog.record import (
+    ArrayFacts,
+    MatrixFacts,
+    Reader,
+    SourceFacts,
+    SourceRecord,
+    View,
+    cache_file,
+    paged_array,
+    place_of,
+)
+from cellfeed_server.catalog.survey import FEWEST_RUNS, Sample, Survey, sample_matrix, sample_rows, take_survey
 from cellfeed_server.config.options import SourceSpec
-from cellfeed_server.config.sheets import as_numbers
 from cellfeed_server.config.urls import is_url
-from cellfeed_server.dataset.gene_map import GeneMap
-from cellfeed_server.dataset.label_map import LabelMap
-from cellfeed_server.dataset.modalities import named_features, typed_features
-from cellfeed_server.dataset.unreadable import leave_out_corrupt, leave_out_huge_chunks
-from cellfeed_server.naming import naming
-from cellfeed_server.sources.base import Layer, LocalFiles, Matrix, Source, SourceTable, Values
+from cellfeed_server.memo import Learnt
+from cellfeed_server.naming import explain, naming
+from cellfeed_server.sources.base import Layer, Source
 from cellfeed_server.sources.discovery.discover import opening
 from cellfeed_server.sources.storage.blocks import DiskNotes
 from cellfeed_server.sources.storage.files import PinnedFile
-from cellfeed_server.store.disk import Disk, file_name, learnt_name
+from cellfeed_server.store.disk import Disk, learnt_name
+
+ORDINARY_CHUNK = 128 << 20  # Allowed under any budget.
+X = Subject("layer", "X")
 
 
-class View(NamedTuple):
-    matrix: Matrix
-    var: SourceTable
-    genes: Genes
-    sample: Sample
+def open_record(
+    spec: SourceSpec, runs: int, disk: Disk | None, known: dict[str, Genes], budget: float = math.inf
+) -> SourceRecord:
+    """`runs` is the number of places sampled, `known` gathers the gene lists seen so far, and `budget` is in bytes."""
+    with naming(spec.path):
+        file = PinnedFile(spec.path) if not is_url(spec.path) and os.path.isfile(spec.path) else None
+        with opening(spec, None if disk is None else partial(disk_notes, disk, spec)) as source:
+            layers, genes = apply_options(source, spec, known)
+            _leave_out_huge_chunks(source, layers, budget)
+            place = place_of(spec)
+
+            def old_survey(count: str) -> str:
+                content = ("samples", count, *layers, *source.reading)
+                return cache_file(spec, place, source.version, source.obs.length, *content)
+
+            files = source.files or file
+            watch = None if files is None else Watch(files, sighting(files, disk, place, source.version, old_survey))
+            record = SourceRecord(
+                spec=spec,
+                place=place,
+                version=source.version if watch is None else watch.seen.version,
+                facts=_facts(source, spec, layers),
+                matrices={},
+                arrays={name: _array_facts(source, name) for name in source.obsm},
+                runs=runs,
+                names_digest="",
+                reader=Reader.of(source),
+                watch=watch,
+            )
+            survey = _survey_of_readable(record, layers, disk)
+            matrices = {
+                Subject("layer", name): _view(record.reader, layer, genes[layer.var], survey.samples[name])
+                for name, layer in layers.items()
+            }
+            matrices |= _modalities(record.reader, matrices.get(X), spec, known, budget)
+    source.meter.total = 0
+    return replace(record, matrices=matrices, names_digest=survey.names_digest)
 
 
-@dataclass(eq=False)
-class Member:
-    id: str
-    spec: SourceSpec
-    source: Source
-    views: dict[str, View]
-    names_digest: str
-    cache_version: str  # What its rows are filed under in the disk cache.
-    version: str  # Differs after a change to the stored data, and not when files are only touched.
-    watch: Watch | None = None
-    gene_map: GeneMap | None = None  # Its views have been through this.
-    relabel: dict[str, LabelMap] = field(default_factory=dict)  # Its dataset's, by column.
-    modalities: dict[str, View] = field(default_factory=dict)
+def resampled(record: SourceRecord, runs: int, disk: Disk | None) -> SourceRecord:
+    """The record that the source has in a dataset of another size. It shares the reader."""
+    views = {name.name: view for name, view in record.matrices.items() if name.kind == "layer"}
 
-    @property
-    def n_cells(self) -> int:
-        return self.source.obs.length
+    def take() -> Survey:
+        source = record.reader.source()
+        with source.session():
+            return take_survey(source, {name: Layer(view.matrix, view.var) for name, view in views.items()}, runs)
 
-    @cached_property
-    def place(self) -> str:
-        return place_of(self.spec)
-
-    @property
-    def unused_options(self) -> frozenset[str]:
-        """The options that its spec sets and that mean nothing for a source of its kind."""
-        return unused_options(self.spec, self.source, [view.var for view in self.views.values()])
-
-    @property
-    def obs_changes(self) -> list[str]:
-        """What makes its columns differ from the stored ones. Empty if nothing does."""
-        options = [repr((self.spec.rename, self.spec.constants))] if self.spec.rename or self.spec.constants else []
-        return options + [f"{column} {table.digest}" for column, table in self.relabel.items()]
-
-    def present(self, modality: str) -> Array | None:
-        """Which cells have one of its modalities; None for all."""
-        return None if self.source.modalities is None else self.source.modalities[modality].present
-
-    def as_served(self, subject: Subject | None) -> Subject | None:
-        """The subject of one of its findings, which know columns by their stored names."""
-        if subject is None or subject.kind != "column":
-            return subject
-        return Subject("column", self.spec.rename.get(subject.name, subject.name))
-
-    def cache_file(self, *content: str) -> str:
-        return _cache_file(self.spec, self.place, self.n_cells, self.cache_version, *content, *self.source.reading)
-
-    def check(self) -> None:
-        """Raises if the source is no longer the one that was opened."""
-        self.source.check()
-        self._check_for_rewrite()
-
-    def _check_for_rewrite(self) -> None:
-        if self.watch is not None:
-            self.watch.check()
-
-    @contextmanager
-    def reading(self) -> Iterator[None]:
-        """Around every read while serving: failures name the source, and a change in it is given as their cause."""
-        with naming(self.id):
-            self._check_for_rewrite()
-            try:
-                yield
-            except Unavailable:
-                raise
-            except Exception:
-                self.check()
-                raise
-            self._check_for_rewrite()
-
-    def column(self, name: str | None, start: int, stop: int) -> Values:
-        """Part of an obs column, or of the cells' names."""
-        with self.reading():
-            values = self.source.obs.read(name, start, stop)
-            if name is None or name not in self.spec.numeric:
-                return values
-            if (numbers := as_numbers(as_text(values.array))) is None:
-                raise DataError(f"its column {name!r} does not hold only numbers; take it out of the option numeric")
-            return Values(numbers)
-
-
-def place_of(spec: SourceSpec) -> str:
-    """Which data a spec reads, apart from its version."""
-    path = spec.path if is_url(spec.path) else os.path.realpath(spec.path)
-    return repr((path, spec.s3_endpoint, spec.measurement, spec.timestamp)) + spec.secrets.identity
-
-
-def _cache_file(spec: SourceSpec, place: str, n_cells: int, version: str, *content: str) -> str:
-    options = (spec.layer, spec.genome, spec.attribute, spec.numeric)
-    return file_name(place, version, repr((n_cells, *options, content)))
+    survey = _recalled(replace(record, runs=runs), list(views), disk, take)
+    record.check()
+    matrices = dict(record.matrices)
+    for name, view in record.matrices.items():
+        if name.kind == "layer" or not record.facts.is_mudata:
+            sample = survey.samples[name.name if name.kind == "layer" else "X"]
+            matrices[name] = view._replace(sample=sample, facts=MatrixFacts.of(view.matrix, sample.row_bytes))
+    return replace(record, runs=runs, matrices=matrices, names_digest=survey.names_digest)
 
 
 def disk_notes(disk: Disk, spec: SourceSpec, version: str) -> DiskNotes:
@@ -136,81 +104,115 @@ def disk_notes(disk: Disk, spec: SourceSpec, version: str) -> DiskNotes:
     )
 
 
-def open_member(
-    spec: SourceSpec, source_id: str, runs: int, disk: Disk | None, known: dict[str, Genes], budget: float = math.inf
-) -> Member:
-    """`runs` is the number of places sampled; `known` gathers the gene lists seen so far."""
-    with naming(spec.path):
-        file = PinnedFile(spec.path) if not is_url(spec.path) and os.path.isfile(spec.path) else None
-        with opening(spec, None if disk is None else partial(disk_notes, disk, spec)) as source:
-            layers, genes = apply_options(source, spec, known)
-            files = source.files or file
-            leave_out_huge_chunks(source, layers, budget)
-            try:
-                seen, found = _sighting_and_survey(spec, source, files, layers, runs, disk)
-            except Unavailable:
-                raise
-            except Exception:
-                if not leave_out_corrupt(source, layers, runs):
-                    raise
-                seen, found = _sighting_and_survey(spec, source, files, layers, runs, disk)
-            views = {
-                name: View(matrix, var, genes[var], Sample(*found["layers"][name], *found["scales"][name]))
-                for name, (matrix, var) in layers.items()
-            }
-            modalities = _modalities(source, views.get("X"), spec, known, budget)
-    source.meter.total = 0
-    member = make_member(spec, source_id, source, views, found["names"], files, seen)
-    member.modalities = modalities
-    return member
+def _facts(source: Source, spec: SourceSpec, layers: dict[str, Layer]) -> SourceFacts:
+    return SourceFacts(
+        format=source.format,
+        n_cells=int(source.obs.length),
+        columns=tuple(source.obs.columns),
+        reading=source.reading,
+        remote=source.remote,
+        said_to_be_logs=source.said_to_be_logs,
+        default_layer=source.default_layer,
+        main_modality=source.main_modality,
+        is_mudata=source.modalities is not None,
+        has_presence=source.presence is not None,
+        names_genome=any(names_genome(layer.var, spec.genome) for layer in layers.values()),
+        beside=tuple(source.stamps.values())[1:],
+    )
+
+
+def _array_facts(source: Source, name: str) -> ArrayFacts:
+    array = source.obsm[name]
+    return ArrayFacts(tuple(map(int, array.shape[1:])), array.dtype, int(paged_array(array).chunk))
+
+
+def _view(reader: Reader, layer: Layer, genes: Genes, sample: Sample) -> View:
+    stored_as = tuple(Subject("layer", name) for name, other in reader.source().layers.items() if other == layer)
+    facts = MatrixFacts.of(layer.matrix, sample.row_bytes)
+    return View(reader, stored_as, facts, tuple(layer.var.columns), genes, sample)
 
 
 def _modalities(
-    source: Source, main: View | None, spec: SourceSpec, known: dict[str, Genes], budget: float
-) -> dict[str, View]:
+    reader: Reader, main: View | None, spec: SourceSpec, known: dict[str, Genes], budget: float
+) -> dict[Subject, View]:
     """MuData's are sampled alike in a dataset of any size. A 10x file's are columns of X's matrix."""
+    source = reader.source()
     if source.modalities is None:
-        typed = {} if main is None else typed_features(main.var, main.genes, spec, known)
-        return {name: main._replace(genes=genes) for name, genes in typed.items() if main is not None}
-    rows, views = sample_rows(source.obs.length, FEWEST_RUNS), {}
-    for name, ((matrix, var), _) in source.modalities.items():
+        if main is None:
+            return {}
+        typed = typed_features(main.var, main.genes, spec, known)
+        return {Subject("modality", name): main._replace(genes=genes) for name, genes in typed.items()}
+    rows = sample_rows(source.obs.length, FEWEST_RUNS)
+    views = {}
+    for name, (layer, present) in source.modalities.items():
         with naming(f"modality {name!r}"):
-            leave_out_huge_chunks(source, {"X": Layer(matrix, var)}, budget)  # It refuses an X.
-            views[name] = View(matrix, var, named_features(var, None, spec, known), sample_matrix(matrix, rows))
+            _leave_out_huge_chunks(source, {"X": layer}, budget)  # It refuses an X.
+            view = _view(reader, layer, named_features(layer.var, None, spec, known), sample_matrix(layer.matrix, rows))
+        subject = Subject("modality", name)
+        views[subject] = view._replace(stored_as=(subject,), present=present)
     return views
 
 
-def make_member(
-    spec: SourceSpec, source_id: str, source: Source, views: dict[str, View], names_digest: str,
-    files: LocalFiles | None, seen: Sighting,
-) -> Member:  # fmt: skip
-    rows_digest = _rows_digest(views, names_digest)
-    version = source.version if files is None else digest(seen.bytes_digest, rows_digest)
-    watch = None if files is None else Watch(files, seen)
-    return Member(source_id, spec, source, views, names_digest, seen.version, version, watch)
+def _survey_of_readable(record: SourceRecord, layers: dict[str, Layer], disk: Disk | None) -> Survey:
+    """Takes out of `layers` those whose samples cannot be read."""
+    source = record.reader.source()
+    take = partial(take_survey, source, layers, record.runs)
+    try:
+        return _recalled(record, list(layers), disk, take)
+    except Unavailable:
+        raise
+    except Exception:
+        if not _leave_out_corrupt(source, layers, record.runs):
+            raise
+    return _recalled(record, list(layers), disk, take)
 
 
-def _rows_digest(views: dict[str, View], names_digest: str) -> str:
-    return digest(names_digest, *(name + view.genes.digest + view.sample.digest for name, view in views.items()))
-
-
-def _sighting_and_survey(
-    spec: SourceSpec, source: Source, files: LocalFiles | None, layers: dict[str, Layer], runs: int, disk: Disk | None
-) -> tuple[Sighting, dict[str, Any]]:
-    """Both come from the disk cache, and nothing is read, if the source is untouched since it was last opened."""
-
-    def survey_file(version: str, runs: int) -> str:
-        content = ("samples", str(runs), *layers, *source.reading)
-        return _cache_file(spec, place_of(spec), source.obs.length, version, *content)
-
-    if files is None:
-        seen = Sighting("", "", source.version)
-    else:
-        # The source may have been in a dataset of another size, and so have been sampled in other places.
-        old_surveys = (survey_file(source.version, count) for count in range(FEWEST_RUNS, MOST_RUNS + 1))
-        seen = sighting(files, disk, place_of(spec), source.version, old_surveys)
+def _recalled(record: SourceRecord, layers: list[str], disk: Disk | None, take: Callable[[], Survey]) -> Survey:
+    """Nothing is read if the source is untouched since it was last surveyed."""
     if disk is None:
-        return seen, take_survey(source, layers, runs)
-    if "scales" not in (found := disk.recall(survey_file(seen.version, runs)) or {}):
-        disk.keep(survey_file(seen.version, runs), found := take_survey(source, layers, runs))
-    return seen, found
+        return take()
+    name = learnt_name(record.place, record.version, record.cache_file("survey", str(record.runs), *layers))
+    names_digest, samples = Learnt(disk, name, "").fact(take)
+    return Survey(names_digest, {layer: Sample(*sample) for layer, sample in samples.items()})
+
+
+def _leave_out_huge_chunks(source: Source, layers: dict[str, Layer], budget: float) -> None:
+    """Decoding a chunk takes at least twice its size."""
+    largest = max(ORDINARY_CHUNK, budget / 2)
+
+    for name, (matrix, _) in list(layers.items()):
+        if matrix.decode_bytes > largest:
+            _leave_out(source, layers, name, _too_large(matrix.decode_bytes))
+    for name, array in list(source.obsm.items()):
+        if array.decode_bytes > largest:
+            cause = f"obsm {name!r} is left out: {_too_large(array.decode_bytes)}"
+            source.findings.add(Finding("left_out", cause, subject=Subject("obsm", name)))
+            del source.obsm[name]
+
+
+def _too_large(size: int) -> str:
+    return (
+        f"its matrix has chunks of {size / 1e6:,.0f} MB that can only be decoded whole; write it again with smaller "
+        f"chunks, or raise --memory to {math.ceil(2 * size / 2**20)}MiB"
+    )
+
+
+def _leave_out_corrupt(source: Source, layers: dict[str, Layer], runs: int) -> bool:
+    """For use when a survey has failed. True if a layer's samples were the cause."""
+    source.check()
+    rows, before = sample_rows(source.obs.length, runs), len(layers)
+    for name, (matrix, _) in list(layers.items()):
+        try:
+            sample_matrix(matrix, rows)
+        except Exception as error:
+            if not isinstance(cause := explain(error), DataError):
+                raise
+            _leave_out(source, layers, name, str(cause))
+    return len(layers) < before
+
+
+def _leave_out(source: Source, layers: dict[str, Layer], name: str, cause: str) -> None:
+    if name == "X" or len(layers) == 1:
+        raise DataError(cause)
+    source.findings.add(Finding("left_out", f"its layer {name!r} is left out: {cause}", subject=Subject("layer", name)))
+    del layers[name]

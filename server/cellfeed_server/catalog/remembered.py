@@ -1,38 +1,36 @@
-"""Keeps what opening learns of a file in the disk cache, and makes the member again from that, with the file closed."""
+"""Keeps a source's record in the disk cache, and makes it again from there, with the source closed."""
 
-import dataclasses
 from collections.abc import Container
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 
-from cellfeed_proto.errors import Error
-from cellfeed_server.catalog.changes import Sighting, last_sighting
+from cellfeed_proto.errors import Error, Unavailable
+from cellfeed_proto.findings import Subject
+from cellfeed_server.catalog.changes import Sighting, Watch, last_sighting
 from cellfeed_server.catalog.features import Genes
-from cellfeed_server.catalog.opening import Member, View, make_member, place_of
+from cellfeed_server.catalog.opening import ORDINARY_CHUNK, disk_notes
+from cellfeed_server.catalog.record import ArrayFacts, MatrixFacts, Reader, SourceFacts, SourceRecord, View, place_of
 from cellfeed_server.catalog.survey import Sample
 from cellfeed_server.config.options import PARQUET_OPTIONS, SourceSpec
 from cellfeed_server.config.urls import is_url
-from cellfeed_server.dataset import records
-from cellfeed_server.dataset.deferred import DeferredArray, DeferredMatrix, DeferredSource, DeferredTable, facts_of
-from cellfeed_server.dataset.unreadable import ORDINARY_CHUNK
-from cellfeed_server.sources.base import Layer, Source, SourceTable
+from cellfeed_server.memo import Learnt
+from cellfeed_server.sources.base import Source, changed
+from cellfeed_server.sources.discovery.discover import opening
 from cellfeed_server.sources.discovery.stamps import SourceFiles, Stamps
-from cellfeed_server.sources.findings import recalled, recorded
+from cellfeed_server.sources.findings import Findings, recalled, recorded
 from cellfeed_server.sources.storage.files import PinnedFile
 from cellfeed_server.store.disk import Disk, learnt_name, record_name
 
+FEWEST_SOURCES = 20  # Fewer are quick to open and to read a column from.
 # What opening learns must follow from the stamped files and `_OPTIONS`. The other options only say where files are.
 _FORMATS = {"h5ad", "10x", "hdf5 table", "loom", "parquet", "mtx"}
 _OPTIONS = {"path", "layer", "gene_key", "feature_types", "modality", "genome", "numeric", *PARQUET_OPTIONS}
 _NO_BEARING = {"id", "gene_table", "s3_endpoint", "s3_region", "s3_anonymous", "requester_pays"}
-_NO_BEARING |= {"gene_map", "rename", "constants"}  # These are applied to a member once it is open.
-_RECORDED_FIELDS = {
-    "format", "obs", "layers", "obsm", "version", "check", "meter", "findings", "session", "files", "reading", "remote",
-    "stamps", "said_to_be_logs",
-}  # fmt: skip
-_OTHER_FIELDS = [field for field in dataclasses.fields(Source) if field.name not in _RECORDED_FIELDS]
+_NO_BEARING |= {"gene_map", "rename", "constants"}  # A dataset applies these.
 
 
 class Candidate(NamedTuple):
@@ -43,31 +41,33 @@ class Candidate(NamedTuple):
     files: SourceFiles
 
 
-class RememberedMembers:
-    """For one opening of one dataset. `runs`, `budget` and `known` are as in `open_member`."""
+class Remembered:
+    """For one opening of one dataset. `runs` and `known` are as in `open_record`."""
 
-    def __init__(self, specs: list[SourceSpec], disk: Disk, runs: int, budget: float, known: dict[str, Genes]) -> None:
-        self._disk, self._runs, self._budget, self._known = disk, runs, budget, known
+    def __init__(self, specs: list[SourceSpec], disk: Disk, runs: int, known: dict[str, Genes]) -> None:
+        self._disk = disk
+        self._runs = runs
+        self._known = known
         self._stamps = Stamps(specs)
         self._genes_on_disk: set[str] = set()
-        self._column_lists: dict[tuple[str, ...], list[str]] = {}
+        self._shared: dict[Any, Any] = {}  # So that many records hold one copy of what they have in common.
 
-    def _name(self, spec: SourceSpec, place: str, seen: Sighting) -> str | None:
+    def _learnt(self, spec: SourceSpec, place: str, version: str, stamps: list[str]) -> Learnt | None:
         options = spec.model_dump(exclude_defaults=True, exclude=_NO_BEARING)
         if not options.keys() <= _OPTIONS:
             return None
-        return learnt_name(place, seen.version, repr((options, self._runs)))
+        return Learnt(self._disk, learnt_name(place, version, repr((options, self._runs))), repr(stamps))
 
-    def keep(self, member: Member) -> None:
-        if not (stamps := _stamps_of(member)) or not _is_repeatable(member):
+    def keep(self, record: SourceRecord) -> None:
+        stamps = _stamps_of(record)
+        learnt = self._learnt(record.spec, record.place, record.version, stamps)
+        if learnt is None or not stamps or not _is_repeatable(record):
             return
-        seen = Sighting("", "", member.cache_version) if member.watch is None else member.watch.seen
-        if (name := self._name(member.spec, member.place, seen)) is not None:
-            for view in (*member.views.values(), *member.modalities.values()):
-                self._keep_genes(view.genes)
-            records.keep(self._disk, name, repr(stamps), _record(member))
-            if member.watch is None:
-                self._disk.keep(record_name(member.place), seen)
+        for view in record.matrices.values():
+            self._keep_genes(view.genes)
+        learnt.keep(_plain(record))
+        if record.watch is None:
+            self._disk.keep(record_name(record.place), Sighting("", "", record.version))
 
     def look(self, spec: SourceSpec) -> Candidate | None:
         """The part of recalling that may wait on a network. Any thread may call it."""
@@ -76,114 +76,143 @@ class RememberedMembers:
                 return Candidate(place, seen, self._stamps.of(spec))
         return None
 
-    def recall(self, spec: SourceSpec, source_id: str, candidate: Candidate) -> Member | None:
+    def recall(self, spec: SourceSpec, candidate: Candidate) -> SourceRecord | None:
         """None unless its files are untouched since it was kept."""
-        name, state = self._name(spec, candidate.place, candidate.seen), [one.stamp for one in candidate.files.every]
-        found = None if name is None else records.recall(self._disk, name, repr(state))
-        return None if found is None else self._member(spec, source_id, candidate, found[0])
-
-    def _member(self, spec: SourceSpec, source_id: str, candidate: Candidate, record: dict[str, Any]) -> Member | None:
         place, seen, files = candidate
         if seen.stamp != " ".join(one.stamp for one in files.watched if not is_url(one.path)):
             return None
-        source, views = self._source(spec, files, record), {}
-        for name, (stored, mark, sample) in record["views"].items():
-            if (genes := self._recall_genes(mark)) is None:
-                return None
-            views[name] = View(*source.layers[stored], genes, Sample(*sample))
-        member = make_member(spec, source_id, source, views, record["names"], source.files, seen)
-        member.place = place
-        for name, mark in record["modalities"].items():
-            if (genes := self._recall_genes(mark)) is None:
-                return None
-            member.modalities[name] = views["X"]._replace(genes=genes)
-        return member
+        learnt = self._learnt(spec, place, seen.version, [one.stamp for one in files.every])
+        if learnt is None or (found := learnt.recall()) is None:
+            return None
+        plain = found[0]
+        if not all(self._recall_genes(view["genes"]) for view in plain["matrices"]):
+            return None
+        facts = SourceFacts(*(self._one(tuple(fact)) if isinstance(fact, list) else fact for fact in plain["facts"]))
+        findings = Findings()
+        for finding in plain["findings"]:
+            findings.add(recalled(finding))
+        reader = Reader(partial(_open_again, spec, files, facts.reading, self._disk, findings), files.check, findings)
+        local = files.local()
+        return SourceRecord(
+            spec=spec,
+            place=place,
+            version=seen.version,
+            facts=facts,
+            matrices={self._one(Subject(*view["name"])): self._view(reader, view) for view in plain["matrices"]},
+            arrays={
+                name: ArrayFacts(tuple(shape), np.dtype(kind), chunk) for name, shape, kind, chunk in plain["arrays"]
+            },
+            runs=self._runs,
+            names_digest=plain["names"],
+            reader=reader,
+            watch=None if local is None else Watch(local, seen),
+        )
 
-    def _source(self, spec: SourceSpec, files: SourceFiles, record: dict[str, Any]) -> Source:
-        deferred = DeferredSource(spec, files, reading := tuple(record["reading"]), self._disk)
-
-        def table(layer: str | None, length: int, columns: list[str]) -> SourceTable:
-            return DeferredTable(deferred, layer, length, self._column_lists.setdefault(tuple(columns), columns))
-
-        tables = {layer: table(layer, *shape) for layer, shape in record["vars"].items()}
-        layers = {
-            name: Layer(DeferredMatrix(deferred, name, facts, paged), tables[var])
-            for name, (facts, paged, var) in record["layers"].items()
+    def _view(self, reader: Reader, plain: dict[str, Any]) -> View:
+        facts = plain["facts"] | {
+            "dtype": np.dtype(plain["facts"]["dtype"]),
+            "storage": self._one(plain["facts"]["storage"]),
         }
-        obsm = {name: DeferredArray(deferred, name, facts) for name, facts in record["obsm"].items()}
-        for finding in record["findings"]:
-            deferred.findings.add(recalled(finding))
-        return Source(
-            record["format"], table(None, *record["obs"]), layers, {**obsm}, record["version"], files.check,
-            deferred.meter, deferred.findings, deferred.session, files.local(), reading,
-            stamps={one.path: one.stamp for one in files.every}, remote=record["remote"],
-            said_to_be_logs=record["said_to_be_logs"],
-        )  # fmt: skip
+        return View(
+            reader,
+            stored_as=self._one(tuple(Subject(*name) for name in plain["stored_as"])),
+            facts=MatrixFacts(**facts),
+            var_columns=self._one(tuple(plain["var_columns"])),
+            genes=self._known[plain["genes"]],
+            sample=Sample(*plain["sample"]),
+        )
+
+    def _one(self, value: Any) -> Any:
+        return self._shared.setdefault((type(value), value), value)
+
+    def _genes(self, mark: str) -> Learnt:
+        """Each list is kept once, for all the sources that have it."""
+        return Learnt(self._disk, learnt_name(f"genes {mark}", "", ""), mark)
 
     def _keep_genes(self, genes: Genes) -> None:
-        """Each list is kept once, for all the sources that have it."""
         if genes.digest not in self._genes_on_disk:
             self._genes_on_disk.add(genes.digest)
             kept = {} if genes.kept is None else {"kept": pa.array(genes.kept)}
-            records.keep(self._disk, _genes_name(genes.digest), genes.digest, None, {"names": genes.names, **kept})
+            self._genes(genes.digest).keep(None, {"names": genes.names, **kept})
 
-    def _recall_genes(self, mark: str) -> Genes | None:
-        if mark not in self._known and (found := records.recall(self._disk, _genes_name(mark), mark)) is not None:
+    def _recall_genes(self, mark: str) -> bool:
+        if mark not in self._known and (found := self._genes(mark).recall()) is not None:
             arrays = found[1]
             self._known[mark] = Genes(arrays["names"], arrays["kept"].to_numpy() if "kept" in arrays else None, mark)
             self._genes_on_disk.add(mark)
-        return self._known.get(mark)
+        return mark in self._known
 
 
-def _genes_name(mark: str) -> str:
-    return learnt_name(f"genes {mark}", "", "")
+def _plain(record: SourceRecord) -> dict[str, Any]:
+    matrices = [
+        {
+            "name": name,
+            "stored_as": view.stored_as,
+            "facts": view.facts.plain(),
+            "var_columns": view.var_columns,
+            "genes": view.genes.digest,
+            "sample": view.sample,
+        }
+        for name, view in record.matrices.items()
+    ]
+    return {
+        "facts": record.facts,
+        "matrices": matrices,
+        "arrays": [(name, shape, kind.str, chunk) for name, (shape, kind, chunk) in record.arrays.items()],
+        "findings": [recorded(finding) for finding in record.reader.findings],
+        "names": record.names_digest,
+    }
 
 
-def _stamps_of(member: Member) -> list[str]:
+def _stamps_of(record: SourceRecord) -> list[str]:
     """Of its files, from before they were read. Empty unless each has one, and the spec names a whole file."""
-    stamps = member.source.stamps
-    if not stamps and isinstance(file := member.source.files, PinnedFile):
-        return [file.status.stamp]
-    return list(stamps.values()) if all(stamps.values()) and (member.watch or member.spec.path in stamps) else []
+    source = record.reader.source()
+    if not source.stamps and isinstance(source.files, PinnedFile):
+        return [source.files.status.stamp]
+    is_whole_file = record.watch is not None or record.spec.path in source.stamps
+    return list(source.stamps.values()) if is_whole_file and all(source.stamps.values()) else []
 
 
-def _is_repeatable(member: Member) -> bool:
-    """Whether any later opening would find the same, and a record would hold all of it."""
-    source = member.source
-    if source.format not in _FORMATS or any(getattr(source, field.name) != field.default for field in _OTHER_FIELDS):
+def _is_repeatable(record: SourceRecord) -> bool:
+    """Whether any later opening would find the same."""
+    source = record.reader.source()
+    if source.format not in _FORMATS or record.facts.is_mudata:
         return False
     # The budget decides whether huge chunks are served, and what could not be read may be readable next time.
     sizes = [layer.matrix.decode_bytes for layer in source.layers.values()]
     sizes += [array.decode_bytes for array in source.obsm.values()]
-    served: dict[str, Container[str]] = {"layer": member.views, "obsm": source.obsm}
-    subjects = (one.subject for one in source.findings if one.subject is not None and one.subject.kind in served)
-    return max(sizes, default=0) <= ORDINARY_CHUNK and all(name in served[kind] for kind, name in subjects)
+    served: Container[Subject] = {*record.matrices, *(Subject("obsm", name) for name in record.arrays)}
+    subjects = (one.subject for one in source.findings if one.subject and one.subject.kind in ("layer", "obsm"))
+    return max(sizes, default=0) <= ORDINARY_CHUNK and all(subject in served for subject in subjects)
 
 
-def _record(member: Member) -> dict[str, Any]:
-    """A matrix or a var is known by the name of the first layer that has it."""
-    source = member.source
-    stored_as = {layer.matrix: name for name, layer in reversed(source.layers.items())}
-    var_names = {layer.var: name for name, layer in reversed(source.layers.items())}
-    paged = {view.matrix: view.matrix.for_paging(view.sample.row_bytes) for view in member.views.values()}
-    paged_facts = {matrix: facts_of(other) for matrix, other in paged.items() if other is not matrix}
-    return {
-        "format": source.format,
-        "version": source.version,
-        "reading": source.reading,
-        "remote": source.remote,
-        "said_to_be_logs": source.said_to_be_logs,
-        "obs": [int(source.obs.length), source.obs.columns],
-        "vars": {name: [int(var.length), var.columns] for var, name in var_names.items()},
-        "layers": {
-            name: [facts_of(matrix), paged_facts.get(matrix), var_names[var]]
-            for name, (matrix, var) in source.layers.items()
-        },
-        "obsm": {name: facts_of(array) for name, array in source.obsm.items()},
-        "findings": [recorded(finding) for finding in source.findings],
-        "views": {
-            name: [stored_as[matrix], genes.digest, sample] for name, (matrix, _, genes, sample) in member.views.items()
-        },
-        "modalities": {name: view.genes.digest for name, view in member.modalities.items()},
-        "names": member.names_digest,
-    }
+def _open_again(spec: SourceSpec, files: SourceFiles, reading: tuple[str, ...], disk: Disk, noted: Findings) -> Source:
+    """The source that was remembered, or an error. What is found in it from now on is added to `noted`."""
+    own = files.watched[0].file
+    spec = spec if own is None else own.renewed(spec)
+    try:
+        with opening(spec, partial(disk_notes, disk, spec)) as source:
+            _refuse_another(source, files, reading)
+    except Unavailable:
+        raise
+    except Exception:
+        files.check()  # A change explains any failure.
+        raise
+
+    def pass_on() -> None:
+        for finding in source.findings:
+            noted.add(finding)
+
+    source.findings.on_new = pass_on
+    source.meter.total = 0
+    return source
+
+
+def _refuse_another(source: Source, files: SourceFiles, reading: tuple[str, ...]) -> None:
+    """From here on, the source itself pins its reads. A local file may be touched, which `Watch` judges."""
+    for file in files.every:
+        if not is_url(file.path):
+            file.check()
+    same = all(source.stamps.get(file.path) == file.stamp for file in files.every if is_url(file.path))
+    if not same or source.reading != reading or source.stamps.keys() - {file.path for file in files.every}:
+        raise changed("was changed or replaced")

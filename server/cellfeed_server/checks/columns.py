@@ -10,9 +10,9 @@ from cellfeed_proto.findings import CELLS, Finding, Subject
 from cellfeed_proto.labels import find
 from cellfeed_proto.native import Array
 from cellfeed_proto.v1 import feed_pb2 as pb
-from cellfeed_server.catalog.opening import Member
 from cellfeed_server.checks.reach import Reach
 from cellfeed_server.dataset.dataset import Dataset
+from cellfeed_server.dataset.members import Member
 from cellfeed_server.dataset.obs import BUILT_IN
 from cellfeed_server.query.selection import Selector
 from cellfeed_server.work import slabs
@@ -30,10 +30,10 @@ def absent(reach: Reach) -> Iterator[Finding]:
                 cause = f"{obs.annotations[name].name}: {unlisted:,} cells have no row, and count as missing"
                 yield Finding("missing_labels", cause, subject=subject)
             continue
-        lacking = [member for member in reach.members if name not in member.source.obs.columns]
+        lacking = [member for member in reach.members if name not in member.columns]
         spellings = _other_spellings(reach.dataset, name) if lacking else []
         for member in lacking:
-            if other := next((other for other in spellings if other in member.source.obs.columns), None):
+            if other := next((other for other in spellings if other in member.columns), None):
                 yield misnamed(name, other, (member.id,))
             else:
                 cause = f"column {name!r} is missing there, so those cells count as missing"
@@ -49,8 +49,8 @@ def misnamed(name: str, other: str, sources: tuple[str, ...]) -> Finding:
 def _other_spellings(dataset: Dataset, name: str) -> list[str]:
     """A source that has two spellings means two things by them."""
     alike = [other for other in dataset.obs.names if other != name and _stem(other) == _stem(name)]
-    holders = [member for member in dataset.members if name in member.source.obs.columns] if alike else []
-    return [other for other in alike if not any(other in member.source.obs.columns for member in holders)]
+    holders = [member for member in dataset.members if name in member.columns] if alike else []
+    return [other for other in alike if not any(other in member.columns for member in holders)]
 
 
 def misread(reach: Reach, selector: Selector, names: Sequence[str]) -> Iterator[Finding]:
@@ -68,8 +68,8 @@ def misread(reach: Reach, selector: Selector, names: Sequence[str]) -> Iterator[
 def mixed_kinds(name: str) -> Finding:
     cause = f"column {name!r} holds numbers in some sources and labels in others, so numbers would come as codes"
     remedy = (
-        "for numbers, blank the other labels with the option relabel and set numeric, or list only the sources with "
-        "numbers in sources=; for codes, ask with Labels"
+        "for numbers, blank the other labels with the option relabel and set numeric, or serve the sources with "
+        "numbers as a dataset of their own; for codes, ask with Labels"
     )
     return Finding("mixed_kinds", cause, remedy, Subject("column", name))
 
@@ -101,14 +101,14 @@ def census_duplicates(reach: Reach, selector: Selector) -> Iterator[Finding]:
 
 def _holds_many_studies(member: Member) -> bool:
     """A Census, or what was exported from one."""
-    columns = member.source.obs.columns
+    columns = member.columns
     is_export = "soma_joinid" in columns and "dataset_id" in columns
-    return _PRIMARY in columns and (is_export or (member.source.format == "soma" and "dataset_id" in columns))
+    return _PRIMARY in columns and (is_export or (member.facts.format == "soma" and "dataset_id" in columns))
 
 
 def alike_columns(dataset: Dataset, columns: Iterable[pb.DescribeResponse.Column]) -> dict[str, list[str]]:
     """For a column, its other spellings in other sources. A source that has two spellings means two things by them."""
-    layouts = Counter(tuple(member.source.obs.columns) for member in dataset.members)
+    layouts = Counter(tuple(member.columns) for member in dataset.members)
     holders: dict[str, set[int]] = {}
     for number, layout in enumerate(layouts):
         for name in layout:

@@ -8,7 +8,6 @@ sources, by name, by the length of their rows, and at the sources' ends.
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
 from itertools import combinations, pairwise
 from typing import NamedTuple
 
@@ -20,9 +19,9 @@ from cellfeed_proto.findings import CELLS, Finding
 from cellfeed_proto.keyed import digest
 from cellfeed_proto.native import Array
 from cellfeed_server.arrow import as_text
-from cellfeed_server.catalog.opening import Member, View
+from cellfeed_server.catalog.record import View
 from cellfeed_server.dataset.dataset import Dataset
-from cellfeed_server.dataset.remembered_results import RememberedResults
+from cellfeed_server.dataset.members import Member
 from cellfeed_server.query.selection import Selection, Selector
 from cellfeed_server.store import packing
 from cellfeed_server.work import Work
@@ -47,12 +46,6 @@ Pair = tuple[int, int]
 Copies = dict[Pair, int]  # For two sources' numbers, about how many cells both hold.
 
 
-@dataclass(eq=False)
-class _Found:
-    copies: Copies
-    nbytes: int = 0
-
-
 class _Cell(NamedTuple):
     columns: Array
     values: Array
@@ -66,8 +59,8 @@ def in_selection(selector: Selector, selections: list[Selection]) -> Iterator[Fi
     if suspects := search.suspects(numbers, sum(selection.whole.n_cells for selection in selections)):
         lists = [selector.select(selection.whole.wanted).sorted for selection in selections]
         key = ("copies", search.layer, *(selection.whole.key for selection in selections))
-        found = dataset.results.get(key, lambda: _Found(search.within(suspects, lists)), work)
-        yield from _findings(dataset, found.copies)
+        found = dataset.results.fact(key, lambda: search.within(suspects, lists), work)
+        yield from _findings(dataset, found)
 
 
 def between(dataset: Dataset, one: Array, other: Array, work: Work) -> int:
@@ -104,12 +97,13 @@ class _Search:
     def __init__(self, dataset: Dataset, layer: str, work: Work, largest_pass: float = np.inf) -> None:
         self._largest_pass = largest_pass
         self._dataset, self.layer, self._work = dataset, layer, work
+        self._views = dataset.layers[layer].views if layer in dataset.layers else {}
         self._members, self._starts = dataset.members, dataset.starts
         self._kept: dict[int, Array] = {}  # The rows of each source that count, where that is not all of them.
 
     def is_small(self, numbers: list[int], n_cells: int) -> bool:
         """Whether so many cells of these sources can all be hashed."""
-        views = (self._members[number].views.get(self.layer) for number in numbers)
+        views = (self._views.get(self._members[number]) for number in numbers)
         longest = max((view.sample.row_entries for view in views if view is not None), default=0)
         return len(numbers) <= _MOST_SOURCES and n_cells * longest <= _HASHED_ENTRIES
 
@@ -128,15 +122,8 @@ class _Search:
         def listed() -> list[tuple[int, int, int]]:
             return [(*pair, count) for pair, count in self._search(numbers).items()]
 
-        def find() -> _Found:
-            disk = self._dataset.store.disk
-            searched = [self._members[number] for number in numbers]
-            found = (
-                listed() if disk is None else RememberedResults(disk, searched, self._dataset.name).facts(name, listed)
-            )
-            return _Found({(one, other): count for one, other, count in found})
-
-        return self._dataset.results.get(name, find, self._work).copies
+        found = self._dataset.results.fact(name, listed, self._work, self._dataset.learnt(name, fewest_sources=2))
+        return {(one, other): count for one, other, count in found}
 
     def within(self, numbers: list[int], lists: list[Array | None]) -> Copies:
         """In those of the sources' cells that some list of ascending rows has. None stands for all rows."""
@@ -153,7 +140,7 @@ class _Search:
 
     def _search(self, numbers: list[int]) -> Copies:
         originals, copies = self._whole_copies(numbers)
-        numbers = [number for number in originals if self.layer in self._members[number].views]
+        numbers = [number for number in originals if self._members[number] in self._views]
         if len(numbers) < 2:
             return copies
         if self.is_small(numbers, sum(map(self._size, numbers))):
@@ -165,13 +152,13 @@ class _Search:
         return copies | self._by_name(numbers if len(numbers) <= _MOST_SOURCES else sample) | self._by_length(lengths)
 
     def _view(self, number: int) -> View:
-        return self._members[number].views[self.layer]
+        return self._views[self._members[number]]
 
     def _by_ends(self, numbers: list[int]) -> Copies:
         """For where lengths say nothing. A merge begins as one of its parts does, and ends as one does."""
         ends = {}
         for number in numbers:
-            matrix, rows = self._view(number).matrix, self._rows(number)
+            matrix, rows = self._view(number).facts, self._rows(number)
             if not matrix.whole_pass or (matrix.stored or 0) <= self._largest_pass:
                 share = _END_ENTRIES / len(numbers) / max(self._view(number).sample.row_entries, 1)
                 size = max(int(share) // 2, _PROBE_RUN)
@@ -197,14 +184,14 @@ class _Search:
         copies = {}
         for number in numbers:
             member = self._members[number]
-            view = member.views.get(self.layer) or next(iter(member.views.values()), None)
+            view = self._views.get(member) or next(iter(member.layers.values()), None)
             mark: tuple[object, ...]
             if view is None:
-                mark = (member.n_cells, member.names_digest)
+                mark = (member.n_cells, member.record.names_digest)
             elif view.sample.row_entries >= _TELLING_VALUES and member.n_cells > _PROBE_RUN:
-                mark = (member.n_cells, view.sample.digest, view.matrix.stored)
+                mark = (member.n_cells, view.sample.digest, view.facts.stored)
             else:
-                mark = (member.n_cells, view.sample.digest, view.matrix.stored, member.names_digest)
+                mark = (member.n_cells, view.sample.digest, view.facts.stored, member.record.names_digest)
             if number in self._kept or (view is not None and view.sample.counts is None):
                 mark = (number,)
             if first.setdefault(mark, number) != number:
@@ -215,12 +202,12 @@ class _Search:
         return self._kept.get(number, np.arange(self._members[number].n_cells))
 
     def _held(self, number: int) -> Array:
-        return self._dataset.layers[self.layer].axis.held_by(self._view(number).genes)
+        return self._dataset.layers[self.layer].held_by(self._view(number).genes)
 
     def _scan(self, rows: Array) -> Iterator[packing.Unpacked]:
         """By way of the cache, where the stream will find them."""
         layer = self._dataset.layers[self.layer]
-        for records in self._dataset.store.scan(self._dataset.matrix_track(self.layer), rows, self._work.stop):
+        for records in self._dataset.store.scan(self._dataset.matrix_track(layer), rows, self._work.stop):
             yield packing.unpack(records, len(layer.axis.stored), layer.dtype)
 
     def _by_hash(self, rows_of: dict[int, Array]) -> Copies:
@@ -243,7 +230,7 @@ class _Search:
         for number in numbers:
             self._work.check()
             with (member := self._members[number]).reading():
-                found = member.views[self.layer].matrix.row_lengths(min(member.n_cells, depth))
+                found = self._views[member].matrix.row_lengths(min(member.n_cells, depth))
             if found is not None:
                 lengths[number] = found
             if found is not None and number in self._kept:
@@ -271,7 +258,8 @@ class _Search:
         rows = np.concatenate([np.flatnonzero(chosen[own]) + self._starts[number] for number, own in lengths.items()])
         if not len(rows):
             return {}
-        layer, track = self._dataset.layers[self.layer], self._dataset.matrix_track(self.layer)
+        layer = self._dataset.layers[self.layer]
+        track = self._dataset.matrix_track(layer)
         records = self._dataset.store.read_through(track, rows, admit=False)  # Not each row's whole page.
         n_genes = len(layer.axis.stored)
         hashes = _hashes(packing.unpack(records, n_genes, layer.dtype), np.ones(n_genes, np.bool_))

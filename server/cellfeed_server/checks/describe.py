@@ -10,15 +10,15 @@ from cellfeed_proto.errors import Error, Unavailable, some
 from cellfeed_proto.findings import Finding, Subject, gathered
 from cellfeed_proto.scales import COUNTS, FRACTIONS, UNKNOWN
 from cellfeed_proto.v1 import feed_pb2 as pb
+from cellfeed_server.arrow import is_number, repeated
 from cellfeed_server.catalog.features import GENES
 from cellfeed_server.checks import columns, copies, genes, values
 from cellfeed_server.checks.gene_keys import gene_tables
 from cellfeed_server.checks.reach import Reach
-from cellfeed_server.dataset.columns import common_type, is_number
+from cellfeed_server.dataset.columns import common_type
 from cellfeed_server.dataset.dataset import Dataset
-from cellfeed_server.dataset.genes import repeated
 from cellfeed_server.dataset.obs import BUILT_IN
-from cellfeed_server.query.matches import matches, unused_relabels
+from cellfeed_server.dataset.options import matches, unused_relabels
 from cellfeed_server.query.selection import Selector
 from cellfeed_server.sources.base import RNA
 from cellfeed_server.work import Work
@@ -44,11 +44,11 @@ def describe(dataset: Dataset) -> pb.DescribeResponse:
             dtype=layer.dtype.name,
             values="mixed" if any(values.mixed(scales[name])) else "not counts" if kinds - {COUNTS} else "counts",
             scales=sorted(kinds),
-            cache_bytes=dataset.matrix_track(name).total_bytes,
-            missing_in=[member.id for member in dataset.members if name not in member.views],
+            cache_bytes=dataset.matrix_track(layer).total_bytes,
+            missing_in=[member.id for member in dataset.members if member not in layer.views],
         )
     for name, modality in dataset.modalities.items():
-        n_cells = np.count_nonzero(dataset.present(name, Work()))
+        n_cells = np.count_nonzero(dataset.present(modality, Work()))
         result.modalities.add(
             name=name, n_features=len(modality.axis.names), dtype=modality.dtype.name, n_cells=n_cells
         )
@@ -72,12 +72,12 @@ def _about_all_cells(dataset: Dataset, description: pb.DescribeResponse, scales:
     yield from dataset.findings
     yield from unused_relabels(dataset, dataset.config.relabel, Work())
     for member in dataset.members_with_findings():
-        yield from (replace(finding, sources=(member.id,)) for finding in member.source.findings)
+        yield from (replace(finding, sources=(member.id,)) for finding in member.findings)
     yield from copies.in_dataset(dataset, _LARGEST_PASS, Work())
     yield from columns.census_duplicates(Reach(dataset, None, members), Selector(dataset, None, Work()))
     if "X" in dataset.layers:
         axis = dataset.layers["X"].axis
-        mixed, unlike = list(values.mixed(scales)), list(genes.unlike(dataset, "X", members))
+        mixed, unlike = list(values.mixed(scales)), list(genes.unlike(dataset, dataset.layers["X"], members))
         yield from mixed or values.counts_elsewhere(scales)
         yield from unlike
         if not any(finding.is_refusal for finding in unlike):
@@ -91,18 +91,18 @@ def _about_all_cells(dataset: Dataset, description: pb.DescribeResponse, scales:
             yield from genes.unmeasured_features(dataset, pb.Query.Modality(name=name), members)
     for name, others in columns.alike_columns(dataset, description.columns).items():
         for other in others:
-            yield columns.misnamed(name, other, tuple(m.id for m in members if other in m.source.obs.columns))
+            yield columns.misnamed(name, other, tuple(m.id for m in members if other in m.columns))
 
 
 def _sources(dataset: Dataset, result: pb.DescribeResponse) -> None:
-    entries = {m: result.sources.add(id=m.id, format=m.source.format, n_cells=m.n_cells) for m in dataset.members}
+    entries = {m: result.sources.add(id=m.id, format=m.facts.format, n_cells=m.n_cells) for m in dataset.members}
     if (main := "X" if "X" in dataset.layers else next(iter(dataset.layers), None)) is None:
         return
-    overlaps, views = dataset.overlaps(main), {member: member.views[main] for member in dataset.layers[main].holders}
+    views = dataset.layers[main].views
     for member, view in views.items():
         entry = entries[member]
-        entry.n_genes, entry.gene_overlap = len(view.genes.names), overlaps[member.id]
-        entry.fast_path, entry.storage = view.matrix.fast, view.matrix.storage
+        entry.n_genes, entry.gene_overlap = len(view.genes.names), dataset.layers[main].overlaps[view.genes.digest]
+        entry.fast_path, entry.storage = view.facts.fast, view.facts.storage
         entry.example_genes.extend(view.genes.names[:_EXAMPLE_GENES].to_pylist())
     for table in gene_tables(views.items(), _PROBED_GENE_TABLES):
         examples = {key: names[0].as_py() for key, names in table.names.items() if key != table.key}
@@ -115,7 +115,7 @@ def _columns(dataset: Dataset, result: pb.DescribeResponse, findings: list[Findi
     """Types are judged from the first cells of the first few sources that have each column."""
     kinds: dict[str, list[pa.DataType]] = {name: [] for name in dataset.obs.names}
     for member in dataset.members:
-        if wanted := [n for n in member.source.obs.columns if n in kinds and len(kinds[n]) < _PROBED_SOURCES]:
+        if wanted := [n for n in member.columns if n in kinds and len(kinds[n]) < _PROBED_SOURCES]:
             with member.reading(), member.source.session():
                 for name in wanted:
                     try:
@@ -129,7 +129,7 @@ def _columns(dataset: Dataset, result: pb.DescribeResponse, findings: list[Findi
         if name in dataset.obs.annotations:
             found = [dataset.obs.annotations[name].read(name, 0, 0).array.type]
         else:
-            lacking = [member.id for member in dataset.members if name not in member.source.obs.columns]
+            lacking = [member.id for member in dataset.members if name not in member.columns]
         numbers = [kind for kind in found if is_number(kind)]
         if numbers and len(numbers) < len(found):
             findings.append(columns.mixed_kinds(name))

@@ -11,13 +11,14 @@ from cellfeed_proto.errors import Error, some
 from cellfeed_proto.findings import Finding
 from cellfeed_proto.v1 import feed_pb2 as pb
 from cellfeed_server.catalog.ids import path_parts
-from cellfeed_server.catalog.opening import Member
 from cellfeed_server.checks import columns, gene_keys, values
 from cellfeed_server.config.options import SourceOptions, SourceSpec
 from cellfeed_server.config.settings import FORMAT, Config, DatasetConfig
 from cellfeed_server.config.urls import UrlSecrets
 from cellfeed_server.config.writing import comment, portable, setting, toml_key
 from cellfeed_server.dataset.dataset import Dataset
+from cellfeed_server.dataset.members import Member
+from cellfeed_server.dataset.served import Served
 
 _MOST_GENE_TABLES = 500
 _MOST_LISTED = 100  # More sources than this go in a manifest.
@@ -46,7 +47,7 @@ def refuse_existing(path: str) -> None:
         raise Error(f"{path}: it exists, and --write-config replaces nothing; remove it, or give another name")
 
 
-def write_config(path: str, config: Config, described: list[tuple[Dataset, pb.DescribeResponse]]) -> list[str]:
+def write_config(path: str, config: Config, described: list[tuple[Served, pb.DescribeResponse]]) -> list[str]:
     """Returns the files written: the config, and a manifest for each dataset that needs a long list of sources."""
     folder, manifests = os.path.dirname(os.path.abspath(path)), dict[str, str]()
     lines = [
@@ -55,11 +56,12 @@ def write_config(path: str, config: Config, described: list[tuple[Dataset, pb.De
     ]
     if server := portable(config.server.model_dump(exclude_unset=True), folder):
         lines += ["", "[server]", *map(setting, server, server.values())]
-    for number, (dataset, description) in enumerate(described, 1):
+    for number, (served, description) in enumerate(described, 1):
+        dataset = served.dataset
         table, given = f"datasets.{toml_key(dataset.name)}", config.datasets[dataset.name]
         drafts, options = _draft_sources(dataset), portable(given.model_dump(exclude_unset=True), folder)
         renames = list(_renames(dataset, description, options.pop("rename", {})))
-        lines += ["", f"[{table}]", *map(comment, _omissions(dataset)), *_left_to_do(description, drafts)]
+        lines += ["", f"[{table}]", *map(comment, _omissions(served)), *_left_to_do(description, drafts)]
         if _one_setting_suits_all(drafts):
             lines += [*_settings(options, drafts[dataset.members[0]].guesses), *renames]
             continue
@@ -101,11 +103,12 @@ def _draft_sources(dataset: Dataset) -> dict[Member, SourceDraft]:
     drafts = {member: SourceDraft({}, {"misnamed_column"}) for member in dataset.members}
     views = []
     for member, draft in drafts.items():
-        layer = values.better_layer(member) if member.spec.layer is None else None
+        main = dataset.layers["X"].views.get(member) if "X" in dataset.layers else None
+        layer = values.better_layer(member, main) if member.spec.layer is None else None
         if layer is not None:
             draft.guesses["layer"] = Guess(layer, "Its sampled values are counts, and X has none.")
             draft.mended.add("mixed_scales")
-        if (view := member.views.get(layer or "X")) is not None and member.gene_map is None:
+        if (view := main if layer is None else member.layers[layer]) is not None and member.gene_map is None:
             views.append((member, view))  # A gene map is written for the key in use.
     named = [table for table in gene_keys.gene_tables(views, _MOST_GENE_TABLES) if table.names]
     for table, (key, overlap) in zip(named, gene_keys.best_keys(named), strict=True):
@@ -144,7 +147,7 @@ def _entry(spec: SourceSpec, given: DatasetConfig) -> dict[str, Any]:
 
 def _member_entry(member: Member, given: DatasetConfig) -> dict[str, Any]:
     """With the id that it has now, unless its file's name gives that."""
-    by_name = given.ids == "name" and member.id == os.path.basename(member.spec.path)
+    by_name = member.id == os.path.basename(member.spec.path)
     return _entry(member.spec, given) | {"id": None if by_name else member.id}
 
 
@@ -166,10 +169,10 @@ def _renames(dataset: Dataset, description: pb.DescribeResponse, given: dict[str
             yield f"rename.{setting(old, new, 'The names are alike. Check that the labels or units are too.')}"
 
 
-def _omissions(dataset: Dataset) -> Iterator[str]:
-    if dataset.skipped:
-        yield f"Mend what cannot be served ({len(dataset.skipped):,}), or set skip_bad. First: {dataset.skipped[0]}"
-    specs = (member.spec for member in dataset.members)
+def _omissions(served: Served) -> Iterator[str]:
+    if served.skipped:
+        yield f"Mend what cannot be served ({len(served.skipped):,}), or set skip_bad. First: {served.skipped[0]}"
+    specs = (member.spec for member in served.dataset.members)
     if any(spec.secrets != UrlSecrets() or spec.tiledb_config or "?" in (spec.gene_table or "") for spec in specs):
         yield "URLs' logins and queries, and tiledb_config, may be secret and are left out. Add them again."
 

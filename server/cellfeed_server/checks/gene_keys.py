@@ -10,8 +10,9 @@ import pyarrow.compute as pc
 from cellfeed_proto.errors import Error, Unavailable
 from cellfeed_proto.native import Array
 from cellfeed_server.arrow import as_text
-from cellfeed_server.catalog.opening import Member, View
+from cellfeed_server.catalog.record import View
 from cellfeed_server.dataset.genes import are_positions
+from cellfeed_server.dataset.members import Member
 
 INDEX = "_index"
 _LEAST_DISTINCT = 0.8  # A few symbols repeat. Chromosomes and biotypes nearly all do.
@@ -46,8 +47,8 @@ def gene_tables(views: Iterable[tuple[Member, View]], limit: int) -> list[Shared
 
 def _usable_columns(member: Member, view: View) -> list[str]:
     """A key must be in the var of every layer. Only raw may lack it, and X if `view` is to replace it."""
-    others = {other.var for name, other in member.views.items() if name not in ("X", "raw")} - {view.var}
-    return [column for column in view.var.columns if all(column in var.columns for var in others)]
+    others = {other.var_columns for name, other in member.layers.items() if name not in ("X", "raw")}
+    return [column for column in view.var_columns if all(column in columns for columns in others)]
 
 
 def possible_names(member: Member, view: View) -> dict[str, pa.Array]:

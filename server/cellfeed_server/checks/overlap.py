@@ -9,9 +9,8 @@ from cellfeed_server.query.resolved import Resolved
 from cellfeed_server.work import Work
 
 
-def count_shared(one: Resolved, other: Resolved, with_copies: bool, work: Work) -> int:
-    """With copies, a cell is shared too if the other query has it from another source of the first's dataset."""
-    served = one.dataset.served
+def count_shared(served: Dataset, one: Resolved, other: Resolved, with_copies: bool, work: Work) -> int:
+    """`served` has all of the first query's sources. With copies, a cell is shared too if it is in two of those."""
     mine, theirs = _given(one, served, work), _given(other, served, work)
     shared = int(np.count_nonzero(mine & theirs))
     if shared or not with_copies:
@@ -26,11 +25,11 @@ def _given(query: Resolved, served: Dataset, work: Work) -> Array:
         own[rows] = True
     if query.dataset is served:
         return own
-    twins = {(member.place, member.n_cells): member for member in served.members}
+    twins = {(member.record.place, member.n_cells): member for member in served.members}
     given = np.zeros(served.n_cells, np.bool_)
     for member in query.dataset.members:
         work.check()
-        if (twin := twins.get((member.place, member.n_cells))) is not None:
+        if (twin := twins.get((member.record.place, member.n_cells))) is not None:
             start, first = served.start_of(twin), query.dataset.start_of(member)
             given[start : start + member.n_cells] |= own[first : first + member.n_cells]
     return given

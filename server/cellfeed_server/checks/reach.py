@@ -8,8 +8,8 @@ import numpy as np
 from cellfeed_proto.findings import CELLS, MATRIX, Finding, Subject
 from cellfeed_proto.native import Array
 from cellfeed_proto.v1 import feed_pb2 as pb
-from cellfeed_server.catalog.opening import Member
 from cellfeed_server.dataset.dataset import Dataset
+from cellfeed_server.dataset.members import Member
 from cellfeed_server.query import splits
 from cellfeed_server.query.filters import Filter
 
@@ -56,8 +56,8 @@ class Reach:
             asked.add(MATRIX)
         selected = set(self.members)
         for member in dataset.members_with_findings():
-            touched = asked | _matrix_subjects(member, self.layers) if member in selected else set()
-            for finding in member.source.findings:
+            touched = asked | self._matrix_subjects(member) if member in selected else set()
+            for finding in member.findings:
                 subject = member.as_served(finding.subject)
                 if subject in filtered or (subject in touched and self._has_cell_in(member, finding.rows)):
                     yield replace(finding, subject=subject, sources=(member.id,))
@@ -66,16 +66,15 @@ class Reach:
             if finding.subject in asked and (not finding.sources or not ids.isdisjoint(finding.sources)):
                 yield finding
 
+    def _matrix_subjects(self, member: Member) -> set[Subject]:
+        """A served layer stands for every name that its matrix is stored under."""
+        views = (self.dataset.layers[name].views.get(member) for name in self.layers if name in self.dataset.layers)
+        stored = {name for view in views if view is not None for name in view.stored_as}
+        return stored | {Subject("var", member.spec.gene_key or "_index")} if self.layers else set()
+
     def _has_cell_in(self, member: Member, ranges: tuple[tuple[int, int], ...]) -> bool:
         """No ranges stand for the whole source."""
         if not ranges or self.rows is None:
             return True
         edges = np.array(ranges) + self.dataset.start_of(member)
         return any(np.diff(rows.searchsorted(edges.astype(rows.dtype))).any() for rows in self.rows)
-
-
-def _matrix_subjects(member: Member, layers: list[str]) -> set[Subject]:
-    """A served layer stands for every name that its matrix is stored under."""
-    matrices = [member.views[name].matrix for name in layers if name in member.views]
-    stored = {Subject("layer", name) for name, layer in member.source.layers.items() if layer.matrix in matrices}
-    return stored | {Subject("var", member.spec.gene_key or "_index")} if layers else set()

@@ -11,9 +11,9 @@ from cellfeed_server.checks import columns, copies, genes, values
 from cellfeed_server.checks.reach import Reach
 from cellfeed_server.dataset.dataset import Dataset
 from cellfeed_server.dataset.obs import SOURCE, TOTAL
+from cellfeed_server.dataset.options import unused_relabels
 from cellfeed_server.query import splits
 from cellfeed_server.query.filters import Filter
-from cellfeed_server.query.matches import unused_relabels
 from cellfeed_server.query.resolved import Resolved, layer_of
 from cellfeed_server.query.selection import Selector, rows_of
 from cellfeed_server.work import Work
@@ -51,11 +51,11 @@ def review_stream(resolved: Resolved, query: pb.Query, work: Work) -> Review:
     def build() -> Review:
         reach, allowed = Reach.of(dataset, query, resolved.served), allowed_codes(dataset, query)
         selector = Selector(dataset, layer_of(query), work)
-        found = [*resolved.findings, *_renumbered(dataset, query), *_about_filters(reach, selector)]
+        found = [*resolved.findings, *_about_filters(reach, selector, query.selection)]
         scales = {name: values.scales(dataset, name, reach.members, work) for name in reach.layers}
         for name in reach.layers:
             found += values.mixed(scales[name])
-            found += genes.unlike(dataset, name, reach.members)
+            found += genes.unlike(dataset, dataset.layer(name), reach.members)
             found += genes.unmeasured(dataset, name, reach.members, resolved.genes.names)
         for asked in query.modalities:
             found += values.mixed_in_modality(asked.name, reach.members)
@@ -69,7 +69,8 @@ def review_stream(resolved: Resolved, query: pb.Query, work: Work) -> Review:
             found += copies.in_selection(selector, resolved.selections)
         return Review(reach, allowed, tuple(found), tuple(scales.get(query.layer, ())))
 
-    return dataset.results.get(("review", resolved.seedless), build, work)
+    shared = dataset.results.get(("review", resolved.seedless), build, work)
+    return replace(shared, settled=(*shared.settled, *_renumbered(dataset, query)))
 
 
 def review_ahead(dataset: Dataset, query: pb.Query, work: Work) -> None:
@@ -90,11 +91,11 @@ def review_table(dataset: Dataset, request: pb.FetchRequest, work: Work) -> Revi
     """A table shows missing values and copies as they are, so only its filter and what it reads are checked."""
     asked, allowed = request.query, allowed_codes(dataset, request.query)
     if request.table == pb.FetchRequest.VAR:
-        holders = dataset.layer(asked.layer or "X").holders
+        holders = dataset.layer(asked.layer or "X").views
         about_var = (
             replace(finding, sources=(member.id,))
             for member in holders
-            for finding in member.source.findings
+            for finding in member.findings
             if finding.subject and finding.subject.kind == "var"
         )
         return Review(Reach(dataset, [], [], sources_only=True), allowed, tuple(about_var))
@@ -105,7 +106,7 @@ def review_table(dataset: Dataset, request: pb.FetchRequest, work: Work) -> Revi
     query = pb.Query(selection=asked.selection, obs=asked.obs or dataset.obs.names)
     reach = Reach.of(dataset, query, rows_of(selection))
     found = [*selection.findings, *_renumbered(dataset, asked)]
-    found += _about_filters(reach, selector)
+    found += _about_filters(reach, selector, asked.selection)
     found += _about_relabels(reach, work)
     return Review(reach, allowed, tuple(found))
 
@@ -127,12 +128,13 @@ def _reads_values(test: Filter) -> bool:
     return bool(test.shares) or TOTAL in test.columns
 
 
-def _about_filters(reach: Reach, selector: Selector) -> Iterator[Finding]:
+def _about_filters(reach: Reach, selector: Selector, selection: pb.Selection) -> Iterator[Finding]:
     """Values that a filter is computed from decide which cells pass, in every source that its other terms leave."""
     for test in reach.filters:
         if selector.layer is not None and _reads_values(test):
             others = " and ".join(f"({term.text})" for term in test.and_terms() if not _reads_values(term))
-            members = [reach.dataset.members[n] for n in selector.select(pb.Selection(where=others)).whole.sources]
+            left = selector.select(pb.Selection(where=others, sources=selection.sources))
+            members = [reach.dataset.members[number] for number in left.whole.sources]
             scales = values.scales(reach.dataset, selector.layer, members, selector.work)
             if TOTAL in test.columns:
                 yield from unfit_values(scales, f"a filter on {TOTAL}", (COUNTS,))
@@ -142,7 +144,12 @@ def _about_filters(reach: Reach, selector: Selector) -> Iterator[Finding]:
 
 def _unstable_ids(reach: Reach, split: pb.Split) -> Iterator[Finding]:
     if {SOURCE, splits.CELL}.intersection(split.by):
-        grown = tuple(member.id for member in reach.members if member.id in reach.dataset.ids_that_grew)
+        grown = tuple(member.id for member in reach.members if member.id_grew)
         if grown:
             cause = "the split rests on these ids, which grew to tell sources of one name apart, and may grow again"
-            yield Finding("unstable_ids", cause, "serve with ids = 'path', or give each source an id", sources=grown)
+            yield Finding(
+                "unstable_ids",
+                cause,
+                "give one PATH that holds all sources, with ids = 'path'; or give each an id",
+                sources=grown,
+            )

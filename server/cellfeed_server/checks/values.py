@@ -1,28 +1,23 @@
 """What a layer's values are in each source, and whether they can share a batch."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 
 import numpy as np
 
 from cellfeed_proto.findings import MATRIX, Finding, Subject
 from cellfeed_proto.scales import COUNTS, FRACTIONS, IN_WORDS, LOGS, NORMALISED, SIGNED, UNKNOWN
 from cellfeed_proto.v1 import feed_pb2 as pb
-from cellfeed_server.catalog.opening import Member, View
+from cellfeed_server.catalog.record import View
+from cellfeed_server.catalog.survey import LARGEST_LOG, Judgement, judge_rows
 from cellfeed_server.dataset.dataset import Dataset
-from cellfeed_server.dataset.scale import LARGEST_LOG, Judgement, judge_rows
+from cellfeed_server.dataset.genes import JoinedMatrix
+from cellfeed_server.dataset.members import Member
 from cellfeed_server.store import packing
 from cellfeed_server.work import Work
 
 _PARTS_OF_COUNTS = ("spliced", "unspliced", "ambiguous", "spanning")  # RNA velocity's layers.
 _JUDGED_ROWS = 16
 _MOST_PASSES = 256  # Sources that are read whole for their rows, before the first batch.
-
-
-@dataclass(eq=False)
-class _Judged:
-    judgement: Judgement
-    nbytes: int = 0
 
 
 def scales(
@@ -33,13 +28,14 @@ def scales(
     A stream of such a source takes that pass anyway.
     """
     groups: dict[tuple[Judgement, str], list[str]] = {}
+    matrix = dataset.layer(layer)
     passes = 0
     for member in members:
-        if (view := member.views.get(layer)) is None:
+        if (view := matrix.views.get(member)) is None:
             continue
         judged = _as_sampled(member, view)
-        if judged.kind is None and passes < _MOST_PASSES and (view.matrix.stored or 0) <= largest_pass:
-            judged = _from_rows(dataset, layer, member, work)
+        if judged.kind is None and passes < _MOST_PASSES and (view.facts.stored or 0) <= largest_pass:
+            judged = _from_rows(dataset, matrix, member, work)
             passes += 1
         other = counts_layer(member) if judged.kind in (NORMALISED, LOGS, SIGNED) else None
         groups.setdefault((judged, other or ""), []).append(member.id)
@@ -51,39 +47,38 @@ def scales(
 
 def _as_sampled(member: Member, view: View) -> Judgement:
     """Files keep saying that X is logs after counts are put back, so the values must agree."""
-    sample, stored = view.sample, member.source.layers.get("X")
-    is_said = member.source.said_to_be_logs and stored is not None and stored.matrix is view.matrix
+    sample = view.sample
+    is_said = member.facts.said_to_be_logs and Subject("layer", "X") in view.stored_as
     if is_said and sample.scale in (None, FRACTIONS) and sample.most < LARGEST_LOG:
         return Judgement(LOGS)
     return Judgement(sample.scale, sample.base, sample.total)
 
 
-def _from_rows(dataset: Dataset, name: str, member: Member, work: Work) -> Judgement:
-    def judge() -> _Judged:
-        layer = dataset.layers[name]
+def _from_rows(dataset: Dataset, layer: JoinedMatrix, member: Member, work: Work) -> Judgement:
+    def judge() -> Judgement:
         rows = dataset.start_of(member) + np.arange(min(member.n_cells, _JUDGED_ROWS))
         cells = []
-        for records in dataset.store.scan(dataset.matrix_track(name), rows, work.stop):
+        for records in dataset.store.scan(dataset.matrix_track(layer), rows, work.stop):
             indptr, _, values = packing.unpack(records, len(layer.axis.stored), layer.dtype)
             cells += np.split(values, indptr[1:-1])
-        return _Judged(judge_rows(cells))
+        return judge_rows(cells)
 
-    return dataset.results.get(("scale", name, member.id), judge, work).judgement
+    return dataset.results.fact(("scale", layer.name, member.id), judge, work)
 
 
 def counts_layer(member: Member) -> str | None:
     """The likeliest of its layers to hold the counts."""
-    found = [name for name, view in member.views.items() if view.sample.scale == COUNTS]
+    found = [name for name, view in member.layers.items() if view.sample.scale == COUNTS]
     found += [
-        name for name, view in member.views.items() if name == "counts" and view.sample.scale in (None, FRACTIONS)
+        name for name, view in member.layers.items() if name == "counts" and view.sample.scale in (None, FRACTIONS)
     ]
     whole = (name for name in found if name not in _PARTS_OF_COUNTS)
     return min(whole, key=lambda name: (name != "counts", "count" not in name.lower(), name != "raw"), default=None)
 
 
-def better_layer(member: Member) -> str | None:
-    """The layer to serve as X, if X does not hold whole counts and that one does."""
-    if "X" in member.views and member.views["X"].sample.counts is not False:
+def better_layer(member: Member, main: View | None) -> str | None:
+    """The layer to serve as X, if `main`, its X now, does not hold whole counts and that one does."""
+    if main is not None and main.sample.counts is not False:
         return None
     return None if (layer := counts_layer(member)) == "X" else layer
 

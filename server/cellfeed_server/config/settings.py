@@ -17,7 +17,7 @@ from cellfeed_server.config.sheets import plain_header, read_sheet, typed
 from cellfeed_server.config.urls import is_url, split_secrets
 from cellfeed_server.naming import naming
 
-FORMAT = 1
+FORMAT = 2
 Model = TypeVar("Model", bound=BaseModel)
 Paths = Annotated[list[str], BeforeValidator(listed)]
 PATH_KEYS = {
@@ -58,7 +58,7 @@ class Entry(NamedTuple):
     """A path as it was given, which may hold many sources."""
 
     spec: SourceSpec
-    root: str  # Where `ids = "path"` counts from.
+    root: str  # Where its id counts from.
 
 
 class DatasetConfig(SourceOptions):
@@ -72,7 +72,7 @@ class DatasetConfig(SourceOptions):
     relabel: dict[str, str] = {}
     obs_key: str | None = None
     skip_bad: bool = False
-    ids: Literal["name", "path"] = "name"
+    ids: Literal["name", "path"] = "path"
     allow: Annotated[list[str], BeforeValidator(listed), AfterValidator(_known_codes)] = []
 
     def entries(self) -> list[Entry]:
@@ -182,8 +182,10 @@ def read_config(path: str) -> dict[str, Any]:
             data = tomllib.loads(read_text(path))
         except tomllib.TOMLDecodeError as error:
             raise Error(f"it is not valid TOML: {error}") from None
-        if str(data.get("version", FORMAT)) != str(FORMAT):
-            raise Error(f"it has version {short(data['version'])}, and this cellfeed reads {FORMAT}; upgrade cellfeed")
+        if str(data.get("version", FORMAT)) not in map(str, range(1, FORMAT + 1)):
+            raise Error(
+                f"it has version {short(data['version'])}, and this cellfeed reads up to {FORMAT}; upgrade cellfeed"
+            )
     data = _anchored(data, os.path.dirname(os.path.abspath(path)))
     validated(Config, data, path)
     return data

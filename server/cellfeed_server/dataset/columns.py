@@ -14,7 +14,7 @@ from cellfeed_proto.errors import DataError, nearest, one_line
 from cellfeed_proto.keyed import digest
 from cellfeed_proto.labels import as_written
 from cellfeed_proto.native import Array
-from cellfeed_server.arrow import as_text, text_digest
+from cellfeed_server.arrow import as_text, is_number, text_digest
 from cellfeed_server.sources.base import Values
 from cellfeed_server.work import slabs
 
@@ -42,6 +42,29 @@ class JoinedColumn:
     def digest(self) -> str:
         labels = "" if self.labels is None else text_digest(self.labels)
         return digest(str(self.values.dtype), self.values, labels, "" if self.mask is None else self.mask)
+
+    def parts(self) -> tuple[dict[str, Any], dict[str, pa.Array]]:
+        """As plain data and arrays, for the disk cache."""
+        facts = {
+            "mixed_precision": self.mixed_precision,
+            "mixed_kinds": self.mixed_kinds,
+            "orders": self.orders,
+            "unused": sorted(self.unused),
+        }
+        arrays = {"values": self.values, "labels": self.labels, "mask": self.mask}
+        return facts, {key: pa.array(array) for key, array in arrays.items() if array is not None}
+
+    @classmethod
+    def from_parts(cls, facts: dict[str, Any], arrays: dict[str, pa.Array]) -> "JoinedColumn":
+        return cls(
+            values=arrays["values"].to_numpy(zero_copy_only=False, writable=True),
+            labels=arrays.get("labels"),
+            mask=arrays["mask"].to_numpy(zero_copy_only=False) if "mask" in arrays else None,
+            mixed_precision=facts["mixed_precision"],
+            mixed_kinds=facts["mixed_kinds"],
+            orders=tuple(map(tuple, facts["orders"])),
+            unused=frozenset(facts["unused"]),
+        )
 
     def missing(self, rows: Array | slice = slice(None)) -> Array:
         values = self.values[rows]
@@ -88,10 +111,6 @@ def _distinct(values: Array) -> Array:
     """`np.unique` hashes integers, which for many distinct ones is several times slower and larger than sorting."""
     ordered = np.sort(values)
     return np.concatenate((ordered[:1], ordered[1:][ordered[1:] != ordered[:-1]]))
-
-
-def is_number(kind: pa.DataType) -> bool:
-    return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind))
 
 
 def common_type(kinds: Iterable[pa.DataType]) -> np.dtype[Any]:

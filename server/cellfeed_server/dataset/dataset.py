@@ -1,10 +1,8 @@
-"""Named sources end to end. Every method may block, and may be called from any thread."""
+"""Members end to end. Making a dataset reads nothing; its methods may block, and any thread may call them."""
 
-import threading
+import struct
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from functools import cached_property, partial
-from operator import attrgetter
 from typing import Any, NamedTuple
 from weakref import WeakSet
 
@@ -12,126 +10,99 @@ import numpy as np
 import pyarrow as pa
 
 from cellfeed_proto.errors import Error, nearest, short, some
-from cellfeed_proto.findings import Subject
+from cellfeed_proto.findings import Finding, Subject
 from cellfeed_proto.keyed import digest
 from cellfeed_proto.native import Array
-from cellfeed_server import host_memory
-from cellfeed_server.catalog.catalog import open_sources
-from cellfeed_server.catalog.opening import Member, View
+from cellfeed_server.builds import BUILDS
+from cellfeed_server.catalog.freshness import SourceChecks
+from cellfeed_server.catalog.ids import IdFinder
+from cellfeed_server.catalog.remembered import FEWEST_SOURCES
 from cellfeed_server.config.settings import DatasetConfig
-from cellfeed_server.dataset import columns, marks, records, tracks
-from cellfeed_server.dataset.freshness import SourceChecks
-from cellfeed_server.dataset.gene_subsets import GeneSubset
-from cellfeed_server.dataset.genes import Axis
-from cellfeed_server.dataset.obs import NAME, ObsTable, member_texts
-from cellfeed_server.dataset.options import unknown_relabels
-from cellfeed_server.dataset.remembered_results import RememberedResults
-from cellfeed_server.dataset.row_sums import RowSums, scan_row_sums
-from cellfeed_server.memo import SharedResults
-from cellfeed_server.naming import naming
-from cellfeed_server.sources.base import changed, offsets_of
-from cellfeed_server.sources.findings import Findings
-from cellfeed_server.store import packing
-from cellfeed_server.store.store import Store
-from cellfeed_server.store.track import Segment, Tally, Track
+from cellfeed_server.dataset import tracks
+from cellfeed_server.dataset.columns import JoinedColumn
+from cellfeed_server.dataset.genes import JoinedMatrix, join_matrix
+from cellfeed_server.dataset.joins import Annotations
+from cellfeed_server.dataset.members import Member
+from cellfeed_server.dataset.obs import DETECTED, NAME, TOTAL, ObsTable, member_texts, row_sums
+from cellfeed_server.dataset.packings import Packing
+from cellfeed_server.memo import Learnt, Memo
+from cellfeed_server.sources.base import offsets_of
+from cellfeed_server.store.disk import learnt_name
+from cellfeed_server.store.track import Track
 from cellfeed_server.work import Work
 
 FINGERPRINT_FORMAT = 1
 # Idle results are kept up to this many bytes a cell: enough for 30 jobs' own selections, their columns and totals.
-_KEPT_BYTES_A_CELL, _LEAST_KEPT_BYTES, _MOST_KEPT_SHARE_OF_HOST = 160, 128 << 20, 0.25
+_KEPT_BYTES_A_CELL = 160
+_LEAST_KEPT_BYTES = 128 << 20
+_LABEL_BYTES = 16  # For each cell, at the peak of a build.
+MARK = struct.Struct("<BBH3s")
 
 
-class JoinedLayer(NamedTuple):
+class Parts(NamedTuple):
+    """All that a dataset is made of."""
+
     name: str
-    axis: Axis
-    dtype: np.dtype[Any]
-    holders: list[Member]
+    config: DatasetConfig  # Its sources are passed over.
+    members: list[Member]
+    tables: list[Annotations]
+    findings: list[Finding]  # About its options, and about what is not served.
 
 
-def _room_for_results(n_cells: int) -> int:
-    most = int(host_memory.limit() * _MOST_KEPT_SHARE_OF_HOST)
-    return max(min(_KEPT_BYTES_A_CELL * n_cells, most), _LEAST_KEPT_BYTES)
+class Mark(NamedTuple):
+    """A few bytes by which a job finds a source again among later ones. Saved states hold them."""
+
+    runs: int  # Sampled in it.
+    folders: int  # See `migrations.id_in_its_job`.
+    cells: int  # The low bits of their number.
+    content: bytes
+
+    @classmethod
+    def of(cls, member: Member) -> "Mark":
+        content = bytes.fromhex(digest("\0".join(sampled_identity(member))))[:3]
+        return cls(member.record.runs, 0, member.n_cells & 0xFFFF, content)
+
+
+def sampled_identity(member: Member) -> Iterator[str]:
+    """What a fingerprint covers of a source, but for its id."""
+    yield from (str(member.n_cells), member.record.names_digest)
+    modalities = member.modalities if member.facts.is_mudata else {}  # A 10x file's are in X's sample.
+    for views in (member.layers, modalities):
+        for name, view in sorted(views.items()):
+            yield from (name, view.genes.digest, view.sample.digest)
 
 
 class Dataset:
-    _whole: "Dataset | None" = None  # Set in one that holds only some of another's sources.
-
-    def __init__(
-        self,
-        name: str,
-        config: DatasetConfig,
-        store: Store,
-        advance: Callable[[int, int], None],
-        keep_going: bool = False,
-        only: set[str] | None = None,
-    ) -> None:
-        """With `only`, the config's other paths are passed over."""
-        self.name, self.config, self.store = name, config, store
-        self.findings, self.tally, self._findings_found = Findings(), Tally(), 0
-        opened = open_sources(name, config, store, self.findings, advance, keep_going, only)
-        self.members, self.skipped, self.ids_that_grew, self.runs, self._paths = opened
-        self.served_ids: dict[str, str] = {}  # Of the sources that have a longer id in `served`.
-        for member in self.members:
-            member.source.findings.on_new = self._count_finding
-        self._assemble(name)
-        for finding in unknown_relabels(config, self.obs.names):
-            self.findings.add(finding)
-        if store.disk is not None:
-            store.disk.drop_stale([(member.place, member.cache_version) for member in self.members])
-
-    def _assemble(self, remembered_as: str) -> None:
-        config, store = self.config, self.store
-        self._noted: tuple[int, list[Member]] = (-1, [])
+    def __init__(self, parts: Parts, caches: tracks.Caches, just_opened: bool = False) -> None:
+        self.parts = parts
+        self.name = parts.name
+        self.config = parts.config
+        self.members = parts.members
+        self.findings = parts.findings
+        self.caches = caches
+        self.store = caches.store
         self.starts = offsets_of(np.array([member.n_cells for member in self.members]))
         self.n_cells = int(self.starts[-1])
-        self._with_cells = [member for member in self.members if member.n_cells]
-        self.layers = self._join_all(attrgetter("views"))
-        if "X" in self.layers and len((axis := self.layers["X"].axis).stored) and not len(axis.names):
-            raise Error(f"dataset {self.name!r}: no gene is in every source; set gene_key, or join by union")
-        self.obsm_names = list(dict.fromkeys(key for member in self.members for key in member.source.obsm))
-        self.results = SharedResults(_room_for_results(self.n_cells))
-        self.remembered: RememberedResults | None = None
-        if store.disk is not None and len(self.members) >= records.FEWEST_SOURCES:
-            self.remembered = RememberedResults(store.disk, self.members, remembered_as)
-        self.obs = self._make_obs()
+        self.results = Memo(max(min(_KEPT_BYTES_A_CELL * self.n_cells, caches.most_kept_bytes), _LEAST_KEPT_BYTES))
+        self.obs = ObsTable(self.members, parts.tables, self.results, self.learnt)
+        self.tracks: dict[Subject, Track] = {}  # Their cached pages go with them.
+        self.subset_tracks: dict[Subject, WeakSet[Track]] = {}
+        self._checks = SourceChecks({member.id: member.record for member in self.members}, just_opened)
+        self._with_findings: tuple[int, list[Member]] = (-1, [])
 
-        self.fingerprint = f"{FINGERPRINT_FORMAT}-{digest(*self._identity())}"
-        self._add_default_layer()  # After the fingerprint, which covers stored layers alone.
-        versions = [m.spec.model_dump_json() + m.id + m.version + m.cache_version for m in self.members]
-        self.version = digest(repr(config), *versions, *(table.version for table in self.obs.annotations.values()))
-        self.tracks: dict[tuple[str, str], Track] = {}
-        self._subset_tracks = {layer: WeakSet[Track]() for layer in self.layers}
-        self._lock = threading.Lock()
-        self._checks = SourceChecks(self.members, just_opened=self._whole is None)
+    # Which dataset it is.
 
-    def _make_obs(self) -> ObsTable:
-        return ObsTable(self.members, self.config, self.findings, self.results, self.row_sums, self.remembered)
-
-    @property
-    def served(self) -> "Dataset":
-        """The dataset of the config: this one, or the one that it is a subset of."""
-        return self._whole or self
-
-    @property
-    def findings_found(self) -> int:
-        """Rises when a source gains a finding while it is served."""
-        return self.served._findings_found
-
-    def as_stored(self, member: Member) -> Member:
-        """A copy, without the X that only stands for a default layer."""
-        views = {name: view for name, view in member.views.items() if self.layers[name].name == name}
-        return replace(member, views=views)
+    @cached_property
+    def fingerprint(self) -> str:
+        """Equal wherever the same data is served. It covers the stored layers, and no default one."""
+        axes = sorted({(matrix.name.name, matrix.digest_as_spelled) for matrix in self.layers.values()})
+        sources = (part for member in self.members for part in (member.id, *sampled_identity(member)))
+        return f"{FINGERPRINT_FORMAT}-{digest(*(part for pair in axes for part in pair), *sources)}"
 
     @cached_property
     def source_marks(self) -> bytes:
         """In the order of the sources' ids."""
-        stands_in = "X" in self.layers and self.layers["X"].name != "X"
-
-        def mark(member: Member) -> bytes:
-            content = marks.content_mark(self.as_stored(member) if stands_in else member)
-            return marks.Mark(self.runs, 0, marks.cells_mark(member), content).packed()
-
-        return b"".join(map(mark, sorted(self.members, key=lambda member: member.id)))
+        return b"".join(MARK.pack(*Mark.of(member)) for member in sorted(self.members, key=lambda member: member.id))
 
     @cached_property
     def numbering(self) -> str:
@@ -146,72 +117,31 @@ class Dataset:
     def _numbering_of(self, count: int) -> str:
         return f"{count}:{digest(repr([(member.id, member.n_cells) for member in self.members[:count]]))}"
 
-    def numbers_of(self, ids: Sequence[str]) -> list[int]:
-        numbers = {member.id: number for number, member in enumerate(self.members)}
-        for name in ids:
-            if name not in numbers:
-                raise Error(f"the source {short(name)} is not served; {nearest(name, numbers)}")
-        return sorted({numbers[name] for name in ids})
-
-    def _add_default_layer(self) -> None:
-        name = self.members[0].source.default_layer
-        if name and "X" not in self.layers and all(name in member.views for member in self.members):
-            self.layers = {"X": self.layers[name], **self.layers}
-            for member in self.members:
-                member.views["X"] = member.views[name]
-
-    def _count_finding(self) -> None:
-        self._findings_found += 1
-
-    def members_with_findings(self) -> list[Member]:
-        if self._noted[0] != (found := self.findings_found):
-            self._noted = found, [member for member in self.members if len(member.source.findings)]
-        return self._noted[1]
-
-    def _join_all(self, views: Callable[[Member], dict[str, View]]) -> dict[str, JoinedLayer]:
-        names = dict.fromkeys(name for member in self.members for name in views(member))
-        return {name: self._join(name, views) for name in names}
-
-    def _join(self, name: str, views: Callable[[Member], dict[str, View]]) -> JoinedLayer:
-        holders = [member for member in self.members if name in views(member)]
-        axis = Axis([views(member)[name].genes for member in holders], self.config.join == "intersection")
-        dtypes = {views(member)[name].matrix.dtype for member in holders}
-        return JoinedLayer(name, axis, columns.common_type(map(pa.from_numpy_dtype, dtypes)), holders)
-
-    def _identity(self) -> Iterator[str]:
-        for name in sorted(self.layers):
-            yield from (name, self.layers[name].axis.digest_as_spelled)
-        for member in self.members:
-            yield member.id
-            yield from marks.identity(member)
-
-    @property
-    def n_genes(self) -> int:
-        layer = self.layers.get("X") or next(iter(self.layers.values()), None)
-        return len(layer.axis.names) if layer else 0
-
-    @property
-    def bytes_read(self) -> int:
-        return sum(member.source.meter.total for member in self.members)
-
     def check(self, streaming: bool = False) -> None:
         """Raises if a source has changed, or has been touched."""
         self._checks.check(streaming)
 
-    @property
-    def touched(self) -> bool:
-        """Whether it must be `reopened` before it serves again."""
-        return any(member.watch is not None and member.watch.touched for member in self.members)
+    def learnt(self, what: str, fewest_sources: int = FEWEST_SOURCES) -> Learnt | None:
+        """Where to keep what takes a read of each source, so that a later start opens none for it."""
+        if self.store.disk is None or len(self.members) < fewest_sources:
+            return None
+        place = repr(("results", self.name, self.members[0].record.place, len(self.members)))
+        return Learnt(self.store.disk, learnt_name(place, "", what), self._members_version)
 
-    def reopened(self, advance: Callable[[int, int], None]) -> "Dataset":
-        """The same sources, with nothing that was read of the touched ones. Only a reload brings other data."""
-        fresh = Dataset(self.name, self.config, self.store, advance, only=self._paths)
-        versions = {member.id: member.version for member in fresh.members}
-        for member in self.members:
-            with naming(member.id):
-                if versions.get(member.id) != member.version:
-                    raise changed("was changed or replaced")
-        return fresh
+    @cached_property
+    def _members_version(self) -> str:
+        return digest(*(member.version for member in self.members))
+
+    @cached_property
+    def versions(self) -> set[tuple[str, str]]:
+        """What its sources' rows are filed under."""
+        return {(member.record.place, member.record.version) for member in self.members}
+
+    # Its members.
+
+    @cached_property
+    def ids(self) -> IdFinder:
+        return IdFinder({member.id: member.spec for member in self.members})
 
     def members_with(self, rows: Sequence[Array] | None) -> list[Member]:
         """The sources of some lists of ascending rows; None stands for all rows."""
@@ -219,6 +149,10 @@ class Dataset:
             return self._with_cells
         edges = [part.searchsorted(self.starts.astype(part.dtype)) for part in rows]
         return [self.members[number] for number in np.flatnonzero(np.diff(edges).any(axis=0))]
+
+    @cached_property
+    def _with_cells(self) -> list[Member]:
+        return [member for member in self.members if member.n_cells]
 
     def start_of(self, member: Member) -> int:
         """The row of its first cell."""
@@ -228,99 +162,149 @@ class Dataset:
     def _first_rows(self) -> dict[Member, int]:
         return dict(zip(self.members, self.starts.tolist(), strict=False))
 
-    def layer(self, name: str) -> JoinedLayer:
+    @property
+    def findings_found(self) -> int:
+        """Rises when a source gains a finding while it is served."""
+        return self.caches.usage.findings_found
+
+    def members_with_findings(self) -> list[Member]:
+        if self._with_findings[0] != (found := self.findings_found):
+            self._with_findings = found, [member for member in self.members if len(member.findings)]
+        return self._with_findings[1]
+
+    def why_left_out(self, subject: Subject) -> str:
+        """What a source has noted about a layer or array that it does not serve, or ""."""
+        for member in self.members:
+            if subject in member.matrices or (subject.kind == "obsm" and subject.name in member.record.arrays):
+                continue
+            for finding in member.findings:
+                if finding.subject in (subject, Subject(subject.kind)):
+                    return f"{member.id}: {finding}"
+        return ""
+
+    # Its matrices and arrays.
+
+    def _joined(self, kind: str) -> dict[str, JoinedMatrix]:
+        names = dict.fromkeys(name for member in self.members for name in member.matrices if name.kind == kind)
+        return {name.name: join_matrix(name, self.members, self.config.join == "intersection") for name in names}
+
+    @cached_property
+    def layers(self) -> dict[str, JoinedMatrix]:
+        """Where there is no X, the first source's default layer stands for it, if all have that."""
+        layers = self._joined("layer")
+        default = layers.get(self.members[0].facts.default_layer or "")
+        if "X" not in layers and default is not None and len(default.views) == len(self.members):
+            return {"X": default, **layers}
+        return layers
+
+    @cached_property
+    def modalities(self) -> dict[str, JoinedMatrix]:
+        return self._joined("modality")
+
+    @property
+    def n_genes(self) -> int:
+        layer = self.layers.get("X") or next(iter(self.layers.values()), None)
+        return len(layer.axis.names) if layer else 0
+
+    def layer(self, name: str) -> JoinedMatrix:
         if name not in self.layers:
             hint = nearest(name, self.layers) if self.layers else "it has no matrix, so pass layer=None"
             raise Error(f"there is no layer {short(name)}; {self.why_left_out(Subject('layer', name)) or hint}")
         return self.layers[name]
 
-    @cached_property
-    def modalities(self) -> dict[str, JoinedLayer]:
-        return self._join_all(attrgetter("modalities"))
-
-    def modality(self, name: str) -> JoinedLayer:
+    def modality(self, name: str) -> JoinedMatrix:
         if name not in self.modalities:
             hint = nearest(name, self.modalities) if self.modalities else "no source is MuData or has 10x feature types"
             raise Error(f"there is no modality {short(name)}; {hint}")
         return self.modalities[name]
 
-    def present(self, name: str, work: Work) -> Array:
-        """For each cell, 1 if it has the modality, else 0."""
+    def present(self, matrix: JoinedMatrix, work: Work) -> Array:
+        """For each cell, 1 if it has the matrix, else 0."""
 
         def build() -> Array:
             marked = np.zeros(self.n_cells, np.uint8)
-            for member, start in zip(self.members, self.starts, strict=False):
-                if name in member.modalities:
-                    marked[start : start + member.n_cells] = 1 if (own := member.present(name)) is None else own
+            for member, view in matrix.views.items():
+                start = self.start_of(member)
+                marked[start : start + member.n_cells] = 1 if view.present is None else view.present
             return marked
 
-        return self.results.get(("present", name), build, work)
+        return self.results.get(("present", matrix.name), build, work)
 
-    def why_left_out(self, subject: Subject) -> str:
-        """What a source has noted about a layer or array that it does not serve, or ""."""
-        for member in self.members:
-            served = member.views if subject.kind == "layer" else member.source.obsm
-            for finding in member.source.findings if subject.name not in served else ():
-                if finding.subject in (subject, Subject(subject.kind)):
-                    return f"{member.id}: {finding}"
-        return ""
-
-    def overlaps(self, layer: str) -> dict[str, float]:
-        """For each source, the share of its genes that the others have, or of theirs if they have fewer."""
-        joined = self.layers[layer]
-        return {member.id: joined.axis.overlap(member.views[layer].genes) for member in joined.holders}
+    @cached_property
+    def obsm_names(self) -> list[str]:
+        return list(dict.fromkeys(name for member in self.members for name in member.record.arrays))
 
     def array_type(self, name: str) -> tuple[np.dtype[Any], tuple[int, ...]]:
         """An obsm array's type, and the shape of one cell's entry."""
-        arrays = {member.id: member.source.obsm[name] for member in self.members if name in member.source.obsm}
+        arrays = {member.id: member.record.arrays[name] for member in self.members if name in member.record.arrays}
         if not arrays:
             hint = self.why_left_out(Subject("obsm", name)) or nearest(name, self.obsm_names)
             raise Error(f"there is no obsm {short(name)}; {hint}")
-        shapes = {array.shape[1:]: source for source, array in arrays.items()}
+        shapes = {array.entry_shape: source for source, array in arrays.items()}
         if len(shapes) > 1:
             found = some(f"{shape} in {source}" for shape, source in shapes.items())
             raise Error(f"obsm {name!r} has several shapes ({found}); serve those sources as separate datasets")
         return np.result_type(*{array.dtype for array in arrays.values()}), next(iter(shapes))
 
-    def _track(self, key: tuple[str, str], segment: Callable[[Member], Segment], **options: Any) -> Track:
-        with self._lock:
-            if key not in self.tracks:
-                self.tracks[key] = Track([segment(member) for member in self.members], self.tally, **options)
-            return self.tracks[key]
+    # Its columns. `layer` is the matrix that totals come from.
 
-    def matrix_track(self, name: str) -> Track:
-        layer = self.layer(name)
-        name = layer.name  # A default layer shares its track with the layer that it stands for.
-        segment = partial(tracks.matrix_segment, layer=name, axis=layer.axis, dtype=layer.dtype, store=self.store)
-        return self._track(("layer", name), segment, sum_rows=partial(packing.totals, dtype=layer.dtype))
+    def column(self, name: str, layer: str | None, work: Work) -> JoinedColumn:
+        if name not in (TOTAL, DETECTED) or layer is None:
+            return self.obs.column(name, work)
+        track = self.matrix_track(self.layer(layer))
+        sums = self.results.get(("row sums", layer), partial(row_sums, self.store, track, work), work)
+        return sums.total if name == TOTAL else sums.detected
 
-    def modality_track(self, name: str) -> Track:
-        _, axis, dtype, _ = self.modality(name)
-        segment = partial(tracks.modality_segment, name=name, axis=axis, dtype=dtype, store=self.store)
-        return self._track(("modality", name), segment)
+    def labels(self, name: str, layer: str | None, work: Work) -> JoinedColumn:
+        """The column with each distinct number as a label."""
+        column = self.column(name, layer, work)
 
-    def gene_subset(self, name: str, cut: Array, width: int, work: Work) -> GeneSubset:
-        """It is shared by all queries that ask for the same genes."""
-        whole, dtype, members = self.matrix_track(name), self.layer(name).dtype, self.members
+        def build() -> JoinedColumn:
+            with BUILDS.turn(f"making labels of {name!r}", _LABEL_BYTES * self.n_cells, work):
+                return column.as_labels()
 
-        def file_name(number: int, *content: str) -> str:
-            return members[number].cache_file(*content)
+        key = ("labels", name, layer if name in (TOTAL, DETECTED) else None)
+        return column if column.labels is not None else self.results.get(key, build, work)
 
-        build = partial(GeneSubset, self.store, whole, cut, width, dtype, self._subset_tracks[name], file_name)
-        return self.results.get(("gene subset", name, digest(cut), width), build, work)
+    # Its tracks.
+
+    def every_track(self) -> list[Track]:
+        return [*list(self.tracks.values()), *(track for own in list(self.subset_tracks.values()) for track in own)]
+
+    def _track(self, name: Subject, build: Callable[[], Track]) -> Track:
+        def find() -> Track:
+            return self.tracks.get(name) or self.tracks.setdefault(name, build())
+
+        return self.tracks.get(name) or self.results.fact(("track", name), find, Work())
+
+    def matrix_track(self, matrix: JoinedMatrix) -> Track:
+        own = Packing(matrix.name, matrix.axis, matrix.dtype)
+        return self._track(matrix.name, partial(tracks.matrix_track, own, self.members, self.caches))
+
+    def gene_subset(self, matrix: JoinedMatrix, genes: pa.Array, key: str, work: Work) -> tracks.GeneSubset:
+        """It is shared by all queries that ask for the same genes, whose digest is `key`."""
+        own = Packing(matrix.name, matrix.axis, matrix.dtype, genes)
+        siblings = self.subset_tracks.setdefault(matrix.name, WeakSet())
+        build = partial(tracks.gene_subset, own, self.matrix_track(matrix), self.members, self.caches, siblings)
+        return self.results.get(("gene subset", matrix.name, key), build, work)
 
     def array_track(self, name: str) -> Track:
-        dtype, _ = self.array_type(name)
-        return self._track(("obsm", name), lambda member: tracks.array_segment(member, name, dtype))
+        def build() -> Track:
+            dtype, _ = self.array_type(name)
+            return self.caches.track(subject, [tracks.array_segment(member, name, dtype) for member in self.members])
+
+        subject = Subject("obsm", name)
+        return self._track(subject, build)
 
     def text_track(self, name: str) -> Track:
         def read(member: Member, start: int, stop: int) -> pa.Array:
             return member_texts(member, name, self.obs.categoricals(name, Work()), start, stop)
 
-        column = None if name == NAME else name
-        size = 0.0 if ("text", name) in self.tracks else tracks.text_size(self.members, column, read)
-        return self._track(("text", name), lambda member: tracks.text_segment(member, column, size, read))
+        def build() -> Track:
+            column = None if name == NAME else name
+            size = tracks.text_size(self.members, column, read)
+            segments = [tracks.text_segment(member, column, size, read) for member in self.members]
+            return self.caches.track(subject, segments)
 
-    def row_sums(self, layer: str, work: Work) -> RowSums:
-        track = self.matrix_track(layer)
-        return self.results.get(("row sums", layer), lambda: scan_row_sums(self.store, track, work), work)
+        subject = Subject("column", name)
+        return self._track(subject, build)

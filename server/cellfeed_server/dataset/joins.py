@@ -1,27 +1,29 @@
 """A lab's own table of annotations, joined to a dataset's cells by name or by any column."""
 
 import os
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import count
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from cellfeed_proto.errors import DataError, nearest, some
 from cellfeed_proto.findings import Finding, Subject
-from cellfeed_proto.native import Array
-from cellfeed_server.arrow import as_text
+from cellfeed_proto.frames import record_addresses
+from cellfeed_proto.keyed import draw, hash_bytes
+from cellfeed_proto.native import Array, kernel
+from cellfeed_server.arrow import as_text, is_number, places, spelled_as_numbers
 from cellfeed_server.builds import BUILDS
-from cellfeed_server.catalog.opening import Member
+from cellfeed_server.catalog.names import Match, match_of
 from cellfeed_server.config.sheets import ROW_NUMBER_HEADERS, plain_header, read_table, typed
 from cellfeed_server.config.urls import is_url, split_secrets
-from cellfeed_server.dataset.column_join import join_by_column
-from cellfeed_server.dataset.columns import JoinedColumn
-from cellfeed_server.dataset.genes import places
-from cellfeed_server.dataset.matches import Match, match_of
-from cellfeed_server.dataset.name_join import join_by_name
+from cellfeed_server.dataset.columns import JoinedColumn, code_type
+from cellfeed_server.dataset.members import Member, relabelled
 from cellfeed_server.naming import naming
 from cellfeed_server.sources.base import Values, offsets_of
-from cellfeed_server.sources.findings import Findings
 from cellfeed_server.sources.storage.files import PinnedFile
 from cellfeed_server.work import Work, slabs
 
@@ -38,121 +40,136 @@ class JoinColumn(NamedTuple):
     labels: JoinedColumn
 
 
-class ObsFile:
-    def __init__(
-        self, path: str, key: str | None, members: list[Member], taken: set[str], on: JoinColumn | None = None
-    ) -> None:
-        """`taken` is the column names that the dataset has already. Without `on`, it is joined on cell name."""
-        self.matches: list[Match] = []
-        self._by_name = on is None
-        self.name, self.findings = path.rpartition("/")[2], Findings()
-        with naming(split_secrets(path)[0]):
-            if is_url(path):
-                raise DataError("an obs_file is a local file; download it")
-            self.version = PinnedFile(path).stamp()
-            with BUILDS.turn("reading the table", _PEAK_FACTOR * os.path.getsize(path), Work()):
-                self._data, self._rows = self._load(path, key, members, taken, on)
-            self.before_relabelling = {name: self._data[name] for name in members[0].relabel if name in self._data}
-            for name, column in self.before_relabelling.items():
-                self._data[name] = members[0].relabel[name].apply(Values(column)).array
-        self.columns = list(self._data)
+@dataclass(frozen=True, eq=False)
+class Annotations:
+    name: str  # Of the file.
+    version: str
+    data: dict[str, pa.Array]
+    before_relabelling: dict[str, pa.Array]  # The columns that have been.
+    rows: Array  # Each cell's row in `data`, or -1.
+    by_name: bool
+    findings: tuple[Finding, ...]
+    matches: tuple[Match, ...]
 
-    def _load(
-        self, path: str, key: str | None, members: list[Member], taken: set[str], on: JoinColumn | None
-    ) -> tuple[dict[str, pa.Array], Array]:
-        """The table's columns, and each cell's row in it or -1."""
-        data, names, delimiter = _read_table(path, key, "obs_key") if on is None else _read_table(path, on.name, "on")
-        ids = pa.array([member.id for member in members], pa.large_string())
-        if on is None:
-            sources = _take_sources(data, ids)
-        else:
-            sources = places(as_text(data.pop("feed_source")), ids) if "feed_source" in data else None
-        for nameless in ("", "__index_level_0__"):
-            data.pop(nameless, None)
-        if clash := [name for name in data if name in taken]:
-            raise DataError(f"the dataset already has the column {some(clash)}; rename or remove it in the table")
-        rows = (
-            join_by_name(names, sources, members) if on is None else join_by_column(names, sources, members, on.labels)
-        )
-        for name in data if delimiter else ():
-            data[name], doubt = typed(name, data[name], delimiter)
-            if doubt is not None:
-                cause = f"{self.name}: column {name!r}: {doubt.cause}"
-                if doubt.is_measure and name not in members[0].relabel:
-                    self.findings.add(Finding("mixed_kinds", cause, doubt.remedy, Subject("column", name)))
-                else:
-                    self.findings.add(Finding("read_as", cause))
-        if on is None:
-            self._report_names(names, rows, members)
-        else:
-            self._report_labels(names, rows, on, list(data))
-        if sources is not None and (rows >= 0).any():
-            self._report_sources(names, sources, rows, members, list(data))
-        return data, rows
-
-    def _report_labels(self, keys: pa.Array, rows: Array, on: JoinColumn, columns: list[str]) -> None:
-        assert on.labels.labels is not None
-        option, labels = f"obs_file {self.name} on {on.name}", as_text(on.labels.labels)
-        # The last entry of each takes the -1s.
-        used, lacking = np.zeros(len(keys) + 1, np.bool_), np.zeros(len(labels) + 1, np.bool_)
-        for slab in slabs(len(rows)):
-            used[rows[slab]] = True
-            lacking[on.labels.values[slab][rows[slab] < 0]] = True
-        self.matches += [
-            match_of(option, "labels", len(labels), labels.filter(lacking[:-1])),
-            match_of(option, "rows", len(keys), keys.fill_null("").filter(~used[:-1])),
-        ]
-        if not used[:-1].any():
-            cause = (
-                f"{self.name}: none of its rows matches a cell: it has {some(keys[:2].to_pylist())} and the column "
-                f"{on.name!r} has {some(labels[:2].to_pylist())}"
-            )
-            self._refuse_columns(columns, cause, "spell them alike, or join on another column")
-
-    def _report_sources(
-        self, keys: pa.Array, sources: Array, rows: Array, members: list[Member], columns: list[str]
-    ) -> None:
-        """A source that has rows, none of which finds a cell, would pass for one that has no labels."""
-        starts = offsets_of(np.array([member.n_cells for member in members]))
-        for number in np.unique(sources[sources >= 0]).tolist():
-            if members[number].n_cells and rows[starts[number] : starts[number + 1]].max() < 0:
-                example = keys[int(np.argmax(sources == number))].as_py()
-                cause = f"{self.name}: none of its rows for {members[number].id!r}, such as {example!r}, matches a cell"
-                self._refuse_columns(columns, cause, "spell them as that source does, or remove them")
-                return
-
-    def _refuse_columns(self, columns: list[str], cause: str, remedy: str) -> None:
-        for name in columns:
-            self.findings.add(Finding("unused_option", cause, remedy, Subject("column", name)))
-
-    def _report_names(self, names: pa.Array, rows: Array, members: list[Member]) -> None:
-        matched = int(np.count_nonzero(rows >= 0))
-        if not matched:
-            cells = as_text(members[0].column(None, 0, min(2, members[0].n_cells)).array).to_pylist()
-            raise DataError(
-                f"none of its rows names a served cell: it has {some(names[:2].to_pylist())} and the cells are "
-                f"named like {some(cells)}; name the right column with obs_key"
-            )
-        if matched < len(names):
-            cause = f"{self.name}: {len(names) - matched:,} of its {len(names):,} rows match no cell"
-            self.findings.add(Finding("unmatched_rows", cause))
-        if matched < len(rows):
-            cause = f"{self.name}: {len(rows) - matched:,} cells have no row, and count as missing"
-            self.findings.add(Finding("unmatched_rows", cause))
+    def of_cells(self, spans: list[slice]) -> "Annotations":
+        """For a dataset of some of the cells."""
+        return replace(self, rows=np.concatenate([self.rows[span] for span in spans]))
 
     def unlisted(self, rows: list[Array] | None) -> int:
         """How many cells in some lists of rows (None for all cells) have no row in the table."""
         if rows is None:
-            return int(np.count_nonzero(self._rows < 0))
-        return sum(int(np.count_nonzero(self._rows[part[slab]] < 0)) for part in rows for slab in slabs(len(part)))
+            return int(np.count_nonzero(self.rows < 0))
+        return sum(int(np.count_nonzero(self.rows[part[slab]] < 0)) for part in rows for slab in slabs(len(part)))
 
     def head(self, column: str, length: int) -> pa.Array:
         """Some cells' values. In a table of cells, they are in its own order."""
-        return self._data[column][:length] if self._by_name else self.read(column, 0, length).array
+        return self.data[column][:length] if self.by_name else self.read(column, 0, length).array
 
     def read(self, column: str, start: int, stop: int) -> Values:
-        rows = self._rows[start:stop]
-        return Values(self._data[column].take(pa.array(rows, mask=rows < 0)))
+        rows = self.rows[start:stop]
+        return Values(self.data[column].take(pa.array(rows, mask=rows < 0)))
+
+
+def join_table(
+    path: str, key: str | None, members: list[Member], taken: set[str], on: JoinColumn | None
+) -> Annotations:
+    """Reads a table and joins it, on cell name if there is no `on`. `taken` is the dataset's column names so far."""
+    with naming(split_secrets(path)[0]):
+        if is_url(path):
+            raise DataError("an obs_file is a local file; download it")
+        version = PinnedFile(path).stamp()
+        with BUILDS.turn("reading the table", _PEAK_FACTOR * os.path.getsize(path), Work()):
+            return _joined(path, version, key, members, taken, on)
+
+
+def _joined(
+    path: str, version: str, key: str | None, members: list[Member], taken: set[str], on: JoinColumn | None
+) -> Annotations:
+    name = os.path.basename(path)
+    relabel = members[0].relabel
+    ids = pa.array([member.id for member in members], pa.large_string())
+    if on is None:
+        data, keys, delimiter = _read_table(path, key, "obs_key")
+        sources = _take_sources(data, ids)
+    else:
+        data, keys, delimiter = _read_table(path, on.name, "on")
+        sources = places(as_text(data.pop("feed_source")), ids) if "feed_source" in data else None
+    for nameless in ("", "__index_level_0__"):
+        data.pop(nameless, None)
+    if clash := [column for column in data if column in taken]:
+        raise DataError(f"the dataset already has the column {some(clash)}; rename or remove it in the table")
+    rows = _join_by_name(keys, sources, members) if on is None else _join_by_column(keys, sources, members, on.labels)
+
+    findings = []
+    for column in data if delimiter else ():
+        data[column], doubt = typed(column, data[column], delimiter)
+        if doubt is not None and doubt.is_measure and column not in relabel:
+            findings.append(
+                Finding("mixed_kinds", f"column {column!r}: {doubt.cause}", doubt.remedy, Subject("column", column))
+            )
+        elif doubt is not None:
+            findings.append(Finding("read_as", f"column {column!r}: {doubt.cause}"))
+    if on is None:
+        findings += _about_names(keys, rows, members)
+    for cause, remedy in _mismatches(keys, sources, rows, members, on):
+        findings += (Finding("unused_option", cause, remedy, Subject("column", column)) for column in data)
+    stored = {column: data[column] for column in relabel if column in data}
+    return Annotations(
+        name=name,
+        version=version,
+        data=data | {column: relabelled(Values(array), relabel[column]).array for column, array in stored.items()},
+        before_relabelling=stored,
+        rows=rows,
+        by_name=on is None,
+        findings=tuple(replace(finding, cause=f"{name}: {finding.cause}") for finding in findings),
+        matches=() if on is None else _matches(f"obs_file {name} on {on.name}", keys, rows, on.labels),
+    )
+
+
+def _matches(option: str, keys: pa.Array, rows: Array, column: JoinedColumn) -> tuple[Match, ...]:
+    labels = as_text(column.labels)
+    # The last entry of each takes the -1s.
+    used = np.zeros(len(keys) + 1, np.bool_)
+    lacking = np.zeros(len(labels) + 1, np.bool_)
+    for slab in slabs(len(rows)):
+        used[rows[slab]] = True
+        lacking[column.values[slab][rows[slab] < 0]] = True
+    return (
+        match_of(option, "labels", len(labels), labels.filter(lacking[:-1])),
+        match_of(option, "rows", len(keys), keys.fill_null("").filter(~used[:-1])),
+    )
+
+
+def _about_names(names: pa.Array, rows: Array, members: list[Member]) -> Iterator[Finding]:
+    matched = int(np.count_nonzero(rows >= 0))
+    if not matched:
+        cells = as_text(members[0].column(None, 0, min(2, members[0].n_cells)).array).to_pylist()
+        raise DataError(
+            f"none of its rows names a served cell: it has {some(names[:2].to_pylist())} and the cells are "
+            f"named like {some(cells)}; name the right column with obs_key"
+        )
+    if matched < len(names):
+        yield Finding("unmatched_rows", f"{len(names) - matched:,} of its {len(names):,} rows match no cell")
+    if matched < len(rows):
+        yield Finding("unmatched_rows", f"{len(rows) - matched:,} cells have no row, and count as missing")
+
+
+def _mismatches(
+    keys: pa.Array, sources: Array | None, rows: Array, members: list[Member], on: JoinColumn | None
+) -> Iterator[tuple[str, str]]:
+    """A cause and a remedy, if rows that find no cell would let the dataset or a source pass for having no labels."""
+    if on is not None and rows.max(initial=-1) < 0:
+        labels = as_text(on.labels.labels)[:2].to_pylist()
+        found = f"it has {some(keys[:2].to_pylist())} and the column {on.name!r} has {some(labels)}"
+        yield f"none of its rows matches a cell: {found}", "spell them alike, or join on another column"
+    elif sources is not None:
+        starts = offsets_of(np.array([member.n_cells for member in members]))
+        for number in np.unique(sources[sources >= 0]).tolist():
+            if members[number].n_cells and rows[starts[number] : starts[number + 1]].max() < 0:
+                example = keys[int(np.argmax(sources == number))].as_py()
+                cause = f"none of its rows for {members[number].id!r}, such as {example!r}, matches a cell"
+                yield cause, "spell them as that source does, or remove them"
+                return
 
 
 def _read_table(path: str, key: str | None, option: str) -> tuple[dict[str, pa.Array], pa.Array, str]:
@@ -202,3 +219,91 @@ def _take_sources(data: dict[str, pa.Array], ids: pa.Array) -> Array | None:
             if wanted == "feed_source":
                 raise DataError(f"its column {name!r} names no source; the ids are {some(ids.to_pylist())}")
     return None
+
+
+def _join_by_column(keys: pa.Array, sources: Array | None, members: list[Member], column: JoinedColumn) -> Array:
+    """For each cell, its row in the table or -1. `sources` is each row's member or -1, if the table has them."""
+    assert column.labels is not None
+    keys = pc.utf8_trim_whitespace(spelled_as_numbers(keys) if is_number(column.labels.type) else keys)
+    distinct = keys.filter(pc.not_equal(keys, "")).unique()
+    key_of_row = places(keys, distinct)
+    key_of_label = np.append(places(pc.utf8_trim_whitespace(as_text(column.labels)), distinct), -1)
+    owners = np.zeros(len(keys), np.int64) if sources is None else sources.astype(np.int64)
+    listed = np.flatnonzero((key_of_row >= 0) & (owners >= 0))
+    pairs = owners[listed] * len(distinct) + key_of_row[listed]
+    order = np.argsort(pairs, kind="stable")
+    listed, pairs = listed[order], pairs[order]
+    if len(twice := listed[1:][pairs[1:] == pairs[:-1]]):
+        remedy = "keep one" + ", or add a column feed_source" * (sources is None and len(members) > 1)
+        raise DataError(f"it has several rows for {keys[twice[0]].as_py()!r}; {remedy}")
+
+    rows = np.full(len(column.values), -1, code_type(len(keys)))
+    ends = np.cumsum([member.n_cells for member in members])
+    for slab in slabs(len(rows) if len(pairs) else 0):
+        key = key_of_label[column.values[slab]]
+        owner = 0 if sources is None else ends.searchsorted(np.arange(slab.start, slab.stop), "right")
+        wanted = owner * len(distinct) + key
+        at = pairs.searchsorted(wanted).clip(max=len(pairs) - 1)
+        rows[slab] = np.where((key >= 0) & (pairs[at] == wanted), listed[at], -1)
+    return rows
+
+
+def _join_by_name(names: pa.Array, sources: Array | None, members: list[Member]) -> Array:
+    """For each cell, its row in the table or -1. `sources` is each row's member or -1, if the table has them."""
+    ambiguous = sources is None and len(members) > 1
+    index = _NameIndex(names, np.zeros(len(names), np.int32) if sources is None else sources)
+    if index.twice is not None:
+        remedy = "add a column feed_source" if ambiguous else "keep one row for each cell"
+        raise DataError(f"it has several rows for the cell {index.twice!r}; {remedy}")
+    rows, first = np.empty(sum(member.n_cells for member in members), np.int32), 0
+    for number, member in enumerate(members):
+        for slab in slabs(member.n_cells):
+            cells = as_text(member.column(None, slab.start, slab.stop).array)
+            rows[first + slab.start : first + slab.stop] = index.find(cells, 0 if sources is None else number)
+        first += member.n_cells
+    used = np.sort(rows[rows >= 0])
+    if len(shared := used[1:][used[1:] == used[:-1]]):
+        remedy = "add a column feed_source" if ambiguous else "make the cells' names unique"
+        raise DataError(f"several served cells are named {names[shared[0]].as_py()!r}; {remedy}")
+    return rows
+
+
+class _NameIndex:
+    """Rows sorted by a hash of name and source, in less memory than a hash table. Every match is compared in full."""
+
+    def __init__(self, names: pa.Array, sources: Array) -> None:
+        self._names, self._sources = names, sources
+        self.twice: str | None = None  # A name that two rows of one source have.
+        listed = np.flatnonzero((sources >= 0) & names.is_valid().to_numpy(zero_copy_only=False))
+        for self._salt in count():  # Another salt parts different names that have one hash.
+            hashes = self._hash(names, sources)
+            self._rows = listed[np.argsort(hashes[listed], kind="stable")]
+            self._hashes = hashes[self._rows]
+            clashes = np.flatnonzero(self._hashes[1:] == self._hashes[:-1])
+            if not len(clashes):
+                return
+            clash = clashes[self._rows[clashes].argmin()]
+            one, other = self._rows[clash : clash + 2]
+            if names[one] == names[other] and sources[one] == sources[other]:
+                self.twice = names[one].as_py()
+                return
+
+    def _hash(self, names: pa.Array, sources: Array) -> Array:
+        hashes = np.empty(len(names), np.uint64)
+        _hash_names(np.uint64(self._salt), sources, *record_addresses(names), hashes)
+        return hashes
+
+    def find(self, names: pa.Array, source: int) -> Array:
+        """Each name's row, or -1."""
+        if not len(self._rows):
+            return np.full(len(names), -1)
+        places = self._hashes.searchsorted(self._hash(names, np.full(len(names), source, np.int32)))
+        rows = self._rows[places.clip(max=len(self._rows) - 1)]
+        same = pc.equal(self._names.take(rows), names).fill_null(False).to_numpy(zero_copy_only=False)
+        return np.where(same & (self._sources[rows] == source), rows, -1)
+
+
+@kernel
+def _hash_names(salt: np.uint64, sources: Array, addresses: Array, sizes: Array, hashes: Array) -> None:
+    for i in range(len(hashes)):
+        hashes[i] = hash_bytes(draw(salt, sources[i]), addresses[i], sizes[i])

@@ -1,6 +1,6 @@
 """A dataset's table of cells: whole columns of labels or numbers, and free text a stretch at a time."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -8,26 +8,29 @@ import numpy as np
 import pyarrow as pa
 
 from cellfeed_proto.errors import Error, nearest, short
-from cellfeed_proto.findings import CELLS, Finding, Subject
-from cellfeed_server.arrow import as_text
+from cellfeed_proto.findings import Subject
+from cellfeed_proto.native import Array
+from cellfeed_server.arrow import as_text, is_number
 from cellfeed_server.builds import BUILDS
-from cellfeed_server.catalog.opening import Member
-from cellfeed_server.config.settings import DatasetConfig
 from cellfeed_server.dataset import columns
-from cellfeed_server.dataset.ahead import in_order
 from cellfeed_server.dataset.columns import JoinedColumn, Piece
-from cellfeed_server.dataset.joins import JoinColumn, ObsFile
-from cellfeed_server.dataset.remembered_results import RememberedResults
-from cellfeed_server.dataset.row_sums import RowSums
-from cellfeed_server.memo import SharedResults
+from cellfeed_server.dataset.joins import Annotations
+from cellfeed_server.dataset.members import Member
+from cellfeed_server.dataset.scan import Reducer, ScannedRows, scan
+from cellfeed_server.memo import Learnt, Memo
 from cellfeed_server.sources.base import offsets_of
-from cellfeed_server.sources.findings import Findings
-from cellfeed_server.work import Work
+from cellfeed_server.sources.findings import recalled, recorded
+from cellfeed_server.store import packing
+from cellfeed_server.store.store import Store
+from cellfeed_server.store.track import Track
+from cellfeed_server.work import Work, in_order, slabs
 
 NAME, SOURCE, TOTAL, DETECTED = BUILT_IN = ("feed_name", "feed_source", "feed_total", "feed_detected")
 _PIECE = 1 << 20  # Cells read at a time. Each read of a categorical column also reads its categories.
 _PROBED_CELLS = 4_096
 _COLUMN_BYTES, _UNIQUE_TEXT_BYTES, _CODE_BYTES = 16, 200, 4  # For each cell, at the peak of a build.
+_ROW_SUM_BYTES = 17
+LearntOf = Callable[[str], Learnt | None]  # Where something of that name is kept on disk, if it is.
 
 
 @dataclass(eq=False)
@@ -52,80 +55,66 @@ class Categoricals:
         return sum(array.nbytes for array in self.arrays.values())
 
 
-class ObsTable:
-    """`layer`, wherever it is taken, is the matrix that totals come from."""
+@dataclass(eq=False)
+class RowSums:
+    """Cells whose source lacks the matrix are missing."""
 
-    def __init__(
-        self, members: list[Member], config: DatasetConfig, findings: Findings, results: SharedResults,
-        row_sums: Callable[[str, Work], RowSums], remembered: RememberedResults | None,
-    ) -> None:  # fmt: skip
-        self._remembered = remembered
-        self._members, self._findings, self._results, self._row_sums = members, findings, results, row_sums
+    total: JoinedColumn
+    detected: JoinedColumn
+
+    @property
+    def nbytes(self) -> int:
+        return self.total.nbytes + self.detected.nbytes
+
+
+class ObsTable:
+    """The members' columns, and those of the tables that are joined to them. It reads a column when it is asked for."""
+
+    def __init__(self, members: list[Member], tables: Sequence[Annotations], results: Memo, learnt: LearntOf) -> None:
+        self._members = members
+        self._results = results
+        self._learnt = learnt
         self._starts = offsets_of(np.array([member.n_cells for member in members]))
         self._n_cells = int(self._starts[-1])
-        stored = dict.fromkeys(column for member in members for column in member.source.obs.columns)
-        for hidden in (column for column in stored if column in BUILT_IN):
-            cause = f"the stored column {hidden!r} is hidden by cellfeed's own"
-            findings.add(Finding("read_as", cause, "to serve it, use the option rename", Subject("column", hidden)))
-        self._unique = {name: name == NAME for name in BUILT_IN}
-        self.annotations: dict[str, ObsFile] = {}
-        self.names = [column for column in stored if column not in BUILT_IN]
-        for entry in config.obs_file:
-            on = None if entry.on == NAME else JoinColumn(entry.on, self._join_labels(entry.on))
-            table = ObsFile(entry.path, config.obs_key, members, {*self.names, *BUILT_IN}, on)
-            self.annotations.update(dict.fromkeys(table.columns, table))
-            self.names += table.columns
-            for finding in table.findings:
-                findings.add(finding)
-
-    def _join_labels(self, name: str) -> JoinedColumn:
-        """The column that a table is joined on. If no source has it, no cell has a row."""
-        if name == SOURCE or name in self.names:
-            return self.labels(name, None, Work())
-        cause = f"no source has the column {name!r} to join on"
-        self._findings.add(Finding("unused_option", cause, nearest(name, self.names), CELLS))
-        return columns.join(name, [self._n_cells])
-
-    def add_tables(self, tables: dict[str, ObsFile]) -> None:
-        """Columns of tables that are joined already."""
-        self.annotations.update(tables)
-        self.names += tables
-        for table in dict.fromkeys(tables.values()):
-            for finding in table.findings:
-                self._findings.add(finding)
+        self.annotations = {column: table for table in tables for column in table.data}
+        stored = dict.fromkeys(column for member in members for column in member.columns)
+        self.names = [*(column for column in stored if column not in BUILT_IN), *self.annotations]
 
     def require(self, name: str) -> None:
         if name not in BUILT_IN and name not in self.names:
             raise Error(f"there is no column {short(name)}; {nearest(name, [*self.names, *BUILT_IN])}")
 
-    def column(self, name: str, layer: str | None, work: Work) -> JoinedColumn:
+    def column(self, name: str, work: Work) -> JoinedColumn:
+        """Any but the two that are computed from a matrix."""
         self.require(name)
         work.check()
         if name in (TOTAL, DETECTED):
-            if layer is None:
-                raise Error(f"{name} is computed from a matrix; give a layer")
-            sums = self._row_sums(layer, work)
-            return sums.total if name == TOTAL else sums.detected
+            raise Error(f"{name} is computed from a matrix; give a layer")
         return self._results.get(("column", name), partial(self._recall_or_join, name, work), work)
 
-    def labels(self, name: str, layer: str | None, work: Work) -> JoinedColumn:
-        """The column with each distinct number as a label."""
-        column = self.column(name, layer, work)
-
-        def build() -> JoinedColumn:
-            with BUILDS.turn(f"making labels of {name!r}", _COLUMN_BYTES * self._n_cells, work):
-                return column.as_labels()
-
-        key = ("labels", name, layer if name in (TOTAL, DETECTED) else None)
-        return column if column.labels is not None else self._results.get(key, build, work)
-
     def _recall_or_join(self, name: str, work: Work) -> JoinedColumn:
-        if self._remembered is None or name in BUILT_IN or name in self.annotations:
+        """It is remembered with the findings that reading it gave its sources."""
+        is_stored = name not in BUILT_IN and name not in self.annotations
+        if not is_stored or (learnt := self._learnt(f"column {name}")) is None:
             return self._join(name, work)
-        return self._remembered.column(name, partial(self._join, name, work))
+        if (found := learnt.recall()) is not None:
+            (facts, findings), arrays = found
+            for number, finding in findings:
+                self._members[number].findings.add(recalled(finding))
+            return JoinedColumn.from_parts(facts, arrays)
+        column = self._join(name, work)
+        findings = [
+            (number, recorded(finding))
+            for number, member in enumerate(self._members)
+            for finding in member.findings
+            if member.as_served(finding.subject) == Subject("column", name)
+        ]
+        facts, arrays = column.parts()
+        learnt.keep([facts, findings], arrays)
+        return column
 
     def _join(self, name: str, work: Work) -> JoinedColumn:
-        size = (_UNIQUE_TEXT_BYTES if self._looks_unique(name) else _COLUMN_BYTES) * self._n_cells
+        size = (_UNIQUE_TEXT_BYTES if self._looks_unique(name, work) else _COLUMN_BYTES) * self._n_cells
         with BUILDS.turn(f"reading the column {name!r}", size, work):
             return self._sources() if name == SOURCE else columns.join(name, self._pieces(name, work))
 
@@ -137,13 +126,13 @@ class ObsTable:
             if name == NAME:
                 values = member.column(None, start, stop)
                 return values._replace(array=as_text(values.array))
-            return member.column(name, start, stop) if name in member.source.obs.columns else stop - start
+            return member.column(name, start, stop) if name in member.columns else stop - start
 
         def steps() -> Iterator[tuple[bool, Callable[[], Piece]]]:
             for member, first in zip(self._members, self._starts.tolist(), strict=False):
                 for start in range(0, max(member.n_cells, 1), _PIECE):
                     work.advance(first + start, self._n_cells)
-                    yield member.source.remote and name not in self.annotations, partial(read, member, first, start)
+                    yield member.facts.remote and name not in self.annotations, partial(read, member, first, start)
 
         return in_order(steps())
 
@@ -163,7 +152,7 @@ class ObsTable:
         form, categorical = TextForm(free=False), []
         for done, member in enumerate(self._members):
             work.advance(done, len(self._members))
-            if name not in member.source.obs.columns:
+            if name not in member.columns:
                 form.nullable = True
                 continue
             stored = member.column(name, 0, 0)
@@ -172,9 +161,9 @@ class ObsTable:
                 kind = kind.value_type
                 categorical.append(member)
             form.free |= plain
-            form.has_numbers |= columns.is_number(kind)
+            form.has_numbers |= is_number(kind)
             # Every column of a SOMA table may hold nulls.
-            form.nullable |= not plain or stored.nullable or member.source.format == "soma"
+            form.nullable |= not plain or stored.nullable or member.facts.format == "soma"
         form.categorical = tuple(categorical)
         return form
 
@@ -199,7 +188,7 @@ class ObsTable:
         As labels, such a column would take some 200 bytes a cell.
         """
         self.require(name)
-        if not self._looks_unique(name):
+        if not self._looks_unique(name, work):
             return None
         if (table := self.annotations.get(name)) is not None:
             return lambda rows: as_text(table.read(name, rows.start, rows.stop).array)
@@ -207,17 +196,19 @@ class ObsTable:
             return None
         return partial(self._texts, name, self.categoricals(name, work))
 
-    def _looks_unique(self, name: str) -> bool:
+    def _looks_unique(self, name: str, work: Work) -> bool:
         """Judged on the first cells of the largest source that has the column. No value depends on the answer."""
-        if name not in self._unique:
+
+        def judge() -> bool:
             if name in self.annotations:
                 probe = self.annotations[name].head(name, _PROBED_CELLS)
             else:
-                holders = (member for member in self._members if name in member.source.obs.columns)
+                holders = (member for member in self._members if name in member.columns)
                 largest = max(holders, key=lambda member: member.n_cells)
                 probe = largest.column(name, 0, min(largest.n_cells, _PROBED_CELLS)).array
-            self._unique[name] = _is_text(probe.type) and 2 * len(probe.unique().drop_null()) > len(probe)
-        return self._unique[name]
+            return _is_text(probe.type) and 2 * len(probe.unique().drop_null()) > len(probe)
+
+        return name == NAME if name in BUILT_IN else self._results.fact(("unique", name), judge, work)
 
     def _texts(self, name: str, categoricals: Categoricals, rows: slice) -> pa.Array:
         cuts = np.clip(self._starts, rows.start, rows.stop)
@@ -228,11 +219,30 @@ class ObsTable:
         return parts[0] if len(parts) == 1 else pa.concat_arrays(parts)
 
 
+def row_sums(store: Store, track: Track, work: Work) -> RowSums:
+    """Each cell's total and number of detected genes."""
+    # The scan may take hours, within the budget, so the turn lasts only until the columns' memory is taken.
+    with BUILDS.turn("summing each cell's row", _ROW_SUM_BYTES * track.n_rows, work):
+        totals = np.full(track.n_rows, np.nan)
+        detected = np.full(track.n_rows, 0, np.int64)
+        lacking = np.repeat([segment.read is None for segment in track.segments], np.diff(track.segment_starts))
+
+    def take(worker: int, piece: ScannedRows, places: Array) -> bool:
+        totals[piece.rows] = piece.records.totals
+        detected[piece.rows] = packing.detected(piece.records)
+        return True
+
+    rows = (slab.start + np.flatnonzero(~lacking[slab]) for slab in slabs(track.n_rows))
+    # Nothing is unpacked, so one worker is enough.
+    scan(store, track, rows, int(np.count_nonzero(~lacking)), Reducer(take, owners=np.zeros_like), work)
+    return RowSums(JoinedColumn(totals), JoinedColumn(detected, mask=lacking if lacking.any() else None))
+
+
 def member_texts(member: Member, name: str, categoricals: Categoricals, start: int, stop: int) -> pa.Array:
     """Part of one source's column, as text."""
     if member in categoricals.arrays:
         return as_text(categoricals.arrays[member][start:stop])
-    if name != NAME and name not in member.source.obs.columns:
+    if name != NAME and name not in member.columns:
         return pa.nulls(stop - start, pa.large_string())
     return as_text(member.column(None if name == NAME else name, start, stop).array)
 

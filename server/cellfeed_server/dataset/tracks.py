@@ -1,11 +1,12 @@
-"""A dataset's matrices, arrays and texts, as tracks for the cache."""
+"""A dataset's matrices, arrays and texts, as tracks for the caches."""
 
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
+from weakref import WeakSet
 
 import numpy as np
 import pyarrow as pa
@@ -15,102 +16,121 @@ from cellfeed_proto.findings import CELLS, Subject
 from cellfeed_proto.native import Array
 from cellfeed_proto.rowcodec.encoder import MAX_HEADER
 from cellfeed_proto.rowcodec.forms import carrier
-from cellfeed_server.catalog.opening import Member, View
-from cellfeed_server.dataset.genes import Axis
-from cellfeed_server.sources.base import CsrRows, Matrix, UnreadRows
-from cellfeed_server.sources.large_chunks import Unchunked, band_fits_a_page
+from cellfeed_server.arrow import text_digest
+from cellfeed_server.catalog.record import Usage
+from cellfeed_server.dataset.members import Member
+from cellfeed_server.dataset.packings import TOTAL_BYTES, KnownPackings, OtherPackings, Packing, SameFiles, with_totals
+from cellfeed_server.migrations import unlike_old_numbers, unlike_old_texts
+from cellfeed_server.sources.base import CsrRows, Matrix, Stored, UnreadRows
 from cellfeed_server.store import packing
+from cellfeed_server.store.policy import Place
 from cellfeed_server.store.records import Records, joined
 from cellfeed_server.store.store import Store
-from cellfeed_server.store.track import Segment
+from cellfeed_server.store.track import Segment, Tally, Track
 from cellfeed_server.store.whole_pass import WholePass
 
 _TEXT_ROWS = 4096
 _TEXT_BYTES = 256 << 10
-_WRITTEN_BY_R = ("h5ad", "zarr", "loom", "h5mu", "mudata zarr", "hdf5 table")
+_MOST_SHARE = 1 / 2  # Of a layer's genes. A larger subset saves too little to be worth a cache of its own.
+_MEASURED_ROWS = 64
 TextReader = Callable[[Member, int, int], pa.Array]  # A source's texts, from a start to a stop.
 
 
-def text_size(members: list[Member], name: str | None, get: TextReader) -> float:
-    """A text's mean size, from the middles of a few sources."""
-    holders = [member for member in members if member.n_cells and (name is None or name in member.source.obs.columns)]
-    sizes = [0.0]
-    for member in holders[:: max(1, len(holders) // 8)]:
-        middle = member.n_cells // 2
-        texts = get(member, middle, min(middle + 32, member.n_cells))
-        sizes.append(pc.mean(pc.binary_length(texts)).as_py() or 0)
-    return max(sizes) + 1
+@dataclass(frozen=True, eq=False)
+class Caches:
+    """What all the datasets that have been served under one name share, so that caches and counts outlive growth."""
+
+    store: Store
+    usage: Usage
+    tally: Tally
+    packings: KnownPackings
+    most_kept_bytes: int  # Of one dataset's idle results.
+
+    def track(self, name: Subject, segments: list[Segment]) -> Track:
+        """Of anything but a matrix."""
+        return Track(segments, self.tally, family=(self, name), borrowing=SameFiles(self.store))
+
+
+def matrix_track(own: Packing, members: list[Member], caches: Caches) -> Track:
+    caches.packings.add(own)
+    return Track(
+        [matrix_segment(member, own, caches.store) for member in members],
+        caches.tally,
+        sum_rows=partial(packing.totals, dtype=own.dtype) if own.name.kind == "layer" else None,
+        family=(caches, own.name),
+        borrowing=OtherPackings(caches.store, own, members, caches.packings),
+    )
+
+
+def matrix_segment(member: Member, own: Packing, store: Store) -> Segment:
+    """A source that lacks a modality gives empty rows. One that lacks a layer cannot be read."""
+    if own.name not in member.matrices:
+        return _empty_rows(member, own) if own.name.kind == "modality" else Segment(member.n_cells, None)
+    view = member.matrices[own.name]
+    facts = view.facts
+    kernel_reads = facts.kernel_reads and facts.dtype == carrier(own.dtype)  # Widening values takes a whole block.
+
+    def pack(block: CsrRows | UnreadRows) -> Records:
+        mapping = own.axis.mapping(view.genes, facts.n_columns)
+        return packing.refuse_na(packing.pack(block, facts.n_columns, mapping, own.width, own.dtype), own.dtype)
+
+    def read(rows: Array) -> Records:
+        with member.reading():
+            if kernel_reads:
+                return view.paged.read_into(pack, rows)
+            return joined([pack(block) for block in view.paged.read_in_parts(rows)])
+
+    def bands() -> Iterator[Records]:
+        unpacked = view.paged.bands()
+        member.record.check()  # Before any row reaches the disk cache.
+        return map(pack, unpacked)
+
+    row_bytes = view.sample.row_bytes
+    if own.name.kind == "modality":  # A 10x file's sample is of all its types of feature.
+        row_bytes = min(row_bytes, MAX_HEADER + own.dtype.itemsize * len(view.genes.names))
+    file = own.file(member)
+    segment = partial(
+        Segment,
+        n_rows=member.n_cells,
+        file=file,
+        row_bytes=row_bytes,
+        row_entries=view.sample.row_entries,
+        chunk_rows=facts.chunk_rows,
+    )
+    if facts.whole_pass:
+        whole = WholePass(bands, partial(_passing, member, store), store.disk, file, member.n_cells, row_bytes)
+        return segment(read=whole.read, prepare=whole.prepare, whole_pass=True, kept=whole.lender)
+    return segment(
+        read=read,
+        aligned=facts.aligned,
+        prepare=_Preparing(member, lambda: view.paged),
+        kernel_reads=kernel_reads,
+        whole_bands=facts.whole_bands,
+        remote=member.facts.remote,
+    )
+
+
+def _empty_rows(member: Member, own: Packing) -> Segment:
+    def read(rows: Array) -> Records:
+        empty = CsrRows(np.zeros(len(rows) + 1, np.int64), np.empty(0, np.int32), np.empty(0, own.dtype))
+        return packing.pack(empty, own.width, None, own.width, own.dtype)
+
+    return Segment(member.n_cells, read, member.record.cache_file("empty rows", *own.key), MAX_HEADER)
 
 
 @dataclass(slots=True)
-class _Once:
+class _Preparing:
     """Calls do nothing once one has succeeded."""
 
     member: Member
-    prepare: Callable[[], None]
+    part: Callable[[], Matrix | Stored]
     done: bool = False
 
     def __call__(self) -> None:
         if not self.done:
             with self.member.reading():
-                self.prepare()
+                self.part().prepare()
             self.done = True
-
-
-def matrix_segment(member: Member, layer: str, axis: Axis, dtype: np.dtype[Any], store: Store) -> Segment:
-    if layer not in member.views:
-        return Segment(member.n_cells, None)
-    return _view_segment(member, member.views[layer], layer, axis, dtype, store)
-
-
-def modality_segment(member: Member, name: str, axis: Axis, dtype: np.dtype[Any], store: Store) -> Segment:
-    """A source that lacks the modality gives empty rows."""
-    if name in member.modalities:
-        view = member.modalities[name]
-        segment = _view_segment(member, view, f"modality\0{name}", axis, dtype, store)
-        # A 10x file's sample is of all its types of feature.
-        return replace(segment, row_bytes=min(segment.row_bytes, MAX_HEADER + dtype.itemsize * len(view.genes.names)))
-    width = len(axis.stored)
-
-    def read(rows: Array) -> Records:
-        empty = CsrRows(np.zeros(len(rows) + 1, np.int64), np.empty(0, np.int32), np.empty(0, dtype))
-        return packing.pack(empty, width, None, width, dtype)
-
-    return Segment(member.n_cells, read, member.cache_file("empty rows", axis.digest, str(dtype)), MAX_HEADER)
-
-
-def _view_segment(member: Member, view: View, layer: str, axis: Axis, dtype: np.dtype[Any], store: Store) -> Segment:
-    matrix, _, genes, sample = view
-    matrix = matrix.for_paging(sample.row_bytes)
-    kernel_reads = matrix.kernel_reads and matrix.dtype == carrier(dtype)  # Widening values takes a whole block.
-    n_columns, width = matrix.shape[1], len(axis.stored)
-
-    def pack(block: CsrRows | UnreadRows) -> Records:
-        return packing.refuse_na(packing.pack(block, n_columns, axis.mapping(genes, n_columns), width, dtype), dtype)
-
-    def read(rows: Array) -> Records:
-        with member.reading():
-            if kernel_reads:
-                return matrix.read_into(pack, rows)
-            return joined([pack(block) for block in matrix.read_in_parts(rows)])
-
-    file = member.cache_file("matrix", layer, genes.digest, axis.digest, str(dtype), *_na_mark(member, matrix.dtype))
-    sizes = sample.row_bytes, sample.row_entries, matrix.chunk_rows
-    if matrix.whole_pass:
-        bands, guard = partial(_packed_bands, member, matrix, pack), partial(_passing, member, store)
-        whole = WholePass(bands, guard, store.disk, file, member.n_cells, sample.row_bytes)
-        return Segment(member.n_cells, whole.read, file, *sizes, prepare=whole.prepare, whole_pass=True)
-    prepare: Callable[[], None] = _Once(member, matrix.prepare)
-    return Segment(
-        member.n_cells, read, file, *sizes, matrix.aligned, prepare, kernel_reads, matrix.whole_bands,
-        remote=member.source.remote,
-    )  # fmt: skip
-
-
-def _na_mark(member: Member, stored: np.dtype[Any]) -> list[str]:
-    """For a name in the disk cache. Under the bare name, earlier releases kept rows that may hold R's NA."""
-    from_r = member.source.format in _WRITTEN_BY_R and stored.kind == "i" and stored.itemsize >= 4
-    return ["no NA"] if from_r else []
 
 
 @contextmanager
@@ -119,30 +139,106 @@ def _passing(member: Member, store: Store) -> Iterator[None]:
         yield
 
 
-def _packed_bands(member: Member, matrix: Matrix, pack: Callable[[CsrRows], Records]) -> Iterator[Records]:
-    bands = matrix.bands()
-    member.check()  # Before any row reaches the disk cache.
-    return map(pack, bands)
+def is_worth_caching(cut: Array) -> bool:
+    return int(np.count_nonzero(cut >= 0)) <= _MOST_SHARE * len(cut)
+
+
+@dataclass(eq=False)
+class GeneSubset:
+    """A few of a layer's genes as a track of their own, so that the caches hold only those."""
+
+    track: Track
+    nbytes: int
+    is_measured: bool = False
+
+    def measure(self, store: Store, row: int) -> None:
+        """Corrects the estimate of size from the rows at `row`. Chosen genes are often far commoner than the rest."""
+        track = self.track
+        number = int(np.searchsorted(track.segment_starts, row, "right")) - 1
+        if self.is_measured or track.segments[number].read is None:
+            return
+        rows = np.arange(row, min(row + _MEASURED_ROWS, track.segment_starts[number + 1]))
+        if store.disk is not None and (records := store.disk.read(track, rows)) is not None:
+            track.note_size(number, records)
+        else:
+            track.read(number, rows)
+        self.is_measured = True
+
+
+def gene_subset(
+    own: Packing, whole: Track, members: list[Member], caches: Caches, siblings: WeakSet[Track]
+) -> GeneSubset:
+    """`whole` is the layer's own track, and `siblings` holds the tracks of all its subsets."""
+    store = caches.store
+    share = np.count_nonzero(own.cut >= 0) / len(own.cut)
+
+    def read(first_row: int, rows: Array) -> Records:
+        # Whole rows are cached too only if other jobs are about to need them.
+        is_shared = whole.users > 0 or sum(track.users > 0 for track in list(siblings)) > 1
+        records = store.read_through(whole, rows + first_row, admit=is_shared)
+        return with_totals(packing.recut(records, own.cut, own.width, own.dtype), records.totals)
+
+    def prepare(number: int) -> None:
+        rows = np.arange(*whole.segment_starts[number : number + 2])
+        is_lent = (whole.lent_from(whole.pages_holding(rows)) != Place.WINDOW).all()
+        if not is_lent and store.cached(whole, rows) < len(rows):
+            whole.segments[number].prepare()
+
+    def segment(number: int, uncut: Segment) -> Segment:
+        """It keeps the whole rows' pages, which also decide each row's replica."""
+        return replace(
+            uncut,
+            read=uncut.read and partial(read, int(whole.segment_starts[number])),
+            file=uncut.file and own.file(members[number]),
+            row_bytes=uncut.row_bytes * share + TOTAL_BYTES,
+            prepare=cache(partial(prepare, number)),
+            kept=None,
+        )
+
+    track = Track(
+        [segment(number, uncut) for number, uncut in enumerate(whole.segments)],
+        caches.tally,
+        family=(caches, own.name, text_digest(own.wanted)),
+        borrowing=OtherPackings(store, own, members, caches.packings),
+    )
+    siblings.add(track)
+    return GeneSubset(track, own.cut.nbytes + track.table_bytes)
 
 
 def array_segment(member: Member, name: str, dtype: np.dtype[Any]) -> Segment:
     """A record is one cell's entry, in C order."""
-    if name not in member.source.obsm:
+    if name not in member.record.arrays:
         return Segment(member.n_cells, None)
-    array = member.source.obsm[name]
-    entries = math.prod(array.shape[1:])
-    array = array if band_fits_a_page(array, entries) else Unchunked(array)
+    facts = member.record.arrays[name]
+    array = partial(member.record.reader.paged_array, name)
+    entries = math.prod(facts.entry_shape)
 
     def read(rows: Array) -> Records:
         with member.reading():
-            data = array.take(rows).astype(dtype, copy=False) if entries else np.empty(0, dtype)
+            data = array().take(rows).astype(dtype, copy=False) if entries else np.empty(0, dtype)
         return Records(np.arange(len(rows) + 1) * entries * dtype.itemsize, data.reshape(-1).view(np.uint8))
 
-    file = member.cache_file("obsm", name, str(dtype), *_na_mark(member, array.dtype))
-    sizes = entries * dtype.itemsize, entries, max(1, min(array.chunk, member.n_cells))
     return Segment(
-        member.n_cells, read, file, *sizes, prepare=_Once(member, array.prepare), remote=member.source.remote
+        member.n_cells,
+        read,
+        file=member.record.cache_file("obsm", name, str(dtype), *unlike_old_numbers(member.facts.format, facts.dtype)),
+        row_bytes=entries * dtype.itemsize,
+        row_entries=entries,
+        chunk_rows=max(1, min(facts.chunk, member.n_cells)),
+        prepare=_Preparing(member, array),
+        remote=member.facts.remote,
     )
+
+
+def text_size(members: list[Member], name: str | None, get: TextReader) -> float:
+    """A text's mean size, from the middles of a few sources."""
+    holders = [member for member in members if member.n_cells and (name is None or name in member.columns)]
+    sizes = [0.0]
+    for member in holders[:: max(1, len(holders) // 8)]:
+        middle = member.n_cells // 2
+        texts = get(member, middle, min(middle + 32, member.n_cells))
+        sizes.append(pc.mean(pc.binary_length(texts)).as_py() or 0)
+    return max(sizes) + 1
 
 
 def text_segment(member: Member, name: str | None, row_bytes: float, get: TextReader) -> Segment:
@@ -157,10 +253,10 @@ def text_segment(member: Member, name: str | None, row_bytes: float, get: TextRe
         return Records(np.frombuffer(offsets, np.int64, len(rows) + 1), np.frombuffer(data or b"", np.uint8))
 
     subject = CELLS if name is None else Subject("column", name)
-    findings = (one for one in member.source.findings if member.as_served(one.subject) == subject)
-    read_as = {one.code for one in findings} & {"read_as"}  # Such a column was once cached as it is stored.
-    file = member.cache_file("text", repr(name), *(() if name is None else member.obs_changes), *read_as)
-    return Segment(member.n_cells, read, file, row_bytes, row_bytes, chunk, remote=member.source.remote)
+    codes = {finding.code for finding in member.findings if member.as_served(finding.subject) == subject}
+    changes = [] if name is None else member.obs_changes
+    file = member.record.cache_file("text", repr(name), *changes, *unlike_old_texts(codes))
+    return Segment(member.n_cells, read, file, row_bytes, row_bytes, chunk, remote=member.facts.remote)
 
 
 def texts_of(records: Records) -> pa.Array:

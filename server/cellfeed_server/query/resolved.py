@@ -1,23 +1,36 @@
-"""A query, resolved against a dataset: all that a stream needs."""
+"""A query, resolved against a dataset: all that a stream needs, its replicas' parts, and what it will read."""
 
-import copy
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
 
-from cellfeed_proto import frames
+import numpy as np
+import pyarrow as pa
+
+from cellfeed_proto import frames, limits
 from cellfeed_proto.channel import PROTOCOL
-from cellfeed_proto.errors import Error
+from cellfeed_proto.errors import Error, size_text
+from cellfeed_proto.findings import Finding
 from cellfeed_proto.keyed import digest
+from cellfeed_proto.native import Array
 from cellfeed_proto.v1 import feed_pb2 as pb
+from cellfeed_server.catalog.freshness import MANY_SOURCES
 from cellfeed_server.dataset.dataset import Dataset
-from cellfeed_server.dataset.freshness import MANY_SOURCES
-from cellfeed_server.query.fields import Field, Fields, as_stored, totals
-from cellfeed_server.query.gene_choice import choose_genes
+from cellfeed_server.plan import Plan
+from cellfeed_server.query.fields import Field, Fields, choose_fields
+from cellfeed_server.query.genes import GeneChoice, choose_genes
 from cellfeed_server.query.orders import plan_order
-from cellfeed_server.query.read_factor import predict_reads
-from cellfeed_server.query.selection import Selector, rows_of
+from cellfeed_server.query.selection import Selection, Selector, rows_of
+from cellfeed_server.store import policy
 from cellfeed_server.store.track import Track
 from cellfeed_server.work import Work
+
+_STRIPE_PAGES = 16
+_STRIPE_ROWS = 16_384
+_WARN_AT_FACTOR = 2.0
+_SAMPLED_WINDOWS, _SAMPLED_POSITIONS = 64, 1 << 17
 
 
 @contextmanager
@@ -36,103 +49,190 @@ def layer_of(query: pb.Query) -> str | None:
 def get_ready(dataset: Dataset) -> None:
     """Does for many sources what nearly every query needs, so that the first job does not wait for it."""
     if len(dataset.members) >= MANY_SOURCES and "X" in dataset.layers:
-        track = dataset.matrix_track("X")
+        track = dataset.matrix_track(dataset.layers["X"])
         dataset.members_with_findings()
-        _ = dataset.source_marks
+        _ = dataset.source_marks, dataset.numbering
         if dataset.store.disk is not None:
             dataset.store.disk.files(track)
         with suppress(Error):  # The query that meets it gets it.
             choose_genes(dataset, pb.Query(), "X", Work())
 
 
-def resolve(dataset: Dataset, query: pb.Query, work: Work) -> "Resolved":
-    """Queries that differ only in their seed share all the work. The dataset's name is filled in, in `query` too."""
-    dataset.check()
-    query.dataset, seed, query.seed = dataset.name, query.seed, 0  # In place, since a query may be hundreds of MB.
-    seedless = digest(query.SerializeToString(deterministic=True))
-    query.seed = seed
-    shared = dataset.results.get(("query", seedless), lambda: Resolved(dataset, query, seedless, work), work)
-    return shared.with_seed(seed)
-
-
-def _row_entries(whole: Track, matrix: Field, n_genes: int) -> float:
-    """A cached subset has its share of the whole rows' bytes."""
-    share = 1 if matrix.track is None or matrix.track is whole else matrix.track.total_bytes / max(whole.total_bytes, 1)
-    return min(whole.row_entries * min(share, 1), n_genes)
-
-
+@dataclass(frozen=True, eq=False)
 class Resolved:
-    """It is made without the query's seed, which `with_seed` adds."""
+    dataset: Dataset
+    seedless: str  # Equal for queries that differ only in their seed.
+    identity: str
+    plan: Plan
+    selections: list[Selection]  # The query's own, and then that of its controls if it has any.
+    genes: GeneChoice
+    fields: list[Field]
+    tracks: list[Track]
+    findings: list[Finding]
+    digests: dict[str, str]
+    schema: pa.Schema
+    about: bytes  # A `Prepared`, with what does not depend on the caches.
+    uses: object  # A shared result is kept for as long as something refers to it.
 
-    def __init__(self, dataset: Dataset, query: pb.Query, identity: str, work: Work) -> None:
-        self.dataset, layer = dataset, layer_of(query)
-        self.identity = self.seedless = identity
-        if layer is not None:
-            dataset.layer(layer)
-        selector = Selector(dataset, layer, work)
-        self.selection = selector.select(query.selection)
-        planned = plan_order(selector, query, self.selection)
-        self.plan, self.paired = planned.plan, planned.controls is not None
-        self.selections = [self.selection] if planned.controls is None else [self.selection, planned.controls]
-        self.served = rows_of(*self.selections)
-        fields = Fields(selector, query, self.served)
-        self.genes = fields.genes
-        self._uses: object = planned  # A shared result is kept for as long as something refers to it.
-        self.fields = fields.fields
-        self.tracks = list(dict.fromkeys(field.track for field in self.fields if field.track is not None))
-        # The tracks whose records go into a frame once, and are not looked at.
-        readers = [field for field in self.fields if field.fill is not totals]
-        self.verbatim = {t for t in self.tracks if [f.fill for f in readers if f.track is t] == [as_stored]}
-        self.summed = {field.track for field in self.fields if field.fill is totals}
-        self.schema = frames.schema([field.about for field in self.fields], self.paired)
-        for subset in fields.subsets.values() if len(self.selection) else ():
-            subset.measure(int(self.plan.rows(0, 0, 1)[0, 0]))
+    @property
+    def selection(self) -> Selection:
+        return self.selections[0]
 
-        self.findings = [finding for selection in self.selections for finding in selection.findings]
-        self.findings += fields.findings
-        if planned.grouping is not None:
-            self.findings += planned.grouping.findings
-        prepared = pb.Prepared(
-            dataset=dataset.name,
-            protocol=PROTOCOL,
-            dataset_cells=dataset.n_cells,
-            selected_cells=planned.n_cells,
-            epoch_length=self.plan.length,
-            shuffle=planned.chosen,
-            row_entries=0
-            if layer is None
-            else _row_entries(dataset.matrix_track(layer), self.fields[0], len(fields.genes.names)),
-            fields=[field.about for field in self.fields],
-            paging=self.tracks[0].paging if self.tracks else "",
-        )
-        self.digests = {
-            "data": dataset.fingerprint,
-            "selection": self.selection.digest(keep_order=query.order.HasField("sequential")),
-            "sampling": planned.sampling,
-            "fields": fields.digest(),
+    @property
+    def paired(self) -> bool:
+        return len(self.selections) > 1
+
+    @property
+    def served(self) -> list[Array] | None:
+        """Lists of ascending rows that cover all that it may give, or None for every cell."""
+        return rows_of(*self.selections)
+
+    @cached_property
+    def verbatim(self) -> set[Track]:
+        """The tracks whose records go into a frame once, and are not looked at."""
+        readers = Counter(field.track for field in self.fields if not field.is_total)
+        return {
+            field.track for field in self.fields if field.track and field.passes_through and readers[field.track] == 1
         }
-        prepared.digests.update(self.digests)
-        self._prepared = prepared.SerializeToString()
-        self.nbytes = sum(field.nbytes for field in self.fields) + len(self._prepared)
 
-    def with_seed(self, seed: int) -> "Resolved":
-        seeded = copy.copy(self)
-        seeded.plan, seeded.identity, seeded._uses = self.plan.with_seed(seed), digest(self.identity, str(seed)), self
-        return seeded
+    @property
+    def summed(self) -> set[Track | None]:
+        return {field.track for field in self.fields if field.is_total}
+
+    @property
+    def nbytes(self) -> int:
+        return sum(field.nbytes for field in self.fields) + len(self.about)
 
     @property
     def row_bytes(self) -> float:
         """What one position takes in memory, roughly."""
         cached = sum(track.total_bytes / max(track.n_rows, 1) for track in self.tracks)
-        return (16 + cached + sum(field.row_bytes for field in self.fields)) * (1 + self.paired)
+        return (16 + cached + sum(field.row_bytes for field in self.fields)) * len(self.selections)
 
     def prepared(self, replicas: int) -> pb.Prepared:
-        prepared = pb.Prepared.FromString(self._prepared)
-        prepared.MergeFromString(self.genes.prepared)
+        prepared = pb.Prepared.FromString(self.about + self.genes.prepared)
         prepared.source_marks = self.dataset.source_marks
         prepared.numbering = self.dataset.numbering
-        prepared.read_factor, advice = predict_reads(
-            self.dataset.store, self.tracks, self.plan, self.selection.sorted, self.row_bytes, max(replicas, 1)
-        )
+        prepared.read_factor, advice = _predict_reads(self, max(replicas, 1))
         prepared.findings.extend(finding.message() for finding in advice)
         return prepared
+
+
+def resolve(dataset: Dataset, query: pb.Query, work: Work) -> Resolved:
+    """Queries that differ only in their seed share all the work. The dataset's name is filled in, in `query` too."""
+    dataset.check()
+    # In place, since a query may be hundreds of MB.
+    seed = query.seed
+    numberings = list(query.numberings)
+    query.dataset = dataset.name
+    query.ClearField("seed")
+    query.ClearField("numberings")
+    seedless = digest(query.SerializeToString(deterministic=True))
+    query.seed = seed
+    query.numberings.extend(numberings)
+    shared = dataset.results.get(("query", seedless), lambda: _resolve(dataset, query, seedless, work), work)
+    return replace(shared, plan=shared.plan.with_seed(seed), identity=digest(seedless, str(seed)), uses=shared)
+
+
+def _resolve(dataset: Dataset, query: pb.Query, seedless: str, work: Work) -> Resolved:
+    """With seed 0."""
+    layer = dataset.layer(query.layer) if query.HasField("layer") else None
+    selector = Selector(dataset, layer_of(query), work)
+    selection = selector.select(query.selection)
+    planned = plan_order(selector, query, selection)
+    selections = [selection] if planned.controls is None else [selection, planned.controls]
+    chosen = choose_fields(selector, query, rows_of(*selections))
+    for subset in chosen.subsets if len(selection) else ():
+        subset.measure(dataset.store, int(planned.plan.rows(0, 0, 1)[0, 0]))
+    findings = [finding for one in selections for finding in one.findings] + chosen.findings
+    if planned.grouping is not None:
+        findings += planned.grouping.findings
+    digests = {
+        "data": dataset.fingerprint,
+        "selection": selection.digest(keep_order=query.order.HasField("sequential")),
+        "sampling": planned.sampling,
+        "fields": chosen.digest(),
+    }
+    about = pb.Prepared(
+        dataset=dataset.name,
+        protocol=PROTOCOL,
+        dataset_cells=dataset.n_cells,
+        selected_cells=planned.n_cells,
+        epoch_length=planned.plan.length,
+        shuffle=planned.chosen,
+        row_entries=0 if layer is None else _row_entries(dataset.matrix_track(layer), chosen),
+        fields=[field.about for field in chosen.fields],
+        paging=chosen.tracks[0].paging if chosen.tracks else "",
+        digests=digests,
+    )
+    return Resolved(
+        dataset=dataset,
+        seedless=seedless,
+        identity=seedless,
+        plan=planned.plan,
+        selections=selections,
+        genes=chosen.genes,
+        fields=chosen.fields,
+        tracks=chosen.tracks,
+        findings=findings,
+        digests=digests,
+        schema=frames.schema(list(about.fields), len(selections) > 1),
+        about=about.SerializeToString(),
+        uses=planned,
+    )
+
+
+def _row_entries(whole: Track, chosen: Fields) -> float:
+    """A cached subset has its share of the whole rows' bytes."""
+    share = chosen.tracks[0].total_bytes / max(whole.total_bytes, 1)
+    return min(whole.row_entries * min(share, 1), len(chosen.genes.names))
+
+
+def check_part(part: pb.StreamRequest.Part) -> None:
+    limits.within("the number of replicas", part.count, limits.REPLICAS)
+    if part.index >= max(part.count, 1):
+        raise Error(f"part {part.index} of {part.count} does not exist; count parts from 0")
+
+
+def falls_to(part: pb.StreamRequest.Part, tracks: Sequence[Track], n_cells: int, rows: Array) -> Array:
+    """A mask over `rows`. Replicas take turns in stripes of several pages, so few chunks lie between two of them."""
+    if tracks and not part.by_row:
+        units, total, stripe = tracks[0].pages_of(rows), tracks[0].n_pages, _STRIPE_PAGES
+    else:
+        units, total, stripe = rows.astype("int64"), n_cells, _STRIPE_ROWS
+    stripes = part.count * max(1, total // (stripe * part.count))
+    return units * stripes // total % part.count == part.index
+
+
+def _predict_reads(query: Resolved, replicas: int) -> tuple[float, list[Finding]]:
+    """Source bytes read in a first epoch over those of one pass, by the store's policy; and advice, if many."""
+    if not query.tracks:
+        return 1.0, []
+    store = query.dataset.store
+    track = query.tracks[0]
+    rows = query.selection.sorted
+    disk = store.disk.limit if store.disk is not None and not store.disk.paused else 0
+    pages = np.arange(track.n_pages) if rows is None else track.pages_holding(rows)
+    needed = int(track.page_bytes(pages).sum()) // replicas
+    size, cached = policy.forecast(store.budget.limit, disk, needed, query.plan.window_rows, query.row_bytes / replicas)
+    if cached >= 1:
+        return 1.0, []
+    factor = cached + (1 - cached) * _uncached_factor(track, query.plan, rows, size)
+    if factor < _WARN_AT_FACTOR:
+        return factor, []
+    chunk = max(round(segment.chunk_rows) for segment in track.segments)
+    cause = (
+        f"each epoch will read the source about {factor:.1f} times over: its chunks hold up to {chunk:,} rows and the "
+        f"server cannot cache its {size_text(needed)}"
+    )
+    remedy = 'give the server more --memory or a --cache-dir, or use Shuffle("auto"), with a smaller window if need be'
+    return factor, [Finding("repeated_reads", cause, remedy)]
+
+
+def _uncached_factor(track: Track, plan: Plan, rows: Array | None, size: int) -> float:
+    """From the chunks that the first few windows of `size` positions touch."""
+    starts = range(0, plan.length, size)[: min(max(1, _SAMPLED_POSITIONS // size), _SAMPLED_WINDOWS)]
+    windows = [plan.rows(0, start, min(start + size, plan.length)) for start in starts]
+    touched = sum(track.chunk_rows_touched(np.unique(window)) for window in windows)
+    one_pass = track.n_rows if rows is None else track.chunk_rows_touched(rows)
+    return touched * plan.length / sum(window.shape[1] for window in windows) / one_pass

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,7 +11,6 @@ from cellfeed_proto import limits
 from cellfeed_proto.errors import Error, short, some
 from cellfeed_proto.findings import CELLS, Finding
 from cellfeed_proto.keyed import digest
-from cellfeed_proto.labels import find
 from cellfeed_proto.native import Array
 from cellfeed_proto.v1 import feed_pb2 as pb
 from cellfeed_server.builds import BUILDS
@@ -19,9 +18,8 @@ from cellfeed_server.dataset.columns import JoinedColumn
 from cellfeed_server.dataset.dataset import Dataset
 from cellfeed_server.dataset.obs import SOURCE
 from cellfeed_server.query import splits
-from cellfeed_server.query.comparisons import Comparison, Texts
-from cellfeed_server.query.filters import Columns, Filter
-from cellfeed_server.query.shares import Share
+from cellfeed_server.query.filters import Columns, Comparison, Filter, Texts
+from cellfeed_server.query.shares import match_share, share_column
 from cellfeed_server.work import Work, slabs
 
 _DIGEST_ROWS = 1 << 20  # Saved states hold hashes that are made of so many rows at a time.
@@ -90,10 +88,10 @@ class Selector:
     work: Work
 
     def column(self, name: str) -> JoinedColumn:
-        return self.dataset.obs.column(name, self.layer, self.work)
+        return self.dataset.column(name, self.layer, self.work)
 
     def labels(self, name: str) -> JoinedColumn:
-        return self.dataset.obs.labels(name, self.layer, self.work)
+        return self.dataset.labels(name, self.layer, self.work)
 
     def label_columns(self, names: Sequence[str]) -> dict[str, JoinedColumn]:
         limits.within("the number of columns", len(names), limits.FIELDS)
@@ -114,8 +112,8 @@ class Selector:
             rows = self._in_sources(rows, wanted.sources)
         columns = {name: self._compared(name) for name in (test.columns if test else ())}
         patterns = test.shares if test else {}
-        shares = {name: Share(self.dataset, self.layer, own, self.work) for name, own in patterns.items()}
-        columns |= {name: share.column() for name, share in shares.items()}
+        shares = {name: match_share(self.dataset, self.layer, own, self.work) for name, own in patterns.items()}
+        columns |= {name: share_column(self.dataset, share, self.work) for name, share in shares.items()}
         parts = splits.assign(self.dataset, wanted.split, self.layer, self.work) if wanted.HasField("split") else None
         findings = [finding for share in shares.values() for finding in share.findings]
         size = _BYTES_A_CELL * n + (0 if rows is None else _BYTES_A_LISTED_ROW * len(rows))
@@ -128,12 +126,15 @@ class Selector:
                 rows = self._in_part(rows, wanted.split, parts)
             ascending = rows is None or all((np.diff(rows[s.start : s.stop + 1]) > 0).all() for s in slabs(len(rows)))
         for comparison in comparisons:
-            findings += comparison.findings(self._is_served_label)
+            findings += comparison.findings()
         return Selection(key, n, rows, whole, ascending, tuple(findings))
 
     def _in_sources(self, rows: Array | None, ids: Sequence[str]) -> Array | None:
         chosen = np.zeros(len(self.dataset.members), np.bool_)
-        chosen[self.dataset.numbers_of(ids)] = True
+        for name in ids:
+            if chosen[number := self.dataset.ids.one(name)]:
+                raise Error(f"sources= lists {short(self.dataset.members[number].id)} twice; list each source once")
+            chosen[number] = True
         with BUILDS.turn("selecting the cells", _BYTES_A_CELL * self.dataset.n_cells, self.work):
             kept = self._kept(rows, np.repeat(chosen, np.diff(self.dataset.starts)).__getitem__)
         if kept is not None and not len(kept):
@@ -149,7 +150,7 @@ class Selector:
         findings += test.findings()
         kept = self._kept(rows, outcome.passing.__getitem__)
         if kept is not None and not len(kept):
-            findings += (found for one in outcome.comparisons for found in one.findings(lambda *_: False))
+            findings += (found for one in outcome.comparisons for found in one.findings())
             raise Error(f"filter {short(test.text, 120)} selects no cell; {findings[-1] if findings else 'loosen it'}")
         if kept is not rows and SOURCE not in test.columns and outcome.undecided.any():
             undecided = self._kept(rows, outcome.undecided.__getitem__)
@@ -185,14 +186,6 @@ class Selector:
         unsplit.sources.extend(wanted.sources)
         n_cells = self.dataset.n_cells if rows is None else len(rows)
         return Unsplit(digest(unsplit.SerializeToString()), unsplit, n_cells, self._sources(rows))
-
-    def _is_served_label(self, name: str, label: Any) -> bool:
-        """A label that only other sources than a query's have is spelled right."""
-        served = self.dataset.served
-        if served is self.dataset:
-            return False
-        column = served.obs.labels(name, self.layer, self.work)
-        return label in column.unused or (column.labels is not None and find([label], column.labels)[0] >= 0)
 
     def _compared(self, name: str) -> JoinedColumn | Texts:
         if (read := self.dataset.obs.unique_text(name, self.work)) is None:

@@ -74,7 +74,7 @@ def assign(dataset: Dataset, split: pb.Split, layer: str | None, work: Work) -> 
         raise Error(f"by={CELL!r} draws a part for each cell; give shares, and no other column")
 
     def build() -> Assignment:
-        by = {name: dataset.obs.labels(name, layer, work) for name in columns_of(split)}
+        by = {name: dataset.labels(name, layer, work) for name in columns_of(split)}
         with BUILDS.turn("splitting the cells", _BYTES_A_CELL * dataset.n_cells, work):
             if not by:
                 assigned = _by_cell(dataset, edges, split, work)

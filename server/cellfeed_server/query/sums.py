@@ -1,93 +1,78 @@
-"""Each gene's sums over groups of the selected cells: one replica's part of gene statistics or of a pseudobulk."""
+"""Each gene's sums over groups of the selected cells: one replica's part of gene statistics or of a pseudobulk.
+
+Where there are few groups, each has several accumulators, so that its rows can go to several threads. A row's
+accumulator depends on its number alone, so the sums are the same to the last bit on any number of cores.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import reduce
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from cellfeed_proto.errors import DataError, Error, Exhausted, Unavailable, some
-from cellfeed_proto.native import Array
+from cellfeed_proto.moments import Moments
+from cellfeed_proto.native import Array, kernel, ptr
+from cellfeed_proto.rowcodec.scaling import LOOKED_UP, scale_row
 from cellfeed_proto.v1 import feed_pb2 as pb
-from cellfeed_server.arrow import as_text
+from cellfeed_server.arrow import as_text, places
 from cellfeed_server.builds import BUILDS
 from cellfeed_server.dataset.columns import JoinedColumn, distinct_in_slabs
 from cellfeed_server.dataset.dataset import Dataset
-from cellfeed_server.dataset.gene_sums import GeneSums, ValueSteps
-from cellfeed_server.dataset.genes import places
-from cellfeed_server.query.gene_choice import GeneChoice, choose_genes
-from cellfeed_server.query.presence import presence
-from cellfeed_server.query.replicas import check_part, falls_to
-from cellfeed_server.query.resolved import Resolved, resolve
+from cellfeed_server.dataset.genes import JoinedMatrix
+from cellfeed_server.dataset.scan import WORKERS, Reducer, RowRoom, ScannedRows, Take, row_room, scan, unpack_row
+from cellfeed_server.query.genes import GeneChoice, choose_genes, presence
+from cellfeed_server.query.resolved import Resolved, check_part, falls_to, resolve
 from cellfeed_server.query.selection import Selection, Selector
-from cellfeed_server.store.records import Records
 from cellfeed_server.work import Work, slabs
 
 _REPLY_NUMBERS = 1 << 17  # In one message, unless one group has more.
 _STUDY = "dataset_id"
 _MOST_COMBINATIONS = 1 << 62
-
-
-class SumGroups:
-    """The combinations of labels among the selected cells, in sorted order. It holds nothing for each cell."""
-
-    def __init__(self, selector: Selector, names: Sequence[str], selection: Selection) -> None:
-        self._columns = selector.label_columns(names)
-        self._shape = [len(column.labels or ()) for column in self._columns.values()]
-        if math.prod(self._shape) > _MOST_COMBINATIONS:
-            raise Exhausted(f"the labels of {some(names)} can be combined in too many ways; group by fewer columns")
-        self._keys = distinct_in_slabs(map(self._keys_of, _selected(selection, selector.work)))
-
-    def __len__(self) -> int:
-        return len(self._keys)
-
-    def _keys_of(self, rows: Array) -> Array:
-        keys = np.zeros(len(rows), np.int64)
-        for (name, column), size in zip(self._columns.items(), self._shape, strict=True):
-            codes = column.values[rows]
-            if (codes < 0).any():
-                remedy = f'leave them out with where="attr({name!r}) != None"'
-                raise Error(f"some selected cells have no {name!r} to group by; {remedy}")
-            keys = keys * size + codes
-        return keys
-
-    def of(self, rows: Array) -> Array:
-        return self._keys.searchsorted(self._keys_of(rows))
-
-    def labels(self, groups: slice) -> dict[str, pa.Array]:
-        codes = np.unravel_index(self._keys[groups], self._shape) if self._shape else ()
-        return {
-            f"labels/{name}": column.labels.take(own)
-            for (name, column), own in zip(self._columns.items(), codes, strict=True)
-            if column.labels is not None
-        }
+_MOMENTS = 4  # The number of values; the first of them; and the sum and the squares about that one.
+_ACCUMULATORS = 8  # For a group, at most.
+_ACCUMULATOR_BYTES = 64 << 20  # A group has several only while all take less than this.
+_STRIPE = 256  # Neighbouring rows that go to one accumulator.
 
 
 def sums(dataset: Dataset, request: pb.SumRequest, work: Work) -> Iterator[pa.Table]:
     query = request.query
-    layer, resolved = dataset.layer(query.layer), resolve(dataset, query, work)
+    layer = dataset.layer(query.layer)
+    resolved = resolve(dataset, query, work)
     _check(request, resolved)
-    genes = choose_genes(dataset, query, layer.name, work)
+    genes = choose_genes(dataset, query, query.layer, work)
     selector = Selector(dataset, query.layer, work)
-    groups = SumGroups(selector, query.labels, resolved.selection)
-    coverage = _Coverage(selector, query, genes, by_study=not request.ignore_presence)
-    first, count = _groups_asked(request, len(groups), len(genes.names))
-    table = GeneSums(layer, layer.axis.cut(genes.names), (count, len(genes.names)), request.moments, work)
+    groups = _sum_groups(selector, query.labels, resolved.selection)
+    coverage = _coverage(selector, query, genes, by_study=not request.ignore_presence)
+    asked = _groups_asked(request, len(groups.keys), len(genes.names))
 
-    def own_cells() -> Iterator[tuple[Array, Array]]:
+    def own_rows() -> Iterator[Array]:
         for rows in _selected(resolved.selection, work):
             if request.part.count > 1:
                 rows = rows[falls_to(request.part, resolved.tracks, dataset.n_cells, rows)]
-            numbers = groups.of(rows) - first
-            asked = (numbers >= 0) & (numbers < count)
-            yield rows[asked], numbers[asked]
+            if len(asked) < len(groups.keys):
+                numbers = groups.of(rows)
+                rows = rows[(numbers >= asked.start) & (numbers < asked.stop)]
+            yield rows
 
-    cells = _count_cells(coverage, own_cells(), count, work)
-    steps = ValueSteps(request.target_sum, request.log1p, request.expm1, np.frombuffer(request.ceilings, "<f8"))
-    table.add(_pieces(dataset, layer.name, own_cells(), int(cells.sum()), bool(steps.target_sum), work), steps)
-    for slab in slabs(count, max(_REPLY_NUMBERS // (table.table[0].size + len(genes.names)), 1)):
-        values = np.stack(table.moments(slab), axis=1) if request.moments else table.table[slab]
-        labels = groups.labels(slice(first + slab.start, first + slab.stop))
+    table = _empty_table(len(asked), len(genes.names), request.moments, work)
+    with BUILDS.turn(f"counting the cells of {len(asked):,} groups", 8 * len(asked) * len(coverage.masks), work):
+        cells = np.full((len(asked), len(coverage.masks)), 0, np.int64)
+    for rows in own_rows():
+        np.add.at(cells.reshape(-1), (groups.of(rows) - asked.start) * cells.shape[1] + coverage.of(rows), 1)
+
+    def accumulators(rows: Array) -> Array:
+        each = table.shape[1]
+        return (groups.of(rows) - asked.start) * each + rows // _STRIPE % each
+
+    reducer = Reducer(_adder(request, layer, genes, table), accumulators, needs_totals=bool(request.target_sum))
+    scan(dataset.store, dataset.matrix_track(layer), own_rows(), int(cells.sum()), reducer, work)
+    for slab in slabs(len(asked), max(_REPLY_NUMBERS // (table[0, 0].size + len(genes.names)), 1)):
+        values = np.stack(_moments(table[slab]), axis=1) if request.moments else table[slab].sum(axis=1)
+        labels = groups.labels(slice(asked.start + slab.start, asked.start + slab.stop))
         measured = _lists(coverage.measured(cells[slab]))
         yield pa.table({**labels, "cells": cells[slab].sum(1), "measured": measured, "sums": _lists(values)})
 
@@ -102,14 +87,13 @@ def _check(request: pb.SumRequest, resolved: Resolved) -> None:
         raise Unavailable("this replica cuts its pages unlike the others, so it cannot take a part")
 
 
-def _groups_asked(request: pb.SumRequest, n_groups: int, n_genes: int) -> tuple[int, int]:
-    """The first, and their number."""
+def _groups_asked(request: pb.SumRequest, n_groups: int, n_genes: int) -> range:
     if not request.ceilings:
-        return 0, n_groups
+        return range(n_groups)
     count, rest = divmod(len(request.ceilings), 8 * max(n_genes, 1))
     if rest or not n_genes or request.first_group + count > n_groups:
         raise Error(f"ceilings does not fit {n_groups:,} groups of {n_genes:,} genes; give a float64 for each")
-    return request.first_group, count
+    return range(request.first_group, request.first_group + count)
 
 
 def _selected(selection: Selection, work: Work) -> Iterator[Array]:
@@ -119,67 +103,200 @@ def _selected(selection: Selection, work: Work) -> Iterator[Array]:
         yield np.arange(slab.start, slab.stop) if selection.sorted is None else selection.sorted[slab]
 
 
+def _lists(array: Array) -> pa.Array:
+    """A list for each entry of the first axis."""
+    return pa.LargeListArray.from_arrays(np.arange(len(array) + 1) * array[0].size, array.ravel())
+
+
+@dataclass(frozen=True)
+class _SumGroups:
+    """The combinations of labels among the selected cells, in sorted order. It holds nothing for each cell."""
+
+    columns: dict[str, JoinedColumn]
+    keys: Array
+
+    def of(self, rows: Array) -> Array:
+        return self.keys.searchsorted(_group_keys(self.columns, rows))
+
+    def labels(self, groups: slice) -> dict[str, pa.Array]:
+        codes = np.unravel_index(self.keys[groups], _label_counts(self.columns)) if self.columns else ()
+        return {
+            f"labels/{name}": column.labels.take(own)
+            for (name, column), own in zip(self.columns.items(), codes, strict=True)
+            if column.labels is not None
+        }
+
+
+def _sum_groups(selector: Selector, names: Sequence[str], selection: Selection) -> _SumGroups:
+    columns = selector.label_columns(names)
+    if math.prod(_label_counts(columns)) > _MOST_COMBINATIONS:
+        raise Exhausted(f"the labels of {some(names)} can be combined in too many ways; group by fewer columns")
+    keys = distinct_in_slabs(_group_keys(columns, rows) for rows in _selected(selection, selector.work))
+    return _SumGroups(columns, keys)
+
+
+def _label_counts(columns: dict[str, JoinedColumn]) -> list[int]:
+    return [len(column.labels or ()) for column in columns.values()]
+
+
+def _group_keys(columns: dict[str, JoinedColumn], rows: Array) -> Array:
+    keys = np.zeros(len(rows), np.int64)
+    for (name, column), size in zip(columns.items(), _label_counts(columns), strict=True):
+        codes = column.values[rows]
+        if (codes < 0).any():
+            remedy = f'leave them out with where="attr({name!r}) != None"'
+            raise Error(f"some selected cells have no {name!r} to group by; {remedy}")
+        keys = keys * size + codes
+    return keys
+
+
+@dataclass(frozen=True)
 class _Coverage:
     """Which genes each cell was measured for: its study's in a Census, and else its source's."""
 
-    def __init__(self, selector: Selector, query: pb.Query, genes: GeneChoice, by_study: bool) -> None:
-        dataset, about = selector.dataset, pb.Prepared.FromString(genes.prepared)
-        lists = dict(zip(about.sources, about.source_axis, strict=True))
-        self._starts, self._n_genes = dataset.starts, len(genes.names)
-        self._of_source = np.array([lists[member.id] for member in dataset.members])
-        self._masks: list[bytes] = list(about.measured)
-        self._is_census = np.array([by_study and member.source.presence is not None for member in dataset.members])
-        self._studies: JoinedColumn | None = None
-        if self._is_census.any() and _STUDY in dataset.obs.names:
-            table = next(presence(dataset, query, selector.work))
-            self._studies = selector.labels(_STUDY)
-            found = places(as_text(self._studies.labels), as_text(table[_STUDY].combine_chunks()))
-            self._of_study = np.append(np.where(found < 0, -1, found + len(self._masks)), -1)
-            self._masks += table["measured"].to_pylist()
-
-    def __len__(self) -> int:
-        return len(self._masks)
+    n_genes: int
+    masks: list[bytes]  # A bit a gene.
+    starts: Array  # Each source's first row.
+    of_source: Array  # Its mask.
+    is_census: Array
+    studies: Array | None = None  # Each cell's code.
+    of_study: Array | None = None  # Each code's mask, or -1.
 
     def of(self, rows: Array) -> Array:
-        """The number of each cell's list of genes."""
-        sources = self._starts.searchsorted(rows, "right") - 1
-        if self._studies is None:
-            return self._of_source[sources]
-        by_study = self._of_study[self._studies.values[rows]]
-        return np.where(self._is_census[sources] & (by_study >= 0), by_study, self._of_source[sources])
+        """The number of each cell's mask."""
+        sources = self.starts.searchsorted(rows, "right") - 1
+        if self.studies is None or self.of_study is None:
+            return self.of_source[sources]
+        by_study = self.of_study[self.studies[rows]]
+        return np.where(self.is_census[sources] & (by_study >= 0), by_study, self.of_source[sources])
 
     def measured(self, cells: Array) -> Array:
-        """From cells by group and list, to cells by group and gene."""
-        counts = np.zeros((len(cells), self._n_genes), np.uint32)
+        """From cells by group and mask, to cells by group and gene."""
+        counts = np.zeros((len(cells), self.n_genes), np.uint32)
         for number in np.flatnonzero(cells.any(0)).tolist():
-            mask = np.unpackbits(np.frombuffer(self._masks[number], np.uint8), count=self._n_genes)
+            mask = np.unpackbits(np.frombuffer(self.masks[number], np.uint8), count=self.n_genes)
             counts += cells[:, number, None].astype(np.uint32) * mask
         return counts
 
 
-def _count_cells(coverage: _Coverage, cells: Iterator[tuple[Array, Array]], n_groups: int, work: Work) -> Array:
-    """By group, and by the list of genes that the cell was measured for."""
-    n_lists = len(coverage)
-    with BUILDS.turn(f"counting the cells of {n_groups:,} groups", 8 * n_groups * n_lists, work):
-        counts = np.full(n_groups * n_lists, 0, np.int64)
-    for rows, groups in cells:
-        np.add.at(counts, groups * n_lists + coverage.of(rows), 1)
-    return counts.reshape(n_groups, n_lists)
+def _coverage(selector: Selector, query: pb.Query, genes: GeneChoice, by_study: bool) -> _Coverage:
+    dataset = selector.dataset
+    about = pb.Prepared.FromString(genes.prepared)
+    masks = list(about.measured)
+    numbers = dict(zip(about.sources, about.source_axis, strict=True))
+    of_source = np.array([numbers[member.id] for member in dataset.members])
+    is_census = np.array([by_study and member.facts.has_presence for member in dataset.members])
+    if not is_census.any() or _STUDY not in dataset.obs.names:
+        return _Coverage(len(genes.names), masks, dataset.starts, of_source, is_census)
+    table = next(presence(dataset, query, selector.work))
+    studies = selector.labels(_STUDY)
+    found = places(as_text(studies.labels), as_text(table[_STUDY].combine_chunks()))
+    of_study = np.append(np.where(found < 0, -1, found + len(masks)), -1)
+    masks += table["measured"].to_pylist()
+    return _Coverage(len(genes.names), masks, dataset.starts, of_source, is_census, studies.values, of_study)
 
 
-def _pieces(
-    dataset: Dataset, layer: str, cells: Iterator[tuple[Array, Array]], total: int, with_totals: bool, work: Work
-) -> Iterator[tuple[Records, Array]]:
-    track, done = dataset.matrix_track(layer), 0
-    with dataset.store.using(track):
-        for rows, groups in cells:
-            for records in dataset.store.scan(track, rows, work.stop, with_totals):
-                size = len(records.offsets) - 1
-                yield records, groups[:size]
-                groups = groups[size:]
-                work.advance(done := done + size, total)
+def _empty_table(n_groups: int, n_genes: int, moments: bool, work: Work) -> Array:
+    """By group, accumulator and gene; then the sum, or the moments."""
+    depth = _MOMENTS if moments else 1
+    size = 8 * depth * n_groups * n_genes
+    each = min(max(_ACCUMULATOR_BYTES // max(size, 1), 1), _ACCUMULATORS)
+    with BUILDS.turn(f"summing {n_genes:,} genes in {n_groups:,} groups", size * each, work):
+        return np.full((n_groups, each, n_genes, depth), 0.0)
 
 
-def _lists(array: Array) -> pa.Array:
-    """A list for each entry of the first axis."""
-    return pa.LargeListArray.from_arrays(np.arange(len(array) + 1) * array[0].size, array.ravel())
+def _moments(table: Array) -> Moments:
+    """By group and gene. They are of the stored values, which leave out the zeros."""
+
+    def of(accumulator: int) -> Moments:
+        n, shift, first, second = np.moveaxis(table[:, accumulator], -1, 0)
+        divisor = np.maximum(n, 1)
+        with np.errstate(invalid="ignore"):
+            return Moments(n, shift + first / divisor, np.maximum(second - first**2 / divisor, 0))
+
+    used = [number for number in range(table.shape[1]) if table[:, number, :, 0].any()]
+    return reduce(Moments.merged, map(of, used or [0]))
+
+
+class _ValueSteps(NamedTuple):
+    """What is done to each value before it is added, in this order."""
+
+    cut: Array  # As `Axis.cut` gives it. Empty for none.
+    target_sum: float  # 0 for none.
+    log1p: bool
+    expm1: bool
+    ceilings: Array  # By group and gene, flat. Empty for none.
+
+
+def _adder(request: pb.SumRequest, layer: JoinedMatrix, genes: GeneChoice, table: Array) -> Take:
+    width = len(layer.axis.stored)
+    cut = layer.axis.cut(genes.names)
+    steps = _ValueSteps(
+        cut=np.empty(0, np.int32) if cut is None else np.ascontiguousarray(cut, np.int32),
+        target_sum=request.target_sum,
+        log1p=request.log1p,
+        expm1=request.expm1,
+        ceilings=np.frombuffer(request.ceilings, "<f8").copy(),
+    )
+    rooms = [(row_room(width, layer.dtype), np.empty(width + LOOKED_UP)) for _ in range(WORKERS)]
+
+    def take(worker: int, piece: ScannedRows, own: Array) -> bool:
+        totals = np.empty(0) if piece.records.totals is None else piece.records.totals
+        return _add_rows(piece.edges, totals, piece.owners, own, steps, *rooms[worker], table)
+
+    return take
+
+
+@kernel
+def _add_rows(
+    edges: Array,
+    totals: Array,
+    accumulators: Array,
+    own: Array,
+    steps: _ValueSteps,
+    room: RowRoom,
+    spare: Array,
+    table: Array,
+) -> bool:
+    """False if a row is malformed."""
+    each, n_genes, depth = table.shape[1:]
+    looked_up, values = ptr(spare, 0), ptr(spare, LOOKED_UP)
+    genes, stored, cut = ptr(room.columns, 0), ptr(room.values, 0), ptr(steps.cut, 0)
+    for row in own:
+        n = unpack_row(edges[row], edges[row + 1], room)
+        if n < 0:
+            return False
+        if len(steps.cut):
+            kept = 0
+            for i in range(n):
+                genes[kept], stored[kept] = cut[genes[i]], stored[i]
+                kept += genes[kept] >= 0
+            n = kept
+        for i in range(n):
+            values[i] = stored[i]
+        factor = 1.0
+        if steps.target_sum:
+            factor = 0.0 if totals[row] <= 0 else steps.target_sum / totals[row]
+        if steps.log1p or factor != 1:
+            scale_row(values, n, factor, steps.log1p, looked_up)
+        if steps.expm1:
+            for i in range(n):
+                values[i] = np.expm1(values[i])
+        if len(steps.ceilings):
+            ceilings = ptr(steps.ceilings, accumulators[row] // each * n_genes)
+            for i in range(n):
+                values[i] = min(values[i], ceilings[genes[i]])
+        sums = ptr(table, accumulators[row] * n_genes * depth)
+        if depth == 1:
+            for i in range(n):
+                sums[genes[i]] += values[i]
+            continue
+        for i in range(n):
+            gene = ptr(sums, _MOMENTS * genes[i])
+            if gene[0] == 0:
+                gene[1] = values[i]  # Sums are about it, so that a large mean does not swamp a small variance.
+            offset = values[i] - gene[1]
+            gene[0] += 1
+            gene[2] += offset
+            gene[3] += offset * offset
+    return True

@@ -14,6 +14,7 @@ from cachetools import TTLCache
 from cellfeed_proto.v1 import feed_pb2 as pb
 from cellfeed_server.dataset.dataset import Dataset
 from cellfeed_server.query.resolved import Resolved
+from cellfeed_server.service.caller import Caller
 from cellfeed_server.service.progress import Progress
 from cellfeed_server.service.windows import SharedWindows, WindowIterator
 from cellfeed_server.store.budget import Budget
@@ -44,8 +45,10 @@ class Traffic(NamedTuple):
 class StreamMeter:
     """One open stream. Its own thread counts; any may read, or set `interrupted`."""
 
-    def __init__(self, dataset: Dataset, token: str | None, windows: WindowIterator) -> None:
-        self.dataset, self.token, self.windows = dataset, token, windows
+    def __init__(self, dataset: Dataset, caller: Caller, windows: WindowIterator) -> None:
+        self.dataset = dataset
+        self.caller = caller
+        self.windows = windows
         self.cells = self.bytes = 0
         self.interrupted: str | None = None  # Why the stream must end at its next frame.
         self._state = [0.0, 0.0, 0.0], Wait.STORAGE, time.monotonic()  # Replaced whole, so that readers need no lock.

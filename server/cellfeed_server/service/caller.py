@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 from urllib.parse import unquote
 
 from cellfeed_proto.v1 import feed_pb2 as pb
+from cellfeed_server.dataset.dataset import Dataset
 from cellfeed_server.service.threads import with_heartbeats
 from cellfeed_server.work import Work
 
@@ -17,6 +18,7 @@ class Caller:
     token: str | None
     peer: str  # As gRPC spells it, such as "ipv4:10.0.0.7:41234".
     work: Work = field(default_factory=Work)  # Stopped when the call ends.
+    served: Dataset | None = None  # What its dataset's name stood for when it was looked up.
 
     @property
     def host(self) -> str:

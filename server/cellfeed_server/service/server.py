@@ -7,7 +7,8 @@ import signal
 import sys
 import time
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack
+from functools import partial
 from typing import TypeVar
 
 import grpc
@@ -22,6 +23,7 @@ from cellfeed_proto.errors import Error, need
 from cellfeed_proto.scheduling import schedule_as_batch
 from cellfeed_server.config.settings import Config, DatasetConfig
 from cellfeed_server.dataset.dataset import Dataset
+from cellfeed_server.dataset.served import Served, serve
 from cellfeed_server.query.resolved import get_ready
 from cellfeed_server.service import access, host
 from cellfeed_server.service.gate import Gate
@@ -124,16 +126,21 @@ class _Server:
             for one in servers:
                 one.stop(None)
 
-    def _open(self, name: str, config: DatasetConfig) -> Dataset:
-        with self._progress(f"opening {name}") as advance:
-            dataset = Dataset(name, config, self._service.store, advance if sys.stderr.isatty() else _logged(name))
-            get_ready(dataset)
-            return dataset
+    def _open(self, name: str, config: DatasetConfig) -> Served:
+        """What is served under the name already goes on, with its caches."""
+        served = self._service.datasets.get(name)
+        with self._progress(f"opening {name}") as bar:
+            advance = bar if sys.stderr.isatty() else _logged(name)
+            if served is None:
+                served = serve(name, config, self._service.store, advance)
+            elif not served.open(config, advance):
+                return served
+            get_ready(served.dataset)
+        _log_dataset(served.dataset)
+        return served
 
     def _announce(self, address: str, metrics: str | None) -> None:
         service = self._service
-        for dataset in service.datasets.values():
-            _log_dataset(dataset)
         log.info("serving", extra={"address": address, "memory": service.store.budget.limit, "metrics": metrics})
         waiting.idle()
         print(f"listening on {address}", flush=True)
@@ -181,19 +188,15 @@ class _Server:
         if config.server != settings:
             log.warning("server settings take effect only on a restart")
         for name, entry in config.datasets.items():
-            with suppress(KeyError):
-                datasets[name] = service.datasets[name]
             try:
-                fresh = await _in_thread(lambda: self._open(name, entry))  # noqa: B023  (awaited at once)
+                datasets[name] = await _in_thread(partial(self._open, name, entry))
             except Error as error:
                 log.error("dataset not reloaded", extra={"dataset": name, "cause": str(error)})
-                continue
-            if name not in datasets or datasets[name].version != fresh.version:
-                _log_dataset(fresh)
-                datasets[name] = fresh
-        retired = [dataset for name, dataset in service.datasets.items() if datasets.get(name) is not dataset]
+                if name in service.datasets:
+                    datasets[name] = service.datasets[name]
+        for name in service.datasets.keys() - datasets.keys():
+            self._housekeeper.retire(service.datasets[name])
         service.datasets = datasets
-        self._housekeeper.retire(retired)
         service.interrupt_outdated()
         log.info("reloaded", extra={"datasets": list(datasets), "tokens": len(service.tokens)})
 

@@ -1,8 +1,7 @@
 """The RPCs. Exceptions become status codes here and nowhere else."""
 
 import logging
-import threading
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable, Generator, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -28,11 +27,11 @@ from cellfeed_server.checks.review import (
     review_table,
 )
 from cellfeed_server.dataset.dataset import Dataset
-from cellfeed_server.dataset.served import SourceSubsets
+from cellfeed_server.dataset.served import ABOUT_OTHER_FILES, Served
 from cellfeed_server.query import sums, tables
-from cellfeed_server.query.named_cells import named_cells
-from cellfeed_server.query.presence import presence
+from cellfeed_server.query.genes import presence
 from cellfeed_server.query.resolved import Resolved, about, resolve
+from cellfeed_server.query.tables import named_cells
 from cellfeed_server.service import stream
 from cellfeed_server.service.access import Tokens, bearer
 from cellfeed_server.service.activity import Activity
@@ -70,11 +69,10 @@ class Service:
 
     def __init__(self, store: Store, tokens: Tokens) -> None:
         self.store, self.tokens, self.activity = store, tokens, Activity(store.budget)
-        self.datasets: dict[str, Dataset] = {}
+        self.datasets: dict[str, Served] = {}
         self.closed: str | None = "the server is starting"
-        self.errors, self.rings, self.subsets = 0, Rings(), SourceSubsets()
-        self.retired: deque[Dataset] = deque()  # Until housekeeping has freed their pages.
-        self._reopening = threading.Lock()
+        self.errors = 0
+        self.rings = Rings()
         self._meetings, self._reports = Meetings(), ThreadPoolExecutor(1, "report")
 
     def handler(self) -> Any:
@@ -129,13 +127,15 @@ class Service:
         """Makes the streams that a reload affects ask again, and so meet the checks on a new stream."""
         for meter in self.activity.streams():
             name = meter.dataset.name
-            if self.datasets.get(name) is not meter.dataset.served or not self.tokens.allows(meter.token, name):
+            served = self.datasets.get(name)
+            is_current = served is not None and served.dataset is meter.caller.served
+            if not is_current or not self.tokens.allows(meter.caller.token, name):
                 meter.interrupted = "the server's datasets or tokens were reloaded"
 
-    def _visible(self, caller: Caller) -> dict[str, Dataset]:
+    def _visible(self, caller: Caller) -> dict[str, Served]:
         return {name: dataset for name, dataset in self.datasets.items() if self.tokens.allows(caller.token, name)}
 
-    def _dataset(self, name: str, caller: Caller) -> Dataset:
+    def _served(self, name: str, caller: Caller) -> Served:
         visible = self._visible(caller)
         if name in visible or (not name and len(visible) == 1):
             return visible[name or next(iter(visible))]
@@ -147,48 +147,46 @@ class Service:
             raise Error(f"the server has several datasets ({some(visible, 12)}); name one")
         raise NotFound(f"there is no dataset {short(name)}; {nearest(name, visible)}")
 
-    def _reopened(self, name: str, caller: Caller) -> Dataset:
-        """Serves a dataset afresh if one of its files has been touched. Its streams ask again, as after a reload."""
-        with self._reopening:
-            if (served := self._dataset(name, caller)).touched:
-                with about(served):
-                    fresh = served.reopened(lambda done, total: None)
-                self.datasets = {key: fresh if one is served else one for key, one in self.datasets.items()}
-                self.retired.append(served)
+    def _untouched(self, served: Served) -> Dataset:
+        """It is served afresh if one of its files has been touched. Its streams then ask again, as after a reload."""
+        with about(served.dataset):
+            if served.reopen():
                 self.interrupt_outdated()
                 log.info("dataset reopened", extra={"dataset": served.name})
-            return self._dataset(name, caller)
+        return served.dataset
 
-    def _narrowed(self, served: Dataset, query: pb.Query, caller: Caller) -> Generator[bytes, None, Dataset]:
-        """The dataset of a query's sources. They are taken out of the query, so that equal queries share their work."""
+    def _dataset_of(self, query: pb.Query, caller: Caller) -> Generator[bytes, None, Dataset]:
+        """That of the sources which a query keeps to. They are taken out of it, so that equal queries share work."""
+        served = self._served(query.dataset, caller)
         check_codes(query.allow)
-        names, marks = list(query.kept_sources), query.kept_marks
+        ids, marks = list(query.kept_sources), query.kept_marks
         query.ClearField("kept_sources")
         query.ClearField("kept_marks")
         if served.touched:
-            served = yield from caller.wait_for(partial(self._reopened, served.name, caller))
-        if not names:
-            return served
-        query.allow.append("unserved_data")  # What a folder leaves out is not among the sources that are listed.
-        with about(served):
-            return (yield from caller.wait_for(lambda: self.subsets.get(served, names, marks, caller.work)))
+            yield from caller.wait_for(partial(self._untouched, served))
+        whole = caller.served = served.dataset
+        if ids or query.selection.sources:
+            query.allow.extend(ABOUT_OTHER_FILES)
+        if not ids:
+            return whole
+        with about(whole):
+            return (yield from caller.wait_for(lambda: served.keeping_to(whole, ids, marks, caller.work)))
 
     def _list(self, request: pb.ListRequest, caller: Caller) -> pb.ListResponse:
         response = pb.ListResponse(protocol=PROTOCOL)
-        for name, dataset in self._visible(caller).items():
+        for name, served in self._visible(caller).items():
+            dataset = served.dataset
             sizes = {"n_cells": dataset.n_cells, "n_genes": dataset.n_genes, "n_sources": len(dataset.members)}
             response.datasets.append(pb.ListResponse.Entry(name=name, fingerprint=dataset.fingerprint, **sizes))
         return response
 
     def _describe(self, request: pb.DescribeRequest, caller: Caller) -> pb.DescribeResponse:
-        dataset = self._dataset(request.dataset, caller)
-        if dataset.touched:
-            dataset = self._reopened(dataset.name, caller)
+        dataset = self._untouched(self._served(request.dataset, caller))
         with about(dataset):
             return describe(dataset)
 
     def _fetch(self, request: pb.FetchRequest, caller: Caller) -> Iterator[bytes]:
-        dataset = yield from self._narrowed(self._dataset(request.query.dataset, caller), request.query, caller)
+        dataset = yield from self._dataset_of(request.query, caller)
         work = caller.work
         if request.table not in (*_TABLES, pb.FetchRequest.NAMED):
             raise Error(f"this server has no table of kind {request.table}; upgrade it")
@@ -198,7 +196,7 @@ class Service:
         yield from self._send_table(dataset, pieces, partial(review_table, dataset, request, work), caller)
 
     def _sum(self, request: pb.SumRequest, caller: Caller) -> Iterator[bytes]:
-        dataset = yield from self._narrowed(self._dataset(request.query.dataset, caller), request.query, caller)
+        dataset = yield from self._dataset_of(request.query, caller)
 
         def review() -> Review:
             return _review(resolve(dataset, request.query, caller.work), request.query, request.digests, caller)
@@ -233,7 +231,7 @@ class Service:
                 yield response.SerializeToString()
 
     def _prepare(self, request: pb.PrepareRequest, caller: Caller) -> Iterator[bytes]:
-        dataset = yield from self._narrowed(self._dataset(request.query.dataset, caller), request.query, caller)
+        dataset = yield from self._dataset_of(request.query, caller)
 
         def prepare() -> bytes:
             resolved = resolve(dataset, request.query, caller.work)
@@ -250,7 +248,7 @@ class Service:
             yield (yield from caller.wait_for(prepare, pb.PrepareResponse))
 
     def _stream(self, request: pb.StreamRequest, caller: Caller) -> Iterator[bytes]:
-        dataset = self._dataset(request.query.dataset, caller)
+        dataset = self._served(request.query.dataset, caller).dataset
         if (
             request.can_list_sources
             and not request.query.kept_sources
@@ -258,7 +256,7 @@ class Service:
         ):
             yield pb.StreamResponse(wants_sources=True).SerializeToString()
             return
-        dataset = yield from self._narrowed(dataset, request.query, caller)
+        dataset = yield from self._dataset_of(request.query, caller)
         with about(dataset):
             due = stream.check_request(request)
             query = yield from caller.wait_for(lambda: resolve(dataset, request.query, caller.work))
@@ -267,7 +265,7 @@ class Service:
                 yield from stream.responses(query, review, request, due, caller, self.activity, ring)
 
     def _warm(self, request: pb.WarmRequest, caller: Caller) -> Iterator[bytes]:
-        dataset = yield from self._narrowed(self._dataset(request.query.dataset, caller), request.query, caller)
+        dataset = yield from self._dataset_of(request.query, caller)
         with about(dataset):
             cached = yield from caller.wait_for(
                 lambda: tables.warm(dataset, request.query, request.part, caller.work), pb.WarmResponse
@@ -277,12 +275,15 @@ class Service:
 
     def _overlap(self, request: pb.OverlapRequest, caller: Caller) -> Iterator[bytes]:
         sides = []
+        whole = self._served(request.one.dataset, caller)
         for query in (request.one, request.other):
-            dataset = yield from self._narrowed(self._dataset(query.dataset, caller), query, caller)
+            dataset = yield from self._dataset_of(query, caller)
             with about(dataset):
                 sides.append((yield from caller.wait_for(partial(resolve, dataset, query, caller.work))))
         with_copies = "same_cells" not in allowed_codes(sides[0].dataset, request.one)
-        shared = yield from caller.wait_for(lambda: count_shared(sides[0], sides[1], with_copies, caller.work))
+        shared = yield from caller.wait_for(
+            partial(count_shared, whole.dataset, sides[0], sides[1], with_copies, caller.work)
+        )
         yield pb.OverlapResponse(shared_cells=shared).SerializeToString()
 
     def _status(self, request: pb.StatusRequest, caller: Caller) -> pb.StatusResponse:
@@ -297,7 +298,7 @@ class Service:
     def _report(self, request: pb.ReportRequest, caller: Caller) -> pb.ReportResponse:
         if not self.datasets:
             return pb.ReportResponse()  # It is starting, and the report is of a stream from before the restart.
-        name = self._dataset(request.dataset, caller).name
+        name = self._served(request.dataset, caller).name
         if request.limit not in _LIMITS:
             raise Error(f"limit {short(request.limit)} is unknown; {nearest(request.limit, _LIMITS)}")
         limits.within("the epoch", request.epoch, limits.EPOCHS)
@@ -307,14 +308,14 @@ class Service:
         return pb.ReportResponse()
 
     def _meet(self, request: pb.MeetRequest, caller: Caller) -> pb.MeetResponse:
-        return self._meetings.meet(self._dataset(request.dataset, caller).name, request)
+        return self._meetings.meet(self._served(request.dataset, caller).name, request)
 
     def readings(self) -> Iterator[Reading]:
         traffics, streams = self.activity.by_dataset()
-        for name, dataset in self.datasets.items():
-            traffic, tally = traffics[name], dataset.tally
+        for name, served in self.datasets.items():
+            traffic, tally = traffics[name], served.caches.tally
             values = {
-                "source_bytes": dataset.bytes_read,
+                "source_bytes": served.caches.usage.meter.total,
                 "ram_hits": tally.ram,
                 "disk_hits": tally.disk,
                 "misses": tally.source,

@@ -10,8 +10,7 @@ from cellfeed_proto import frames, limits
 from cellfeed_proto.errors import DataError, Error, Unavailable
 from cellfeed_proto.v1 import feed_pb2 as pb
 from cellfeed_server.checks.review import Review
-from cellfeed_server.query.replicas import check_part
-from cellfeed_server.query.resolved import Resolved
+from cellfeed_server.query.resolved import Resolved, check_part
 from cellfeed_server.service import framing
 from cellfeed_server.service.activity import Activity, JobRecord, StreamMeter, Wait
 from cellfeed_server.service.caller import Caller
@@ -129,7 +128,7 @@ def _check_digests(query: Resolved, request: pb.StreamRequest) -> None:
 
 
 def _job_name(query: Resolved, trainer: pb.StreamRequest.Trainer) -> tuple[Hashable, ...]:
-    return query.dataset.version, query.dataset.name, query.identity, trainer.job, trainer.name, trainer.world_size
+    return query.dataset.name, query.identity, trainer.job, trainer.name, trainer.world_size
 
 
 def _join_job(
@@ -138,7 +137,6 @@ def _join_job(
     """Ranks share a job. So do the workers of a lone trainer; a request with no trainer shares with nobody."""
     trainer, base = request.trainer, request.epoch * query.plan.length
     owner = trainer.instance if trainer.world_size == 1 else None
-    # Reloads may bring an earlier version back, but with new tracks.
     key = (*_job_name(query, trainer), id(query.dataset), request.part.SerializeToString(), owner)
 
     def following(position: int) -> int | None:
@@ -157,6 +155,6 @@ def _join_job(
         job.hosts.add(caller.host)
         if trainer.user and not job.streams and not (request.skip_before and job.progress.reached):
             job.progress.begin(request.epoch, start)
-        return StreamMeter(query.dataset, caller.token, WindowIterator(job.windows, trainer.rank, start, following))
+        return StreamMeter(query.dataset, caller, WindowIterator(job.windows, trainer.rank, start, following))
 
     return activity.streaming(key if trainer.world_size else None, new_job, new_stream)

@@ -9,8 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cellfeed_proto.v1 import feed_pb2 as pb
-from cellfeed_server.query.replicas import falls_to
-from cellfeed_server.query.resolved import Resolved
+from cellfeed_server.query.resolved import Resolved, falls_to
 from cellfeed_server.store.budget import Use
 from cellfeed_server.store.loader import DiskTrust
 from cellfeed_server.store.track import Tally

@@ -25,6 +25,7 @@ class Meter:
 
     def __init__(self) -> None:
         self.total = 0
+        self.part_of: Meter | None = None  # It counts them too.
         self._lock = threading.Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -33,6 +34,8 @@ class Meter:
     def add(self, size: int) -> None:
         with self._lock:
             self.total += int(size)
+        if self.part_of is not None:
+            self.part_of.add(size)
 
 
 class CsrRows(NamedTuple):

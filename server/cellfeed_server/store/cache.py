@@ -12,6 +12,7 @@ from cellfeed_server.store.page import Page
 from cellfeed_server.store.track import Track
 
 _SWEEP_PAGES = 4096  # Looked at in one step of a search for pages to evict.
+COPIED = 0  # The `last_used` of an idle track's page, once another track has borrowed all of it.
 
 
 class PageTable:
@@ -67,10 +68,23 @@ class PageCache:
             self._tables[track] = PageTable(track)
         return self._tables[track]
 
+    def kin(self, track: Track) -> list[tuple[Track, PageTable]]:
+        """The other tracks of its family, the newest first."""
+        tables = reversed(list(self._tables.items()))
+        return [(other, table) for other, table in tables if other is not track and other.family == track.family]
+
     def evict_stale(self, wanted: int) -> int:
         """Evicts up to `wanted` bytes of pages that no stream has been asking for. Gives what is still wanted."""
-        for track, table in sorted(self._tables.items(), key=lambda item: item[0].users):
+        tables = sorted(self._tables.items(), key=lambda item: item[0].users)
+        borrowing = {
+            track.family
+            for track, table in tables
+            if track.users and track.family and policy.is_new(table.rows_asked, track.n_rows)
+        }
+        for track, table in tables:
             stale = policy.stale_before(table.rows_asked, track.n_rows, track.users)
+            if not track.users and track.family in borrowing:
+                stale = COPIED
             # A track in use seldom has stale pages, and a full cache asks at every window.
             wanted -= table.evict(self.budget, wanted, stale, one_step=track.users > 0)
         return wanted

@@ -191,9 +191,15 @@ class Disk:
             with self._files_lock:
                 self._files[track] = Files.of(self.folder, names, track.segment_starts)
         for name in self._due_for_a_touch():
-            with suppress(OSError):
-                os.utime(os.path.join(self.folder, name))
+            self.touch(name)
         return self._files[track]
+
+    def touch(self, name: str) -> bool:
+        """Marks a file as in use. False if it is not there."""
+        with suppress(OSError):
+            os.utime(os.path.join(self.folder, name))
+            return True
+        return False
 
     def _due_for_a_touch(self) -> list[str]:
         """Other servers judge from its time whether a file is in use. Many files are spread evenly over each round."""

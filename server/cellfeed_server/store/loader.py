@@ -51,6 +51,7 @@ class RowLoader:
         self._numbers, self._counts, self._page_of_slot = _group_by_page(rows, track.page_starts)
         self._in_window = np.zeros(len(self._numbers), np.bool_)
         self._on_disk = np.zeros(len(self._numbers), np.bool_)
+        self._from_source = np.zeros(len(self._numbers), np.bool_)
         self.loads: list[PageLoad] = []
         with self._budget.lock:
             self._table = cache.table(track)
@@ -82,7 +83,12 @@ class RowLoader:
                 self._place(np.flatnonzero(unclaimed), disk_room, force, admit)
         else:
             unclaimed = self._in_window
-        in_ram, read = (int(self._counts[x].sum()) for x in (self._addresses != 0, unclaimed & ~self._on_disk))
+        unread = (self._addresses == 0) & ~self._on_disk
+        origins = np.where(self._addresses != 0, Place.RAM, Place.DISK)
+        origins[unread] = self._track.lent_from(self._numbers[unread])
+        self._from_source = origins == Place.WINDOW
+        in_ram = int(self._counts[origins == Place.RAM].sum())
+        read = int(self._counts[unclaimed & self._from_source].sum())
         self._pinned.tally = Tally(in_ram, len(self._pinned.rows) - in_ram - read, read)
 
     def _find_on_disk(self, marked_pages: Array) -> Array:
@@ -143,7 +149,7 @@ class RowLoader:
 
     def segments_to_read(self) -> list[Segment]:
         """Those with rows that neither cache has."""
-        from_source = self._numbers[(self._addresses == 0) & ~self._on_disk]
+        from_source = self._numbers[self._from_source]
         return [self._track.segments[number] for number in np.unique(self._track.page_segment[from_source]).tolist()]
 
     def tasks(self) -> Iterator[Task]:

@@ -108,6 +108,11 @@ def stale_before(rows_asked: int, track_rows: int, users: int) -> float:
     return rows_asked - _STALE_AFTER_PASSES * track_rows * users
 
 
+def is_new(rows_asked: int, track_rows: int) -> bool:
+    """Whether a track may yet borrow pages that it has not asked for. Until then, its idle kin keep theirs."""
+    return stale_before(rows_asked, track_rows, 1) < 0
+
+
 def victims(sizes: Array, last_used: Array, wanted: int, used_before: float = np.inf) -> Array:
     """The fewest pages that free `wanted` bytes, longest unused first. A size of 0 is a page that is not cached."""
     pages = np.flatnonzero((sizes > 0) & (last_used <= used_before))

@@ -4,12 +4,14 @@ import threading
 from collections.abc import Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
 from cellfeed_proto.native import Array
 from cellfeed_proto.scheduling import CORES
+from cellfeed_server.store import lending
 from cellfeed_server.store.arena import Arena
 from cellfeed_server.store.budget import NoRoom
 from cellfeed_server.store.cache import PageCache
@@ -17,7 +19,7 @@ from cellfeed_server.store.disk import Disk
 from cellfeed_server.store.loader import DiskTrust, RowLoader, Task
 from cellfeed_server.store.pinned import Damaged, PinnedRows
 from cellfeed_server.store.records import Records
-from cellfeed_server.store.track import Segment, Track
+from cellfeed_server.store.track import Lender, Segment, Track
 
 _MOST_THREADS = 64
 _SCAN_BYTES = 32 << 20
@@ -71,6 +73,24 @@ class Store:
         for track in tracks:
             with self.budget.lock:
                 self._cache.clear(track)
+
+    def has_pages(self, track: Track) -> bool:
+        with self.budget.lock:
+            return self._cache.table(track).cached_bytes > 0
+
+    def has_kin(self, track: Track) -> bool:
+        with self.budget.lock:
+            return bool(self._cache.kin(track))
+
+    def lenders(self, track: Track, segment: int, file: str) -> list[Lender]:
+        """Where the rows of a file are cached, other than for `track`. They are a segment's, in some packing."""
+        with self.budget.lock:
+            kin = [(other, table) for other, table in self._cache.kin(track) if file in other.segment_of]
+        found = [lending.from_ram(self.budget, other, table, other.segment_of[file]) for other, table in kin]
+        own = track.segments[segment]
+        if self.disk is not None and file != own.file and self.disk.touch(file):
+            found.append(lending.from_disk(self.disk, replace(own, file=file)))
+        return found + [kept() for other, _ in kin if (kept := other.segments[other.segment_of[file]].kept)]
 
     def pin(
         self, track: Track, rows: Array, stop: threading.Event, trust: DiskTrust = DiskTrust.FULL, *,

@@ -1,14 +1,19 @@
 """A track: one record for each row of a dataset, cut into pages. Matrices, obsm and text are all tracks."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple, Protocol
 
 import numpy as np
+import pyarrow as pa
 
+from cellfeed_proto import frames
 from cellfeed_proto.keyed import digest
 from cellfeed_proto.native import Array, kernel
-from cellfeed_server.sources.base import offsets_of
+from cellfeed_server.sources.base import expand_ranges, offsets_of
+from cellfeed_server.store.policy import Place
 from cellfeed_server.store.records import Records
 
 _READ_ENTRIES = 400_000  # Enough to dwarf the Python around a read; few enough to stay in the processor's cache.
@@ -16,6 +21,22 @@ _KERNEL_READ_PAGES = 4
 _MOST_ENTRIES = 8_000_000
 _MOST_ROWS = 1 << 16
 _BYTES_A_PAGE, _BYTES_A_SEGMENT = 48, 1_500
+
+
+class Lender(NamedTuple):
+    """Somewhere that a segment's rows are cached already, for another track. Rows are numbered as in the segment."""
+
+    place: Place
+    has: Callable[[Array], Array]  # A mask over ascending rows.
+    read: Callable[[Array], Records | None]  # None if some have gone since.
+
+
+class Borrowing(Protocol):
+    def is_possible(self, track: "Track") -> bool:
+        """False if no segment has a lender, which is quick to tell."""
+
+    def lenders(self, track: "Track", segment: int) -> list[Lender]:
+        """Their records are as the track's own would be."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +55,7 @@ class Segment:
     whole_bands: bool = False  # Whether a page holds all the rows of its chunks, however many entries they have.
     whole_pass: bool = False  # Whether the source is read whole for the first of its rows.
     remote: bool = False  # Whether its reads spend their time waiting, so that many should run at once.
+    kept: Callable[[], Lender] | None = None  # Gives what a whole pass has left.
 
     def paging(self, track_rows: int) -> tuple[int, int]:
         """Rows in a page, and the most rows worth reading at once."""
@@ -74,6 +96,8 @@ class Track:
     segments: list[Segment]
     tally: Tally = field(default_factory=Tally)
     sum_rows: Callable[[Records], Array] | None = None  # For packed rows, whose totals are kept with their pages.
+    family: Hashable = None  # Equal for tracks of one thing, as before and after sources are added. None for no other.
+    borrowing: Borrowing | None = None
     users: int = 0  # Streams and scans. The store counts them.
 
     def __post_init__(self) -> None:
@@ -117,12 +141,47 @@ class Track:
         return int(self._first_estimate * self._seen[0] / self._seen[1])
 
     def read(self, segment: int, rows: Array) -> Records:
-        """Rows of one segment, numbered as in the dataset, from the source."""
+        """Ascending rows of one segment, numbered as in the dataset: from a lender, or else from the source."""
         reader = self.segments[segment].read
         assert reader is not None
-        records = reader(rows - self.segment_starts[segment])
+        rows = rows - self.segment_starts[segment]
+        left = np.arange(len(rows))
+        parts: list[tuple[Array, Records]] = []
+        for lender in self._lenders(segment):
+            found = lender.has(rows[left])
+            if found.any() and (lent := lender.read(rows[left[found]])) is not None:
+                parts.append((left[found], lent))
+                left = left[~found]
+                if not len(left):
+                    break
+        if len(left):
+            parts.append((left, reader(rows[left])))
+        records = parts[0][1] if len(parts) == 1 else _in_order(parts)
         self.note_size(segment, records)
         return records
+
+    def lent_from(self, pages: Array) -> Array:
+        """For each of some ascending pages, the `Place` of the lenders that have all of it, or WINDOW if none do."""
+        found = np.full(len(pages), Place.WINDOW)
+        if not len(pages) or self.borrowing is None or not self.borrowing.is_possible(self):
+            return found
+        segments = self.page_segment[pages]
+        for own in np.split(np.arange(len(pages)), np.flatnonzero(np.diff(segments)) + 1):
+            segment = int(segments[own[0]])
+            if lenders := self.borrowing.lenders(self, segment):
+                starts, stops = self.page_starts[pages[own]], self.page_starts[pages[own] + 1]
+                rows = expand_ranges(starts, stops) - self.segment_starts[segment]
+                places = np.minimum.reduce([np.where(one.has(rows), one.place, Place.WINDOW) for one in lenders])
+                found[own] = np.maximum.reduceat(places, offsets_of(stops - starts)[:-1])
+        return found
+
+    def _lenders(self, segment: int) -> list[Lender]:
+        return self.borrowing.lenders(self, segment) if self.borrowing and self.borrowing.is_possible(self) else []
+
+    @cached_property
+    def segment_of(self) -> dict[str, int]:
+        """By the name of its file."""
+        return {segment.file: number for number, segment in enumerate(self.segments)}
 
     def note_size(self, segment: int, records: Records) -> None:
         """Improves the estimates with some records of one segment."""
@@ -144,6 +203,13 @@ class Track:
             chunks = _count_chunks(own, self.segment_starts[number], float(segment.chunk_rows))
             total += min(chunks * segment.chunk_rows, segment.n_rows)
         return total
+
+
+def _in_order(parts: list[tuple[Array, Records]]) -> Records:
+    """Each part comes with the places of its records."""
+    every = pa.concat_arrays([frames.records(records.offsets, records.data) for _, records in parts])
+    _, offsets, data = every.take(np.argsort(np.concatenate([places for places, _ in parts]))).buffers()
+    return Records(np.frombuffer(offsets, np.int64, len(every) + 1).copy(), np.frombuffer(data or b"", np.uint8).copy())
 
 
 @kernel

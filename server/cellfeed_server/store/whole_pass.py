@@ -11,8 +11,9 @@ from cellfeed_proto.native import Array
 from cellfeed_server.sources.base import offsets_of, runs
 from cellfeed_server.sources.scratch import GrowingScratch
 from cellfeed_server.store.disk import Disk
+from cellfeed_server.store.policy import Place
 from cellfeed_server.store.records import Records, joined
-from cellfeed_server.store.track import Segment, Track
+from cellfeed_server.store.track import Lender, Segment, Track
 
 _ON_DISK = -1
 _OFFSET_BYTES = 8
@@ -56,6 +57,14 @@ class WholePass:
                 return records
             self._pass(kept, disk)
         return self.read(rows)
+
+    def lender(self) -> Lender:
+        """It makes no pass."""
+
+        def read(rows: Array) -> Records | None:
+            return None if self._kept is None else self._from_bands(self._kept, rows)
+
+        return Lender(Place.DISK, lambda rows: np.full(len(rows), self._kept is not None), read)
 
     def _track(self) -> Track:
         """The disk cache knows files by track. This one is not kept, since there may be very many sources."""

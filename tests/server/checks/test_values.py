@@ -5,7 +5,7 @@ import pytest
 
 import cellfeed
 from cellfeed import Log1p, Normalize, Thin
-from cellfeed_server.dataset.scale import judge_rows
+from cellfeed_server.catalog.survey import judge_rows
 from tests.server.checks.refusals import Shelf, normalised, refused, sample, with_values
 from tests.support import Server, dense, told, whole
 

@@ -43,7 +43,7 @@ def test_a_version_1_config_opens(tmp_path, encoding):
         ("id = 7", "idd = 7", "did you mean 'id'"),
         ("[datasets.lung]", "[dataset.lung]", "did you mean 'datasets'"),
         ("[server]\n", "", "belongs under"),
-        ("version = 1", "version = 2", "upgrade cellfeed"),
+        ("version = 1", "version = 3", "upgrade cellfeed"),
         ('"2GiB"', "2GiB", "not valid TOML.*line 4"),
     ],
 )
@@ -75,7 +75,7 @@ def test_sources_keep_their_order_and_get_unique_ids(tmp_path):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         make_cells(2).write_h5ad(tmp_path / name)
     specs = [spec for path in ("z", "a/*.h5ad") for spec in expand(SourceSpec(path=str(tmp_path / path)))]
-    assert shortest_ids(specs) == ["z/x.h5ad", "a/x.h5ad", "y.h5ad"]
+    assert [name.text for name in shortest_ids(specs)] == ["z/x.h5ad", "a/x.h5ad", "y.h5ad"]
     with pytest.raises(cellfeed.Error, match="listed twice"):
         shortest_ids(specs + specs[:1])
 

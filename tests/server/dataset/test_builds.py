@@ -8,7 +8,7 @@ import pytest
 
 from cellfeed_proto.errors import Exhausted
 from cellfeed_server.builds import BuildQueue
-from cellfeed_server.memo import SharedResults
+from cellfeed_server.memo import Memo
 from cellfeed_server.store.store import Cancelled
 from cellfeed_server.work import Work
 
@@ -28,7 +28,7 @@ def gone():
 
 
 def test_idle_results_give_way_and_those_in_use_do_not():
-    results, built = SharedResults(3 * MB), []
+    results, built = Memo(3 * MB), []
 
     def get(key):
         return results.get(key, lambda: built.append(key) or Result(), Work())
@@ -43,7 +43,7 @@ def test_idle_results_give_way_and_those_in_use_do_not():
 
 
 def test_a_waiter_takes_over_from_a_builder_that_leaves():
-    results, started, leave, result = SharedResults(MB), threading.Event(), threading.Event(), Result()
+    results, started, leave, result = Memo(MB), threading.Event(), threading.Event(), Result()
 
     def abandoned():
         started.set()
@@ -76,7 +76,7 @@ def test_a_large_build_waits_for_its_turn_and_for_room(at_once, free):
 
 
 def test_a_build_frees_idle_results_before_it_is_refused():
-    results = SharedResults(100 * MB)
+    results = Memo(100 * MB)
     queue = BuildQueue(2, lambda: 50 * MB - results.kept_bytes, results.free_one)
     in_use = results.get("in use", lambda: Result(20 * MB), Work())
     results.get("idle", lambda: Result(20 * MB), Work())

@@ -5,12 +5,12 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
+from cellfeed_server.dataset.gene_map import read_gene_map
+from cellfeed_server.dataset.label_map import read_label_map, relabelled
 from scipy import sparse
 
 import cellfeed
 from cellfeed_proto.errors import DataError
-from cellfeed_server.dataset.gene_map import GeneMap
-from cellfeed_server.dataset.label_map import LabelMap
 from cellfeed_server.sources.base import Values
 from tests.support import Server, labels, make_cells, public, whole
 
@@ -109,7 +109,7 @@ def test_changed_tables_are_reread_and_meet_nothing_stale(tmp_path):
 def test_a_spreadsheets_map_is_the_clean_one(tmp_path, text):
     (tmp_path / "saved.csv").write_bytes(text.encode())
     clean = write(tmp_path / "clean.csv", {"A": "B", "C": None})
-    assert GeneMap(str(tmp_path / "saved.csv")).digest == GeneMap(str(clean)).digest
+    assert read_gene_map(str(tmp_path / "saved.csv")).digest == read_gene_map(str(clean)).digest
 
 
 @pytest.mark.parametrize(
@@ -119,12 +119,12 @@ def test_a_spreadsheets_map_is_the_clean_one(tmp_path, text):
 def test_a_spoilt_map_is_refused(tmp_path, rows, cause):
     (tmp_path / "map.csv").write_text(f"old,new\n{rows}\n")
     with pytest.raises(DataError, match=f"map.csv.*{cause}"):
-        GeneMap(str(tmp_path / "map.csv"))
+        read_gene_map(str(tmp_path / "map.csv"))
 
 
 def test_labels_match_however_spaces_and_accents_are_typed(tmp_path):
-    table = LabelMap(str(write(tmp_path / "labels.csv", {"T\u00a0cell": "T", "nai\u0308ve": "N"})))
-    assert table.apply(Values(pa.array(["T cell ", "na\u00efve", "B", None]))).array.to_pylist() == [
+    table = read_label_map(str(write(tmp_path / "labels.csv", {"T\u00a0cell": "T", "nai\u0308ve": "N"})))
+    assert relabelled(Values(pa.array(["T cell ", "na\u00efve", "B", None])), table).array.to_pylist() == [
         "T",
         "N",
         "B",

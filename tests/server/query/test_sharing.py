@@ -14,12 +14,11 @@ from cellfeed import _query
 from cellfeed_proto.errors import Error
 from cellfeed_proto.v1 import feed_pb2 as pb
 from cellfeed_server import work
-from cellfeed_server.config.settings import DatasetConfig
-from cellfeed_server.dataset.dataset import Dataset
 from cellfeed_server.dataset.tracks import texts_of
 from cellfeed_server.query.resolved import resolve
 from cellfeed_server.store.store import Store
 from cellfeed_server.work import Work
+from tests.server.sources.opened import open_dataset
 from tests.support import make_cells
 
 GROUPED = cellfeed.Grouped(["donor", "kind"], 4, cellfeed.Controls("kind == 'T'", "donor"))
@@ -33,7 +32,7 @@ def store():
 
 
 def opened(folder, store):
-    return Dataset("cells", DatasetConfig(paths=[str(folder)]), store, lambda done, total: None)
+    return open_dataset(store, "cells", paths=[str(folder)])
 
 
 def resolved(dataset, order=None, seed=0, where=None, split=None, rows=None, **fields):
@@ -71,10 +70,10 @@ def test_leaving_out_the_name_makes_the_same_query(atlas, store):
 def test_the_matrix_is_scanned_once_for_all_parts_and_passes(atlas, store):
     dataset = opened(atlas.folder, store)
     resolved(dataset)
-    before = sum(vars(dataset.tally).values())
+    before = sum(vars(dataset.caches.tally).values())
     for name in [*PARTS, *PARTS]:
         resolved(dataset, where="feed_total > 1 and feed_detected > 1", split=cellfeed.Split(name, PARTS, "feed_cell"))
-    assert sum(vars(dataset.tally).values()) - before == atlas.n
+    assert sum(vars(dataset.caches.tally).values()) - before == atlas.n
 
 
 def test_an_idle_query_can_be_freed_and_one_in_use_is_not(atlas, store):
@@ -114,7 +113,7 @@ def test_a_filter_on_names_keeps_no_names(atlas, store):
     ]
     assert not resolved(dataset, where="feed_name not in ['c0-5', 'filtered out']").findings
     before = dataset.results.kept_bytes
-    dataset.obs.column("feed_name", None, Work())
+    dataset.column("feed_name", None, Work())
     assert dataset.results.kept_bytes > before
     with pytest.raises(Error, match="holds text, and 3 is not"):
         resolved(dataset, where="feed_name == 3")

@@ -3,8 +3,29 @@
 import numpy as np
 from scipy import sparse
 
-from cellfeed_server.catalog.opening import open_member
+from cellfeed_proto.findings import Subject
+from cellfeed_server.catalog.ids import SourceId
+from cellfeed_server.catalog.opening import open_record
 from cellfeed_server.config.options import SourceSpec
+from cellfeed_server.config.settings import DatasetConfig
+from cellfeed_server.dataset.genes import join_matrix
+from cellfeed_server.dataset.members import Harmoniser
+from cellfeed_server.dataset.packings import Packing
+from cellfeed_server.dataset.served import serve
+from cellfeed_server.dataset.tracks import matrix_segment
+
+
+def open_member(spec, source_id, *arguments):
+    return Harmoniser().member(SourceId(source_id), open_record(spec, *arguments))
+
+
+def open_dataset(store, name="d", **options):
+    return serve(name, DatasetConfig(**options), store, lambda done, total: None).dataset
+
+
+def segment_of_x(member, store):
+    joined = join_matrix(Subject("layer", "X"), [member], False)
+    return matrix_segment(member, Packing(joined.name, joined.axis, joined.dtype), store)
 
 
 def opened(path, **options):
@@ -12,7 +33,7 @@ def opened(path, **options):
 
 
 def matrix(member, layer="X"):
-    stored = member.views[layer].matrix
+    stored = member.layers[layer].matrix
     block = stored.read(np.arange(stored.shape[0]))
     return sparse.csr_matrix(block[::-1], stored.shape).toarray()
 

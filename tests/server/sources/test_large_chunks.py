@@ -7,12 +7,11 @@ from scipy import sparse
 
 from cellfeed_proto.errors import DataError
 from cellfeed_server.dataset import tracks
-from cellfeed_server.dataset.genes import Axis
 from cellfeed_server.sources import base, dense, large_chunks
 from cellfeed_server.sources.hdf5 import direct
 from cellfeed_server.store import packing, track
 from cellfeed_server.store.store import Store
-from tests.server.sources.opened import opened
+from tests.server.sources.opened import opened, segment_of_x
 from tests.support import make_cells
 
 CELLS = make_cells(700, genes=90, density=0.05)
@@ -58,7 +57,7 @@ def pages(segment):
 def matrix_by_pages(member):
     store = Store(1 << 20, threads=1)
     store.close()  # Only the pass is wanted of it.
-    segment = tracks.matrix_segment(member, "X", Axis([member.views["X"].genes], False), DENSE.dtype, store)
+    segment = segment_of_x(member, store)
     parts = (packing.unpack(page, 90, DENSE.dtype) for page in pages(segment))
     return sparse.vstack([sparse.csr_matrix(part[::-1], (len(part.indptr) - 1, 90)) for part in parts]).toarray()
 
@@ -99,7 +98,7 @@ def test_obsm_in_tall_chunks_is_decoded_once(tmp_path, chunks):
 def test_large_chunks_leave_the_fingerprint_as_it_is(tmp_path):
     paths = write(tmp_path / "a", []), write(tmp_path / "b", ["X/data", "X/indices"], shuffle=True)
     paths += (write(tmp_path / "c", ["X"], DENSE),)
-    assert len({opened(path).views["X"].sample.digest for path in paths}) == 1
+    assert len({opened(path).layers["X"].sample.digest for path in paths}) == 1
 
 
 def test_damage_at_the_end_of_a_large_chunk_is_an_error(tmp_path):

@@ -35,7 +35,7 @@ def assert_serves(member, cells):
         np.testing.assert_array_equal(member.source.obsm[name].slice(0, len(cells)), values)
     assert {name: column(member, name) for name in member.source.obs.columns} == cells.obs.to_dict("list")
     assert column(member, None) == list(cells.obs_names)
-    assert member.views["X"].genes.names.to_pylist() == list(cells.var_names) and not cautions(member)
+    assert member.layers["X"].genes.names.to_pylist() == list(cells.var_names) and not cautions(member)
 
 
 def with_slashes(cells):
@@ -103,7 +103,7 @@ def test_a_newer_encoding_of_an_optional_element_costs_only_that(tmp_path):
     for element, subject in (("layers/counts", ("layer", "counts")), ("obsm/pca", ("obsm", "pca"))):
         member = newer(tmp_path, element)
         assert "newer than cellfeed" in cautions(member)[subject]
-        assert {*member.views, *member.source.obsm} == {"X", "counts", "pca"} - {subject[1]}
+        assert {*member.layers, *member.source.obsm} == {"X", "counts", "pca"} - {subject[1]}
     member = newer(tmp_path, "obs/kind")
     assert column(member, "depth") == list(rich_cells().obs["depth"])
     with pytest.raises(DataError, match="newer than cellfeed"):
@@ -190,7 +190,7 @@ def test_an_h5py_that_cannot_list_chunks_reads_them_itself(tmp_path, monkeypatch
     # h5py's compiled classes cannot lose a method.
     monkeypatch.setattr(direct, "hasattr", lambda item, name: name != "chunk_iter", raising=False)
     member = opened(tmp_path / "a")
-    assert not member.views["X"].matrix.fast
+    assert not member.layers["X"].matrix.fast
     assert_serves(member, cells)
 
 
@@ -198,7 +198,7 @@ def test_sound_public_files_get_no_caution():
     public("manifest.json")
     for path in [*PUBLIC.glob("*.h5ad"), *PUBLIC.glob("*.zip"), *PUBLIC.glob("tenx_v3*"), *PUBLIC.glob("seq_*")]:
         member = opened(path)
-        for frame in {member.source.obs, *(view.var for view in member.views.values())}:
+        for frame in {member.source.obs, *(view.var for view in member.layers.values())}:
             for name in frame.columns:
                 frame.read(name, 0, frame.length)
         assert not cautions(member), path.name

@@ -36,10 +36,10 @@ def test_matrices_and_attributes(tmp_path, version, storage):
     np.testing.assert_array_equal(matrix(member), CELLS.X.toarray())
     np.testing.assert_array_equal(matrix(member, "spliced"), CELLS.layers["spliced"].toarray())
     np.testing.assert_array_equal(member.source.obsm["pca"].slice(0, 150), CELLS.obsm["pca"])
-    assert member.views["X"].genes.names.to_pylist() == list(CELLS.var_names)
+    assert member.layers["X"].genes.names.to_pylist() == list(CELLS.var_names)
     assert column(member, None) == list(CELLS.obs_names)
     assert [column(member, name) for name in ("kind", "depth")] == [list(CELLS.obs[n]) for n in ("kind", "depth")]
-    assert member.views["X"].sample.row_entries == pytest.approx(CELLS.X.nnz / 150, rel=0.5)
+    assert member.layers["X"].sample.row_entries == pytest.approx(CELLS.X.nnz / 150, rel=0.5)
 
 
 def test_on_a_web_server(tmp_path):

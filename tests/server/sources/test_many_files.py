@@ -5,9 +5,9 @@ import anndata
 import pytest
 
 import cellfeed
+from cellfeed_server.catalog import openers
+from cellfeed_server.catalog import opening as opening_module
 from cellfeed_server.config.options import SourceSpec
-from cellfeed_server.dataset import members as members_module
-from cellfeed_server.dataset import openers
 from cellfeed_server.sources.discovery.discover import opening
 from cellfeed_server.store.store import Store
 from tests.support import Server, assert_rows, labels, make_cells, whole
@@ -45,11 +45,11 @@ def test_a_helper_takes_its_share_and_leaves_errors_to_the_server(files, tmp_pat
     monkeypatch.setattr(openers, "CORES", 2)
     monkeypatch.setattr(openers, "_FILES_A_TASK", 1)
     monkeypatch.setattr(
-        members_module, "opening", lambda spec, notes: here.append(Path(spec.path).stem) or opening(spec, notes)
+        opening_module, "opening", lambda spec, notes: here.append(Path(spec.path).stem) or opening(spec, notes)
     )
     with closing(Store(2 << 30)) as store:
         specs = [SourceSpec(path=str(path)) for path in paths]
-        *members, error = dict(openers.open_members(specs, [path.stem for path in paths], store)).values()
+        *records, error = dict(openers.open_records(specs, store)).values()
     assert here == ["000", "002", "004", "006", "008", "010", "bad"]
     assert isinstance(error, cellfeed.Error) and "bad.h5ad" in str(error)
-    assert len({id(member.views["X"].genes) for member in members}) == 2
+    assert len({id(record.matrices["layer", "X"].genes) for record in records}) == 2

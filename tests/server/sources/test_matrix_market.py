@@ -7,6 +7,7 @@ from scipy.io import mmread
 
 from cellfeed_proto.errors import DataError
 from cellfeed_server.config.options import SourceSpec
+from cellfeed_server.dataset.options import meaningless_options
 from cellfeed_server.sources.discovery.discover import expand
 from cellfeed_server.sources.matrix_market import matrix as market
 from tests.server.sources.gene_major_writers import V2_NAMES, V3_NAMES, market_text, put, write_market
@@ -29,7 +30,7 @@ def served(path, **options):
 
 
 def genes(member):
-    return member.views["X"].genes.names.to_pylist()
+    return member.layers["X"].genes.names.to_pylist()
 
 
 @pytest.mark.parametrize("folder", ["mtx_cellranger_v1", "mtx_cellranger_v3", "mtx_geo_prefixed"])
@@ -111,7 +112,7 @@ def test_a_folder_for_each_genome(tmp_path):
     with pytest.raises(DataError, match=r"several genomes .*hg19.*mm10"):
         served(tmp_path)
     assert served(tmp_path, genome="mm10") == ["filtered_gene_bc_matrices/mm10/matrix.mtx"]
-    assert not opened(path, genome="mm10").unused_options
+    assert not meaningless_options(opened(path, genome="mm10"))
 
 
 @pytest.mark.parametrize(("options", "cause"), [({}, "several genomes"), ({"genome": "GRCh38"}, "no genome 'GRCh38'")])

@@ -7,8 +7,10 @@ import pytest
 
 import cellfeed
 from cellfeed_proto.errors import DataError
-from cellfeed_server.catalog.opening import open_member
 from cellfeed_server.config.options import SourceSpec
+from cellfeed_server.config.settings import DatasetConfig
+from cellfeed_server.dataset.options import meaningless_options, unused_options
+from tests.server.sources.opened import open_member
 from tests.server.sources.writers import write
 from tests.support import Server, make_cells, whole
 
@@ -30,10 +32,10 @@ def test_genome_chooses_among_the_features_of_any_source_that_names_their_genome
             del file["matrix/features/feature_type"]
             file["matrix/features"].update(genome=np.array(GENOMES, "S"), feature_type=np.array(TYPES, "S"))
     mouse = member(path, genome="mm10")
-    assert mouse.views["X"].genes.names.to_pylist() == ["b", "d"]
-    assert mouse.views["X"].genes.kept.tolist() == [1, 3]
-    assert not mouse.unused_options
-    assert member(path, genome="mm10", feature_types="all").views["X"].genes.names.to_pylist() == ["b", "d", "e"]
+    assert mouse.layers["X"].genes.names.to_pylist() == ["b", "d"]
+    assert mouse.layers["X"].genes.kept.tolist() == [1, 3]
+    assert not meaningless_options(mouse)
+    assert member(path, genome="mm10", feature_types="all").layers["X"].genes.names.to_pylist() == ["b", "d", "e"]
     with pytest.raises(DataError, match="no genome 'mm39'; choose from 'GRCh38', 'mm10'"):
         member(path, genome="mm39")
 
@@ -44,10 +46,11 @@ def test_options_that_mean_nothing_for_a_source_are_listed(tmp_path):
     write("10x-v2", cells, tmp_path / "b.h5")
     options = {"genome": "GRCh38", "measurement": "RNA", "timestamp": 10**12, "attribute": "a"}
     options |= {"tiledb_config": {"a": "b"}, "s3_endpoint": "127.0.0.1", "s3_region": "r", "s3_anonymous": True}
-    found = member(tmp_path / "a.h5ad", numeric=["depth", "dept"], **options).unused_options
-    assert found == {*options, "numeric 'dept'"}
-    assert not member(tmp_path / "a.h5ad", feature_types="all").unused_options
-    assert not member(tmp_path / "b.h5", genome="GRCh38").unused_options
+    assert meaningless_options(member(tmp_path / "a.h5ad", **options)) == {*options}
+    (finding,) = unused_options(DatasetConfig(), [member(tmp_path / "a.h5ad", numeric=["depth", "dept"])], [])
+    assert finding.code == "unused_option" and "numeric 'dept'" in finding.cause
+    assert not meaningless_options(member(tmp_path / "a.h5ad", feature_types="all"))
+    assert not meaningless_options(member(tmp_path / "b.h5", genome="GRCh38"))
 
 
 def named(path, genes, seed=0, **var):
@@ -60,9 +63,9 @@ def named(path, genes, seed=0, **var):
 def test_genome_chooses_by_prefix_where_no_column_names_it(tmp_path):
     genes = ["hg19_A", "mm10___B", "hg19_C", "mm10___D", "CD3_TotalSeqB"]
     named(path := tmp_path / "a.h5ad", genes, feature_types=TYPES)
-    assert member(path, genome="mm10").views["X"].genes.kept.tolist() == [1, 3]
-    assert member(path, genome="mm10", feature_types="all").views["X"].genes.kept.tolist() == [1, 3, 4]
-    assert not member(path, genome="mm10").unused_options
+    assert member(path, genome="mm10").layers["X"].genes.kept.tolist() == [1, 3]
+    assert member(path, genome="mm10", feature_types="all").layers["X"].genes.kept.tolist() == [1, 3, 4]
+    assert not meaningless_options(member(path, genome="mm10"))
     with pytest.raises(DataError, match="no genome 'mm39'; choose from 'hg19', 'mm10'"):
         member(path, genome="mm39")
 

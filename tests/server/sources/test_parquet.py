@@ -12,6 +12,7 @@ from scipy import sparse
 import cellfeed
 from cellfeed_proto.errors import DataError
 from cellfeed_server.config.options import SourceSpec
+from cellfeed_server.dataset.options import meaningless_options
 from cellfeed_server.sources.discovery.discover import expand
 from tests.server.sources.opened import column, matrix, opened
 from tests.server.sources.parquet_writers import tahoe_table, write, write_genes, write_tahoe, write_x_atlas
@@ -80,13 +81,13 @@ def test_a_table_of_other_things_is_no_source(atlases, tmp_path):
 
 def test_files_share_one_gene_table_and_find_it_past_links(atlases, tmp_path):
     first, second = (opened(path) for path in sorted((atlases.folder / "tahoe/data").iterdir())[:2])
-    assert first.views["X"].var is second.views["X"].var
+    assert first.layers["X"].var is second.layers["X"].var
     os.rename(write(tahoe_table(atlases.parts[0]), tmp_path / "blobs/0a1b.parquet"), tmp_path / "blobs/0a1b")
     write_genes(tmp_path / "snapshot/metadata/gene_metadata.parquet", GENES)
     (tmp_path / "snapshot/data").mkdir()
     (link := tmp_path / "snapshot/data/cells.parquet").symlink_to(tmp_path / "blobs/0a1b")
     member = opened(link, gene_key="ensembl_id")
-    assert member.views["X"].genes.names.to_pylist() == [f"E{gene}" for gene in GENES]
+    assert member.layers["X"].genes.names.to_pylist() == [f"E{gene}" for gene in GENES]
     assert np.array_equal(matrix(member), atlases.parts[0].X.toarray())
 
 
@@ -102,7 +103,7 @@ def test_any_rows_of_any_row_groups(atlases, tmp_path, sizes, chunk_rows, aligne
             writer.write_table(table.slice(start, size))
     write_genes(tmp_path / "gene_metadata.parquet", GENES)
     member = opened(tmp_path / "cells.parquet")
-    stored = member.views["X"].matrix
+    stored = member.layers["X"].matrix
     assert (stored.chunk_rows, stored.aligned, stored.whole_pass) == (pytest.approx(chunk_rows), aligned, False)
     for count in (1, 2, 3, 20, 200):
         rows = np.sort(random.choice(230, count, replace=False))
@@ -130,10 +131,10 @@ def test_options_name_another_layout(tmp_path, tokens, kind, values):
     with pytest.raises(DataError, match=r"its lists are .*ids.* gene_column and value_column"):
         opened(path)
     member = opened(path, gene_table=str(genes), **OWN)
-    block = member.views["X"].matrix.read(np.arange(3))
+    block = member.layers["X"].matrix.read(np.arange(3))
     assert [part.tolist() for part in block] == [[0, 2, 2, 4], [2, 0, 1, 1], [1, 2, 3, 4]]
-    assert member.views["X"].genes.names.to_pylist() == ["A", str(middle), "C"]
-    assert member.source.obs.columns == ["kind"] and not member.unused_options
+    assert member.layers["X"].genes.names.to_pylist() == ["A", str(middle), "C"]
+    assert member.source.obs.columns == ["kind"] and not meaningless_options(member)
     assert (column(member, None), column(member, "kind")) == (["a", "b", "c"], ["T", None, "B"])
 
 
@@ -227,7 +228,7 @@ def test_a_wrong_gene_table_or_option_is_refused(tmp_path, table, options, messa
 def test_a_file_of_no_cells_opens(atlases, tmp_path):
     write_genes(tmp_path / "gene_metadata.parquet", GENES)
     member = opened(write(tahoe_table(atlases.parts[0]).slice(0, 0), tmp_path / "cells.parquet"))
-    assert member.views["X"].matrix.shape == (0, 60) and column(member, "kind") == []
+    assert member.layers["X"].matrix.shape == (0, 60) and column(member, "kind") == []
 
 
 def test_a_file_replaced_while_served_is_named(atlases, tmp_path):

@@ -8,10 +8,9 @@ from scipy import sparse
 
 import cellfeed
 from cellfeed_proto.errors import DataError
-from cellfeed_server.catalog.opening import open_member
 from cellfeed_server.config.options import SourceSpec
 from cellfeed_server.sources.discovery.discover import expand
-from tests.server.sources.opened import matrix, opened
+from tests.server.sources.opened import matrix, open_member, opened
 from tests.server.sources.parquet_writers import write, write_genes, write_tahoe, write_x_atlas
 from tests.server.sources.test_stores import s3  # noqa: F401  (a fixture)
 from tests.support import Server, assert_rows, make_cells
@@ -33,7 +32,7 @@ def huge(tmp_path_factory):
 
 
 def test_a_huge_row_group_is_decoded_a_little_at_a_time(huge):
-    stored, before = opened(huge[0]).views["X"].matrix, pa.total_allocated_bytes()
+    stored, before = opened(huge[0]).layers["X"].matrix, pa.total_allocated_bytes()
     assert (stored.chunk_rows, stored.whole_pass) == (CELLS, True)
     held = [pa.total_allocated_bytes() - before + band.data.nbytes + band.indices.nbytes for band in stored.bands()]
     assert max(held) < 16 * CELLS * LENGTH / 3

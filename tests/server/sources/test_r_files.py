@@ -43,7 +43,7 @@ def edited(tmp_path, name, values, attributes=(), n=3):
 def test_missing_values_are_missing_in_obs_and_var(tmp_path, kind):
     values, attributes, expected = COLUMNS[kind]
     assert column(edited(tmp_path, "obs/x", values, attributes), "x") == expected
-    var = edited(tmp_path, "var/x", values, attributes).views["X"].var
+    var = edited(tmp_path, "var/x", values, attributes).layers["X"].var
     assert var.read("x", 0, 3).array.to_pylist() == expected
 
 
@@ -135,7 +135,7 @@ def test_feature_types_that_count_from_one_choose_the_right_genes(tmp_path):
     cells.write_h5ad(tmp_path / "a.h5ad")
     with h5py.File(tmp_path / "a.h5ad", "a") as file:
         file["var/feature_types/codes"][:] += 1
-    assert opened(tmp_path / "a.h5ad").views["X"].genes.names.to_pylist() == ["CD4"]
+    assert opened(tmp_path / "a.h5ad").layers["X"].genes.names.to_pylist() == ["CD4"]
 
 
 def test_labels_that_count_from_one_are_served_and_selected_rightly(tmp_path):

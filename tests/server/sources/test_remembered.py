@@ -14,16 +14,16 @@ import pytest
 
 import cellfeed
 from cellfeed_proto.errors import DataError
+from cellfeed_server import memo
+from cellfeed_server.catalog import opening as opening_module
+from cellfeed_server.catalog import remembered
 from cellfeed_server.checks.describe import describe
-from cellfeed_server.config.settings import DatasetConfig
-from cellfeed_server.dataset import deferred, members, records
-from cellfeed_server.dataset.dataset import Dataset
 from cellfeed_server.service import server as server_module
 from cellfeed_server.sources.discovery.discover import opening
 from cellfeed_server.store.disk import Disk, file_name, learnt_name
 from cellfeed_server.store.store import Store
 from cellfeed_server.work import Work
-from tests.server.sources.opened import matrix
+from tests.server.sources.opened import matrix, open_dataset
 from tests.server.sources.test_rewrites import overwrite
 from tests.support import Server, assert_rows, labels, make_cells, whole
 
@@ -57,7 +57,7 @@ def originals(tmp_path_factory):
 @pytest.fixture
 def folder(originals, tmp_path):
     (folder := tmp_path / "served").mkdir()
-    for number in range(records.FEWEST_SOURCES + 1):
+    for number in range(remembered.FEWEST_SOURCES + 1):
         shutil.copy(originals / f"{number % KINDS}.h5ad", folder / f"{number:02}.h5ad")
     return folder
 
@@ -66,7 +66,7 @@ def folder(originals, tmp_path):
 def opened(monkeypatch):
     """The names of the files that get opened."""
     names = []
-    for module in (members, deferred):
+    for module in (opening_module, remembered):
         monkeypatch.setattr(
             module, "opening", lambda spec, *rest: names.append(Path(spec.path).stem) or opening(spec, *rest)
         )
@@ -79,7 +79,7 @@ def start(folder, tmp_path, opened):
         opened.clear()
         disk = Disk(str(tmp_path / "cache"), 1 << 26) if cached else None
         store = stores.enter_context(closing(Store(1 << 26, disk, 1)))
-        return Dataset("d", DatasetConfig(paths=[str(folder)], **options), store, lambda done, total: None)
+        return open_dataset(store, paths=[str(folder)], **options)
 
     with ExitStack() as stores:
         yield start
@@ -88,19 +88,20 @@ def start(folder, tmp_path, opened):
 def test_a_second_start_opens_nothing_and_has_the_same_dataset(start, opened):
     first, second = start(), start()
     for layer in first.layers:
-        tracks = [dataset.matrix_track(layer) for dataset in (first, second)]
+        tracks = [dataset.matrix_track(dataset.layer(layer)) for dataset in (first, second)]
         assert tracks[0].paging == tracks[1].paging
         assert [segment.file for segment in tracks[0].segments] == [segment.file for segment in tracks[1].segments]
     second.check()
     assert opened == []
-    assert (first.fingerprint, first.version) == (second.fingerprint, second.version)
+    assert first.fingerprint == second.fingerprint
+    assert [member.version for member in first.members] == [member.version for member in second.members]
     assert describe(first) == describe(second)
 
 
 def test_columns_and_their_findings_are_remembered_until_a_file_is_touched(start, opened, folder):
     def columns(dataset):
-        joined = [dataset.obs.column(name, None, Work()) for name in ("donor", "score", "flag", "visits")]
-        return [column.digest for column in joined], [list(member.source.findings) for member in dataset.members]
+        joined = [dataset.column(name, None, Work()) for name in ("donor", "score", "flag", "visits")]
+        return [column.digest for column in joined], [list(member.findings) for member in dataset.members]
 
     expected = columns(start())
     assert any("out of range" in one.cause for one in expected[1][3])
@@ -110,7 +111,7 @@ def test_columns_and_their_findings_are_remembered_until_a_file_is_touched(start
     with h5py.File(path, "r+") as file:
         file["obs/score"][2] = 7
     os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
-    assert start().obs.column("score", None, Work()).values[2] == 7
+    assert start().column("score", None, Work()).values[2] == 7
 
 
 def test_only_files_that_changed_are_opened_again(start, opened, folder, tmp_path):
@@ -136,7 +137,7 @@ def test_a_file_rewritten_before_its_first_read_is_refused(start, folder, tmp_pa
     start()
     dataset = start()
     overwrite(tmp_path / "other.h5ad", folder / "04.h5ad")
-    for action in (dataset.check, lambda: dataset.matrix_track("X").read(4, np.array([4 * CELLS]))):
+    for action in (dataset.check, lambda: dataset.matrix_track(dataset.layer("X")).read(4, np.array([4 * CELLS]))):
         with pytest.raises(DataError, match=r"04\.h5ad: it was changed or replaced"):
             action()
 
@@ -147,7 +148,7 @@ def test_records_that_are_damaged_or_of_other_code_or_options_are_ignored(start,
         data = path.read_bytes()
         path.write_bytes(data[: len(data) // 2] if number % 2 else data[:-1] + b"?")
     assert (start().fingerprint, len(opened)) == (fingerprint, count)
-    monkeypatch.setattr(records, "readers_version", lambda: "another")
+    monkeypatch.setattr(memo, "code_version", lambda: "another")
     assert (start().fingerprint, len(opened)) == (fingerprint, count)
     assert start(layer="doubled").fingerprint != fingerprint
     np.testing.assert_array_equal(matrix(start(layer="doubled").members[1]), part(1).X.toarray() * 2)
@@ -155,7 +156,7 @@ def test_records_that_are_damaged_or_of_other_code_or_options_are_ignored(start,
 
 
 def test_a_remembering_server_serves_the_right_cells_with_the_same_findings(folder, tmp_path):
-    parts = [part(number % KINDS)[:, int(number % KINDS == 3) :] for number in range(records.FEWEST_SOURCES + 1)]
+    parts = [part(number % KINDS)[:, int(number % KINDS == 3) :] for number in range(remembered.FEWEST_SOURCES + 1)]
     cells = anndata.concat(parts, join="outer", index_unique="-")
     with Server(folder, cache_dir=tmp_path / "cache") as server:
         server.kill()

@@ -11,15 +11,12 @@ import scipy.io
 import scipy.sparse
 
 from cellfeed_proto.errors import DataError
+from cellfeed_server.catalog import openers
 from cellfeed_server.checks.describe import describe
-from cellfeed_server.config.settings import DatasetConfig
-from cellfeed_server.dataset import records
-from cellfeed_server.dataset.dataset import Dataset
-from cellfeed_server.dataset.deferred import DeferredTable
 from cellfeed_server.sources.storage.remote import RemoteFile
 from cellfeed_server.store.disk import Disk
 from cellfeed_server.store.store import Store
-from tests.server.sources.opened import matrix
+from tests.server.sources.opened import matrix, open_dataset
 from tests.server.sources.test_stores import s3  # noqa: F401  (a fixture)
 from tests.support import make_cells
 from tests.web import WebServer
@@ -56,7 +53,7 @@ def test_a_second_start_opens_only_what_changed(where, kind, tmp_path, monkeypat
     (client, endpoint, env), folder, gets, get = s3, tmp_path / "cells", [], RemoteFile._get_once
     for name, value in env.items():
         monkeypatch.setenv(name, value)
-    monkeypatch.setattr(records, "FEWEST_SOURCES", FILES)
+    monkeypatch.setattr(openers, "FEWEST_SOURCES", FILES)
     monkeypatch.setattr(RemoteFile, "_get_once", lambda file, *span: gets.append(file.path) or get(file, *span))
     folder.mkdir()
     write_genes(folder, "abc")
@@ -71,12 +68,12 @@ def test_a_second_start_opens_only_what_changed(where, kind, tmp_path, monkeypat
         gets.clear()
         root = {"local": folder, "web": web.url, "s3": f"s3://cells/kept-{kind}"}[where]
         options = {"s3_endpoint": endpoint} if where == "s3" else {}
-        config = DatasetConfig(paths=[f"{root}/{number}_matrix.{kind}" for number in range(FILES)], **options)
+        paths = [f"{root}/{number}_matrix.{kind}" for number in range(FILES)]
         store = stores.enter_context(closing(Store(1 << 26, Disk(str(tmp_path / "cache"), 1 << 26), 1)))
-        return Dataset("d", config, store, lambda done, total: None)
+        return open_dataset(store, paths=paths, **options)
 
     def remembered(dataset):
-        return [isinstance(member.source.obs, DeferredTable) for member in dataset.members]
+        return [not member.record.reader.is_open for member in dataset.members]
 
     publish("*")
     with WebServer(folder) as web, ExitStack() as stores:
@@ -86,7 +83,8 @@ def test_a_second_start_opens_only_what_changed(where, kind, tmp_path, monkeypat
         gets.clear()
         second.check()
         assert len(gets) == FILES * (0 if where == "local" else 3 if kind == "mtx" else 1)
-        assert (first.fingerprint, first.version) == (second.fingerprint, second.version)
+        assert first.fingerprint == second.fingerprint
+        assert [member.version for member in first.members] == [member.version for member in second.members]
         np.testing.assert_array_equal(matrix(second.members[0]), values(0))
 
         assert describe(first) == describe(start())

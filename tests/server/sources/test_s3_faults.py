@@ -12,10 +12,10 @@ import pytest
 
 import cellfeed
 from cellfeed_proto.errors import DataError, Unavailable
-from cellfeed_server.catalog.opening import open_member
 from cellfeed_server.config.options import SourceOptions, SourceSpec
 from cellfeed_server.naming import naming
 from cellfeed_server.sources.storage.buckets import BucketFolder
+from tests.server.sources.opened import open_member
 from tests.server.sources.test_stores import s3  # noqa: F401  (a fixture)
 from tests.server.sources.writers import write
 from tests.support import Server, assert_rows, eventually, make_cells, whole
@@ -110,7 +110,7 @@ def test_only_faults_that_may_pass_are_unavailable(tmp_path, front):
         member = open_member(SourceSpec(**source), kind, 2, None, {})
         for fault, error in ((500, Unavailable), (CUT, Unavailable), (403, DataError)):
             with failing(front, fault, lists=False), pytest.raises(error), member.reading():
-                member.views["X"].matrix.read(np.arange(40))
+                member.layers["X"].matrix.read(np.arange(40))
     for fault, error in ((429, Unavailable), (403, DataError)):
         with failing(front, fault), pytest.raises(error), naming("source"):
             member.check()

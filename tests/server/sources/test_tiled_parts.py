@@ -4,10 +4,9 @@ import numpy as np
 import pytest
 from scipy import sparse as sparse_matrices
 
-from cellfeed_server.catalog.opening import open_member
 from cellfeed_server.config.options import SourceSpec
 from cellfeed_server.sources.tiledb import tiled
-from tests.server.sources.opened import gaps, opened
+from tests.server.sources.opened import gaps, open_member, opened
 from tests.server.sources.writers import write
 from tests.support import make_cells
 
@@ -44,7 +43,7 @@ def test_a_soma_store_with_its_own_id_columns_is_named_by_them(tmp_path, how):
         cells.var["var_id"] = [f"other{i}" for i in range(cells.n_vars)]
     tiledbsoma.io.from_anndata(str(tmp_path / "store"), cells, "RNA", **options)
     opened = member(tmp_path / "store")
-    assert opened.views["X"].genes.names.to_pylist() == list(cells.var_names)
+    assert opened.layers["X"].genes.names.to_pylist() == list(cells.var_names)
     assert opened.column(None, 0, 30).array.to_pylist() == list(cells.obs_names)
 
 

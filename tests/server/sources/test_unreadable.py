@@ -3,9 +3,8 @@ import numpy as np
 import pytest
 
 from cellfeed_proto.errors import DataError
-from cellfeed_server.catalog.opening import open_member
 from cellfeed_server.config.options import SourceSpec
-from tests.server.sources.opened import cautions, matrix, opened
+from tests.server.sources.opened import cautions, matrix, open_member, opened
 from tests.support import make_cells
 
 CELLS = make_cells(50)
@@ -25,7 +24,7 @@ def test_a_corrupt_layer_costs_only_itself_unless_it_is_served_as_x(tmp_path, op
         array = group.create_dataset("data", data=group.pop("data")[:], **options)
         array.id.write_direct_chunk((0,), b"not a gzip stream")
     member = opened(path)
-    assert list(member.views) == ["X"] and "left out" in cautions(member)["layer", "counts"]
+    assert list(member.layers) == ["X"] and "left out" in cautions(member)["layer", "counts"]
     np.testing.assert_array_equal(matrix(member), CELLS.X.toarray())
     with pytest.raises(DataError, match=r"a\.h5ad"):
         opened(path, layer="counts")
@@ -37,7 +36,7 @@ def test_a_chunk_that_must_be_decoded_whole_needs_twice_its_size_in_the_budget(t
         for name in ("layers/counts", "obsm/wide"):
             file.create_dataset(name, CELLS.shape, "f4", chunks=(10**6, 60), maxshape=(None, 60), compression="lzf")
     member = open_member(SourceSpec(path=str(path)), "id", 8, None, {}, 128 << 20)
-    assert list(member.views) == ["X"] and set(cautions(member)) == {("layer", "counts"), ("obsm", "wide")}
+    assert list(member.layers) == ["X"] and set(cautions(member)) == {("layer", "counts"), ("obsm", "wide")}
     with pytest.raises(DataError, match=r"chunks of 240 MB.*--memory to 458MiB"):
         open_member(SourceSpec(path=str(path), layer="counts"), "id", 8, None, {}, 128 << 20)
-    assert "counts" in open_member(SourceSpec(path=str(path)), "id", 8, None, {}, 458 << 20).views
+    assert "counts" in open_member(SourceSpec(path=str(path)), "id", 8, None, {}, 458 << 20).layers

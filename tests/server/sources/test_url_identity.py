@@ -13,16 +13,15 @@ import pytest
 import cellfeed
 from cellfeed_proto.errors import DataError
 from cellfeed_proto.v1 import feed_pb2 as pb
-from cellfeed_server.catalog.opening import open_member, place_of
+from cellfeed_server.catalog import freshness
+from cellfeed_server.catalog.record import place_of
 from cellfeed_server.config.options import SourceSpec
-from cellfeed_server.config.settings import DatasetConfig
-from cellfeed_server.dataset import freshness
-from cellfeed_server.dataset.dataset import Dataset
 from cellfeed_server.query.resolved import resolve
 from cellfeed_server.service.window import Bounds, Window
 from cellfeed_server.store.loader import DiskTrust
 from cellfeed_server.store.store import Store
 from cellfeed_server.work import Work
+from tests.server.sources.opened import open_dataset, open_member
 from tests.server.sources.parquet_writers import write_genes, write_tahoe
 from tests.support import Server, assert_rows, dense, eventually, labels, make_cells, whole, write_files
 from tests.web import WebServer
@@ -140,7 +139,7 @@ def test_gene_tables_that_differ_in_their_query_name_their_own_genes(tmp_path):
         web.file_of = lambda name, query: query.rpartition("=")[2]
         for table, genes in names.items():
             member = open_member(SourceSpec(path=str(path), gene_table=f"{web.url}/get?id={table}"), "m", 2, None, {})
-            assert member.views["X"].genes.names.to_pylist() == genes
+            assert member.layers["X"].genes.names.to_pylist() == genes
 
 
 def test_a_new_job_gets_no_cached_row_of_any_url_that_was_replaced(tmp_path):
@@ -159,7 +158,7 @@ def test_a_stream_that_is_under_way_has_its_sources_checked_when_that_is_due(tmp
     write_files(tmp_path, [3])
     monkeypatch.setattr(freshness, "_QUICK", np.inf)
     with WebServer(tmp_path) as web, closing(Store(1 << 26)) as store:
-        dataset = Dataset("d", DatasetConfig(paths=[f"{web.url}/part0.h5ad"]), store, lambda done, total: None)
+        dataset = open_dataset(store, paths=[f"{web.url}/part0.h5ad"])
         query = resolve(dataset, pb.Query(layer="X", order={"sequential": {}}), Work())
 
         def window():

@@ -12,13 +12,13 @@ import pytest
 
 import cellfeed
 from cellfeed_proto.errors import DataError
-from cellfeed_server.catalog.opening import open_member
 from cellfeed_server.config.options import SourceSpec
 from cellfeed_server.sources.discovery.discover import expand
 from cellfeed_server.sources.hdf5.file import HdfFile
 from cellfeed_server.sources.hdf5.remote_file import RemoteHdfFile
 from cellfeed_server.sources.storage import blocks
 from cellfeed_server.sources.storage.opening import open_file
+from tests.server.sources.opened import open_member
 from tests.server.sources.test_stores import s3  # noqa: F401  (a fixture)
 from tests.support import Server, assert_rows, labels, make_cells, public, run, told, whole, write_files
 from tests.web import CUT_BODY, NO_ANSWER, WebServer
@@ -169,7 +169,7 @@ def test_public_files_read_by_url_as_they_do_by_path(monkeypatch):
             except DataError:
                 continue
             remote, opened = member_at(f"{web.url}/{path.relative_to(folder)}"), opened + 1
-            assert [view.sample for view in remote.views.values()] == [view.sample for view in local.views.values()]
+            assert [view.sample for view in remote.layers.values()] == [view.sample for view in local.layers.values()]
             for name in (None, *local.source.obs.columns):
                 ours, theirs = (member.column(name, 0, local.n_cells).array for member in (remote, local))
                 assert repr(ours.to_pylist()) == repr(theirs.to_pylist()), (path, name)

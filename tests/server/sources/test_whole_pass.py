@@ -9,8 +9,6 @@ import pytest
 from scipy import sparse
 
 import cellfeed
-from cellfeed_server.dataset import tracks
-from cellfeed_server.dataset.genes import Axis
 from cellfeed_server.sources import csc, row_copy
 from cellfeed_server.sources.base import CsrRows
 from cellfeed_server.sources.sorted_runs import SortedRuns
@@ -20,7 +18,7 @@ from cellfeed_server.store.records import Records
 from cellfeed_server.store.store import Store
 from cellfeed_server.store.track import Segment, Track
 from tests.server.sources.gene_major_writers import V2_NAMES, write_loom, write_market
-from tests.server.sources.opened import opened
+from tests.server.sources.opened import opened, segment_of_x
 from tests.support import Server, assert_rows, make_cells, whole
 
 CELLS = make_cells(900, genes=200)
@@ -63,7 +61,7 @@ def test_rows_that_the_disk_cache_lacks_wait_in_scratch(tmp_path, monkeypatch, r
     member, disk = opened(write_csc(tmp_path / "a.h5ad")), room and Disk(str(tmp_path / "cache"), room)
     store = Store(1 << 20, disk, threads=1)
     store.close()
-    segment = tracks.matrix_segment(member, "X", Axis([member.views["X"].genes], False), CELLS.X.dtype, store)
+    segment = segment_of_x(member, store)
 
     def bytes_read_for(rows):
         before, found = member.source.meter.total, packing.unpack(segment.read(rows), 200, CELLS.X.dtype)

@@ -6,11 +6,11 @@ import time
 from functools import partial
 
 from cellfeed_proto.errors import Error
-from cellfeed_server.catalog.opening import Member
+from cellfeed_server.catalog.record import SourceRecord
 from cellfeed_server.config.urls import is_url
-from cellfeed_server.dataset.ahead import in_order
 from cellfeed_server.naming import naming
 from cellfeed_server.sources.storage.files import trusted_for
+from cellfeed_server.work import in_order
 
 MANY_SOURCES = 1_000  # From here on, a pass over them is work that a job would notice.
 WHILE_STREAMING = 30.0  # Seconds between checks.
@@ -21,14 +21,15 @@ _URLS_AT_ONCE = 64
 class SourceChecks:
     """Every check is of all the sources. Any thread may ask, and those that ask together share one."""
 
-    def __init__(self, members: list[Member], just_opened: bool) -> None:
-        self._members = members
+    def __init__(self, records: dict[str, SourceRecord], just_opened: bool) -> None:
+        """`records` is by id."""
+        self._records = records
         self._lock = threading.Lock()
-        self._quick = _QUICK if len(members) < MANY_SOURCES else _QUICK_FOR_MANY
+        self._quick = _QUICK if len(records) < MANY_SOURCES else _QUICK_FOR_MANY
         self._began = -math.inf
         self._failure: Error | None = None
         self._trusted_until = -math.inf
-        if just_opened and sum(is_url(member.spec.path) for member in members) >= MANY_SOURCES:
+        if just_opened and sum(is_url(record.spec.path) for record in records.values()) >= MANY_SOURCES:
             self._trusted_until = time.monotonic() + WHILE_STREAMING
 
     def check(self, streaming: bool) -> None:
@@ -44,9 +45,13 @@ class SourceChecks:
 
     def _check_all(self) -> None:
         began = time.monotonic()
-        doubtful = (member for member in self._members if member.watch is None or not member.watch.is_untouched())
+        steps = (
+            (is_url(record.spec.path), partial(_check, name, record))
+            for name, record in self._records.items()
+            if record.watch is None or not record.watch.is_untouched()
+        )
         try:
-            list(in_order(((is_url(member.spec.path), partial(_check, member)) for member in doubtful), _URLS_AT_ONCE))
+            list(in_order(steps, _URLS_AT_ONCE))
         except Error as error:
             self._failure = type(error)(str(error))  # Without its traceback, which holds the caller's memory.
         else:
@@ -56,6 +61,6 @@ class SourceChecks:
         self._began = began
 
 
-def _check(member: Member) -> None:
-    with naming(member.id):
-        member.check()
+def _check(name: str, record: SourceRecord) -> None:
+    with naming(name):
+        record.check()

@@ -1,5 +1,6 @@
-"""The genes that a query asks for, and which of them each source has."""
+"""The genes and features that a query asks for, and which of them each source, or study of a Census, has."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -7,17 +8,19 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from cellfeed_proto import limits
-from cellfeed_proto.errors import Error, nearest, some
+from cellfeed_proto.errors import Error, guess, some
 from cellfeed_proto.keyed import digest
+from cellfeed_proto.native import Array
 from cellfeed_proto.v1 import feed_pb2 as pb
-from cellfeed_server.arrow import text_digest
+from cellfeed_server.arrow import places, repeated, text_digest
 from cellfeed_server.builds import BUILDS
-from cellfeed_server.dataset.dataset import Dataset, JoinedLayer
-from cellfeed_server.dataset.genes import places
+from cellfeed_server.dataset.dataset import Dataset
+from cellfeed_server.dataset.genes import JoinedMatrix
 from cellfeed_server.work import Work, slabs
 
 _BYTES_A_GENE = 150  # At the peak of a build.
 _SHOWN = 5
+_PRESENCE_BYTES_A_GENE = 4_096  # At the peak of a build: two flags for each of about 2,000 datasets.
 
 
 @dataclass(eq=False)
@@ -60,7 +63,7 @@ def _asked(query: pb.Query, work: Work) -> pa.Array:
     return pa.concat_arrays([pa.array(query.genes[slab], pa.large_string()) for slab in work.slabs(len(query.genes))])
 
 
-def _check(layer: JoinedLayer, asked: pa.Array, zero_unknown: bool) -> None:
+def _check(layer: JoinedMatrix, asked: pa.Array, zero_unknown: bool) -> None:
     if len(twice := _listed_twice(asked)):
         raise Error(f"genes lists {_first_few(twice)} more than once; list each gene once")
     own = layer.axis.names
@@ -68,10 +71,11 @@ def _check(layer: JoinedLayer, asked: pa.Array, zero_unknown: bool) -> None:
     known = len(asked) - int(np.count_nonzero(is_unknown))
     if known < len(asked) and (not zero_unknown or not known):
         unknown = asked.filter(is_unknown)
-        hint = nearest(unknown[0].as_py(), own.to_pylist())
-        hint = hint if hint.startswith("did") else f"its genes are named like {some(own[:3].to_pylist())}."
+        hint = guess(unknown[0].as_py(), own.to_pylist()) or f"its genes are named like {some(own[:3].to_pylist())}."
         remedy = "Pass unknown_genes='zero' to keep them as zeros" if known else "Check gene_key"
-        raise Error(f"layer {layer.name!r} lacks {len(unknown):,} of the genes: {_first_few(unknown)}; {hint} {remedy}")
+        raise Error(
+            f"layer {layer.name.name!r} lacks {len(unknown):,} of the genes: {_first_few(unknown)}; {hint} {remedy}"
+        )
 
 
 def _listed_twice(names: pa.Array) -> pa.Array:
@@ -89,10 +93,10 @@ def _first_few(names: pa.Array) -> str:
     return some(names[:_SHOWN].to_pylist(), _SHOWN) + more
 
 
-def _measured(dataset: Dataset, layer: JoinedLayer | None, names: pa.Array, work: Work) -> pb.Prepared:
+def _measured(dataset: Dataset, layer: JoinedMatrix | None, names: pa.Array, work: Work) -> pb.Prepared:
     """Which genes each source has. Sources are in the order of `feed_source`'s labels."""
     members = sorted(dataset.members, key=lambda member: member.id)
-    views = [None if layer is None else member.views.get(layer.name) for member in members]
+    views = [None if layer is None else layer.views.get(member) for member in members]
     marks = [view.genes.digest if view else "" for view in views]
     numbers = {mark: number for number, mark in enumerate(dict.fromkeys(marks))}
     size = len(numbers) * (len(names) // 8)
@@ -105,6 +109,55 @@ def _measured(dataset: Dataset, layer: JoinedLayer | None, names: pa.Array, work
     columns = np.where(places(names, axis.names) >= 0, places(names, axis.stored), -1)
     for mark in numbers:
         work.check()
-        held = axis.held_by(axis.lists[mark]) if mark else np.zeros(len(axis.stored), np.bool_)
+        held = layer.held_by(layer.lists[mark]) if mark else np.zeros(len(axis.stored), np.bool_)
         prepared.measured.append(np.packbits(np.append(held, False)[columns]).tobytes())
     return prepared
+
+
+def choose_features(modality: JoinedMatrix, asked: pb.Query.Modality, zero_unknown: bool) -> pa.Array:
+    axis, what = modality.axis, f"modality {modality.name.name!r}"
+    limits.within(f"the number of features of {what}", len(asked.features), limits.GENES)
+    names = pa.array(list(asked.features), pa.large_string()) if asked.features else axis.names
+    if not len(names):
+        raise Error(f"no feature of {what} is in every source; join by union")
+    if not names.equals(axis.names):
+        if twice := repeated(names):
+            raise Error(f"modalities lists {some(twice)} more than once for {asked.name!r}; list each feature once")
+        unknown = names.filter(places(axis.respelled(names), axis.names) < 0).to_pylist()
+        if unknown and (not zero_unknown or len(unknown) == len(names)):
+            raise Error(
+                f"{what} lacks {len(unknown):,} of the features: {some(unknown)}; its own are named like "
+                f"{some(axis.names[:3].to_pylist())}. Correct them, or pass unknown_genes='zero' if it has the rest"
+            )
+    return names
+
+
+def presence(dataset: Dataset, query: pb.Query, work: Work) -> Iterator[pa.Table]:
+    layer = dataset.layer(query.layer or "X")
+    genes = choose_genes(dataset, query, layer.name.name, work)
+
+    def build() -> pa.Table:
+        with BUILDS.turn("reading the presence matrix", _PRESENCE_BYTES_A_GENE * len(layer.axis.stored), work):
+            return _read_presence(layer, genes.names)
+
+    yield dataset.results.get(("presence", layer.name, genes.digest), build, work)
+
+
+def _read_presence(layer: JoinedMatrix, genes: pa.Array) -> pa.Table:
+    cut, found = layer.axis.cut(genes), dict[str, Array]()
+    for member, view in layer.views.items():
+        if not member.facts.has_presence:
+            continue
+        with member.reading():
+            assert member.source.presence is not None
+            ids, measured = member.source.presence()
+        mapping = layer.axis.mapping(view.genes, measured.shape[1])
+        columns = np.arange(measured.shape[1]) if mapping is None else mapping
+        columns = columns if cut is None else np.append(cut, -1)[columns]
+        for name, row in zip(ids, measured, strict=True):
+            mask = np.zeros(len(genes) + 1, np.bool_)  # Genes that are left out fall on the last entry.
+            mask[columns[row]] = True
+            found[name] = found.get(name, 0) | np.packbits(mask[:-1])
+    if not found:
+        raise Error("no source has a Census's presence matrix; measured says which genes each source has")
+    return pa.table({"dataset_id": list(found), "measured": [bits.tobytes() for bits in found.values()]})

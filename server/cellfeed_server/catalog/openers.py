@@ -1,4 +1,4 @@
-"""Opens a dataset's sources. Opening holds the GIL, so helper processes share a long list of HDF5 files.
+"""Opens many sources. Opening holds the GIL, so helper processes share a long list of HDF5 files.
 
 A helper is only a shortcut: whatever it does not hand back is opened here, and so fails here with the usual error.
 """
@@ -11,20 +11,21 @@ from collections.abc import Callable, Generator
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import ExitStack, closing, suppress
+from dataclasses import replace
 from functools import partial
 
 from cellfeed_proto.errors import Error
 from cellfeed_proto.scheduling import CORES
 from cellfeed_server.catalog.features import Genes
-from cellfeed_server.catalog.opening import Member, open_member
-from cellfeed_server.catalog.remembered import RememberedMembers
+from cellfeed_server.catalog.opening import open_record
+from cellfeed_server.catalog.record import SourceRecord
+from cellfeed_server.catalog.remembered import FEWEST_SOURCES, Remembered
 from cellfeed_server.catalog.survey import sampled_runs
 from cellfeed_server.config.options import SourceSpec
 from cellfeed_server.config.urls import is_url
-from cellfeed_server.dataset import records
-from cellfeed_server.dataset.ahead import in_order
 from cellfeed_server.sources.hdf5.file import is_hdf5
 from cellfeed_server.store.store import Store
+from cellfeed_server.work import in_order
 
 FILES_A_PROCESS = 200  # Fewer are opened before a helper has started.
 _FILES_A_TASK = 50  # Each task sends its gene lists back once.
@@ -32,46 +33,42 @@ _MOST_PROCESSES = 8
 _LOOKS_AT_ONCE = 64  # Each is one small request at most for a file.
 _BUDGET_A_HELPER = 1 << 30  # Helpers are outside the budget, so a small one is taken as a sign of a small machine.
 
-Job = tuple[SourceSpec, str]
 
-
-def open_members(
-    specs: list[SourceSpec], ids: list[str], store: Store
-) -> Generator[tuple[int, Member | Error], None, None]:
+def open_records(specs: list[SourceSpec], store: Store) -> Generator[tuple[int, SourceRecord | Error], None, None]:
     """Each with its place in `specs`. Those that the disk cache remembers come first. Close it to end the helpers."""
     runs = sampled_runs(len(specs))
-    jobs, known = list(zip(specs, ids, strict=True)), dict[str, Genes]()
-    if store.disk is None or len(jobs) < records.FEWEST_SOURCES:
-        with closing(_open_all(jobs, store, runs, known)) as opened:
+    known: dict[str, Genes] = {}
+    if store.disk is None or len(specs) < FEWEST_SOURCES:
+        with closing(_open_all(specs, store, runs, known)) as opened:
             yield from enumerate(opened)
         return
-    remembered, unknown = RememberedMembers(specs, store.disk, runs, store.budget.limit, known), []
+    remembered = Remembered(specs, store.disk, runs, known)
+    unknown = []
     looks = in_order(((is_url(spec.path), partial(remembered.look, spec)) for spec in specs), _LOOKS_AT_ONCE)
     for number, candidate in enumerate(looks):
-        if candidate is None or (recalled := remembered.recall(*jobs[number], candidate)) is None:
+        if candidate is None or (recalled := remembered.recall(specs[number], candidate)) is None:
             unknown.append(number)
         else:
             yield number, recalled
-    with closing(_open_all([jobs[number] for number in unknown], store, runs, known)) as opened:
-        for number, member in zip(unknown, opened, strict=True):
-            if isinstance(member, Member):
-                remembered.keep(member)
-            yield number, member
+    with closing(_open_all([specs[number] for number in unknown], store, runs, known)) as opened:
+        for number, record in zip(unknown, opened, strict=True):
+            if isinstance(record, SourceRecord):
+                remembered.keep(record)
+            yield number, record
 
 
 def _open_all(
-    jobs: list[Job], store: Store, runs: int, known: dict[str, Genes]
-) -> Generator[Member | Error, None, None]:
+    specs: list[SourceSpec], store: Store, runs: int, known: dict[str, Genes]
+) -> Generator[SourceRecord | Error, None, None]:
     """In order."""
-    open_one = partial(open_member, runs=runs, disk=store.disk, budget=store.budget.limit)
-    if jobs and store.disk is not None:
+    open_one = partial(open_record, runs=runs, disk=store.disk, budget=store.budget.limit)
+    if specs and store.disk is not None:
         store.disk.recount()
-    specs = [spec for spec, _ in jobs]
-    tasks = [jobs[start : start + _FILES_A_TASK] for start in range(0, len(jobs), _FILES_A_TASK)]
+    tasks = [specs[start : start + _FILES_A_TASK] for start in range(0, len(specs), _FILES_A_TASK)]
 
-    def attempt(job: Job, opened: Member | None) -> Member | Error:
+    def attempt(spec: SourceSpec, opened: SourceRecord | None) -> SourceRecord | Error:
         try:
-            return opened or open_one(*job, known=known.copy() if is_url(job[0].path) else known)
+            return opened or open_one(spec, known=known.copy() if is_url(spec.path) else known)
         except Error as error:
             return error
 
@@ -80,15 +77,18 @@ def _open_all(
         for number, task in enumerate(tasks):
             helped = shared.pop(number, None)
             ready = helped.result() if helped is not None and helped.exception() is None else {}
-            steps = ((is_url(job[0].path), partial(attempt, job, ready.get(place))) for place, job in enumerate(task))
-            for member in in_order(steps):
-                if isinstance(member, Error):
-                    yield member
-                    continue
-                for views in (member.views, member.modalities):
-                    for name, view in views.items():
-                        views[name] = view._replace(genes=known.setdefault(view.genes.digest, view.genes))
-                yield member
+            steps = ((is_url(spec.path), partial(attempt, spec, ready.get(place))) for place, spec in enumerate(task))
+            for record in in_order(steps):
+                yield record if isinstance(record, Error) else _with_shared_genes(record, known)
+
+
+def _with_shared_genes(record: SourceRecord, known: dict[str, Genes]) -> SourceRecord:
+    """Helpers and other threads make gene lists of their own."""
+    matrices = {
+        name: view._replace(genes=known.setdefault(view.genes.digest, view.genes))
+        for name, view in record.matrices.items()
+    }
+    return replace(record, matrices=matrices)
 
 
 def _count_processes(specs: list[SourceSpec], store: Store) -> int:
@@ -99,8 +99,8 @@ def _count_processes(specs: list[SourceSpec], store: Store) -> int:
 
 
 def _share_out(
-    tasks: list[list[Job]], processes: int, open_one: Callable[..., Member], stack: ExitStack
-) -> dict[int, Future[dict[int, Member]]]:
+    tasks: list[list[SourceSpec]], processes: int, open_one: Callable[..., SourceRecord], stack: ExitStack
+) -> dict[int, Future[dict[int, SourceRecord]]]:
     """By task number. This process keeps its own turns, and all of them if no pool can be started."""
     if processes > 1:
         with suppress(OSError, BrokenProcessPool):
@@ -123,10 +123,11 @@ def _follow_the_server() -> None:
     threading.Thread(target=exit_after_it, daemon=True).start()
 
 
-def _open_files(open_one: Callable[..., Member], jobs: list[Job]) -> dict[int, Member]:
-    members, known = {}, dict[str, Genes]()
-    for place, (spec, source_id) in enumerate(jobs):
+def _open_files(open_one: Callable[..., SourceRecord], specs: list[SourceSpec]) -> dict[int, SourceRecord]:
+    records: dict[int, SourceRecord] = {}
+    known: dict[str, Genes] = {}
+    for place, spec in enumerate(specs):
         with suppress(Error, OSError):
             if is_hdf5(spec.path):
-                members[place] = open_one(spec, source_id, known=known)
-    return members
+                records[place] = open_one(spec, known=known)
+    return records
