@@ -25,7 +25,9 @@ class Usage:
     """A server's peak resident memory and CPU time, since it was ready."""
 
     def __init__(self, address: str, pid: int) -> None:
-        self.address, self._process = address, psutil.Process(pid)
+        self.address = address
+        self.pid = pid
+        self._process = psutil.Process(pid)
         self.opening_peak_mb = round(memory_mb(pid))
         self.restart()
 

@@ -5,7 +5,7 @@ metadata:
   name: cellfeed
 data:
   cellfeed.toml: |
-    version = 1
+    version = 2
 
     [server]
     memory = "12GiB"

@@ -5,12 +5,12 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
-from cellfeed_server.dataset.gene_map import read_gene_map
-from cellfeed_server.dataset.label_map import read_label_map, relabelled
 from scipy import sparse
 
 import cellfeed
 from cellfeed_proto.errors import DataError
+from cellfeed_server.catalog.names import read_gene_map, read_label_map
+from cellfeed_server.dataset.members import relabelled
 from cellfeed_server.sources.base import Values
 from tests.support import Server, labels, make_cells, public, whole
 
