@@ -47,6 +47,7 @@ class Parts(NamedTuple):
     members: list[Member]
     tables: list[Annotations]
     findings: list[Finding]  # About its options, and about what is not served.
+    is_whole: bool = True  # False if its config has other sources too, which its options may be meant for.
 
 
 class Mark(NamedTuple):

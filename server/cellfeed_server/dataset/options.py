@@ -104,7 +104,7 @@ def unused_relabels(dataset: Dataset, columns: Iterable[str], work: Work) -> Ite
     """It reads each of the columns that is relabelled, as far as the first source in which the table matches."""
     for name in columns:
         table = dataset.members[0].relabel.get(name)
-        if table is None or name not in dataset.obs.names:
+        if table is None or name not in dataset.obs.names or not dataset.parts.is_whole:
             continue
         labels = _old_labels(dataset, name, work, until_matched=True)
         if table.targets.keys().isdisjoint(labels):

@@ -302,7 +302,7 @@ def _known_as(member: Member, name: SourceId) -> Member:
 def _some_of(whole: Dataset, members: dict[int, Member]) -> Parts:
     spans = [slice(*whole.starts[number : number + 2].tolist()) for number in members]
     tables: list[Annotations] = [table.of_cells(spans) for table in whole.parts.tables]
-    return whole.parts._replace(members=list(members.values()), tables=tables)
+    return whole.parts._replace(members=list(members.values()), tables=tables, is_whole=False)
 
 
 def _unpacked(packed: bytes, count: int) -> list[Mark]:
