@@ -10,7 +10,8 @@ pytestmark = [pytest.mark.xdist_group("scvi"), pytest.mark.filterwarnings("ignor
 def test_a_streamed_model_does_differential_expression_and_maps_a_query(atlas, tmp_path, monkeypatch):
     import scvi
 
-    from cellfeed.integrations.scvi import ScviDataModule, in_memory
+    from cellfeed.integrations._scvi_memory import in_memory
+    from cellfeed.integrations.scvi import ScviDataModule
 
     monkeypatch.chdir(tmp_path)
     scvi.settings.seed = 0
@@ -51,7 +52,8 @@ def test_a_streamed_model_does_differential_expression_and_maps_a_query(atlas, t
 def test_scanvi_predicts_in_memory_as_it_does_from_a_stream(atlas, labels, where):
     import scvi
 
-    from cellfeed.integrations.scvi import ScviDataModule, in_memory
+    from cellfeed.integrations._scvi_memory import in_memory
+    from cellfeed.integrations.scvi import ScviDataModule
 
     client = cellfeed.connect(atlas.address)
     data = ScviDataModule(atlas.address, batch_key="donor", labels_key=labels, unlabeled_category="unknown")

@@ -23,7 +23,7 @@ from cellfeed_server.dataset.features import Genes
 from cellfeed_server.dataset.members import Member, open_member
 from cellfeed_server.dataset.remembered import RememberedMembers
 from cellfeed_server.dataset.survey import sampled_runs
-from cellfeed_server.sources.hdf5.file import is_hdf5
+from cellfeed_server.sources.formats.hdf5.file import is_hdf5
 from cellfeed_server.store.store import Store
 
 FILES_A_PROCESS = 200  # Fewer are opened before a helper has started.

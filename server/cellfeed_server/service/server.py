@@ -28,7 +28,7 @@ from cellfeed_server.service.gate import Gate
 from cellfeed_server.service.housekeeping import Housekeeper
 from cellfeed_server.service.servicer import Service
 from cellfeed_server.service.threads import THREADS
-from cellfeed_server.sources.tiledb.tiled import allow_reads
+from cellfeed_server.sources.formats.tiledb.tiled import allow_reads
 from cellfeed_server.store.disk import Disk
 from cellfeed_server.store.store import Store
 

@@ -14,7 +14,6 @@ from cellfeed_proto.rowcodec.forms import (
     count_rows,
 )
 from cellfeed_proto.rowcodec.sums import any_row_holds, sum_rows
-from cellfeed_server.sources.anndata.r_missing import NA_INTEGER, NA_REMEDY
 from cellfeed_server.sources.base import CsrRows, Meter, UnreadRows
 from cellfeed_server.sources.chunk_reader import (
     FAULTS,
@@ -25,7 +24,8 @@ from cellfeed_server.sources.chunk_reader import (
     open_reader,
     refill,
 )
-from cellfeed_server.sources.matrices import as_carrier
+from cellfeed_server.sources.formats.anndata.r_missing import NA_INTEGER, NA_REMEDY
+from cellfeed_server.sources.matrices.sparse import as_carrier
 from cellfeed_server.store.records import Records
 
 _SAME = np.empty(0, np.int32)

@@ -9,7 +9,7 @@ import numpy as np
 
 from cellfeed_proto.native import Array
 from cellfeed_server.sources.base import offsets_of, runs
-from cellfeed_server.sources.scratch import GrowingScratch
+from cellfeed_server.sources.matrices.scratch import GrowingScratch
 from cellfeed_server.store.disk import Disk
 from cellfeed_server.store.records import Records, joined
 from cellfeed_server.store.track import Segment, Track

@@ -7,10 +7,10 @@ from hypothesis import strategies as st
 from scipy import sparse
 
 from cellfeed_proto.errors import DataError
-from cellfeed_server.sources import csc, row_copy
-from cellfeed_server.sources.anndata.tree import to_arrow
 from cellfeed_server.sources.base import UnreadRows
-from cellfeed_server.sources.hdf5.file import HdfFile
+from cellfeed_server.sources.formats.anndata.tree import to_arrow
+from cellfeed_server.sources.formats.hdf5.file import HdfFile
+from cellfeed_server.sources.matrices import csc, row_copy
 from cellfeed_server.store import packing
 
 CODECS = {

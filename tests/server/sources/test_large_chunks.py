@@ -8,8 +8,9 @@ from scipy import sparse
 from cellfeed_proto.errors import DataError
 from cellfeed_server.dataset import tracks
 from cellfeed_server.dataset.genes import Axis
-from cellfeed_server.sources import base, dense, large_chunks
-from cellfeed_server.sources.hdf5 import direct
+from cellfeed_server.sources import base
+from cellfeed_server.sources.formats.hdf5 import direct
+from cellfeed_server.sources.matrices import dense, large_chunks
 from cellfeed_server.store import packing, track
 from cellfeed_server.store.store import Store
 from tests.server.sources.opened import opened

@@ -13,8 +13,8 @@ import zarr
 from cellfeed_proto.errors import DataError
 from cellfeed_server.config.options import SourceSpec
 from cellfeed_server.sources.discovery.discover import expand
-from cellfeed_server.sources.hdf5 import direct
-from cellfeed_server.sources.hdf5.file import HdfFile
+from cellfeed_server.sources.formats.hdf5 import direct
+from cellfeed_server.sources.formats.hdf5.file import HdfFile
 from tests.server.sources.opened import cautions, column, matrix, opened
 from tests.server.sources.writers import write
 from tests.support import PUBLIC, make_cells, public

@@ -8,7 +8,7 @@ from scipy.io import mmread
 from cellfeed_proto.errors import DataError
 from cellfeed_server.config.options import SourceSpec
 from cellfeed_server.sources.discovery.discover import expand
-from cellfeed_server.sources.matrix_market import matrix as market
+from cellfeed_server.sources.formats.matrix_market import matrix as market
 from tests.server.sources.gene_major_writers import V2_NAMES, V3_NAMES, market_text, put, write_market
 from tests.server.sources.opened import column, matrix, opened
 from tests.support import make_cells, public

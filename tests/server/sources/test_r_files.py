@@ -7,8 +7,8 @@ import pytest
 import zarr
 
 import cellfeed
-from cellfeed_server.sources.anndata import tables
 from cellfeed_server.sources.base import CsrRows
+from cellfeed_server.sources.formats.anndata import tables
 from cellfeed_server.store import packing
 from tests.server.sources.opened import cautions, column, matrix, opened
 from tests.server.sources.writers import write

@@ -4,7 +4,7 @@ import os
 import numpy as np
 from scipy import sparse
 
-from cellfeed_server.sources.scratch import Scratch, _ScratchFile
+from cellfeed_server.sources.matrices.scratch import Scratch, _ScratchFile
 from tests.server.sources.opened import matrix, opened
 from tests.support import make_cells
 

@@ -6,7 +6,7 @@ from scipy import sparse as sparse_matrices
 
 from cellfeed_server.config.options import SourceSpec
 from cellfeed_server.dataset.members import open_member
-from cellfeed_server.sources.tiledb import tiled
+from cellfeed_server.sources.formats.tiledb import tiled
 from tests.server.sources.opened import gaps, opened
 from tests.server.sources.writers import write
 from tests.support import make_cells

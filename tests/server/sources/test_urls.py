@@ -15,8 +15,8 @@ from cellfeed_proto.errors import DataError
 from cellfeed_server.config.options import SourceSpec
 from cellfeed_server.dataset.members import open_member
 from cellfeed_server.sources.discovery.discover import expand
-from cellfeed_server.sources.hdf5.file import HdfFile
-from cellfeed_server.sources.hdf5.remote_file import RemoteHdfFile
+from cellfeed_server.sources.formats.hdf5.file import HdfFile
+from cellfeed_server.sources.formats.hdf5.remote_file import RemoteHdfFile
 from cellfeed_server.sources.storage import blocks
 from cellfeed_server.sources.storage.opening import open_file
 from tests.server.sources.test_stores import s3  # noqa: F401  (a fixture)

@@ -11,9 +11,9 @@ from scipy import sparse
 import cellfeed
 from cellfeed_server.dataset import tracks
 from cellfeed_server.dataset.genes import Axis
-from cellfeed_server.sources import csc, row_copy
 from cellfeed_server.sources.base import CsrRows
-from cellfeed_server.sources.sorted_runs import SortedRuns
+from cellfeed_server.sources.matrices import csc, row_copy
+from cellfeed_server.sources.matrices.sorted_runs import SortedRuns
 from cellfeed_server.store import packing
 from cellfeed_server.store.disk import Disk
 from cellfeed_server.store.records import Records

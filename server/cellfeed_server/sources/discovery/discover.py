@@ -13,7 +13,6 @@ from cellfeed_proto.findings import Finding
 from cellfeed_server.config.options import SourceSpec
 from cellfeed_server.config.urls import in_bucket, is_s3, is_url
 from cellfeed_server.naming import naming
-from cellfeed_server.sources.anndata.groups import only_anndata, split_at_file
 from cellfeed_server.sources.base import Source
 from cellfeed_server.sources.discovery.bucket_globs import bucket_matches
 from cellfeed_server.sources.discovery.market_folders import (
@@ -34,12 +33,14 @@ from cellfeed_server.sources.discovery.unserved import may_be_unserved, unserved
 from cellfeed_server.sources.discovery.urls import NotesOfVersion, file_and_group, opening_remote
 from cellfeed_server.sources.discovery.vendors import passed_over
 from cellfeed_server.sources.findings import Findings
-from cellfeed_server.sources.hdf5.file import HdfFile, is_hdf5
-from cellfeed_server.sources.hdf5.formats import open_hdf5
-from cellfeed_server.sources.matrix_market.names import MARKET_SUFFIXES, is_matrix_market
+from cellfeed_server.sources.formats.anndata.groups import only_anndata, split_at_file
+from cellfeed_server.sources.formats.hdf5.file import HdfFile, is_hdf5
+from cellfeed_server.sources.formats.hdf5.formats import open_hdf5
+from cellfeed_server.sources.formats.matrix_market.names import MARKET_SUFFIXES, is_matrix_market
 from cellfeed_server.sources.storage.files import PinnedFile
 from cellfeed_server.sources.storage.folders import Folder, open_folder
-from cellfeed_server.sources.storage.opening import RangedFile, open_file
+from cellfeed_server.sources.storage.opening import open_file
+from cellfeed_server.sources.storage.ranged import RangedFile
 from cellfeed_server.startup import use_pandas
 
 # In a folder, a file named like this is a source even if it is damaged, so that the damage is reported.
@@ -138,11 +139,11 @@ def lacks_its_tables(spec: SourceSpec) -> bool:
     """Whether it is Matrix Market or Parquet, and a table that it needs is not there."""
     try:
         if is_matrix_market(spec.path):
-            from cellfeed_server.sources.matrix_market.source import tables_beside
+            from cellfeed_server.sources.formats.matrix_market.source import tables_beside
 
             tables_beside(spec.path if is_url(spec.path) else os.path.abspath(spec.path), spec, open_file)
         elif spec.path.lower().endswith(PARQUET_SUFFIXES) and spec.gene_table is None:
-            from cellfeed_server.sources.parquet.genes import find_gene_table
+            from cellfeed_server.sources.formats.parquet.genes import find_gene_table
 
             find_gene_table(spec, open_file)
     except (DataError, OSError):
@@ -225,7 +226,7 @@ def opening(spec: SourceSpec, findings: NotesOfVersion | None = None) -> Iterato
         yield parquet_source(spec)
         return
     if is_matrix_market(spec.path):
-        from cellfeed_server.sources.matrix_market.source import open_matrix_market
+        from cellfeed_server.sources.formats.matrix_market.source import open_matrix_market
 
         yield open_matrix_market(spec)
         return
@@ -249,7 +250,7 @@ def opening(spec: SourceSpec, findings: NotesOfVersion | None = None) -> Iterato
     kind, uri = _store_kind(folder), path if is_url(path) else os.path.abspath(path)
     # Each backend is imported only when a source needs it.
     if kind == "zarr":
-        from cellfeed_server.sources.zarr.store import open_zarr, zarr_children
+        from cellfeed_server.sources.formats.zarr.store import open_zarr, zarr_children
 
         group = only_anndata(path, group, lambda inner: zarr_children(folder, inner))
         if group and not os.path.isfile(path):
@@ -266,12 +267,12 @@ def opening(spec: SourceSpec, findings: NotesOfVersion | None = None) -> Iterato
     elif is_url(path) and not is_s3(path):
         raise DataError("SOMA and TileDB stores are read from a disk or S3; copy it, or mount the bucket")
     elif kind == "soma":
-        from cellfeed_server.sources.tiledb.soma import open_soma
+        from cellfeed_server.sources.formats.tiledb.soma import open_soma
 
         use_pandas()
         yield open_soma(uri, spec)
     else:
-        from cellfeed_server.sources.tiledb.arrays import open_array, open_cellarr
+        from cellfeed_server.sources.formats.tiledb.arrays import open_array, open_cellarr
 
         use_pandas()
         yield open_array(uri, spec) if kind == "tiledb" else open_cellarr(uri, folder, spec)

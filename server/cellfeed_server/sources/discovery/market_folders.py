@@ -7,7 +7,7 @@ from cellfeed_proto.errors import DataError, nearest, some
 from cellfeed_server.config.options import SourceSpec
 from cellfeed_server.sources.discovery.unrecognised import Unserved
 from cellfeed_server.sources.discovery.vendors import passed_over
-from cellfeed_server.sources.matrix_market.names import MARKET_SUFFIXES, genome_folder, is_matrix_market
+from cellfeed_server.sources.formats.matrix_market.names import MARKET_SUFFIXES, genome_folder, is_matrix_market
 from cellfeed_server.sources.storage.opening import open_file
 
 _RAW = re.compile(r"(?<![a-z])(raw|unfiltered)(?![a-z])")

@@ -11,7 +11,7 @@ from cellfeed_server.config.options import SourceSpec
 from cellfeed_server.config.urls import is_url
 from cellfeed_server.sources.base import Source
 from cellfeed_server.sources.discovery.unrecognised import Unserved
-from cellfeed_server.sources.hdf5.file import is_hdf5
+from cellfeed_server.sources.formats.hdf5.file import is_hdf5
 from cellfeed_server.sources.storage.opening import open_file
 
 PARQUET_SUFFIXES = (".parquet",)
@@ -33,7 +33,7 @@ def parquet_without_cells(found: list[str], spec: SourceSpec) -> tuple[set[str],
     paths = [path for path in found if path.lower().endswith(PARQUET_SUFFIXES)]
     if not paths:
         return set(), []
-    from cellfeed_server.sources.parquet.source import cell_files
+    from cellfeed_server.sources.formats.parquet.source import cell_files
 
     tables = set(paths).difference(cell_files(paths, spec))
     cause = "its lists of genes and values have unknown names"
@@ -46,8 +46,8 @@ def parquet_without_cells(found: list[str], spec: SourceSpec) -> tuple[set[str],
 
 def _has_paired_lists(spec: SourceSpec, path: str) -> bool:
     """A list of tokens and one of numbers, with as many entries in all. A table of embeddings has no tokens."""
-    from cellfeed_server.sources.parquet.file import RowGroups
-    from cellfeed_server.sources.parquet.layouts import is_list, is_text, plain_type
+    from cellfeed_server.sources.formats.parquet.file import RowGroups
+    from cellfeed_server.sources.formats.parquet.layouts import is_list, is_text, plain_type
 
     file = RowGroups(open_file(path, spec))
     tokens, values = dict[str, int](), dict[str, int]()
@@ -61,6 +61,6 @@ def _has_paired_lists(spec: SourceSpec, path: str) -> bool:
 
 
 def parquet_source(spec: SourceSpec) -> Source:
-    from cellfeed_server.sources.parquet.source import open_parquet
+    from cellfeed_server.sources.formats.parquet.source import open_parquet
 
     return open_parquet(open_file(spec.path, spec), spec)

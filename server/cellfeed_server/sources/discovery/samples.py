@@ -13,7 +13,7 @@ from typing import NamedTuple
 from cellfeed_server.config.urls import is_url
 from cellfeed_server.sources.discovery.parquet_files import PARQUET_SUFFIXES
 from cellfeed_server.sources.discovery.unrecognised import Unserved
-from cellfeed_server.sources.matrix_market.names import MARKET_SUFFIXES
+from cellfeed_server.sources.formats.matrix_market.names import MARKET_SUFFIXES
 
 
 class Cells(NamedTuple):

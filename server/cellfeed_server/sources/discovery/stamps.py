@@ -10,9 +10,10 @@ from cellfeed_server.config.options import SourceSpec
 from cellfeed_server.config.urls import in_bucket, is_url
 from cellfeed_server.sources.base import LocalFiles, changed
 from cellfeed_server.sources.discovery.parquet_files import PARQUET_SUFFIXES
-from cellfeed_server.sources.matrix_market.names import is_matrix_market
+from cellfeed_server.sources.formats.matrix_market.names import is_matrix_market
 from cellfeed_server.sources.storage.buckets import BucketFolder, split_bucket
-from cellfeed_server.sources.storage.opening import RangedFile, open_file
+from cellfeed_server.sources.storage.opening import open_file
+from cellfeed_server.sources.storage.ranged import RangedFile
 
 _LISTED_A_SOURCE = 20  # A listing ends after so many objects for each source, as a bucket may hold much else.
 Found = TypeVar("Found")
@@ -56,7 +57,7 @@ class SourceFiles(NamedTuple):
         files = [one.file for one in self.watched if one.file is not None and one.file.files is not None]
         if len(files) <= 1:
             return files[0].files if files else None
-        from cellfeed_server.sources.matrix_market.source import ThreeFiles
+        from cellfeed_server.sources.formats.matrix_market.source import ThreeFiles
 
         return ThreeFiles(*files)
 
@@ -75,11 +76,11 @@ class Stamps:
     def of(self, spec: SourceSpec) -> SourceFiles:
         own = self._stamped(spec.path, spec)
         if is_matrix_market(spec.path):
-            from cellfeed_server.sources.matrix_market.source import tables_beside
+            from cellfeed_server.sources.formats.matrix_market.source import tables_beside
 
             return SourceFiles([own, *tables_beside(own.path, spec, self._stamped)])
         if spec.path.lower().endswith(PARQUET_SUFFIXES):
-            from cellfeed_server.sources.parquet.genes import find_gene_table
+            from cellfeed_server.sources.formats.parquet.genes import find_gene_table
 
             key = posixpath.dirname(own.path), spec.gene_table, spec.secrets, _settings(spec)
             return SourceFiles([own], self._once(key, lambda: find_gene_table(spec, self._stamped)))

@@ -8,11 +8,12 @@ from cellfeed_proto.errors import DataError
 from cellfeed_server.config.options import SourceSpec
 from cellfeed_server.sources.base import Source
 from cellfeed_server.sources.discovery.unrecognised import HEAD_BYTES, unrecognised
-from cellfeed_server.sources.hdf5.file import has_signature
-from cellfeed_server.sources.hdf5.formats import open_hdf5
-from cellfeed_server.sources.hdf5.remote_file import RemoteHdfFile
+from cellfeed_server.sources.formats.hdf5.file import has_signature
+from cellfeed_server.sources.formats.hdf5.formats import open_hdf5
+from cellfeed_server.sources.formats.hdf5.remote_file import RemoteHdfFile
 from cellfeed_server.sources.storage.blocks import DiskNotes
-from cellfeed_server.sources.storage.opening import RangedFile, open_file
+from cellfeed_server.sources.storage.opening import open_file
+from cellfeed_server.sources.storage.ranged import RangedFile
 
 NotesOfVersion = Callable[[str], DiskNotes]
 _INSIDE_A_FILE = re.compile(r"(\w+://[^/]+/.*\.(?:h5ad|h5mu|h5|hdf5))/(.+)", re.IGNORECASE)

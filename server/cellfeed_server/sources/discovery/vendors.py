@@ -10,7 +10,7 @@ from contextlib import suppress
 
 from cellfeed_proto.errors import DataError
 from cellfeed_server.config.urls import is_url
-from cellfeed_server.sources.hdf5.file import HdfFile
+from cellfeed_server.sources.formats.hdf5.file import HdfFile
 
 _MATRIX = re.compile(r"(_bc_matrix|_bc_matrices|feature_cell_matrix|cell_feature_matrix)[^/]*\.h5$")
 _MOLECULES = re.compile(r"molecule_info[^/]*\.h5$")

@@ -1,0 +1,329 @@
+"""Reads HDF5 datasets without HDF5, whose global lock would keep decoding to one core.
+
+h5py supplies the chunk table once. After that a read is `pread` and a decompressor, with the GIL released.
+"""
+
+import ctypes
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
+from itertools import pairwise
+from typing import Any
+
+import h5py
+import imagecodecs
+import numpy as np
+
+from cellfeed_proto.errors import DataError, one_line
+from cellfeed_proto.native import Array, address, kernel, ptr
+from cellfeed_server.posix import read_fully, read_pieces
+from cellfeed_server.sources import chunk_reader
+from cellfeed_server.sources.base import TILE_BYTES, Meter, Tile, expand_ranges, offsets_of
+from cellfeed_server.sources.formats.hdf5.inflating import ReadAt, inflate_in_steps
+from cellfeed_server.sources.storage.extents import Ranges
+
+_SHUFFLE = 2
+_GZIP_FILTERS = ([1], [_SHUFFLE, 1])
+_STEPWISE_BYTES = 16 << 20  # Larger gzip chunks are decoded a little at a time.
+_COMPARED_BYTES = 1 << 20
+_DONT_FILTER_PARTIAL_CHUNKS = 2
+FILTER_NAMES = {1: "gzip", _SHUFFLE: "shuffle", 32000: "lzf", 32001: "blosc", 32015: "zstd"}
+
+
+def _blosc(data: Array, out: Array) -> Any:
+    # The library trusts the sizes in this header.
+    if len(data) < 16 or data[4:8].view("<u4")[0] != len(out) or data[12:16].view("<u4")[0] > len(data):
+        raise ValueError("bad blosc header")
+    return imagecodecs.blosc_decode(data, numthreads=1, out=out)
+
+
+_DECODERS: dict[int, Callable[[Array, Array], Any]] = {
+    1: lambda data, out: imagecodecs.deflate_decode(data, out=out),
+    32000: lambda data, out: imagecodecs.lzf_decode(data, out=out),
+    32001: _blosc,
+    32015: lambda data, out: imagecodecs.zstd_decode(data, out=out),
+}
+
+
+def filter_ids(dataset: Any) -> list[int]:
+    plist = dataset.id.get_create_plist()
+    return [plist.get_filter(i)[0] for i in range(plist.get_nfilters())]
+
+
+def understood(dataset: Any, filters: list[int]) -> bool:
+    """Whether the layout is, as far as its header shows, one that this module reads."""
+    codecs = filters[1:] if filters[:1] == [_SHUFFLE] else filters
+    if len(codecs) > 1 or not set(codecs) <= set(_DECODERS):
+        return False
+    if dataset.chunks and not hasattr(dataset.id, "chunk_iter"):  # h5py has it only when built on a recent HDF5.
+        return False
+    if filters and not _filters_partial_chunks(dataset):
+        return False
+    return lists_true_places(dataset)
+
+
+def lists_true_places(dataset: Any) -> bool:
+    """HDF5 may list wrong coordinates for chunks when the only unlimited axis is not the first."""
+    unlimited = [axis for axis, size in enumerate(dataset.maxshape) if size is None]
+    return not (len(unlimited) == 1 and unlimited[0] > 0)
+
+
+@cache
+def _hdf5_library() -> ctypes.CDLL:
+    """The HDF5 that h5py is linked to, whose symbols are found through any of h5py's modules."""
+    return ctypes.CDLL(h5py.h5p.__file__)
+
+
+def _filters_partial_chunks(dataset: Any) -> bool:
+    """A writer may store the chunks at the edges unfiltered. Their masks do not show it, and h5py cannot ask."""
+    plist, options = dataset.id.get_create_plist(), ctypes.c_uint()
+    with h5py.h5p.phil:
+        status = _hdf5_library().H5Pget_chunk_opts(ctypes.c_int64(plist.id), ctypes.byref(options))
+    return status >= 0 and not options.value & _DONT_FILTER_PARTIAL_CHUNKS
+
+
+def kernel_reads(dataset: Any, filters: list[int]) -> bool:
+    """Whether a dataset of plain numbers is, as far as its header shows, one that a kernel can read by itself."""
+    if len(dataset.shape) != 1 or not dataset.dtype.isnative or dataset.dtype.itemsize < 4:
+        return False
+    inflatable = filters in _GZIP_FILTERS and dataset.chunks[0] <= chunk_reader.TALLEST
+    return not filters or (inflatable and chunk_reader.libdeflate() is not None)
+
+
+def inflates_in_steps(dataset: Any, filters: list[int]) -> bool:
+    """Whether a dataset of plain numbers has chunks that `ChunkTable.tiles` is worth using for."""
+    if filters not in _GZIP_FILTERS or dataset.chunks[2:] != dataset.shape[2:]:
+        return False
+    return math.prod(dataset.chunks) * dataset.dtype.itemsize > _STEPWISE_BYTES
+
+
+def listing(numbers: Any, rank: int) -> Array:
+    """A row for each chunk: its offset, size and filter mask, and the coordinates of its first entry."""
+    return np.asarray(numbers, np.int64).reshape(-1, 3 + rank)
+
+
+def list_chunks(dataset: Any) -> Array:
+    """The `listing` of the chunks that were written. A contiguous dataset is one chunk."""
+    found: list[tuple[int, ...]] = []
+
+    def add(chunk: Any) -> None:
+        found.append((chunk.byte_offset, chunk.size, chunk.filter_mask, *chunk.chunk_offset))
+
+    if dataset.chunks and hasattr(dataset.id, "chunk_iter"):
+        dataset.id.chunk_iter(add)
+    elif dataset.chunks:
+        for number in range(dataset.id.get_num_chunks()):
+            add(dataset.id.get_chunk_info(number))
+    elif dataset.id.get_offset() is not None and dataset.id.get_storage_size():
+        found.append((dataset.id.get_offset(), dataset.id.get_storage_size(), 0, *(0 for _ in dataset.shape)))
+    return listing(found, len(dataset.shape))
+
+
+def listed_ranges(dataset: Any, listed: Array, starts: Array, stops: Array) -> Ranges:
+    """The bytes that HDF5 will read for ascending ranges of rows, whatever the dataset's type and filters."""
+    offsets, sizes, first_rows = listed[:, 0], listed[:, 1], listed[:, 3]
+    if len(listed) and not dataset.chunks:
+        row = sizes[0] // dataset.shape[0]
+        return offsets[0] + starts * row, offsets[0] + stops * row
+    height = dataset.chunks[0] if dataset.chunks else 0
+    touched = stops.searchsorted(first_rows, "right") < starts.searchsorted(first_rows + height)
+    return offsets[touched], (offsets + sizes)[touched]
+
+
+def offsets_are_true(dataset: Any, listed: Array, descriptor: int) -> bool:
+    """They have left out the user block in some HDF5 releases."""
+    smallest = listed[listed[:, 1].argmin()]
+    if not dataset.chunks or (smallest[1] > _COMPARED_BYTES and not dataset.file.userblock_size):
+        return True
+    expected = dataset.id.read_direct_chunk(tuple(smallest[3:].tolist()))[1]
+    return _bytes_at(descriptor, int(smallest[0]), int(smallest[1])).tobytes() == expected
+
+
+@dataclass(frozen=True)
+class ChunkTable:
+    """Where a dataset's chunks lie in its file. A contiguous dataset is one chunk."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    chunks: tuple[int, ...]
+    filters: list[int]
+    fill: Any
+    offsets: Array  # Indexed by chunk coordinates; -1 where none was written.
+    sizes: Array
+    masks: Array
+
+    @classmethod
+    def of(cls, dataset: Any, dtype: np.dtype[Any], listed: Array) -> "ChunkTable | None":
+        """The table of a dataset that is `understood`, or None if anything about its listing is in doubt."""
+        filters, shape = filter_ids(dataset), dataset.shape
+        if not len(listed) or not math.prod(shape):
+            return None
+        chunks = dataset.chunks or shape
+        grid = tuple(-(-size // chunk) for size, chunk in zip(shape, chunks, strict=True))
+        corners = listed[:, 3:]
+        if (corners % chunks).any() or (corners >= shape).any():
+            return None
+        if not filters and (listed[:, 1] != math.prod(chunks) * dtype.itemsize).any():
+            return None
+        columns = np.full((3, *grid), -1, np.int64)
+        columns[(slice(None), *(corners // chunks).T)] = listed[:, :3].T
+        fill = np.zeros((), dtype) if dtype.names else dataset.fillvalue
+        return cls(shape, dtype, chunks, filters, fill, *columns)
+
+    @cached_property
+    def regular(self) -> bool:
+        """Whether every chunk was written, through every filter."""
+        return bool((self.offsets >= 0).all() and not self.masks.any())
+
+    def layout(self) -> chunk_reader.ChunkLayout:
+        """For a regular table of a dataset that a kernel reads."""
+        filters = bool(self.filters), _SHUFFLE in self.filters
+        return chunk_reader.in_file(self.dtype, self.chunks[0], self.offsets, self.sizes, *filters)
+
+    def columns(self, first: int, last: int) -> "ChunkTable":
+        """The table of some columns, which begin where a chunk does."""
+        part = np.s_[:, first // self.chunks[1] : -(-last // self.chunks[1])]
+        shape = (self.shape[0], last - first, *self.shape[2:])
+        return replace(self, shape=shape, offsets=self.offsets[part], sizes=self.sizes[part], masks=self.masks[part])
+
+    def tiles(self, read_at: ReadAt, start: int, stop: int, meter: Meter) -> Iterator[Tile]:
+        """`Stored.tiles`, for a regular table of gzip chunks."""
+        band, row_bytes = start // self.chunks[0], math.prod(self.chunks[1:]) * self.dtype.itemsize
+        sizes = self.chunks[0] * row_bytes, max(1, TILE_BYTES // row_bytes) * row_bytes
+        planes = self.dtype.itemsize if _SHUFFLE in self.filters else 1
+        chunks = zip(np.ravel(self.offsets[band]).tolist(), np.ravel(self.sizes[band]).tolist(), strict=True)
+        for number, (offset, size) in enumerate(chunks):
+            row, column = band * self.chunks[0], number * self.chunks[1] if number else 0
+            for data in inflate_in_steps(read_at, offset, size, *sizes, planes, meter):
+                values = data.view(self.dtype).reshape(-1, *self.chunks[1:])
+                wanted = values[max(start - row, 0) : max(stop - row, 0)]
+                wanted = wanted[:, : self.shape[1] - column] if wanted.ndim > 1 else wanted
+                if len(wanted):
+                    yield Tile(max(start, row), column, wanted.astype(self.dtype.newbyteorder("="), copy=False))
+                row += len(values)
+
+    def _pieces(self, starts: Array, stops: Array) -> tuple[Array, Array, Array]:
+        """A piece is the part of one range that lies in one band of chunks. Gives each one's band, and rows there."""
+        height = self.chunks[0]
+        first, last = starts // height, (stops - 1) // height + 1
+        band = expand_ranges(first, last)
+        low = np.maximum(np.repeat(starts, last - first) - band * height, 0)
+        high = np.minimum(np.repeat(stops, last - first) - band * height, height)
+        return band, low, high
+
+    def byte_ranges(self, starts: Array, stops: Array) -> Ranges:
+        """What `read` or a kernel takes from the file for ranges of rows."""
+        band, low, high = self._pieces(starts[stops > starts], stops[stops > starts])
+        if self.filters or self.chunks[1:] != self.shape[1:]:
+            bands = np.unique(band)
+            offsets, ends = self.offsets[bands].ravel(), self.sizes[bands].ravel()
+            skipped = np.zeros_like(offsets)
+        else:
+            row = math.prod(self.shape[1:]) * self.dtype.itemsize
+            offsets, skipped, ends = self.offsets.reshape(-1)[band], low * row, high * row
+        return (offsets + skipped)[offsets >= 0], (offsets + ends)[offsets >= 0]
+
+    def read(self, descriptor: int, starts: Array, stops: Array, meter: Meter) -> Array:
+        """`Stored.read`."""
+        height, (band, low, high) = self.chunks[0], self._pieces(starts, stops)
+        places = offsets_of(high - low)
+        out = np.empty((places[-1], *self.shape[1:]), self.dtype)
+        whole_rows = self.chunks[1:] == self.shape[1:]
+        if whole_rows and not self.filters:
+            row = out.strides[0]
+            offsets = self.offsets.reshape(-1)[band]
+            written = offsets >= 0
+            if not written.all():
+                out[...] = self.fill
+            pieces = (address(out) + places[:-1] * row, (high - low) * row, offsets + low * row)
+            if not read_pieces(descriptor, *(column[written] for column in pieces)):
+                raise DataError(chunk_reader.FAULTS[chunk_reader.CUT_SHORT])
+            meter.add(pieces[1][written].sum())
+        else:
+            scratch = np.empty(self.chunks, self.dtype)
+            edges = [0, *(np.flatnonzero(np.diff(band)) + 1).tolist(), len(band)]
+            done = np.zeros(len(band), np.bool_)
+            if whole_rows and len(self.filters) == 1 and self.filters != [_SHUFFLE]:
+                done = (high - low == height) & (self.masks.reshape(-1)[band] == 0)
+                self._decode_whole(descriptor, band[done], places[:-1][done], out, meter)
+            for a, b in pairwise(edges):
+                if done[a]:
+                    continue
+                target = out[places[a] : places[b]]
+                if whole_rows and len(target) == height:
+                    self._decode(descriptor, (band[a], *(0 for _ in self.shape[1:])), target, meter)
+                    continue
+                rows = slice(low[a], high[a]) if b - a == 1 else expand_ranges(low[a:b], high[a:b])
+                for rest in np.ndindex(self.offsets.shape[1:]):
+                    self._decode(descriptor, (band[a], *rest), scratch, meter)
+                    box = [slice(i * size, (i + 1) * size) for i, size in zip(rest, self.chunks[1:], strict=True)]
+                    part = target[(slice(None), *box)]
+                    part[...] = scratch[(rows, *(slice(size) for size in part.shape[1:]))]
+        return out if self.dtype.isnative else out.astype(self.dtype.newbyteorder("="))
+
+    def _decode_whole(self, descriptor: int, bands: Array, places: Array, out: Array, meter: Meter) -> None:
+        """The usual case, with one read for all the chunks and as little Python as can be for each."""
+        sizes = self.sizes.reshape(-1)[bands]
+        edges, size = offsets_of(sizes), self.chunks[0] * out.strides[0]
+        data, target, decode = np.empty(edges[-1], np.uint8), out.reshape(-1).view(np.uint8), _DECODERS[self.filters[0]]
+        if not read_pieces(descriptor, address(data) + edges[:-1], sizes, self.offsets.reshape(-1)[bands]):
+            raise DataError(chunk_reader.FAULTS[chunk_reader.CUT_SHORT])
+        meter.add(len(data))
+        with _decoding():
+            for (start, stop), place in zip(pairwise(edges.tolist()), (places * out.strides[0]).tolist(), strict=True):
+                if len(decode(data[start:stop], target[place : place + size])) != size:
+                    raise ValueError("it is too short")
+
+    def _decode(self, descriptor: int, where: tuple[int, ...], out: Array, meter: Meter) -> None:
+        if self.offsets[where] < 0:
+            out[...] = self.fill
+            return
+        data = _bytes_at(descriptor, int(self.offsets[where]), int(self.sizes[where]))
+        meter.add(len(data))
+        target, mask = out.reshape(-1).view(np.uint8), int(self.masks[where])
+        # A set bit in the mask means that the writer skipped that filter, as lzf does for what will not shrink.
+        applied = [kind for bit, kind in enumerate(self.filters) if not mask >> bit & 1]
+        shuffled = _SHUFFLE in applied and self.dtype.itemsize > 1
+        decoded = bool(applied) and applied[-1] != _SHUFFLE
+        with _decoding():
+            if decoded:
+                room = np.empty_like(target) if shuffled else target
+                data = room[: len(_DECODERS[applied[-1]](data, room))]
+            if len(data) != len(target):
+                raise ValueError(f"{len(data):,} bytes in place of {len(target):,}")
+        if shuffled and self.dtype.itemsize in (2, 4, 8):
+            _unshuffle(data, target.view(f"<u{self.dtype.itemsize}"))
+        elif shuffled:
+            target.reshape(-1, self.dtype.itemsize)[...] = data.reshape(self.dtype.itemsize, -1).T
+        elif not decoded:
+            target[...] = data
+
+
+@contextmanager
+def _decoding() -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, ValueError) as error:
+        raise DataError(f"a chunk cannot be decompressed ({one_line(error)}); the file is corrupt") from None
+
+
+def _bytes_at(descriptor: int, offset: int, size: int) -> Array:
+    data = np.empty(size, np.uint8)
+    if not read_fully(descriptor, address(data), size, offset):
+        raise DataError(chunk_reader.FAULTS[chunk_reader.CUT_SHORT])
+    return data
+
+
+@kernel
+def _unshuffle(planes: Array, out: Array) -> None:
+    chunk_reader.unshuffle(ptr(planes, 0), ptr(out, 0), len(out), out.itemsize)
+
+
+def plain_numbers(dataset: Any) -> bool:
+    """Whether the stored bytes are NumPy's: HDF5 also has integers of odd precision and floats of odd layout."""
+    stored = dataset.id.get_type()
+    if dataset.dtype.kind == "b":
+        return stored.get_size() == 1
+    return dataset.dtype.kind in "iuf" and (stored.get_size() == 1 or stored == h5py.h5t.py_create(dataset.dtype))

@@ -1,0 +1,199 @@
+"""An HDF5 file at a URL.
+
+h5py has one lock for all files, and holds it while it reads. So it is given only bytes that are already here: when it
+asks for others its call fails, they are fetched, and the call is made again. Values are fetched by the chunk index.
+"""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import lru_cache, partial
+from typing import Any
+
+import numpy as np
+
+from cellfeed_proto.errors import DataError
+from cellfeed_proto.native import Array
+from cellfeed_server.sources.base import Meter
+from cellfeed_server.sources.chunk_reader import CUT_SHORT, FAULTS
+from cellfeed_server.sources.formats.hdf5 import direct, index_nodes
+from cellfeed_server.sources.formats.hdf5.file import Answer, HdfFile, HdfNode
+from cellfeed_server.sources.formats.hdf5.inflating import ReadAt
+from cellfeed_server.sources.storage.blocks import BLOCK_BYTES, BlockCache, DiskNotes
+from cellfeed_server.sources.storage.extents import Extents, Ranges, union
+from cellfeed_server.sources.storage.ranged import RangeCursor, RangedFile
+
+_SMALL_READ = 4 * BLOCK_BYTES  # Of a table's values, which lie beside its other columns' and so are read by block.
+_MOST_CALLS = 256  # Each repeats the work of the last, so then h5py is left to wait for its bytes.
+_STREAMED_BYTES, _STREAMS = 4 << 20, 8  # A shuffled chunk is read at a place for each byte of its numbers.
+
+
+class _NotHere(OSError):
+    pass
+
+
+class _Cursor(RangeCursor):
+    """What h5py reads from."""
+
+    def __init__(self, file: RangedFile, blocks: BlockCache) -> None:
+        super().__init__(file)
+        self._blocks = blocks
+        self.held: list[Extents] = []  # For the call or block at hand.
+        self.may_wait = True
+        self.lacking: Callable[[], None] | None = None  # Fetches what the last call failed for.
+        self.index_rank = 0  # While a dataset's chunks are being listed, its number of axes.
+        self.branches: set[int] = set()  # Of that index, those whose nodes are held.
+
+    def _bytes(self, start: int, stop: int) -> Any:
+        if (data := self._find(start, stop)) is None:
+            self._need(partial(self._fetch, start, stop))
+            data = self._find(start, stop)
+        if self.index_rank and start not in self.branches and index_nodes.is_branch(node := bytes(data)):
+            self._need(partial(self._fetch_under, start, node))
+        return data
+
+    def _find(self, start: int, stop: int) -> Any:
+        for extents in reversed(self.held):
+            if (data := extents.find(start, stop)) is not None:
+                return data.data
+        return self._blocks.find(start, stop)
+
+    def _need(self, fetch: Callable[[], None]) -> None:
+        if not self.may_wait:
+            self.lacking = self.lacking or fetch
+            raise _NotHere
+        fetch()
+
+    def _fetch(self, start: int, stop: int) -> None:
+        ranges = np.array([start]), np.array([stop])
+        data = (self._blocks if stop - start <= _SMALL_READ else self._file).read_joined(*ranges)
+        self.held.append(Extents(*ranges, data))
+
+    def _fetch_under(self, start: int, node: bytes) -> None:
+        levels, branches = index_nodes.fetch_under(self._file, node, self.index_rank)
+        self.held += levels
+        self.branches.update(branches, [start])
+
+    @contextmanager
+    def holding(self, *extents: Extents) -> Iterator[None]:
+        """Whatever is fetched inside is held to the end too."""
+        before = len(self.held)
+        self.held += extents
+        try:
+            yield
+        finally:
+            del self.held[before:]
+
+
+class RemoteHdfFile(HdfFile):
+    remote = True
+
+    def __init__(self, file: RangedFile, notes: DiskNotes) -> None:
+        self.path, self.meter, self._file, self._notes = file.path, Meter(), file, notes
+        self._lock, self._root = threading.RLock(), None
+        self._blocks = BlockCache(file, notes)
+        self._cursor = _Cursor(file, self._blocks)
+        self._chunks: dict[str, Array] = {}
+
+    @property
+    def version(self) -> str:
+        return self._file.version
+
+    @property
+    def size(self) -> int:
+        return self._file.size
+
+    def check(self, descriptor: int | None = None) -> None:
+        self._file.check()
+
+    def unchanged(self) -> Any:
+        return nullcontext()  # Each request sees to that.
+
+    @contextmanager
+    def first_open(self) -> Iterator[None]:
+        """Around the opening of the source, whose reads a later server need not make again."""
+        with self._blocks.opening(), self.open():
+            yield
+
+    def _handle(self) -> Any:
+        return self.ask(partial(self._open_h5py, self._cursor))
+
+    def ask(self, call: Callable[..., Answer], *arguments: Any) -> Answer:
+        cursor = self._cursor
+        with self._lock, cursor.holding():
+            for _ in range(_MOST_CALLS):
+                could_wait, cursor.may_wait = cursor.may_wait, False
+                try:
+                    answer = call(*arguments)
+                    if cursor.lacking is None:  # h5py takes some failures for "no".
+                        return answer
+                except Exception:
+                    if cursor.lacking is None:
+                        raise
+                finally:
+                    fetch, cursor.lacking, cursor.may_wait = cursor.lacking, None, could_wait
+                assert fetch is not None
+                fetch()
+            return call(*arguments)
+
+    def chunks_of(self, node: HdfNode) -> Array:
+        if node.path not in self._chunks:
+            name, several = f"chunks of {node.path}", node.item.chunks is not None
+            if several and (noted := self._notes.recall(name)) is not None:
+                self._chunks[node.path] = direct.listing(np.frombuffer(noted, "<i8"), len(node.shape))
+            else:
+                self._chunks[node.path] = self._list_chunks(node)
+                if several:
+                    self._notes.keep(name, self._chunks[node.path].astype("<i8").tobytes())
+        return self._chunks[node.path]
+
+    def _list_chunks(self, node: HdfNode) -> Array:
+        cursor = self._cursor
+        with self._lock, cursor.holding():
+            cursor.index_rank, cursor.branches = len(node.shape), set()
+            try:
+                return self.ask(_counted_then_listed, node.item)
+            finally:
+                cursor.index_rank = 0
+
+    def _fetch(self, wanted: Callable[[], Ranges], of_table: bool) -> Extents:
+        starts, stops = union(*wanted())
+        if len(starts) and (starts[0] < 0 or stops[-1] > self.size):
+            raise DataError(FAULTS[CUT_SHORT])
+        size = int((stops - starts).sum())
+        by_block = (of_table and size <= _SMALL_READ) or self._blocks.has_room_to_keep(size)
+        source = self._blocks if by_block or self._blocks.holds(starts, stops) else self._file
+        return Extents(starts, stops, source.read_joined(starts, stops))
+
+    @contextmanager
+    def ranges(self, wanted: Callable[[], Ranges], of_table: bool = False) -> Iterator[int]:
+        extents = self._fetch(wanted, of_table)
+        yield extents.descriptor
+
+    def near_at_hand(self, wanted: Callable[[], Ranges], of_table: bool = False) -> AbstractContextManager[None]:
+        return self._holding(self._fetch(wanted, of_table))
+
+    @contextmanager
+    def _holding(self, extents: Extents) -> Iterator[None]:
+        with self._lock, self._cursor.holding(extents):
+            yield
+
+    @contextmanager
+    def streaming(self) -> Iterator[ReadAt]:
+        @lru_cache(_STREAMS)
+        def part(number: int) -> bytes:
+            return self._file.read(number * _STREAMED_BYTES, (number + 1) * _STREAMED_BYTES)
+
+        def read_at(size: int, offset: int) -> bytes:
+            number, inside = divmod(offset, _STREAMED_BYTES)
+            data = part(number)[inside : inside + size]
+            return data + read_at(size - len(data), offset + len(data)) if 0 < len(data) < size else data
+
+        yield read_at
+
+
+def _counted_then_listed(dataset: Any) -> Array:
+    """Counting meets the same nodes as listing does, and is far cheaper to begin again."""
+    if dataset.chunks:
+        dataset.id.get_num_chunks()
+    return direct.list_chunks(dataset)

@@ -1,0 +1,113 @@
+"""A Parquet file of cells as a source, and which of a folder's Parquet files are such."""
+
+import re
+from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache, partial
+
+import numpy as np
+import pyarrow as pa
+
+from cellfeed_proto.errors import Unavailable, some
+from cellfeed_proto.findings import Finding
+from cellfeed_proto.keyed import digest
+from cellfeed_server.config.options import SourceSpec
+from cellfeed_server.sources.base import Layer, MemoryTable, Source, SourceTable, Values
+from cellfeed_server.sources.findings import Findings
+from cellfeed_server.sources.formats.parquet.file import RowGroups
+from cellfeed_server.sources.formats.parquet.genes import gene_table
+from cellfeed_server.sources.formats.parquet.layouts import CellColumns, cell_columns, find_lists, is_text, plain_type
+from cellfeed_server.sources.formats.parquet.matrix import ListMatrix
+from cellfeed_server.sources.storage.opening import open_file
+from cellfeed_server.sources.storage.ranged import RangedFile
+
+_SHARD = re.compile(r"-\d+-of-\d+\.parquet$")
+_FOOTERS_AT_ONCE = 16
+
+
+def open_parquet(file: RangedFile, spec: SourceSpec) -> Source:
+    groups, findings = RowGroups(file), Findings()
+    schema = groups.schema()
+    columns = cell_columns(schema, spec)
+    genes, table = gene_table(spec, columns)
+    genes.check_kind(schema.field(columns.genes).type.value_type)
+    if columns.names is None:
+        findings.add(Finding("read_as", "its cells are numbered", "the option name_column names them"))
+    others = [field for field in schema if field.name not in (columns.genes, columns.values, columns.names)]
+    if nested := [field.name for field in others if pa.types.is_nested(field.type)]:
+        cause = f"its columns {some(nested)} are left out: they hold more than one value for a cell"
+        findings.add(Finding("left_out", cause))
+    obs = CellTable(groups, columns, [field.name for field in others if field.name not in nested])
+    layers = {"X": Layer(ListMatrix(groups, columns, genes), genes)}
+    version, reading = digest(file.version, table.version), (repr(tuple(columns)), genes.digest)
+    return Source(
+        "parquet", obs, layers, {}, version, file.check, file.meter, findings,
+        files=file.files, reading=reading, stamps={file.path: file.stamp, table.path: table.stamp},
+    )  # fmt: skip
+
+
+class CellTable(SourceTable):
+    def __init__(self, file: RowGroups, columns: CellColumns, names: list[str]) -> None:
+        self._file, self._index, self.length, self.columns = file, columns.names, file.n_rows, names
+        schema = file.schema()
+        self._types = {name: _column_type(schema.field(name).type) for name in names}
+        if columns.names is not None:
+            self._types[columns.names] = plain_type(schema.field(columns.names).type)
+        self._nullable = {name for name in names if is_text(self._types[name]) and _may_hold_nulls(file, name)}
+
+    def read(self, column: str | None, start: int, stop: int) -> Values:
+        if (name := self._index if column is None else column) is None:
+            return MemoryTable(self.length).read(None, start, stop)
+        if stop <= start:
+            return Values(pa.array([], self._types[name]), name in self._nullable)
+        first, last = self._file.groups_of(np.array([start, stop - 1]))[[0, -1]].tolist()
+        whole = (_kept_groups if stop - start < self.length else _groups)(self._file, name, first, last)
+        part = whole.slice(start - int(self._file.starts[first]), stop - start)
+        return Values(part.cast(self._types[name]).combine_chunks(), name in self._nullable)
+
+
+def _column_type(kind: pa.DataType) -> pa.DataType:
+    """Only a dictionary can hold the order of ordered labels."""
+    if pa.types.is_dictionary(kind) and kind.ordered:
+        return pa.dictionary(pa.int32(), plain_type(kind), ordered=True)
+    return plain_type(kind)
+
+
+def _may_hold_nulls(file: RowGroups, name: str) -> bool:
+    found = (chunk.statistics for chunk in file.chunks(name) if chunk.num_values)
+    return any(counts is None or not counts.has_null_count or counts.null_count for counts in found)
+
+
+def _groups(file: RowGroups, name: str, first: int, last: int) -> pa.ChunkedArray:
+    groups = first + np.flatnonzero(np.diff(file.starts[first : last + 2]))
+    batches = file.batches([name], groups, int(file.starts[last + 1] - file.starts[first]))
+    return pa.chunked_array([batch.column(name) for batch in batches])
+
+
+# Text is read a page at a time, and a tall row group holds many pages.
+_kept_groups = lru_cache(maxsize=4)(_groups)
+
+
+def cell_files(paths: list[str], spec: SourceSpec) -> list[str]:
+    """Those that hold cells, or that cannot be read. The shards of one table go together."""
+    atlases = {root for path in paths if (root := _before("data", path)) is not None}
+    tables: dict[str, list[str]] = {}
+    for path in paths:
+        if _before("metadata", path) not in atlases:
+            tables.setdefault(_SHARD.sub("-", path), []).append(path)
+    with ThreadPoolExecutor(_FOOTERS_AT_ONCE) as pool:
+        verdicts = list(pool.map(lambda shards: any(map(partial(_may_hold_cells, spec), shards)), tables.values()))
+    return [path for shards, taken in zip(tables.values(), verdicts, strict=True) if taken for path in shards]
+
+
+def _before(folder: str, path: str) -> str | None:
+    root, found, _ = f"/{path}".rpartition(f"/{folder}/")
+    return root if found else None
+
+
+def _may_hold_cells(spec: SourceSpec, path: str) -> bool:
+    try:
+        return find_lists(RowGroups(open_file(path, spec)).schema(), spec) is not None
+    except Unavailable:
+        raise
+    except Exception:
+        return True  # Opening it says what is wrong.

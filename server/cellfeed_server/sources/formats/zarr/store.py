@@ -1,0 +1,156 @@
+"""AnnData and MuData in Zarr, v2 or v3."""
+
+import asyncio
+import math
+import posixpath
+from contextlib import nullcontext
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import zarr
+from zarr.abc.store import RangeByteRequest, SuffixByteRequest
+from zarr.core.buffer import default_buffer_prototype
+from zarr.core.sync import sync
+
+from cellfeed_proto.errors import DataError, some
+from cellfeed_proto.native import Array
+from cellfeed_server.config.options import SourceOptions
+from cellfeed_server.sources.base import Source, Stored, read_by_slices
+from cellfeed_server.sources.findings import Findings
+from cellfeed_server.sources.formats.anndata.layout import is_anndata, read_anndata, says_logs
+from cellfeed_server.sources.formats.anndata.mudata import is_mudata, read_mudata
+from cellfeed_server.sources.formats.anndata.tree import AbsentChunks, Node, grid, to_arrow
+from cellfeed_server.sources.formats.zarr.snapshot import ZarrSnapshot
+from cellfeed_server.sources.storage.folders import Folder
+
+_GROUP_MARKS = {".zgroup", "zarr.json"}
+_INDEX_ENTRY = 16  # Bytes for each chunk in a shard's index: its offset and size, with every bit set if it is absent.
+_CHECKSUM = 4
+_INDEXES_AT_ONCE = 64
+
+
+def zarr_children(folder: Folder, path: str) -> list[str]:
+    """The names inside a group that may be groups or arrays, without listing the whole store."""
+    names = folder.children(f"{path}/" if path else "")
+    if not _GROUP_MARKS & set(names):
+        return []
+    return [name for name in names if name != "zarr.json" and not name.startswith((".", "c."))]
+
+
+def open_zarr(folder: Folder, group: str, options: SourceOptions) -> Source:
+    store = ZarrSnapshot(folder)
+    root = _ZarrNode(store, zarr.open_group(store, mode="r", use_consolidated=False))
+    top = root.get(group) if group else root
+    if top is None:
+        raise DataError(f"the store has no group {group!r}; give the store's own path to see what it holds")
+    if not is_anndata(top):
+        found = some(top.names()) or "nothing"
+        raise DataError(f"it is a Zarr store but not AnnData: no group in it has obs and var (it holds {found})")
+    findings = Findings()
+    if is_mudata(top):
+        return Source(
+            "mudata zarr", version=store.version, check=store.check, meter=store.meter, findings=findings,
+            files=store.local_files, **read_mudata(lambda: nullcontext(root), top, options, findings)._asdict(),
+        )  # fmt: skip
+    obs, layers, obsm = read_anndata(lambda: nullcontext(root), group, findings)
+    source = Source("zarr", obs, layers, obsm, store.version, store.check, store.meter, findings)
+    source.files = store.local_files
+    source.said_to_be_logs = says_logs(top)
+    return source
+
+
+class _ZarrNode(Node):
+    drops_filled_chunks = True
+
+    def __init__(self, store: ZarrSnapshot, item: Any) -> None:
+        self._store, self._item, self.path = store, item, "/" + item.path
+        self.is_group = isinstance(item, zarr.Group)
+        self.shape, self.dtype = ((), np.dtype("V1")) if self.is_group else (item.shape, item.dtype)
+        self._children: dict[str, _ZarrNode | None] = {}
+
+    def attr(self, name: str) -> Any:
+        return self._item.attrs.get(name)
+
+    def names(self) -> list[str]:
+        marks = (".zgroup", ".zarray", "zarr.json")
+        return [
+            name
+            for name in (self._store.children(self.path) if self.is_group else [])
+            if name and any(posixpath.join(self._item.path, name, mark) in self._store.files for mark in marks)
+        ]
+
+    def get(self, path: str) -> "_ZarrNode | None":
+        path = path.strip("/")
+        if path not in self._children:
+            item = self._item.get(path) if self.is_group else None
+            self._children[path] = None if item is None else _ZarrNode(self._store, item)
+        return self._children[path]
+
+    def referent(self, attribute: str) -> None:
+        """Zarr has no references: anndata 0.7 gave the path of `__categories`, which the frame finds by itself."""
+
+    def values(self, start: int = 0, stop: int | None = None, field: str | None = None) -> pa.Array:
+        part = np.asarray(self._item[start:stop])
+        return to_arrow(part if field is None else part[field])
+
+    def part(self, index: tuple[slice, ...]) -> Array:
+        return np.asarray(self._item[index])
+
+    def absent(self) -> AbsentChunks | None:
+        if not self.shape or 0 in self.shape:
+            return None
+        item, files = self._item, grid(self.shape, self._item.shards or self._item.chunks)
+        keys = [f"{item.path}/{item.metadata.encode_chunk_key(place)}" for place in np.ndindex(files)]
+        stored = np.array([key in self._store.files for key in keys])
+        stored = self._inside_shards(keys, stored, files) if item.shards else stored.reshape(files)
+        if stored.all():
+            return None
+        return AbsentChunks(~stored, item.chunks, 0 if item.fill_value is None else item.fill_value)
+
+    def _inside_shards(self, keys: list[str], shard_is_stored: Array, files: tuple[int, ...]) -> Array:
+        """Whether each chunk is stored."""
+        inner, shards = grid(self._item.shards, self._item.chunks), np.flatnonzero(shard_is_stored)
+        stored: Array = np.zeros((len(keys), math.prod(inner)), np.bool_)
+        for start in range(0, len(shards), _INDEXES_AT_ONCE):
+            some_shards = shards[start : start + _INDEXES_AT_ONCE]
+            stored[some_shards] = sync(self._chunks_in([keys[i] for i in some_shards], stored.shape[1]))
+        paired_axes = np.arange(2 * len(files)).reshape(2, -1).T.ravel()  # Each axis of shards, then that within one.
+        stored = stored.reshape(*files, *inner).transpose(paired_axes).reshape(np.multiply(files, inner))
+        return stored[tuple(map(slice, grid(self.shape, self._item.chunks)))]
+
+    async def _chunks_in(self, shards: list[str], count: int) -> Array:
+        """For each shard, whether each of its `count` chunks is stored."""
+        codec = self._item.metadata.codecs[0].to_dict()["configuration"]
+        size = count * _INDEX_ENTRY
+        with_checksums = size + _CHECKSUM * (len(codec["index_codecs"]) - 1)
+        where = RangeByteRequest(0, size) if codec["index_location"] == "start" else SuffixByteRequest(with_checksums)
+        indexes = await asyncio.gather(*(self._store.get(key, default_buffer_prototype(), where) for key in shards))
+        return np.array([np.frombuffer(index.to_bytes(), np.int64, 2 * count)[::2] != -1 for index in indexes])
+
+    def stored(self, field: str | None = None) -> Stored:
+        if not self.shape:
+            raise DataError(f"{self.path} is not an array")
+        return _ZarrArray(self._item, field)
+
+
+class _ZarrArray(Stored):
+    def __init__(self, item: Any, field: str | None) -> None:
+        self._item, self._field = item, field
+        entry = item.dtype if field is None else item.dtype[field]
+        self.shape = (*item.shape, *entry.shape)
+        self.dtype = entry.base.newbyteorder("=") if entry.base.kind in "biuf" else entry.base
+        self.chunk = max(1, item.chunks[0])
+        self.chunk_bytes = self.decode_bytes = math.prod(item.chunks) * item.dtype.itemsize
+        self.chunk_columns = item.chunks[1] if item.chunks[1:2] < item.shape[1:2] and field is None else 0
+        self.storage = f"zarr v{item.metadata.zarr_format}" + (", sharded" if item.shards else "")
+
+    def read(self, starts: Array, stops: Array) -> Array:
+        def get(start: int, stop: int) -> Array:
+            part = self._item[start:stop]
+            return part if self._field is None else part[self._field]
+
+        return read_by_slices(get, starts, stops, self.chunk)
+
+    def box(self, start: int, stop: int, first: int, last: int) -> Array:
+        return self._item[start:stop, first:last].astype(self.dtype, copy=False)

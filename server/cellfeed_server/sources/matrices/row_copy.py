@@ -1,0 +1,74 @@
+"""Matrices that cannot be read by row where they lie. One pass over their entries sorts them by row."""
+
+from collections.abc import Iterable, Iterator
+from itertools import chain
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cellfeed_proto.native import Array
+from cellfeed_proto.rowcodec.forms import carrier
+from cellfeed_server.sources.base import CsrRows, Matrix
+from cellfeed_server.sources.matrices.sorted_runs import SortedRuns
+from cellfeed_server.sources.matrices.sparse import as_carrier, from_entries
+
+STEP = 1 << 20  # Entries handled at a time, which bounds the memory used.
+_ROWS_AN_ENTRY = 4  # Sorting a run walks every row, so runs grow with a matrix that has very many.
+
+
+class LooseEntries(NamedTuple):
+    """In any order. Rows are int64 and columns int32, and both are inside the matrix."""
+
+    rows: Array
+    columns: Array
+    values: Array
+
+
+class CopiedByRow(Matrix):
+    """Layers are taken by `bands`. `read` is for an obsm array, and keeps the sorted entries in scratch."""
+
+    whole_pass = True
+    _copy: SortedRuns | None = None
+
+    def __init__(self, shape: tuple[int, int], dtype: np.dtype[Any]) -> None:
+        self.shape, self.dtype = shape, dtype
+
+    def entries(self) -> Iterator[LooseEntries]:
+        """All of the matrix, at most about `STEP` entries at a time."""
+        raise NotImplementedError
+
+    def bands(self) -> Iterator[CsrRows]:
+        runs = self._runs()
+        first, is_all = next(runs)
+        if is_all:
+            return iter([first])
+        return self._sorted(chain([first], (run for run, _ in runs))).bands(STEP)
+
+    def prepare(self) -> None:
+        if self._copy is None:
+            self._copy = self._sorted(run for run, _ in self._runs())
+
+    def read(self, rows: Array) -> CsrRows:
+        self.prepare()
+        assert self._copy is not None
+        return self._copy.read(rows)
+
+    def _sorted(self, runs: Iterable[CsrRows]) -> SortedRuns:
+        return SortedRuns(self.shape[0], carrier(self.dtype), runs)
+
+    def _runs(self) -> Iterator[tuple[CsrRows, bool]]:
+        """One or more matrices that add up to this one, each with whether it is the last."""
+        parts, count, size = list[LooseEntries](), 0, max(STEP, self.shape[0] // _ROWS_AN_ENTRY)
+        for part in self.entries():
+            if parts and count + len(part.rows) > size:
+                yield self._by_row(parts), False
+                parts, count = [], 0
+            parts.append(part)
+            count += len(part.rows)
+        yield self._by_row(parts), True
+
+    def _by_row(self, parts: list[LooseEntries]) -> CsrRows:
+        if not parts:
+            return CsrRows(np.zeros(self.shape[0] + 1, np.int64), np.empty(0, np.int32), np.empty(0, self.dtype))
+        rows, columns, values = parts[0] if len(parts) == 1 else map(np.concatenate, zip(*parts, strict=True))
+        return from_entries(self.shape[0], rows, columns, as_carrier(values, self.dtype))
