@@ -11,7 +11,7 @@ import grpc
 
 from benchmarks.trials import main
 from cellfeed_proto.channel import SERVER_OPTIONS, client_options
-from cellfeed_server.service.threads import THREADS
+from cellfeed_server.service.host import THREADS
 
 MESSAGES = 4_000
 

@@ -95,8 +95,8 @@ def _configure(paths: tuple[str, ...], flags: dict[str, Any]) -> "Config":
     """The config file, if any, with the flags laid over it."""
     for module in ("h5py", "hdf5plugin", "imagecodecs", "pydantic", "uvloop", "grpc_health"):
         need(module, "server", "serving data")
+    from cellfeed_server.config.options import split_secrets
     from cellfeed_server.config.settings import Config, DatasetConfig, ServerConfig, read_config, validated
-    from cellfeed_server.config.urls import split_secrets
 
     given: dict[str, Any] = {
         name: list(value) if isinstance(value, tuple) else value

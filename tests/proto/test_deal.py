@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cellfeed_proto.deal import Deal
-from cellfeed_server.service.positions import DuePositions
+from cellfeed_server.service.framing import DuePositions
 
 
 def stated_sizes(n, batch, world, drop_last):

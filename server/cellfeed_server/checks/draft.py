@@ -11,9 +11,8 @@ from cellfeed_proto.errors import Error, some
 from cellfeed_proto.findings import Finding
 from cellfeed_proto.v1 import feed_pb2 as pb
 from cellfeed_server.checks import columns, gene_keys, values
-from cellfeed_server.config.options import SourceOptions, SourceSpec
+from cellfeed_server.config.options import SourceOptions, SourceSpec, UrlSecrets
 from cellfeed_server.config.settings import FORMAT, Config, DatasetConfig
-from cellfeed_server.config.urls import UrlSecrets
 from cellfeed_server.config.writing import comment, portable, setting, toml_key
 from cellfeed_server.dataset.dataset import Dataset
 from cellfeed_server.dataset.ids import path_parts

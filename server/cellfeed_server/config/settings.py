@@ -12,9 +12,8 @@ from cellfeed_proto.credentials import CERTIFICATE, KEY, TOKENS
 from cellfeed_proto.errors import Error, nearest, short
 from cellfeed_proto.findings import check_codes
 from cellfeed_proto.text import read_text
-from cellfeed_server.config.options import SourceOptions, SourceSpec, Strict, listed
+from cellfeed_server.config.options import SourceOptions, SourceSpec, Strict, is_url, listed, split_secrets
 from cellfeed_server.config.sheets import plain_header, read_sheet, typed
-from cellfeed_server.config.urls import is_url, split_secrets
 from cellfeed_server.naming import naming
 
 FORMAT = 1

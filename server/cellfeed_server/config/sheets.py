@@ -13,7 +13,7 @@ import pyarrow.csv as pacsv
 
 from cellfeed_proto.errors import DataError, one_line, short
 from cellfeed_proto.text import read_text
-from cellfeed_server.config.urls import is_url
+from cellfeed_server.config.options import is_url
 
 ROW_NUMBER_HEADERS = ("", "unnamed:_0", "__index_level_0__")
 _DELIMITERS = ",;\t|"

@@ -5,8 +5,8 @@ import os
 import re
 from typing import Any
 
+from cellfeed_server.config.options import split_secrets
 from cellfeed_server.config.settings import PATH_KEYS
-from cellfeed_server.config.urls import split_secrets
 
 
 def toml_key(name: str) -> str:

@@ -11,8 +11,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from cellfeed_proto.errors import Unavailable
-from cellfeed_server.config.options import SourceSpec
-from cellfeed_server.config.urls import is_url
+from cellfeed_server.config.options import SourceSpec, is_url
 from cellfeed_server.dataset.members import disk_notes
 from cellfeed_server.sources.base import Matrix, Meter, Source, SourceTable, Stored, Values, changed
 from cellfeed_server.sources.discovery.discover import opening

@@ -11,8 +11,7 @@ from cellfeed_proto.errors import DataError, Error, Unavailable, nearest, some
 from cellfeed_proto.findings import Finding, Subject
 from cellfeed_proto.keyed import digest
 from cellfeed_proto.native import Array
-from cellfeed_server.config.options import PARQUET_OPTIONS, SourceSpec
-from cellfeed_server.config.urls import in_bucket, is_s3
+from cellfeed_server.config.options import PARQUET_OPTIONS, SourceSpec, in_bucket, is_s3
 from cellfeed_server.dataset.text import as_text, text_digest
 from cellfeed_server.sources.base import RNA, Layer, Source, SourceTable
 from cellfeed_server.sources.findings import Findings

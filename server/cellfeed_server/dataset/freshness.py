@@ -6,7 +6,7 @@ import time
 from functools import partial
 
 from cellfeed_proto.errors import Error
-from cellfeed_server.config.urls import is_url
+from cellfeed_server.config.options import is_url
 from cellfeed_server.dataset.ahead import in_order
 from cellfeed_server.dataset.members import Member
 from cellfeed_server.naming import naming

@@ -12,8 +12,8 @@ from cellfeed_proto.errors import DataError, some
 from cellfeed_proto.findings import MATRIX, Finding
 from cellfeed_proto.keyed import digest
 from cellfeed_server.config.lookup import no_header, read_lookup, targets
+from cellfeed_server.config.options import split_secrets
 from cellfeed_server.config.sheets import with_missing
-from cellfeed_server.config.urls import split_secrets
 from cellfeed_server.dataset.features import Genes
 from cellfeed_server.dataset.genes import places
 from cellfeed_server.dataset.matches import Match, match_of

@@ -10,8 +10,8 @@ from cellfeed_proto.errors import DataError, some
 from cellfeed_proto.findings import Finding, Subject
 from cellfeed_proto.keyed import digest
 from cellfeed_server.config.lookup import no_header, read_lookup, targets
+from cellfeed_server.config.options import split_secrets
 from cellfeed_server.config.sheets import with_missing
-from cellfeed_server.config.urls import split_secrets
 from cellfeed_server.dataset.columns import is_number
 from cellfeed_server.dataset.matches import Match, match_of
 from cellfeed_server.dataset.text import as_text, spelled_as_numbers

@@ -12,9 +12,8 @@ from cellfeed_proto.errors import DataError, Unavailable
 from cellfeed_proto.findings import Subject
 from cellfeed_proto.keyed import digest
 from cellfeed_proto.native import Array
-from cellfeed_server.config.options import SourceSpec
+from cellfeed_server.config.options import SourceSpec, is_url
 from cellfeed_server.config.sheets import as_numbers
-from cellfeed_server.config.urls import is_url
 from cellfeed_server.dataset.features import Genes, apply_options, unused_options
 from cellfeed_server.dataset.gene_map import GeneMap
 from cellfeed_server.dataset.label_map import LabelMap
@@ -33,8 +32,8 @@ from cellfeed_server.dataset.unreadable import leave_out_corrupt, leave_out_huge
 from cellfeed_server.naming import naming
 from cellfeed_server.sources.base import Layer, LocalFiles, Matrix, Source, SourceTable, Values
 from cellfeed_server.sources.discovery.discover import opening
-from cellfeed_server.sources.storage.blocks import DiskNotes
 from cellfeed_server.sources.storage.files import PinnedFile
+from cellfeed_server.sources.storage.ranged import DiskNotes
 from cellfeed_server.store.disk import Disk, file_name, learnt_name
 
 

@@ -9,8 +9,8 @@ import pyarrow as pa
 from cellfeed_proto.errors import DataError, nearest, some
 from cellfeed_proto.findings import Finding, Subject
 from cellfeed_proto.native import Array
+from cellfeed_server.config.options import is_url, split_secrets
 from cellfeed_server.config.sheets import ROW_NUMBER_HEADERS, plain_header, read_table, typed
-from cellfeed_server.config.urls import is_url, split_secrets
 from cellfeed_server.dataset.builds import BUILDS
 from cellfeed_server.dataset.column_join import join_by_column
 from cellfeed_server.dataset.columns import JoinedColumn

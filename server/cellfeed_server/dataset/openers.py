@@ -15,8 +15,7 @@ from functools import partial
 
 from cellfeed_proto.errors import Error
 from cellfeed_proto.scheduling import CORES
-from cellfeed_server.config.options import SourceSpec
-from cellfeed_server.config.urls import is_url
+from cellfeed_server.config.options import SourceSpec, is_url
 from cellfeed_server.dataset import records
 from cellfeed_server.dataset.ahead import in_order
 from cellfeed_server.dataset.features import Genes

@@ -16,7 +16,7 @@ from cellfeed_server.dataset.survey import sampled_runs
 from cellfeed_server.dataset.unused_options import unused_dataset_options, unused_source_options
 from cellfeed_server.sources.base import RNA
 from cellfeed_server.sources.discovery.discover import expand, lacks_its_tables
-from cellfeed_server.sources.discovery.unrecognised import Unserved
+from cellfeed_server.sources.discovery.files import Unserved
 from cellfeed_server.sources.findings import Findings
 from cellfeed_server.store.store import Store
 

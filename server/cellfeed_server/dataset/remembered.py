@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from cellfeed_proto.errors import Error
-from cellfeed_server.config.options import PARQUET_OPTIONS, SourceSpec
-from cellfeed_server.config.urls import is_url
+from cellfeed_server.config.options import PARQUET_OPTIONS, SourceSpec, is_url
 from cellfeed_server.dataset import records
 from cellfeed_server.dataset.deferred import DeferredArray, DeferredMatrix, DeferredSource, DeferredTable, facts_of
 from cellfeed_server.dataset.features import Genes

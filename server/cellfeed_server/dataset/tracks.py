@@ -18,7 +18,7 @@ from cellfeed_proto.rowcodec.forms import carrier
 from cellfeed_server.dataset.genes import Axis
 from cellfeed_server.dataset.members import Member, View
 from cellfeed_server.sources.base import CsrRows, Matrix, UnreadRows
-from cellfeed_server.sources.matrices.large_chunks import Unchunked, band_fits_a_page
+from cellfeed_server.sources.matrices.scratch import Unchunked, band_fits_a_page
 from cellfeed_server.store import packing
 from cellfeed_server.store.records import Records, joined
 from cellfeed_server.store.store import Store

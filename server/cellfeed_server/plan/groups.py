@@ -1,10 +1,12 @@
-"""Rows sorted into groups."""
+"""Rows sorted into groups, and the order that gives sets of cells from one group, each with a control if asked."""
 
 from typing import NamedTuple
 
 import numpy as np
 
+from cellfeed_proto.keyed import below, draw, key, permute
 from cellfeed_proto.native import Array, kernel
+from cellfeed_server.plan import Plan
 
 
 class Groups(NamedTuple):
@@ -47,3 +49,59 @@ def _deal(rows: Array, codes: Array, cursors: Array, members: Array) -> None:
     for i in range(len(rows)):
         members[cursors[codes[i]]] = rows[i]
         cursors[codes[i]] += 1
+
+
+class GroupedPlan(Plan):
+    """Each epoch shuffles every group, cuts it into sets of `size`, and shuffles the sets.
+
+    A short set keeps its cells and is filled with draws from itself. `controls` is the pools, and the pool of each
+    entry of `groups.members`; a set repeats a control only when its pool is smaller than the set.
+    """
+
+    def __init__(
+        self, groups: Groups, size: int, drop_short: bool, controls: tuple[Groups, Array] | None, seed: int
+    ) -> None:
+        self._groups, self._size, self._controls, self.seed = groups, size, controls, seed
+        sets = groups.sizes // size if drop_short else -(-groups.sizes // size)
+        self._first_sets = np.concatenate(([0], np.cumsum(sets))).astype(np.int64)
+        self.length = int(self._first_sets[-1]) * size
+
+    @property
+    def nbytes(self) -> int:
+        """Without the groups."""
+        return self._first_sets.nbytes
+
+    def rows(self, epoch: int, start: int, stop: int) -> Array:
+        places = np.empty(stop - start, np.int64)
+        _fill(key("grouped", self.seed, epoch), self._groups.offsets, self._first_sets, self._size, start, places)
+        rows = [self._groups.members[places]]
+        if self._controls is not None:
+            pools, pool_of = self._controls
+            chosen = pool_of[places].astype(np.int64)
+            _pair(key("controls", self.seed, epoch), pools.offsets, self._size, start, chosen)
+            rows.append(pools.members[chosen])
+        return np.stack(rows).astype(np.int64)
+
+
+@kernel
+def _fill(key: np.uint64, offsets: Array, first_sets: Array, size: int, start: int, out: Array) -> None:
+    sets_key, groups_key, fill_key = draw(key, 0), draw(key, 1), draw(key, 2)
+    group = first = 0
+    for i in range(len(out)):
+        slot, place = divmod(start + i, size)
+        if i == 0 or place == 0:
+            number = permute(sets_key, first_sets[-1], slot, False)
+            group = np.searchsorted(first_sets, number, side="right") - 1
+            first = (number - first_sets[group]) * size
+        n = offsets[group + 1] - offsets[group]
+        if first + place >= n:
+            place = below(fill_key, start + i, n - first)
+        out[i] = offsets[group] + permute(draw(groups_key, group), n, first + place, False)
+
+
+@kernel
+def _pair(key: np.uint64, offsets: Array, size: int, start: int, pools: Array) -> None:
+    for i in range(len(pools)):
+        slot, place = divmod(start + i, size)
+        n = offsets[pools[i] + 1] - offsets[pools[i]]
+        pools[i] = offsets[pools[i]] + permute(draw(draw(key, slot), place // n), n, place % n, False)

@@ -1,11 +1,18 @@
-"""Independent draws with replacement."""
+"""The orders that draw classes by weight: independently, or as a mixture that walks each in its own block shuffle.
+
+In a mixture, a binary tree deals the positions among the classes, so that every stretch holds each class's share to
+within a few cells. A class's draws within one window are shuffled among themselves, so a window reads whole blocks.
+"""
 
 import numpy as np
 
-from cellfeed_proto.keyed import below, key, uniform
+from cellfeed_proto.keyed import below, draw, key, permute, uniform
 from cellfeed_proto.native import Array, kernel
 from cellfeed_server.plan import Plan
 from cellfeed_server.plan.groups import Groups
+
+_BLOCK, _WINDOW = 64, 65_536
+_TURN = 64  # Positions whose classes are put in random order. The dealing alone would repeat a pattern.
 
 
 class WeightedPlan(Plan):
@@ -36,3 +43,90 @@ def _draw(key: np.uint64, cumulative: Array, offsets: Array, start: int, out: Ar
         if len(offsets):
             chosen = offsets[chosen] + below(key, 2 * (start + i) + 1, offsets[chosen + 1] - offsets[chosen])
         out[i] = chosen
+
+
+class MixturePlan(Plan):
+    window = _WINDOW
+
+    def __init__(self, length: int, classes: Groups, weights: Array) -> None:
+        self.length, self._classes = length, classes
+        # Node i has the children 2i and 2i + 1, and class c is the leaf `len(weights) + c`.
+        self._weights = np.concatenate([np.zeros(len(weights)), weights / weights.max()])
+        _sum_up(self._weights)
+
+    @property
+    def nbytes(self) -> int:
+        return self._classes.nbytes + self._weights.nbytes
+
+    def rows(self, epoch: int, start: int, stop: int) -> Array:
+        first, last = start - start % _TURN, min(stop + -stop % _TURN, self.length)
+        # For each position: its class, how many that class has had before it, and before and after its window.
+        draws, places = np.empty((last - first, 4), np.int64), np.empty(last - first, np.int64)
+        _deal(key("shares", self.seed, epoch), self._weights, self.length, first, draws)
+        _take_turns(key("turns", self.seed, epoch), len(self._weights) // 2, first, draws)
+        _walk(key("walks", self.seed, epoch), self._classes.offsets, draws, places)
+        return self._classes.members[places[start - first : stop - first]].astype(np.int64)[None]
+
+
+@kernel
+def _sum_up(weights: Array) -> None:
+    for node in range(len(weights) // 2 - 1, 0, -1):
+        weights[node] = weights[2 * node] + weights[2 * node + 1]
+
+
+@kernel
+def _deal(key: np.uint64, weights: Array, length: int, start: int, draws: Array) -> None:
+    """Of a node's first n draws, its lighter child gets `int(n * share + phase)`."""
+    n_classes = len(weights) // 2
+    for i in range(len(draws)):
+        node, count = 1, start + i
+        low = count - count % _WINDOW
+        high = min(low + _WINDOW, length)
+        while node < n_classes:
+            lighter = 2 * node + (weights[2 * node + 1] < weights[2 * node])
+            share, phase = weights[lighter] / weights[node], uniform(key, node)
+            before, from_low, to_high = int(count * share + phase), int(low * share + phase), int(high * share + phase)
+            if int((count + 1) * share + phase) > before:
+                node, count, low, high = lighter, before, from_low, to_high
+            else:
+                node, count, low, high = lighter ^ 1, count - before, low - from_low, high - to_high
+        draws[i, 0], draws[i, 1], draws[i, 2], draws[i, 3] = node - n_classes, count, low, high
+
+
+@kernel
+def _take_turns(key: np.uint64, n_classes: int, start: int, draws: Array) -> None:
+    """Reorders the classes within each turn. A class's own draws stay in order."""
+    next_draw = np.empty(n_classes, np.int64)
+    for first in range(0, len(draws), _TURN):
+        dealt = draws[first : first + _TURN].copy()
+        for i in range(len(dealt) - 1, -1, -1):
+            next_draw[dealt[i, 0]] = dealt[i, 1]
+        for i in range(len(dealt)):
+            taken = permute(draw(key, start + first), len(dealt), i, False)
+            chosen = dealt[taken, 0]
+            draws[first + i, 0], draws[first + i, 1] = chosen, next_draw[chosen]
+            draws[first + i, 2], draws[first + i, 3] = dealt[taken, 2], dealt[taken, 3]
+            next_draw[chosen] += 1
+
+
+@kernel
+def _walk(key: np.uint64, offsets: Array, draws: Array, places: Array) -> None:
+    """A class that is used up begins another lap, in another order."""
+    for i in range(len(draws)):
+        chosen, count = draws[i, 0], draws[i, 1]
+        size = offsets[chosen + 1] - offsets[chosen]
+        lap_start = count - count % size
+        lap_key = draw(draw(key, chosen), lap_start)
+        low, high = max(draws[i, 2], lap_start), min(draws[i, 3], lap_start + size)
+        place = low - lap_start + permute(draw(lap_key, low), high - low, count - low, False)
+        places[i] = offsets[chosen] + _in_shuffled_blocks(draw(lap_key, -2), size, place)
+
+
+@kernel
+def _in_shuffled_blocks(key: np.uint64, size: int, place: int) -> int:
+    n_blocks = (size + _BLOCK - 1) // _BLOCK
+    # The last block may be short, and everything after its slot moves up to close the gap.
+    gap = n_blocks * _BLOCK - size
+    if place >= (permute(key, n_blocks, n_blocks - 1, True) + 1) * _BLOCK - gap:
+        place += gap
+    return permute(key, n_blocks, place // _BLOCK, False) * _BLOCK + place % _BLOCK

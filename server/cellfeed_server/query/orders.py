@@ -14,12 +14,9 @@ from cellfeed_server.dataset.builds import BUILDS
 from cellfeed_server.dataset.columns import JoinedColumn
 from cellfeed_server.dataset.text import as_text
 from cellfeed_server.plan import Plan
-from cellfeed_server.plan.buckets import BucketedPlan
-from cellfeed_server.plan.grouped import GroupedPlan
-from cellfeed_server.plan.groups import Groups
-from cellfeed_server.plan.mixture import MixturePlan
-from cellfeed_server.plan.shuffle import SequentialPlan, ShufflePlan
-from cellfeed_server.plan.weighted import WeightedPlan
+from cellfeed_server.plan.groups import GroupedPlan, Groups
+from cellfeed_server.plan.shuffle import BucketedPlan, SequentialPlan, ShufflePlan
+from cellfeed_server.plan.weighted import MixturePlan, WeightedPlan
 from cellfeed_server.query.auto_shuffle import choose_shuffle
 from cellfeed_server.query.classes import number_classes, widened_digest
 from cellfeed_server.query.grouping import Grouping, group

@@ -7,7 +7,7 @@ from urllib.parse import unquote
 
 from cellfeed_proto.v1 import feed_pb2 as pb
 from cellfeed_server.dataset.work import Work
-from cellfeed_server.service.threads import with_heartbeats
+from cellfeed_server.service.host import with_heartbeats
 
 Result = TypeVar("Result")
 

@@ -1,18 +1,24 @@
-"""What the server takes from, and sets on, the machine it runs on."""
+"""What the server takes from the machine it runs on: memory, disk and threads."""
 
 import ctypes
 import gc
 import platform
 import shutil
+import threading
+from collections.abc import Callable, Generator
+from concurrent.futures import Executor, Future, wait
 from contextlib import suppress
 from pathlib import Path
+from typing import Any, TypeVar
 
+from cellfeed_proto.channel import HEARTBEAT_SECONDS
 from cellfeed_proto.scheduling import CORES
 from cellfeed_server import host_memory
 
 _LIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _ARENA_MAX = -1, -3, -8
 _CORES_A_HEAP = 2  # Threads queue at a single heap, and each further one keeps freed memory of its own.
+Result = TypeVar("Result")
 
 
 def default_memory() -> int:
@@ -45,3 +51,37 @@ def return_memory() -> None:
     gc.collect()
     if _LIBC is not None:
         _LIBC.malloc_trim(0)
+
+
+class ThreadPerTask(Executor):
+    """No task queues behind another. The standard pool would keep its busiest moment's threads for good."""
+
+    def submit(self, function: Callable[..., Result], /, *arguments: Any, **keywords: Any) -> "Future[Result]":
+        future: Future[Result] = Future()
+        future.set_running_or_notify_cancel()
+        # Only the list holds the future, so that a failure's traceback makes no cycle with it.
+        threading.Thread(target=_run, args=([future], function, arguments, keywords), name="task", daemon=True).start()
+        return future
+
+
+def _run(future: "list[Future[Any]]", function: Callable[..., Any], arguments: Any, keywords: Any) -> None:
+    try:
+        result = function(*arguments, **keywords)
+    except BaseException as error:
+        future.pop().set_exception(error)
+    else:
+        future.pop().set_result(result)
+
+
+THREADS = ThreadPerTask()
+
+
+def with_heartbeats(work: Callable[[], Result], heartbeat: Callable[[], bytes]) -> Generator[bytes, None, Result]:
+    """Runs `work` in another thread, and yields a heartbeat each second until it is done."""
+    future = THREADS.submit(work)
+    try:
+        while wait([future], HEARTBEAT_SECONDS).not_done:
+            yield heartbeat()
+        return future.result()
+    finally:
+        del future  # It holds any failure, whose traceback holds this frame.

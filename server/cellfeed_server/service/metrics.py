@@ -1,5 +1,10 @@
 """The server's counters, for Status and for Prometheus."""
 
+from collections.abc import Callable, Iterable, Iterator
+
+from cellfeed_proto.errors import Error
+from cellfeed_server.service.access import side_address, split_address
+
 Reading = tuple[str, str | None, float]  # A metric, its dataset if it has one, and its value.
 
 COUNTERS = {
@@ -23,3 +28,31 @@ GAUGES = {
     "disk_cache_bytes": "Size of the disk cache",
     "disk_cache_limit_bytes": "Limit of the disk cache",
 }
+
+
+def serve_metrics(address: str, read: Callable[[], Iterable[Reading]]) -> str:
+    """Starts the HTTP server in threads of its own, and returns its address."""
+    from prometheus_client import CollectorRegistry, ProcessCollector, start_http_server
+    from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+    from prometheus_client.registry import Collector
+
+    class Readings(Collector):
+        def collect(self) -> Iterator[Metric]:
+            families: dict[str, CounterMetricFamily | GaugeMetricFamily] = {}
+            for name, dataset, value in read():
+                if name not in families:
+                    kind = CounterMetricFamily if name in COUNTERS else GaugeMetricFamily
+                    labels = [] if dataset is None else ["dataset"]
+                    families[name] = kind(f"cellfeed_{name}", (COUNTERS | GAUGES)[name], labels=labels)
+                families[name].add_metric([] if dataset is None else [dataset], value)
+            yield from families.values()
+
+    host, port = split_address(side_address(address), "--metrics")
+    registry = CollectorRegistry()
+    registry.register(Readings())
+    ProcessCollector(registry=registry)
+    try:
+        server, _ = start_http_server(port, host, registry)
+    except OSError as error:
+        raise Error(f"cannot serve metrics on {address}: {error.strerror}; choose another with --metrics") from None
+    return f"{f'[{host}]' if ':' in host else host}:{server.server_port}"

@@ -1,18 +1,112 @@
-"""How one stream's frames leave: through gRPC or through a ring, at the size that its share of memory allows."""
+"""How one stream's frames leave: through gRPC, or through a ring of shared memory to a trainer on the same host.
 
+The ring is a nameless file, so nothing outlives the two processes. The client opens it, and a pipe, through /proc, and
+writes a slot's number to the pipe whenever that slot is free. One that cannot never does, and gets frames by gRPC.
+"""
+
+import ctypes
+import fcntl
+import mmap
+import os
+import resource
+import secrets
+import select
+import threading
 import time
 from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import pyarrow as pa
 
 from cellfeed_proto import frames
 from cellfeed_proto.channel import HEARTBEAT_SECONDS
 from cellfeed_proto.errors import Exhausted, size_text
+from cellfeed_proto.neighbours import ADD_SEALS, SEAL_GROW, SEAL_SEAL, SEAL_SHRINK, host_identity
 from cellfeed_proto.v1 import feed_pb2 as pb
-from cellfeed_server.service.ring import Ring
 from cellfeed_server.store import policy
 from cellfeed_server.store.budget import Budget, Grant
 
+_SLOT_BYTES = policy.LARGEST_FRAME  # Only what is written takes memory.
+_DESCRIPTORS_A_RING, _DESCRIPTOR_SHARE = 4, 1 / 2
+_CLOSE_ON_EXEC, _ALLOW_SEALING = 1, 2
 _ADMISSION_SECONDS, _ADMISSION_POLL_SECONDS = 20, 0.25
 _ATTACH_SECONDS = 0.2
+
+
+class Ring:
+    """Used by one stream's thread. Slots hold no memory beyond the size of its frames."""
+
+    def __init__(self, stack: ExitStack) -> None:
+        name, size = f"cellfeed-{secrets.token_hex(16)}", policy.RING_SLOTS * _SLOT_BYTES
+        memory = _memory_file(name)
+        stack.callback(os.close, memory)
+        os.ftruncate(memory, size)
+        # A mapped file that is cut short would kill whoever reads it.
+        fcntl.fcntl(memory, ADD_SEALS, SEAL_SHRINK | SEAL_GROW | SEAL_SEAL)
+        self._map = stack.enter_context(mmap.mmap(memory, size))
+        self._address = pa.py_buffer(self._map).address
+        self._pipe, for_client = os.pipe()
+        for descriptor in (self._pipe, for_client):
+            stack.callback(os.close, descriptor)
+        self._poll = select.poll()
+        self._poll.register(self._pipe, select.POLLIN)
+        self._free: list[int] = []
+        self._written = [0] * policy.RING_SLOTS  # How far each slot holds memory.
+        self.attached = False
+        self.offer = pb.StreamResponse.Ring(
+            pid=os.getpid(), memory=memory, pipe=for_client, name=name, slots=policy.RING_SLOTS
+        )
+
+    def wait_for_slot(self, seconds: float) -> bool:
+        if not self._free and self._poll.poll(1000 * seconds):
+            # Any other byte only ends the wait, as when the client leaves.
+            self._free = [slot for slot in os.read(self._pipe, policy.RING_SLOTS) if slot < policy.RING_SLOTS]
+            self.attached = True
+        return bool(self._free)
+
+    def fits(self, frame: frames.Encoded) -> bool:
+        return bool(self._free) and frame.size <= _SLOT_BYTES
+
+    def put(self, frame: frames.Encoded) -> pb.StreamResponse.Slot:
+        slot = self._free[-1]  # The one freed last is the likeliest to be in the processor's cache.
+        frame.write_to(self._address + slot * _SLOT_BYTES)
+        self._written[slot] = max(self._written[slot], frame.size)
+        return pb.StreamResponse.Slot(number=self._free.pop(), size=frame.size)
+
+    def trim(self, size: int) -> None:
+        """Gives back what free slots hold far beyond `size`, as when the stream's share of memory has shrunk."""
+        kept = -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
+        for slot in self._free:
+            if self._written[slot] > 1.25 * kept + mmap.PAGESIZE:
+                self._map.madvise(mmap.MADV_REMOVE, slot * _SLOT_BYTES + kept, _SLOT_BYTES - kept)
+                self._written[slot] = kept
+
+
+class Rings:
+    """Offers rings to this server's neighbours, while that leaves descriptors for the sources."""
+
+    def __init__(self) -> None:
+        self.port = 0
+        self._host = host_identity()
+        descriptors = min(resource.getrlimit(resource.RLIMIT_NOFILE)[0] % (1 << 63), 1 << 20)
+        self._allowed = threading.Semaphore(int(descriptors * _DESCRIPTOR_SHARE) // _DESCRIPTORS_A_RING)
+
+    @contextmanager
+    def ring_for(self, neighbour: pb.StreamRequest.Neighbour) -> Iterator[Ring | None]:
+        with ExitStack() as stack:
+            ring = None
+            if self._host and (neighbour.host, neighbour.port) == (self._host, self.port):
+                ring = self._open(stack)
+            yield ring
+
+    def _open(self, stack: ExitStack) -> Ring | None:
+        if not self._allowed.acquire(blocking=False):
+            return None
+        stack.callback(self._allowed.release)
+        try:
+            return Ring(stack)
+        except OSError:
+            return None
 
 
 class Outlet:
@@ -50,14 +144,27 @@ class Outlet:
         copies = policy.FRAME_COPIES if ring is None else policy.RING_SLOTS
         room = self._budget.frame_room(self._room, self._least, copies)
         self._by_ring = ring is not None and policy.suits_a_ring(room)
-        if ring is not None:
-            if not ring.wait_for_slot(HEARTBEAT_SECONDS * self._by_ring) and self._by_ring:
-                return None
-            ring.trim(room // policy.RING_SLOTS * self._by_ring)
-        return room // (policy.RING_SLOTS if self._by_ring else policy.FRAME_COPIES)
+        if ring is None:
+            return room // policy.FRAME_COPIES
+        if not self._by_ring:
+            ring.wait_for_slot(0)
+            ring.trim(0)
+            return room // policy.FRAME_COPIES
+        if not ring.wait_for_slot(HEARTBEAT_SECONDS):
+            return None
+        ring.trim(room // policy.RING_SLOTS)
+        return room // policy.RING_SLOTS
 
     def message(self, frame: frames.Encoded, rest: pb.StreamResponse) -> bytes:
         if self._by_ring and self._ring is not None and self._ring.fits(frame):
             rest.slot.CopyFrom(self._ring.put(frame))
             return rest.SerializeToString()
         return frame.in_response(rest)
+
+
+def _memory_file(name: str) -> int:
+    """conda-forge's Python has no `os.memfd_create`."""
+    create = getattr(ctypes.CDLL(None), "memfd_create", None)
+    if create is None or (descriptor := create(name.encode(), _CLOSE_ON_EXEC | _ALLOW_SEALING)) < 0:
+        raise OSError("the system gives no file in memory")
+    return int(descriptor)

@@ -9,7 +9,7 @@ _REPORT_SECONDS = 5
 
 
 class Progress:
-    """Positions count on from the start of epoch 0. A client of the first release reports only its limit."""
+    """Positions count on from the start of epoch 0."""
 
     def __init__(self, epoch_length: int) -> None:
         self._length, self._epoch = epoch_length, 0

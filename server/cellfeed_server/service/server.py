@@ -25,9 +25,9 @@ from cellfeed_server.dataset.dataset import Dataset
 from cellfeed_server.query.resolved import get_ready
 from cellfeed_server.service import access, host
 from cellfeed_server.service.gate import Gate
+from cellfeed_server.service.host import THREADS
 from cellfeed_server.service.housekeeping import Housekeeper
 from cellfeed_server.service.servicer import Service
-from cellfeed_server.service.threads import THREADS
 from cellfeed_server.sources.formats.tiledb.tiled import allow_reads
 from cellfeed_server.store.disk import Disk
 from cellfeed_server.store.store import Store
@@ -200,7 +200,7 @@ class _Server:
 
 def _serve_metrics(address: str, service: Service) -> str:
     need("prometheus_client", "server", "--metrics")
-    from cellfeed_server.service.prometheus import serve_metrics
+    from cellfeed_server.service.metrics import serve_metrics
 
     return serve_metrics(address, service.readings)
 

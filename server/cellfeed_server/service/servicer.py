@@ -39,7 +39,7 @@ from cellfeed_server.service.activity import Activity
 from cellfeed_server.service.caller import Caller
 from cellfeed_server.service.meetings import Meetings
 from cellfeed_server.service.metrics import Reading
-from cellfeed_server.service.ring import Rings
+from cellfeed_server.service.outlet import Rings
 from cellfeed_server.store.store import Cancelled, Store
 
 log = logging.getLogger("cellfeed")

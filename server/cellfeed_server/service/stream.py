@@ -15,11 +15,9 @@ from cellfeed_server.query.resolved import Resolved
 from cellfeed_server.service import framing
 from cellfeed_server.service.activity import Activity, JobRecord, StreamMeter, Wait
 from cellfeed_server.service.caller import Caller
-from cellfeed_server.service.outlet import Outlet
-from cellfeed_server.service.positions import DuePositions
-from cellfeed_server.service.ring import Ring
-from cellfeed_server.service.window import Bounds
-from cellfeed_server.service.windows import SharedWindows, WindowIterator
+from cellfeed_server.service.framing import DuePositions
+from cellfeed_server.service.outlet import Outlet, Ring
+from cellfeed_server.service.windows import Bounds, SharedWindows, WindowIterator
 from cellfeed_server.store.pinned import Damaged
 
 log = logging.getLogger("cellfeed")

@@ -261,9 +261,8 @@ class Source:
     remote: bool = False  # Whether its reads are small and spend their time waiting, so that many should run at once.
     modalities: dict[str, Modality] | None = None  # MuData's.
     main_modality: str | None = None  # The one of them that `layers` are from.
-    said_to_be_logs: bool = (
-        False  # Whether the file says that its X was log-transformed, as scanpy's uns["log1p"] does.
-    )
+    # Whether the file says that its X was log-transformed, as scanpy's uns["log1p"] does.
+    said_to_be_logs: bool = False
 
 
 def changed(how: str) -> DataError:

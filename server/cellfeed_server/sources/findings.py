@@ -31,6 +31,6 @@ def recorded(finding: Finding) -> list[Any]:
     return [finding.code, finding.cause, finding.remedy, finding.subject, finding.rows]
 
 
-def recalled(record: list[Any]) -> Finding:
-    code, cause, remedy, subject, rows = record
+def recalled(fields: list[Any]) -> Finding:
+    code, cause, remedy, subject, rows = fields
     return Finding(code, cause, remedy, subject and Subject(*subject), rows=tuple(map(tuple, rows)))

@@ -1,6 +1,8 @@
 """One attempt to make a window's rows ready: find their pages, place the missing ones, read them, and pin the rows."""
 
+import threading
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from enum import IntEnum
 from functools import partial
 from itertools import pairwise
@@ -8,16 +10,16 @@ from itertools import pairwise
 import numpy as np
 
 from cellfeed_proto.native import Array, kernel
+from cellfeed_server.sources.base import expand_ranges
 from cellfeed_server.store import policy
-from cellfeed_server.store.arena import Arena
-from cellfeed_server.store.budget import NoRoom, Use
+from cellfeed_server.store.budget import Budget, NoRoom, Use
 from cellfeed_server.store.cache import PageCache, PageTable
 from cellfeed_server.store.disk import Disk
 from cellfeed_server.store.disk_rows import ENTRY
-from cellfeed_server.store.page import Page, locate
-from cellfeed_server.store.page_load import PageLoad
+from cellfeed_server.store.page import Arena, Page, locate
 from cellfeed_server.store.pinned import PinnedRows
 from cellfeed_server.store.policy import Place
+from cellfeed_server.store.records import Records
 from cellfeed_server.store.track import Segment, Tally, Track
 
 Task = Callable[[], None]
@@ -42,9 +44,15 @@ class RowLoader:
     """
 
     def __init__(
-        self, cache: PageCache, arena: Arena, disk: Disk | None, track: Track, rows: Array, trust: DiskTrust,
+        self,
+        cache: PageCache,
+        arena: Arena,
+        disk: Disk | None,
+        track: Track,
+        rows: Array,
+        trust: DiskTrust,
         with_totals: bool,
-    ) -> None:  # fmt: skip
+    ) -> None:
         self._cache, self._budget, self._arena, self._track, self._trust = cache, cache.budget, arena, track, trust
         self._disk = disk if trust < DiskTrust.NONE else None
         self._pinned = PinnedRows(track, rows, self._disk, with_totals)
@@ -193,6 +201,66 @@ class RowLoader:
         with self._budget.lock:
             self._budget.make_room()  # Sizes were estimates until now.
         return pinned
+
+
+class PageLoad:
+    """Some ascending pages of one segment. Whoever needs them calls `run`, and the first to do so reads them.
+
+    Make it with the budget's lock held. `loaded` gives those of the pages that `to_ram` marks, by number.
+    """
+
+    def __init__(
+        self, track: Track, table: PageTable, numbers: Array, to_ram: Array, estimate: int, budget: Budget
+    ) -> None:
+        self._track, self._table, self._numbers, self._to_ram = track, table, numbers, to_ram
+        self._budget, self._estimate = budget, budget.charge(Use.CACHE, estimate)
+        self._first_caller = threading.Lock()
+        self.segment = int(track.page_segment[numbers[0]])
+        self.loaded: Future[dict[int, Page]] = Future()
+        table.loading.update(dict.fromkeys(numbers.tolist(), self))
+
+    def run(self, arena: Arena, disk: Disk | None, write: bool) -> None:
+        if not self._first_caller.acquire(blocking=False):
+            return
+        try:
+            pages = self._read(arena, disk, write)
+        except BaseException as error:
+            self._finish({})
+            self.loaded.set_exception(error)
+            raise
+        self._finish(pages)
+        self.loaded.set_result(pages)
+
+    def _read(self, arena: Arena, disk: Disk | None, write: bool) -> dict[int, Page]:
+        track = self._track
+        if not self._to_ram.any() and (disk is None or disk.paused):
+            return {}
+        firsts, ends = track.page_starts[self._numbers], track.page_starts[self._numbers + 1]
+        rows = expand_ranges(firsts, ends)
+        records = disk.read(track, rows) if disk is not None else None
+        if records is None:
+            records = track.read(self.segment, rows)
+            if write and disk is not None:
+                disk.write(track, self.segment, rows, records)
+        parts = _parts(track.with_totals(records) if self._to_ram.any() else records, ends - firsts)
+        listed = zip(self._numbers.tolist(), self._to_ram.tolist(), parts, strict=True)
+        return {number: Page(part, arena.allocate) for number, to_ram, part in listed if to_ram}
+
+    def _finish(self, pages: dict[int, Page]) -> None:
+        with self._budget.lock:
+            self._budget.resize(self._estimate, 0)
+            for number, page in pages.items():
+                page.grant = self._budget.charge(Use.CACHE, page.buffer.nbytes)
+                self._table.insert(number, page)
+            for number in self._numbers.tolist():
+                del self._table.loading[number]
+
+
+def _parts(records: Records, lengths: Array) -> Iterator[Records]:
+    start = 0
+    for stop in np.cumsum(lengths).tolist():
+        yield records.part(start, stop)
+        start = stop
 
 
 def _evicted_bytes(track: Track, table: PageTable, numbers: Array, addresses: Array) -> int:

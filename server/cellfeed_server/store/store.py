@@ -10,11 +10,11 @@ import numpy as np
 
 from cellfeed_proto.native import Array
 from cellfeed_proto.scheduling import CORES
-from cellfeed_server.store.arena import Arena
 from cellfeed_server.store.budget import NoRoom
 from cellfeed_server.store.cache import PageCache
 from cellfeed_server.store.disk import Disk
 from cellfeed_server.store.loader import DiskTrust, RowLoader, Task
+from cellfeed_server.store.page import Arena
 from cellfeed_server.store.pinned import Damaged, PinnedRows
 from cellfeed_server.store.records import Records
 from cellfeed_server.store.track import Segment, Track

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 import cellfeed
 from cellfeed import RemoteDataset, Shuffle, Weighted
 from cellfeed_server.plan.groups import Groups
-from cellfeed_server.plan.mixture import MixturePlan
+from cellfeed_server.plan.weighted import MixturePlan
 from tests.support import Server, assert_rows, write_files
 
 classes = st.lists(st.tuples(st.integers(1, 90_000), st.sampled_from([0, 0.01, 1, 3.7])), min_size=1, max_size=12)

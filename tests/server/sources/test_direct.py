@@ -9,8 +9,8 @@ from scipy import sparse
 from cellfeed_proto.errors import DataError
 from cellfeed_server.sources.base import UnreadRows
 from cellfeed_server.sources.formats.anndata.tree import to_arrow
-from cellfeed_server.sources.formats.hdf5.file import HdfFile
-from cellfeed_server.sources.matrices import csc, row_copy
+from cellfeed_server.sources.formats.hdf5.file import LocalHdfFile
+from cellfeed_server.sources.matrices import row_copy
 from cellfeed_server.store import packing
 
 CODECS = {
@@ -54,7 +54,7 @@ def test_the_direct_reader_equals_h5py(tmp_path_factory, data):
         dataset[:written] = values[:written]
     with h5py.File(path) as file:
         expected = file["a"][:]
-    with HdfFile(str(path)).open() as root:
+    with LocalHdfFile(str(path)).open() as root:
         stored = root["a"].stored()
     rows = (
         np.flatnonzero(random.random(shape[0]) < draw(st.sampled_from([0.1, 0.7, 1])))
@@ -76,7 +76,7 @@ def write_csr(path, matrix, index_type="i4", **options):
 
 
 def pack_in_the_kernel(path, matrix, rows):
-    with HdfFile(str(path)).open() as root:
+    with LocalHdfFile(str(path)).open() as root:
         indices, values = root["indices"].stored(), root["data"].stored()
     (first, _, opening, meter), second, width = indices.in_file(), values.in_file().layout, matrix.shape[1]
     with opening(None) as descriptor:
@@ -122,7 +122,7 @@ def test_strings_from_the_heap_equal_h5pys(tmp_path, options):
     with h5py.File(tmp_path / "a.h5", "w") as file:
         file.create_dataset("a", data=texts, dtype=h5py.string_dtype(), **options)[17] = "rewritten"
         expected = file["a"].asstr()[:].tolist()
-    with HdfFile(str(tmp_path / "a.h5")).open() as root:
+    with LocalHdfFile(str(tmp_path / "a.h5")).open() as root:
         assert root["a"].values(10, 8_000).to_pylist() == expected[10:8_000]
         assert "shuffle" in options or root["a"]._strings(0, 9_000) is not None
 
@@ -132,14 +132,13 @@ def test_bytes_that_are_not_utf8_are_latin1():
 
 
 def test_csc_is_transposed_once_in_small_steps(tmp_path, monkeypatch):
-    monkeypatch.setattr(csc, "STEP", 97)
     monkeypatch.setattr(row_copy, "STEP", 97)
     matrix = sparse.random(300, 80, 0.2, "csc", np.float64, 0)
     with h5py.File(tmp_path / "a.h5", "w") as handle:
         handle.update(indptr=matrix.indptr, indices=matrix.indices, data=matrix.data)
-    file = HdfFile(str(tmp_path / "a.h5"))
+    file = LocalHdfFile(str(tmp_path / "a.h5"))
     with file.open() as root:
-        reader = csc.CscMatrix("X", matrix.shape, *(root[part].stored() for part in ("indptr", "indices", "data")))
+        reader = row_copy.CscMatrix("X", matrix.shape, *(root[part].stored() for part in ("indptr", "indices", "data")))
     reader.read(np.array([0]))
     before, rows = file.meter.total, np.flatnonzero(np.arange(300) % 7)
     indptr, columns, values = reader.read(rows)

@@ -10,7 +10,7 @@ from cellfeed_server.dataset import tracks
 from cellfeed_server.dataset.genes import Axis
 from cellfeed_server.sources import base
 from cellfeed_server.sources.formats.hdf5 import direct
-from cellfeed_server.sources.matrices import dense, large_chunks
+from cellfeed_server.sources.matrices import dense, scratch
 from cellfeed_server.store import packing, track
 from cellfeed_server.store.store import Store
 from tests.server.sources.opened import opened
@@ -25,8 +25,8 @@ def low_limits(monkeypatch):
     for module in (base, dense, direct):
         monkeypatch.setattr(module, "TILE_BYTES", 3_000)
     monkeypatch.setattr(direct, "_STEPWISE_BYTES", 10_000)
-    monkeypatch.setattr(large_chunks, "_MOST_CHUNK_ENTRIES", 2_000)
-    monkeypatch.setattr(large_chunks, "_MOST_BAND_ENTRIES", 3_000)
+    monkeypatch.setattr(scratch, "_MOST_CHUNK_ENTRIES", 2_000)
+    monkeypatch.setattr(scratch, "_MOST_BAND_ENTRIES", 3_000)
     monkeypatch.setattr(track, "_MOST_ENTRIES", 2_000)
 
 

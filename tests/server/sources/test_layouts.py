@@ -14,7 +14,7 @@ from cellfeed_proto.errors import DataError
 from cellfeed_server.config.options import SourceSpec
 from cellfeed_server.sources.discovery.discover import expand
 from cellfeed_server.sources.formats.hdf5 import direct
-from cellfeed_server.sources.formats.hdf5.file import HdfFile
+from cellfeed_server.sources.formats.hdf5.file import LocalHdfFile
 from tests.server.sources.opened import cautions, column, matrix, opened
 from tests.server.sources.writers import write
 from tests.support import PUBLIC, make_cells, public
@@ -180,7 +180,7 @@ def test_partial_chunks_may_be_stored_unfiltered(tmp_path, filters):
     with h5py.File(tmp_path / "a.h5", "w", libver="latest") as file:
         space = h5py.h5s.create_simple(values.shape)
         h5py.Dataset(h5py.h5d.create(file.id, b"a", h5py.h5t.STD_I32LE, space, plist))[:] = values
-    with HdfFile(str(tmp_path / "a.h5")).open() as root:
+    with LocalHdfFile(str(tmp_path / "a.h5")).open() as root:
         np.testing.assert_array_equal(root["a"].stored().slice(0, 25), values)
 
 

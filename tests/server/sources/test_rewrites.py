@@ -12,7 +12,7 @@ import pytest
 
 import cellfeed
 from cellfeed_proto.errors import DataError
-from cellfeed_server.sources.storage.folders import ZipFolder
+from cellfeed_server.sources.storage.files import ZipFolder
 from tests.support import Server, assert_rows, flat, make_cells, whole, write_files
 
 KINDS = ("a.h5ad", "b.zarr", "c.zarr.zip")

@@ -20,7 +20,7 @@ from cellfeed_server.dataset.dataset import Dataset
 from cellfeed_server.dataset.members import open_member, place_of
 from cellfeed_server.dataset.work import Work
 from cellfeed_server.query.resolved import resolve
-from cellfeed_server.service.window import Bounds, Window
+from cellfeed_server.service.windows import Attempt, Bounds, Window
 from cellfeed_server.store.loader import DiskTrust
 from cellfeed_server.store.store import Store
 from tests.server.sources.parquet_writers import write_genes, write_tahoe
@@ -163,7 +163,9 @@ def test_a_stream_that_is_under_way_has_its_sources_checked_when_that_is_due(tmp
         query = resolve(dataset, pb.Query(layer="X", order={"sequential": {}}), Work())
 
         def window():
-            return Window(query, pb.StreamRequest.Part(), Bounds(0, 3), threading.Event(), DiskTrust.FULL, True)
+            return Window(
+                query, pb.StreamRequest.Part(), Attempt(Bounds(0, 3), DiskTrust.FULL, True, threading.Event())
+            )
 
         window()
         os.utime(tmp_path / "part0.h5ad", (1e9, 1e9))

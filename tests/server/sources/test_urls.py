@@ -15,9 +15,9 @@ from cellfeed_proto.errors import DataError
 from cellfeed_server.config.options import SourceSpec
 from cellfeed_server.dataset.members import open_member
 from cellfeed_server.sources.discovery.discover import expand
-from cellfeed_server.sources.formats.hdf5.file import HdfFile
+from cellfeed_server.sources.formats.hdf5.file import LocalHdfFile
 from cellfeed_server.sources.formats.hdf5.remote_file import RemoteHdfFile
-from cellfeed_server.sources.storage import blocks
+from cellfeed_server.sources.storage import ranged
 from cellfeed_server.sources.storage.opening import open_file
 from tests.server.sources.test_stores import s3  # noqa: F401  (a fixture)
 from tests.support import Server, assert_rows, labels, make_cells, public, run, told, whole, write_files
@@ -44,7 +44,7 @@ def member_at(path, **options):
 
 
 def remote_hdf(url):
-    return RemoteHdfFile(open_file(url, SourceSpec(path=url)), blocks.DiskNotes())
+    return RemoteHdfFile(open_file(url, SourceSpec(path=url)), ranged.DiskNotes())
 
 
 def shuffled(address, dataset=None):
@@ -127,7 +127,7 @@ LAYOUTS = {
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_no_request_is_waited_for_under_h5pys_lock(web, tmp_path, monkeypatch, layout):
-    monkeypatch.setattr(blocks, "BLOCK_BYTES", 2048)
+    monkeypatch.setattr(ranged, "BLOCK_BYTES", 2048)
     values, (libver, options) = np.arange(40_000, dtype=np.int32) ** 2, LAYOUTS[layout]
     texts = [f"cell {i}" for i in range(3_000)] + ["long" * 40_000]
     with h5py.File(tmp_path / "a.h5", "w", libver=libver) as file:
@@ -153,13 +153,13 @@ def test_no_request_is_waited_for_under_h5pys_lock(web, tmp_path, monkeypatch, l
 def test_the_nodes_of_a_chunk_index_are_asked_for_together(web, tmp_path):
     with h5py.File(tmp_path / "a.h5", "w") as file:
         file.create_dataset("x", data=np.arange(20_000), chunks=(1,))
-    with remote_hdf(f"{web.url}/a.h5").open() as root, HdfFile(str(tmp_path / "a.h5")).open() as local:
+    with remote_hdf(f"{web.url}/a.h5").open() as root, LocalHdfFile(str(tmp_path / "a.h5")).open() as local:
         np.testing.assert_array_equal(root.file.chunks_of(root["x"]), local.file.chunks_of(local["x"]))
     assert len(web.requests) < 14  # It has 350 nodes, in 17 blocks.
 
 
 def test_public_files_read_by_url_as_they_do_by_path(monkeypatch):
-    monkeypatch.setattr(blocks, "BLOCK_BYTES", 4096)
+    monkeypatch.setattr(ranged, "BLOCK_BYTES", 4096)
     folder, opened = public(""), 0
     small = [path for path in sorted(folder.rglob("*.h5*")) if path.is_file() and path.stat().st_size < 1 << 20]
     with WebServer(folder) as web:

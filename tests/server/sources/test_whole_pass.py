@@ -12,7 +12,7 @@ import cellfeed
 from cellfeed_server.dataset import tracks
 from cellfeed_server.dataset.genes import Axis
 from cellfeed_server.sources.base import CsrRows
-from cellfeed_server.sources.matrices import csc, row_copy
+from cellfeed_server.sources.matrices import row_copy
 from cellfeed_server.sources.matrices.sorted_runs import SortedRuns
 from cellfeed_server.store import packing
 from cellfeed_server.store.disk import Disk
@@ -58,8 +58,7 @@ def test_a_fault_that_only_the_pass_finds_names_the_file(tmp_path):
 
 @pytest.mark.parametrize("room", [None, 30_000, 1 << 20])
 def test_rows_that_the_disk_cache_lacks_wait_in_scratch(tmp_path, monkeypatch, room):
-    for module in (csc, row_copy):
-        monkeypatch.setattr(module, "STEP", 4_000)
+    monkeypatch.setattr(row_copy, "STEP", 4_000)
     member, disk = opened(write_csc(tmp_path / "a.h5ad")), room and Disk(str(tmp_path / "cache"), room)
     store = Store(1 << 20, disk, threads=1)
     store.close()

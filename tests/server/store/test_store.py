@@ -10,9 +10,9 @@ import numpy as np
 import psutil
 import pytest
 
-from cellfeed_server.store.arena import Arena
 from cellfeed_server.store.budget import Budget, NoRoom, Use
 from cellfeed_server.store.disk import Disk
+from cellfeed_server.store.page import Arena
 from cellfeed_server.store.records import Records
 from cellfeed_server.store.store import Store
 from cellfeed_server.store.track import Segment, Track

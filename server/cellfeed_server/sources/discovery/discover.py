@@ -1,5 +1,6 @@
 """From what a user typed to open sources. Formats are recognised by content."""
 
+import fnmatch
 import glob
 import os
 import zipfile
@@ -8,38 +9,40 @@ from contextlib import contextmanager
 from functools import partial
 from typing import NamedTuple
 
-from cellfeed_proto.errors import DataError, nearest
+from cellfeed_proto.errors import DataError, guess
 from cellfeed_proto.findings import Finding
-from cellfeed_server.config.options import SourceSpec
-from cellfeed_server.config.urls import in_bucket, is_s3, is_url
+from cellfeed_server.config.options import SourceOptions, SourceSpec, in_bucket, is_s3, is_url
 from cellfeed_server.naming import naming
 from cellfeed_server.sources.base import Source
-from cellfeed_server.sources.discovery.bucket_globs import bucket_matches
-from cellfeed_server.sources.discovery.market_folders import (
+from cellfeed_server.sources.discovery.files import (
+    HEAD_BYTES,
+    NOT_CELLS,
+    PARQUET_SUFFIXES,
+    NotesOfVersion,
+    Unserved,
+    file_and_group,
+    is_parquet,
+    opening_remote,
+    parquet_source,
+    parquet_without_cells,
+    unrecognised,
+)
+from cellfeed_server.sources.discovery.samples import Cells, barcodes_in, twins_passed_over
+from cellfeed_server.sources.discovery.unserved import may_be_unserved, unserved_among
+from cellfeed_server.sources.discovery.vendors import (
     markets_of_other_genomes,
     markets_passed_over,
     matrix_if_web_folder,
+    passed_over,
 )
-from cellfeed_server.sources.discovery.parquet_files import (
-    NOT_CELLS,
-    PARQUET_SUFFIXES,
-    is_parquet,
-    parquet_source,
-    parquet_without_cells,
-)
-from cellfeed_server.sources.discovery.samples import Cells, barcodes_in, twins_passed_over
-from cellfeed_server.sources.discovery.unrecognised import HEAD_BYTES, Unserved, unrecognised
-from cellfeed_server.sources.discovery.unserved import may_be_unserved, unserved_among
-from cellfeed_server.sources.discovery.urls import NotesOfVersion, file_and_group, opening_remote
-from cellfeed_server.sources.discovery.vendors import passed_over
 from cellfeed_server.sources.findings import Findings
-from cellfeed_server.sources.formats.anndata.groups import only_anndata, split_at_file
-from cellfeed_server.sources.formats.hdf5.file import HdfFile, is_hdf5
+from cellfeed_server.sources.formats.anndata.tree import only_anndata, split_at_file
+from cellfeed_server.sources.formats.hdf5.file import LocalHdfFile, is_hdf5
 from cellfeed_server.sources.formats.hdf5.formats import open_hdf5
 from cellfeed_server.sources.formats.matrix_market.names import MARKET_SUFFIXES, is_matrix_market
-from cellfeed_server.sources.storage.files import PinnedFile
-from cellfeed_server.sources.storage.folders import Folder, open_folder
-from cellfeed_server.sources.storage.opening import open_file
+from cellfeed_server.sources.storage.buckets import BucketFolder, split_bucket
+from cellfeed_server.sources.storage.files import Folder, PinnedFile
+from cellfeed_server.sources.storage.opening import open_file, open_folder
 from cellfeed_server.sources.storage.ranged import RangedFile
 from cellfeed_server.startup import use_pandas
 
@@ -168,7 +171,7 @@ def _listed(reasons: dict[str, str], top: str) -> str:
 
 def _matches(path: str, spec: SourceSpec) -> list[str]:
     if in_bucket(path) and glob.has_magic(path):
-        return bucket_matches(path, spec)
+        return _bucket_matches(path, spec)
     if is_url(path):
         if "*" in path:
             raise DataError("a web server cannot be listed, so a glob matches nothing; list the URLs in a manifest")
@@ -178,8 +181,30 @@ def _matches(path: str, spec: SourceSpec) -> list[str]:
     if glob.has_magic(path):
         return sorted(glob.glob(path, recursive=True))
     parent, name = os.path.split(path)
-    hint = nearest(name, os.listdir(parent or ".")) if os.path.isdir(parent or ".") else ""
-    raise DataError(f"no such file or folder; {hint if hint.startswith('did') else 'check the path'}")
+    beside = os.listdir(parent or ".") if os.path.isdir(parent or ".") else []
+    raise DataError(f"no such file or folder; {guess(name, beside) or 'check the path'}")
+
+
+def _bucket_matches(pattern: str, options: SourceOptions) -> list[str]:
+    """They match as local globs do: in any part of the path, and with `**` for any depth."""
+    bucket, key = split_bucket(pattern)
+    return sorted(set(_under(bucket, key.split("/"), options)))
+
+
+def _under(folder: str, parts: list[str], options: SourceOptions) -> Iterator[str]:
+    if not parts:
+        yield folder
+        return
+    part, *rest = parts
+    if rest and not glob.has_magic(part):
+        yield from _under(f"{folder}/{part}", rest, options)
+        return
+    folders, files = BucketFolder(folder, options).entries()
+    if part == "**":
+        yield from _under(folder, rest, options)
+    for name in fnmatch.filter(folders if rest or part == "**" else folders + files, part):
+        if part.startswith(".") or not name.startswith("."):
+            yield from _under(f"{folder}/{name}", parts if part == "**" and rest else rest, options)
 
 
 def _contents(path: str, spec: SourceSpec, seen: set[str], named: bool) -> Iterator[str]:
@@ -239,7 +264,7 @@ def opening(spec: SourceSpec, findings: NotesOfVersion | None = None) -> Iterato
         if not os.path.isfile(path):
             raise DataError("it is not a regular file, or is a broken link; check the path")
         if is_hdf5(path):
-            file = HdfFile(path)
+            file = LocalHdfFile(path)
             with file.open():
                 yield open_hdf5(file, group, spec)
             return
@@ -250,7 +275,7 @@ def opening(spec: SourceSpec, findings: NotesOfVersion | None = None) -> Iterato
     kind, uri = _store_kind(folder), path if is_url(path) else os.path.abspath(path)
     # Each backend is imported only when a source needs it.
     if kind == "zarr":
-        from cellfeed_server.sources.formats.zarr.store import open_zarr, zarr_children
+        from cellfeed_server.sources.formats.zarr import open_zarr, zarr_children
 
         group = only_anndata(path, group, lambda inner: zarr_children(folder, inner))
         if group and not os.path.isfile(path):

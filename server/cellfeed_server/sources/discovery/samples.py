@@ -10,9 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
 from typing import NamedTuple
 
-from cellfeed_server.config.urls import is_url
-from cellfeed_server.sources.discovery.parquet_files import PARQUET_SUFFIXES
-from cellfeed_server.sources.discovery.unrecognised import Unserved
+from cellfeed_server.config.options import is_url
+from cellfeed_server.sources.discovery.files import PARQUET_SUFFIXES, Unserved
 from cellfeed_server.sources.formats.matrix_market.names import MARKET_SUFFIXES
 
 

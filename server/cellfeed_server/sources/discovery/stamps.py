@@ -6,10 +6,9 @@ import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
-from cellfeed_server.config.options import SourceSpec
-from cellfeed_server.config.urls import in_bucket, is_url
+from cellfeed_server.config.options import SourceSpec, in_bucket, is_url
 from cellfeed_server.sources.base import LocalFiles, changed
-from cellfeed_server.sources.discovery.parquet_files import PARQUET_SUFFIXES
+from cellfeed_server.sources.discovery.files import PARQUET_SUFFIXES
 from cellfeed_server.sources.formats.matrix_market.names import is_matrix_market
 from cellfeed_server.sources.storage.buckets import BucketFolder, split_bucket
 from cellfeed_server.sources.storage.opening import open_file

@@ -8,8 +8,8 @@ import numpy as np
 from cellfeed_proto.native import Array, kernel
 from cellfeed_proto.rowcodec.forms import carrier
 from cellfeed_server.sources.base import TILE_BYTES, CsrRows, Matrix, Stored, Tile, offsets_of
-from cellfeed_server.sources.matrices.large_chunks import band_fits_a_page
 from cellfeed_server.sources.matrices.row_copy import CopiedByRow, LooseEntries
+from cellfeed_server.sources.matrices.scratch import band_fits_a_page
 from cellfeed_server.sources.matrices.sparse import as_carrier, check_shape, numeric
 
 _PACKED_ENTRY_BYTES = 1.5  # For counts. Other values take more, and so are overcounted.

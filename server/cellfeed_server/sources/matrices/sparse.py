@@ -20,7 +20,7 @@ from cellfeed_server.sources.base import (
     offsets_of,
     runs,
 )
-from cellfeed_server.sources.matrices.large_chunks import with_small_chunks
+from cellfeed_server.sources.matrices.scratch import with_small_chunks
 
 _SCAN = 1 << 22
 

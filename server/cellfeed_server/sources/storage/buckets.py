@@ -8,13 +8,10 @@ from typing import Any
 from obstore.exceptions import BaseError
 
 from cellfeed_proto.errors import DataError
-from cellfeed_server.config.options import SourceOptions
-from cellfeed_server.config.urls import is_s3
+from cellfeed_server.config.options import SourceOptions, is_s3
+from cellfeed_server.sources.storage.clouds import gcs_store, s3_store
 from cellfeed_server.sources.storage.faults import passing_faults
-from cellfeed_server.sources.storage.files import FileStatus
-from cellfeed_server.sources.storage.folders import Folder
-from cellfeed_server.sources.storage.gcs import gcs_store
-from cellfeed_server.sources.storage.s3 import s3_store
+from cellfeed_server.sources.storage.files import FileStatus, Folder
 
 
 def split_bucket(url: str) -> tuple[str, str]:

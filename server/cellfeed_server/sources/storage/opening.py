@@ -1,13 +1,13 @@
-"""One way to open a single file, by local path or by URL."""
+"""One way to open a file and one to open a folder, by local path or by URL."""
 
+import os
 from collections.abc import Callable
 from typing import TypeVar
 
-from cellfeed_server.config.options import SourceOptions, SourceSpec
-from cellfeed_server.config.urls import is_url
+from cellfeed_proto.errors import DataError
+from cellfeed_server.config.options import SourceOptions, SourceSpec, in_bucket, is_url
+from cellfeed_server.sources.storage.files import Folder, LocalFolder, ZipFolder
 from cellfeed_server.sources.storage.ranged import LocalFile, RangedFile
-
-__all__ = ["Opened", "Opener", "RangedFile", "is_url", "open_file"]
 
 Opened = TypeVar("Opened")
 Opener = Callable[[str, SourceSpec], Opened]  # `open_file`, or something that fails as it does.
@@ -23,3 +23,13 @@ def open_file(path: str, options: SourceOptions) -> RangedFile:
 
         return RemoteFile(path, options)
     return LocalFile(path)
+
+
+def open_folder(path: str, options: SourceOptions) -> Folder:
+    if in_bucket(path):
+        from cellfeed_server.sources.storage.buckets import BucketFolder
+
+        return BucketFolder(path, options)
+    if is_url(path):
+        raise DataError("a web server's folders cannot be listed; give each file's URL, or the s3:// or gs:// path")
+    return LocalFolder(path) if os.path.isdir(path) else ZipFolder(path)

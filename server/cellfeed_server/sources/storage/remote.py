@@ -21,8 +21,7 @@ from obstore.store import HTTPStore
 from cellfeed_proto.errors import DataError, Error, Unavailable
 from cellfeed_proto.keyed import digest
 from cellfeed_proto.native import Array
-from cellfeed_server.config.options import SourceOptions, SourceSpec
-from cellfeed_server.config.urls import UrlSecrets, in_bucket
+from cellfeed_server.config.options import SourceOptions, SourceSpec, UrlSecrets, in_bucket
 from cellfeed_server.sources.base import Meter, changed
 from cellfeed_server.sources.storage.buckets import bucket_store, object_stamp, split_bucket
 from cellfeed_server.sources.storage.faults import http_status, passing_faults, refusal

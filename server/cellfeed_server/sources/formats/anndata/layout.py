@@ -7,14 +7,12 @@ from cellfeed_proto.errors import DataError, one_line, short, some
 from cellfeed_proto.findings import Finding, Subject
 from cellfeed_server.sources.base import Layer, Matrix, SourceTable, Stored
 from cellfeed_server.sources.findings import Findings
-from cellfeed_server.sources.formats.anndata.absent_chunks import check_dense, check_sparse
-from cellfeed_server.sources.formats.anndata.column_checks import OBS, VAR
-from cellfeed_server.sources.formats.anndata.encodings import encoding_of, members, scalar
+from cellfeed_server.sources.formats.anndata.absent_chunks import OBS, VAR, check_dense, check_sparse
 from cellfeed_server.sources.formats.anndata.r_missing import watched
 from cellfeed_server.sources.formats.anndata.tables import Stacked, TreeTable
-from cellfeed_server.sources.formats.anndata.tree import Node, Opener
-from cellfeed_server.sources.matrices.csc import CscMatrix
+from cellfeed_server.sources.formats.anndata.tree import Node, Opener, encoding_of, members, scalar
 from cellfeed_server.sources.matrices.dense import DenseMatrix
+from cellfeed_server.sources.matrices.row_copy import CscMatrix
 from cellfeed_server.sources.matrices.sparse import CsrMatrix, Densified
 
 _UNREADABLE = (DataError, ValueError, TypeError, KeyError)  # The others are Zarr's, for unreadable metadata.

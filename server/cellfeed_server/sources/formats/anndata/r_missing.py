@@ -13,8 +13,7 @@ from cellfeed_proto.findings import Finding, Subject
 from cellfeed_proto.native import Array
 from cellfeed_server.sources.base import InFile, Stored, Tile, Values
 from cellfeed_server.sources.findings import Findings
-from cellfeed_server.sources.formats.anndata.encodings import scalar
-from cellfeed_server.sources.formats.anndata.tree import Node
+from cellfeed_server.sources.formats.anndata.tree import Node, scalar
 
 NA_INTEGER = -(2**31)
 _NA_INTEGER64 = -(2**63)

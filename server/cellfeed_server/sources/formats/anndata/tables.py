@@ -12,11 +12,9 @@ from cellfeed_proto.findings import Subject
 from cellfeed_proto.native import Array
 from cellfeed_server.sources.base import MemoryTable, SourceTable, Stored, Values, read_by_slices
 from cellfeed_server.sources.findings import Findings
-from cellfeed_server.sources.formats.anndata.absent_chunks import check_distinct
-from cellfeed_server.sources.formats.anndata.column_checks import ColumnChecks
-from cellfeed_server.sources.formats.anndata.encodings import encoding_of, frame_layout, scalar
+from cellfeed_server.sources.formats.anndata.absent_chunks import ColumnChecks, check_distinct
 from cellfeed_server.sources.formats.anndata.r_missing import read_column
-from cellfeed_server.sources.formats.anndata.tree import Node, Opener
+from cellfeed_server.sources.formats.anndata.tree import Node, Opener, encoding_of, frame_layout, scalar
 
 _NULLABLE = ("nullable-integer", "nullable-boolean", "nullable-string-array")
 _FIRST_CODES, _SLAB = 1 << 12, 1 << 20  # Most columns show a 0 among their first codes.

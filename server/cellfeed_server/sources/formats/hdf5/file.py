@@ -17,10 +17,10 @@ from cellfeed_proto.errors import DataError, one_line
 from cellfeed_proto.native import Array
 from cellfeed_server.sources.base import InFile, Meter, Stored, Tile, read_by_slices
 from cellfeed_server.sources.formats.anndata.tree import AbsentChunks, Node, grid, text, to_arrow
-from cellfeed_server.sources.formats.hdf5 import direct, heap
+from cellfeed_server.sources.formats.hdf5 import direct
 from cellfeed_server.sources.formats.hdf5.inflating import ReadAt
-from cellfeed_server.sources.storage.extents import Ranges
 from cellfeed_server.sources.storage.files import PinnedFile
+from cellfeed_server.sources.storage.ranged import Ranges
 
 _MANY_STRINGS = 2_000
 Answer = TypeVar("Answer")
@@ -40,23 +40,19 @@ def is_hdf5(path: str) -> bool:
         return has_signature(partial(os.pread, file.fileno()), os.fstat(file.fileno()).st_size)
 
 
-class HdfFile(PinnedFile):
-    """A local file. Nodes and arrays reach its bytes only by these methods, which a remote file has its own of."""
+class HdfFile:
+    """Nodes and arrays reach its bytes only by these methods, so that they are the same for a path and a URL."""
 
     remote = False
+    files: PinnedFile | None = None  # What `Source.files` takes. None for a URL.
 
-    def __init__(self, path: str) -> None:
-        super().__init__(path)
+    def __init__(self, path: str, size: int, version: str) -> None:
+        self.path = path
+        self.size = size
+        self.version = version
         self.meter = Meter()
         self._lock = threading.RLock()
         self._root: HdfNode | None = None
-
-    def __getstate__(self) -> tuple[str, Any, Meter]:
-        return self.path, self.status, self.meter
-
-    def __setstate__(self, state: tuple[str, Any, Meter]) -> None:
-        self.path, self.status, self.meter = state
-        self._lock, self._root = threading.RLock(), None
 
     @contextmanager
     def open(self) -> Iterator["HdfNode"]:
@@ -65,7 +61,7 @@ class HdfFile(PinnedFile):
             if self._root is not None:
                 yield self._root
                 return
-            with self.unchanged():
+            with self._unchanged():
                 handle = self._handle()
                 try:
                     self._root = self.ask(lambda: HdfNode(self, handle["/"], "/"))
@@ -73,9 +69,6 @@ class HdfFile(PinnedFile):
                 finally:
                     self._root = None
                     handle.close()
-
-    def _handle(self) -> Any:
-        return self._open_h5py(self.path, locking=False)
 
     @staticmethod
     def _open_h5py(file: Any, **options: Any) -> Any:
@@ -85,29 +78,76 @@ class HdfFile(PinnedFile):
             cause = "is truncated" if "truncated" in str(error) else "is not a readable HDF5 file"
             raise DataError(f"it {cause} ({one_line(error)}); copy or write it again") from None
 
-    @property
-    def size(self) -> int:
-        return self.status.size
+    def _handle(self) -> Any:
+        """A new `h5py.File`."""
+        raise NotImplementedError
+
+    def _unchanged(self) -> AbstractContextManager[None]:
+        """Around reads. It raises DataError if the file changes."""
+        raise NotImplementedError
+
+    def check(self) -> None:
+        """Raises DataError if it is no longer the file that was opened."""
+        raise NotImplementedError
 
     def ask(self, call: Callable[..., Answer], *arguments: Any) -> Answer:
         """Makes a call in which h5py may read the file. It must be safe to repeat, and hold no other `ask`."""
+        raise NotImplementedError
+
+    def chunks_of(self, node: "HdfNode") -> Array:
+        raise NotImplementedError
+
+    def ranges(self, wanted: Callable[[], Ranges], of_table: bool = False) -> AbstractContextManager[int]:
+        """A descriptor from which kernels can read the ranges that `wanted` gives."""
+        raise NotImplementedError
+
+    def near_at_hand(self, wanted: Callable[[], Ranges], of_table: bool = False) -> AbstractContextManager[None]:
+        """Around calls in which h5py reads the ranges that `wanted` gives."""
+        raise NotImplementedError
+
+    def streaming(self) -> AbstractContextManager[ReadAt]:
+        """For long reads, made forwards in small steps."""
+        raise NotImplementedError
+
+
+class LocalHdfFile(HdfFile):
+    files: PinnedFile
+
+    def __init__(self, path: str) -> None:
+        self.files = PinnedFile(path)
+        super().__init__(self.files.path, self.files.status.size, self.files.version)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Sources that a helper process has opened are sent to the server without their lock and handle."""
+        return {**vars(self), "_lock": None, "_root": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _lock=threading.RLock())
+
+    def _handle(self) -> Any:
+        return self._open_h5py(self.path, locking=False)
+
+    def _unchanged(self) -> AbstractContextManager[None]:
+        return self.files.unchanged()
+
+    def check(self) -> None:
+        self.files.check()
+
+    def ask(self, call: Callable[..., Answer], *arguments: Any) -> Answer:
         return call(*arguments)
 
     def chunks_of(self, node: "HdfNode") -> Array:
         return direct.list_chunks(node.item)
 
     def ranges(self, wanted: Callable[[], Ranges], of_table: bool = False) -> AbstractContextManager[int]:
-        """A descriptor from which kernels can read the ranges that `wanted` gives."""
-        return self.descriptor()
+        return self.files.descriptor()
 
     def near_at_hand(self, wanted: Callable[[], Ranges], of_table: bool = False) -> AbstractContextManager[None]:
-        """Around calls in which h5py reads the ranges that `wanted` gives."""
         return nullcontext()
 
     @contextmanager
     def streaming(self) -> Iterator[ReadAt]:
-        """For long reads, made forwards in small steps."""
-        with self.descriptor() as descriptor:
+        with self.files.descriptor() as descriptor:
             yield partial(os.pread, descriptor)
 
 
@@ -203,9 +243,9 @@ class HdfNode(Node):
         listed = self.file.chunks_of(self)
         if (table := direct.ChunkTable.of(self.item, dtype, listed)) is None:
             return None
-        if self.file.remote:  # Comparing a chunk would cost requests, and only a user block gives cause.
+        if self.file.files is None:  # At a URL, comparing a chunk would cost requests, and only a user block gives cause.
             return None if self.item.file.userblock_size else table
-        with self.file.descriptor() as descriptor:
+        with self.file.files.descriptor() as descriptor:
             return table if direct.offsets_are_true(self.item, listed, descriptor) else None
 
     def _strings(self, start: int, stop: int) -> pa.Array | None:
@@ -215,7 +255,7 @@ class HdfNode(Node):
         plist = h5py.h5i.get_file_id(self.item.id).get_create_plist()
         if plist.get_sizes() != (8, 8) or plist.get_userblock():
             return None
-        table, rows = self.table(heap.POINTER), (np.array([start]), np.array([stop]))
+        table, rows = self.table(direct.STRING_POINTER), (np.array([start]), np.array([stop]))
         if table is None or (table.offsets < 0).any() or (2 in table.filters and not (table.masks & 1).all()):
             return None
         with self.file.ranges(partial(table.byte_ranges, *rows), of_table=True) as descriptor:
@@ -223,17 +263,17 @@ class HdfNode(Node):
         return self._from_heaps(pointers)
 
     def _from_heaps(self, pointers: Array) -> pa.Array | None:
-        file, heaps = self.file, cache(lambda: heap.heap_addresses(pointers, self.file.size))
+        file, heaps = self.file, cache(lambda: direct.heap_addresses(pointers, self.file.size))
 
         def ranges(sizes: Array | int) -> Ranges:
             return heaps(), np.minimum(heaps() + sizes, file.size)
 
-        with file.ranges(partial(ranges, heap.USUAL_BYTES), of_table=True) as descriptor:
-            if (strings := heap.read_strings(descriptor, file.size, pointers)) is not None or not file.remote:
+        with file.ranges(partial(ranges, direct.USUAL_HEAP_BYTES), of_table=True) as descriptor:
+            if (strings := direct.read_strings(descriptor, file.size, pointers)) is not None or not file.remote:
                 return strings
-            sizes = heap.heap_sizes(descriptor, heaps())
+            sizes = direct.heap_sizes(descriptor, heaps())
         with file.ranges(partial(ranges, sizes), of_table=True) as descriptor:
-            return heap.read_strings(descriptor, file.size, pointers)
+            return direct.read_strings(descriptor, file.size, pointers)
 
     def part(self, index: tuple[slice, ...]) -> Array:
         return self.file.ask(self.item.__getitem__, index)

@@ -12,7 +12,7 @@ from cellfeed_proto.findings import Finding, Subject
 from cellfeed_proto.native import Array
 from cellfeed_server.sources.base import CsrRows, Layer, MemoryTable, SourceTable, Stored, Values
 from cellfeed_server.sources.findings import Findings
-from cellfeed_server.sources.formats.anndata.column_checks import OBS, VAR, ColumnChecks
+from cellfeed_server.sources.formats.anndata.absent_chunks import OBS, VAR, ColumnChecks
 from cellfeed_server.sources.formats.anndata.layout import dense_array
 from cellfeed_server.sources.formats.anndata.r_missing import read_column
 from cellfeed_server.sources.formats.anndata.tree import Node, Opener, to_arrow

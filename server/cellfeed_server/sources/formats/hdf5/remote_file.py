@@ -4,7 +4,6 @@ h5py has one lock for all files, and holds it while it reads. So it is given onl
 asks for others its call fails, they are fetched, and the call is made again. Values are fetched by the chunk index.
 """
 
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import lru_cache, partial
@@ -14,18 +13,28 @@ import numpy as np
 
 from cellfeed_proto.errors import DataError
 from cellfeed_proto.native import Array
-from cellfeed_server.sources.base import Meter
 from cellfeed_server.sources.chunk_reader import CUT_SHORT, FAULTS
-from cellfeed_server.sources.formats.hdf5 import direct, index_nodes
+from cellfeed_server.sources.formats.hdf5 import direct
 from cellfeed_server.sources.formats.hdf5.file import Answer, HdfFile, HdfNode
 from cellfeed_server.sources.formats.hdf5.inflating import ReadAt
-from cellfeed_server.sources.storage.blocks import BLOCK_BYTES, BlockCache, DiskNotes
-from cellfeed_server.sources.storage.extents import Extents, Ranges, union
-from cellfeed_server.sources.storage.ranged import RangeCursor, RangedFile
+from cellfeed_server.sources.storage.ranged import (
+    BLOCK_BYTES,
+    BlockCache,
+    DiskNotes,
+    Extents,
+    RangeCursor,
+    RangedFile,
+    Ranges,
+    union,
+)
 
 _SMALL_READ = 4 * BLOCK_BYTES  # Of a table's values, which lie beside its other columns' and so are read by block.
 _MOST_CALLS = 256  # Each repeats the work of the last, so then h5py is left to wait for its bytes.
 _STREAMED_BYTES, _STREAMS = 4 << 20, 8  # A shuffled chunk is read at a place for each byte of its numbers.
+_CHUNK_TREE = b"TREE\x01"  # A version 1 B-tree, which is what h5py writes by default.
+_LEVEL, _COUNT, _ENTRIES = 5, slice(6, 8), 24
+_ARRAY_BRANCHES = (b"EAIB", b"EASB")  # An extensible array's blocks that end in addresses, and then a checksum.
+_ARRAY_LEAF_BYTES = 20 << 10  # Enough for the data blocks of an array's first 130,000 chunks.
 
 
 class _NotHere(OSError):
@@ -48,7 +57,7 @@ class _Cursor(RangeCursor):
         if (data := self._find(start, stop)) is None:
             self._need(partial(self._fetch, start, stop))
             data = self._find(start, stop)
-        if self.index_rank and start not in self.branches and index_nodes.is_branch(node := bytes(data)):
+        if self.index_rank and start not in self.branches and _is_branch(node := bytes(data)):
             self._need(partial(self._fetch_under, start, node))
         return data
 
@@ -70,7 +79,7 @@ class _Cursor(RangeCursor):
         self.held.append(Extents(*ranges, data))
 
     def _fetch_under(self, start: int, node: bytes) -> None:
-        levels, branches = index_nodes.fetch_under(self._file, node, self.index_rank)
+        levels, branches = _levels_under(self._file, node, self.index_rank)
         self.held += levels
         self.branches.update(branches, [start])
 
@@ -89,24 +98,17 @@ class RemoteHdfFile(HdfFile):
     remote = True
 
     def __init__(self, file: RangedFile, notes: DiskNotes) -> None:
-        self.path, self.meter, self._file, self._notes = file.path, Meter(), file, notes
-        self._lock, self._root = threading.RLock(), None
+        super().__init__(file.path, file.size, file.version)
+        self._file = file
+        self._notes = notes
         self._blocks = BlockCache(file, notes)
         self._cursor = _Cursor(file, self._blocks)
         self._chunks: dict[str, Array] = {}
 
-    @property
-    def version(self) -> str:
-        return self._file.version
-
-    @property
-    def size(self) -> int:
-        return self._file.size
-
-    def check(self, descriptor: int | None = None) -> None:
+    def check(self) -> None:
         self._file.check()
 
-    def unchanged(self) -> Any:
+    def _unchanged(self) -> AbstractContextManager[None]:
         return nullcontext()  # Each request sees to that.
 
     @contextmanager
@@ -197,3 +199,42 @@ def _counted_then_listed(dataset: Any) -> Array:
     if dataset.chunks:
         dataset.id.get_num_chunks()
     return direct.list_chunks(dataset)
+
+
+def _is_branch(node: bytes) -> bool:
+    """Whether some bytes are a node of a chunk index that has others under it."""
+    in_tree = node.startswith(_CHUNK_TREE) and len(node) > _ENTRIES and node[_LEVEL] > 0
+    return in_tree or node.startswith(_ARRAY_BRANCHES)
+
+
+def _levels_under(file: RangedFile, branch: bytes, rank: int) -> tuple[list[Extents], list[int]]:
+    """The levels under a branch, for a dataset of `rank` axes; and the addresses of the branches that were followed.
+
+    They are fetched a level at a time, where HDF5 would ask for thousands of nodes one after another. HDF5 still does
+    the reading, so a node that is misjudged here costs only time.
+    """
+    if branch.startswith(_ARRAY_BRANCHES):
+        words = branch[(len(branch) - 4) % 8 : -4]
+        return [_nodes_at(file, np.frombuffer(words, "<i8"), _ARRAY_LEAF_BYTES)], []
+    nodes, size, levels, followed = [branch], len(branch), [], list[int]()
+    for level in reversed(range(branch[_LEVEL])):
+        children = np.unique(np.concatenate([_children(node, rank) for node in nodes]))
+        levels.append(_nodes_at(file, children, size))
+        found = (levels[-1].find(child, child + size) for child in children.tolist() if level)
+        nodes = [node.tobytes() for node in found if node is not None]
+        if not (nodes := [node for node in nodes if node.startswith(_CHUNK_TREE + bytes([level]))]):
+            break
+        followed += children.tolist()
+    return levels, followed
+
+
+def _children(node: bytes, rank: int) -> Array:
+    """Each address follows a key: a chunk's size and filter mask, and its offset on each axis and one more."""
+    words = np.frombuffer(node, "<i8", (len(node) - _ENTRIES) // 8, _ENTRIES)
+    return words[rank + 2 :: rank + 3][: int.from_bytes(node[_COUNT], "little")]
+
+
+def _nodes_at(file: RangedFile, addresses: Array, size: int) -> Extents:
+    addresses = addresses[(addresses > 0) & (addresses < file.size)]
+    ranges = union(addresses, np.minimum(addresses + size, file.size))
+    return Extents(*ranges, file.read_joined(*ranges))

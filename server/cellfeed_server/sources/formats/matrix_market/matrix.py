@@ -2,7 +2,9 @@
 
 import gzip
 import io
+import zlib
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +14,6 @@ from pyarrow import csv
 from cellfeed_proto.errors import DataError, one_line, short
 from cellfeed_proto.native import Array, kernel
 from cellfeed_server.sources.base import CsrRows
-from cellfeed_server.sources.formats.matrix_market.text import SCAN_BYTES, unzipped
 from cellfeed_server.sources.matrices.row_copy import CopiedByRow, LooseEntries
 from cellfeed_server.sources.matrices.sparse import check_shape
 from cellfeed_server.sources.storage.ranged import RangedFile
@@ -174,3 +175,19 @@ def _single_spaces(text: Array, out: Array) -> int:
             out[size], size, waiting = byte, size + 1, 0
     out[size] = _NEWLINE
     return size + (size > 0)
+
+
+SCAN_BYTES = 8 << 20
+_GZIP = b"\x1f\x8b"
+
+
+@contextmanager
+def unzipped(file: RangedFile, buffer_bytes: int = SCAN_BYTES) -> Iterator[io.BufferedIOBase]:
+    """Gzip's checksum is verified once the stream is read to its end."""
+    with file.stream(min(buffer_bytes, file.size + len(_GZIP))) as stream:
+        try:
+            yield gzip.GzipFile(fileobj=stream) if stream.peek().startswith(_GZIP) else stream
+        except EOFError:
+            raise DataError("it is cut short, in the middle of its gzip stream; copy or download it again") from None
+        except (gzip.BadGzipFile, zlib.error) as error:
+            raise DataError(f"its gzip stream is corrupt ({one_line(error)}); copy or download it again") from None

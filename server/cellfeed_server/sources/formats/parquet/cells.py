@@ -9,8 +9,8 @@ import pyarrow.compute as pc
 from cellfeed_proto.errors import DataError, short
 from cellfeed_proto.native import Array, copy, kernel, start_of
 from cellfeed_server.sources.base import CsrRows, offsets_of
+from cellfeed_server.sources.formats.parquet.file import CellColumns
 from cellfeed_server.sources.formats.parquet.genes import GeneTable
-from cellfeed_server.sources.formats.parquet.layouts import CellColumns
 
 _REWRITE = "write the file again"
 

@@ -1,23 +1,28 @@
-"""A Parquet file's row groups, by local path or URL. Nothing stays open between reads."""
+"""A Parquet file's row groups, by local path or URL, and which of its columns hold what.
+
+Nothing stays open between reads. The columns are those that an atlas publishes, or those that the options name.
+"""
 
 from bisect import bisect_right
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from cellfeed_proto.errors import DataError, Error, one_line
+from cellfeed_proto.errors import DataError, Error, nearest, one_line, some
 from cellfeed_proto.native import Array
+from cellfeed_server.config.options import SourceOptions
 from cellfeed_server.sources.base import offsets_of
 from cellfeed_server.sources.storage.ranged import RangeCursor, RangedFile
 
 MAGIC = b"PAR1"
 _KEPT_FOOTERS = 64  # Those of all of an atlas's files would take a gigabyte.
 _FETCHED_BYTES = 16 << 20  # Of several row groups at once.
+_PANDAS_INDEX = "__index_level_0__"
 
 
 class RowGroups:
@@ -54,9 +59,12 @@ class RowGroups:
             wanted, found = groups[part], 0
             with _decoding():
                 reader = pq.ParquetFile(
-                    cursor, metadata=_footer(self.file), buffer_size=buffer, pre_buffer=False,
+                    cursor,
+                    metadata=_footer(self.file),
+                    buffer_size=buffer,
+                    pre_buffer=False,
                     page_checksum_verification=True,
-                )  # fmt: skip
+                )
                 for batch in reader.iter_batches(rows, wanted.tolist(), names, use_threads=False):
                     found += len(batch)
                     yield batch
@@ -130,3 +138,85 @@ class _Fetched(RangeCursor):
         if number >= 0 and stop - self._starts[number] <= len(self._parts[number]):
             return pa.py_buffer(self._parts[number][start - self._starts[number] : stop - self._starts[number]])
         return pa.py_buffer(self._file.read_joined([start], [stop]))
+
+
+class CellColumns(NamedTuple):
+    genes: str
+    values: str
+    names: str | None = None
+    marker: int | None = None  # A token that may begin a cell, and is no gene.
+    marker_value: int | None = None  # The value that goes with it, where that is known.
+
+
+_TAHOE = CellColumns("genes", "expressions", "BARCODE_SUB_LIB_ID", marker=1, marker_value=-2)
+_X_ATLAS = CellColumns("gene_token_id", "gene_expression", "cell_barcode")
+_PUBLISHED = (_TAHOE, _X_ATLAS)
+
+
+def is_list(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind))
+
+
+def is_text(kind: pa.DataType) -> bool:
+    return kind in (pa.string(), pa.large_string(), pa.string_view())
+
+
+def plain_type(kind: pa.DataType) -> pa.DataType:
+    """Each row group has a dictionary of its own, so those are decoded."""
+    kind = kind.value_type if pa.types.is_dictionary(kind) else kind
+    return pa.large_string() if is_text(kind) else kind
+
+
+def _lists(schema: pa.Schema) -> list[str]:
+    return [field.name for field in schema if is_list(field.type)]
+
+
+def find_lists(schema: pa.Schema, options: SourceOptions) -> CellColumns | None:
+    """None if the table is no matrix of cells."""
+    lists = _lists(schema)
+    candidates = [known for known in _PUBLISHED if options.gene_column in (None, known.genes)]
+    for known in candidates or [CellColumns(options.gene_column or "", "")]:
+        values = options.value_column or known.values
+        if known.genes in lists and values in lists:
+            # Other values beside an atlas's tokens still have its marker, but perhaps not with the same value.
+            return known if values == known.values else known._replace(values=values, marker_value=None)
+    return None
+
+
+def cell_columns(schema: pa.Schema, options: SourceOptions) -> CellColumns:
+    if len(set(schema.names)) < len(schema.names):
+        raise DataError("two of its columns have the same name; write it again with one of each")
+    if (found := find_lists(schema, options)) is None:
+        raise DataError(_why_no_lists(schema, options))
+    _check_entries(schema, found)
+    if options.name_column is not None and options.name_column not in schema.names:
+        name = options.name_column
+        raise DataError(f"it has no column {name!r} for name_column; {nearest(name, schema.names)}")
+    names = next((name for name in (options.name_column, found.names, _PANDAS_INDEX) if name in schema.names), None)
+    if names is not None and pa.types.is_nested(schema.field(names).type):
+        raise DataError(f"its column {names!r} does not hold one name for each cell; choose another as name_column")
+    if options.marker_token not in (None, found.marker):
+        marker = options.marker_token if isinstance(options.marker_token, int) else None
+        found = found._replace(marker=marker, marker_value=None)
+    return found._replace(names=names)
+
+
+def _why_no_lists(schema: pa.Schema, options: SourceOptions) -> str:
+    lists = _lists(schema)
+    if not lists:
+        return "it is a Parquet table with no lists of genes and values, so no matrix of cells; check the path"
+    for option, name in (("gene_column", options.gene_column), ("value_column", options.value_column)):
+        if name is not None and name not in lists:
+            return f"it has no column of lists {name!r} for {option}; {nearest(name, lists)}"
+    expected = " or ".join(f"{known.genes!r} and {known.values!r}" for known in _PUBLISHED)
+    return f"its lists are {some(lists)}, not {expected}; name them with the options gene_column and value_column"
+
+
+def _check_entries(schema: pa.Schema, found: CellColumns) -> None:
+    if found.genes == found.values:
+        raise DataError(f"gene_column and value_column are both {found.genes!r}; name two columns")
+    tokens, values = (schema.field(name).type.value_type for name in (found.genes, found.values))
+    if not (pa.types.is_integer(tokens) or is_text(plain_type(tokens))):
+        raise DataError(f"its {found.genes!r} lists {tokens}, not whole numbers or text; check gene_column")
+    if not (pa.types.is_integer(values) or pa.types.is_floating(values) or pa.types.is_boolean(values)):
+        raise DataError(f"its {found.values!r} lists {values}, not numbers; check value_column")

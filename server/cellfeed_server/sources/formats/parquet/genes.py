@@ -13,12 +13,10 @@ from cachetools import LRUCache, cached
 from cellfeed_proto.errors import DataError, nearest, short
 from cellfeed_proto.keyed import digest
 from cellfeed_proto.native import Array
-from cellfeed_server.config.options import SourceSpec
-from cellfeed_server.config.urls import is_url
+from cellfeed_server.config.options import SourceSpec, is_url
 from cellfeed_server.naming import naming
 from cellfeed_server.sources.base import MemoryTable
-from cellfeed_server.sources.formats.parquet.file import RowGroups
-from cellfeed_server.sources.formats.parquet.layouts import CellColumns, is_text, plain_type
+from cellfeed_server.sources.formats.parquet.file import CellColumns, RowGroups, is_text, plain_type
 from cellfeed_server.sources.storage.opening import Opened, Opener, open_file
 from cellfeed_server.sources.storage.ranged import RangedFile
 

@@ -1,6 +1,7 @@
 """A Parquet file of cells as a source, and which of a folder's Parquet files are such."""
 
 import re
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache, partial
 
@@ -10,18 +11,30 @@ import pyarrow as pa
 from cellfeed_proto.errors import Unavailable, some
 from cellfeed_proto.findings import Finding
 from cellfeed_proto.keyed import digest
+from cellfeed_proto.native import Array
 from cellfeed_server.config.options import SourceSpec
-from cellfeed_server.sources.base import Layer, MemoryTable, Source, SourceTable, Values
+from cellfeed_server.sources.base import CsrRows, Layer, Matrix, MemoryTable, Source, SourceTable, Values, offsets_of
 from cellfeed_server.sources.findings import Findings
-from cellfeed_server.sources.formats.parquet.file import RowGroups
-from cellfeed_server.sources.formats.parquet.genes import gene_table
-from cellfeed_server.sources.formats.parquet.layouts import CellColumns, cell_columns, find_lists, is_text, plain_type
-from cellfeed_server.sources.formats.parquet.matrix import ListMatrix
+from cellfeed_server.sources.formats.parquet.cells import to_csr
+from cellfeed_server.sources.formats.parquet.file import (
+    CellColumns,
+    RowGroups,
+    cell_columns,
+    find_lists,
+    is_text,
+    plain_type,
+    wrong_row_count,
+)
+from cellfeed_server.sources.formats.parquet.genes import GeneTable, gene_table
 from cellfeed_server.sources.storage.opening import open_file
 from cellfeed_server.sources.storage.ranged import RangedFile
 
 _SHARD = re.compile(r"-\d+-of-\d+\.parquet$")
 _FOOTERS_AT_ONCE = 16
+_BATCH_ENTRIES = 1 << 18  # Decoded at a time: few enough to stay in the processor's cache.
+# A row group with more cannot be one page, and so would be decoded again for each.
+_MOST_GROUP_ENTRIES, _MOST_GROUP_ROWS = 8_000_000, 1 << 16
+_PASS_BUFFER, _SAMPLE_BUFFER = 8 << 20, 128 << 10  # Bytes of a column that are fetched at a time.
 
 
 def open_parquet(file: RangedFile, spec: SourceSpec) -> Source:
@@ -40,9 +53,18 @@ def open_parquet(file: RangedFile, spec: SourceSpec) -> Source:
     layers = {"X": Layer(ListMatrix(groups, columns, genes), genes)}
     version, reading = digest(file.version, table.version), (repr(tuple(columns)), genes.digest)
     return Source(
-        "parquet", obs, layers, {}, version, file.check, file.meter, findings,
-        files=file.files, reading=reading, stamps={file.path: file.stamp, table.path: table.stamp},
-    )  # fmt: skip
+        "parquet",
+        obs,
+        layers,
+        {},
+        version,
+        file.check,
+        file.meter,
+        findings,
+        files=file.files,
+        reading=reading,
+        stamps={file.path: file.stamp, table.path: table.stamp},
+    )
 
 
 class CellTable(SourceTable):
@@ -85,6 +107,66 @@ def _groups(file: RowGroups, name: str, first: int, last: int) -> pa.ChunkedArra
 
 # Text is read a page at a time, and a tall row group holds many pages.
 _kept_groups = lru_cache(maxsize=4)(_groups)
+
+
+class ListMatrix(Matrix):
+    fast = True
+
+    def __init__(self, file: RowGroups, columns: CellColumns, genes: GeneTable) -> None:
+        self._file, self._columns, self._genes = file, columns, genes
+        chunks, sizes = file.chunks(columns.genes), np.diff(file.starts)
+        self._entries, sizes = np.array([chunk.num_values for chunk in chunks], np.int64), sizes[sizes > 0]
+        self.shape = file.n_rows, genes.length
+        self.dtype = np.dtype(file.schema().field(columns.values).type.value_type.to_pandas_dtype())
+        # An empty list counts as one entry, so this is near enough for estimates.
+        self.stored = max(0, int(self._entries.sum()) - file.n_rows * (columns.marker is not None))
+        self.aligned = bool((sizes[:-1] == sizes[:1]).all() and (sizes[-1:] <= sizes[:1]).all())
+        self.chunk_rows = float(sizes.max(initial=1) if self.aligned else max(1, sizes @ sizes / max(file.n_rows, 1)))
+        self.whole_pass = bool((self._entries > _MOST_GROUP_ENTRIES).any() or (sizes > _MOST_GROUP_ROWS).any())
+        codec = chunks[0].compression.lower() if chunks else "empty"
+        self.storage = f"lists, {codec}, row groups of up to {sizes.max(initial=0):,} cells"
+
+    def read(self, rows: Array) -> CsrRows:
+        return _joined(list(self.read_in_parts(rows)))
+
+    def read_in_parts(self, rows: Array) -> Iterator[CsrRows]:
+        return self._blocks(rows, _PASS_BUFFER if self.whole_pass else 0)
+
+    def bands(self) -> Iterator[CsrRows]:
+        """Nothing is read ahead: each read of the file checks its version."""
+        return self._blocks(np.arange(self.shape[0]), _PASS_BUFFER)
+
+    def sample(self, rows: Array) -> CsrRows:
+        """The first rows stand in, since any other is reached only by decoding all before it in its group."""
+        return _joined(list(self._blocks(np.arange(len(rows)), _SAMPLE_BUFFER)))
+
+    def _blocks(self, rows: Array, buffer: int) -> Iterator[CsrRows]:
+        """The rows, a few at a time. With no `buffer`, their groups are fetched whole and at once."""
+        starts, names = self._file.starts, [self._columns.genes, self._columns.values]
+        groups = self._file.groups_of(rows)
+        sizes = starts[groups + 1] - starts[groups]
+        # Each row's place among those of the groups that are read.
+        group = np.searchsorted(starts[groups], rows, "right") - 1
+        places = rows - starts[groups][group] + offsets_of(sizes)[group]
+        step = int(min(places[-1] + 1, _BATCH_ENTRIES / (self._entries[groups] / sizes).max(initial=1) + 1))
+        first = 0
+        for batch in self._file.batches(names, groups, step, buffer):
+            low, high = np.searchsorted(places, [first, first + len(batch)]).tolist()
+            if low < high:
+                wanted = batch if high - low == len(batch) else batch.take(pa.array(places[low:high] - first))
+                yield to_csr(wanted, rows[low:high], self._columns, self._genes)
+            if high == len(rows):
+                return
+            first += len(batch)
+        raise wrong_row_count()
+
+
+def _joined(blocks: list[CsrRows]) -> CsrRows:
+    if len(blocks) == 1:
+        return blocks[0]
+    indptrs, indices, values = zip(*blocks, strict=True)
+    lengths = np.concatenate([np.diff(indptr) for indptr in indptrs])
+    return CsrRows(offsets_of(lengths), np.concatenate(indices), np.concatenate(values))
 
 
 def cell_files(paths: list[str], spec: SourceSpec) -> list[str]:

@@ -21,14 +21,17 @@ from cellfeed_server.sources.formats.tiledb.tiled import (
     Snapshot,
     TiledDense,
     TiledMatrix,
+    among_filled_cells,
     context_config,
+    gaps,
+    long_gaps,
+    note_unwritten,
     pin,
     watch,
 )
-from cellfeed_server.sources.formats.tiledb.unwritten import among_filled_cells, gaps, long_gaps, note_unwritten
 from cellfeed_server.sources.matrices.dense import DenseMatrix
 from cellfeed_server.sources.storage.faults import passing_faults
-from cellfeed_server.sources.storage.folders import Folder
+from cellfeed_server.sources.storage.files import Folder
 
 tiledb = need("tiledb", "tiledb", "reading a TileDB array")
 _UNBOUNDED = 2**31 - 2**20

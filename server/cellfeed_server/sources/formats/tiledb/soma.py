@@ -1,7 +1,8 @@
-"""TileDB-SOMA experiments."""
+"""TileDB-SOMA experiments, the cells that one of their arrays lacks, and what a CELLxGENE Census adds to one."""
 
 import json
-from collections.abc import Callable
+from bisect import bisect_left
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from functools import cache, partial
 from typing import Any
@@ -25,21 +26,23 @@ from cellfeed_server.sources.base import (
     Values,
     expand_ranges,
 )
-from cellfeed_server.sources.empty_runs import Rows
+from cellfeed_server.sources.empty_runs import Rows, merged
 from cellfeed_server.sources.findings import Findings
-from cellfeed_server.sources.formats.tiledb import census
-from cellfeed_server.sources.formats.tiledb.soma_gaps import SomaGaps
 from cellfeed_server.sources.formats.tiledb.tiled import (
+    FEW_EMPTY_CELLS,
     Entries,
     Ids,
     Snapshot,
     TiledDense,
     TiledMatrix,
+    among_filled_cells,
     context_config,
+    gaps,
+    long_gaps,
+    note_unwritten,
     pin,
     watch,
 )
-from cellfeed_server.sources.formats.tiledb.unwritten import note_unwritten
 from cellfeed_server.sources.matrices.dense import DenseMatrix
 from cellfeed_server.sources.matrices.sparse import Densified
 from cellfeed_server.sources.storage.faults import passing_faults
@@ -49,6 +52,11 @@ _JOINID = "soma_joinid"
 _RECORDED_INDEX = "soma_dataframe_original_index_name"
 _NAMES_SAMPLED, _LISTED_IDS = 1000, 1024
 _DISTINCT_SHARE = 0.9  # Names may repeat, as gene symbols do, but labels repeat far more.
+_MOST_APPENDS = 32  # Each that is looked into costs two openings of obs and a read.
+_PROBES = 8
+_PRESENCE = "feature_dataset_presence_matrix"
+_COUNTS, _LAYERS = "raw", {"raw", "normalized"}
+_DATASETS = "census_info/datasets"
 
 
 @cache
@@ -83,7 +91,7 @@ class _Opening:
                 raise DataError(f"it has no measurement {name!r}; {nearest(name, experiment.ms)}")
             obs, measurement = self._table(experiment.obs, "obs_id"), experiment.ms[name]
             layers = self._layers(measurement, obs)
-            presence = self._presence(measurement) if census.PRESENCE in measurement else None
+            presence = self._presence(measurement) if _PRESENCE in measurement else None
             if "X" not in layers and ("data" in layers or len(layers) == 1):
                 layers["X"] = layers.get("data") or next(iter(layers.values()))
             if name != "raw" and "raw" in experiment.ms and (raw := self._layers(experiment.ms["raw"], obs)):
@@ -94,7 +102,7 @@ class _Opening:
         if own_names := [table.index for table in self._tables if table.own_index]:
             version = digest(version, *own_names)  # A disk cache may hold the names that other columns gave.
         source = Source("soma", obs, layers, obsm, version, check, self._meter, self._findings(obs, layers, obsm))
-        source.default_layer, source.presence = census.default_layer(layers), presence
+        source.default_layer, source.presence = default_layer(layers), presence
         return source
 
     def _presence(self, measurement: Any) -> Callable[[], Presence]:
@@ -105,8 +113,8 @@ class _Opening:
                 return soma.open(uri, "r", **self._how)
             return None
 
-        matrix, genes = measurement[census.PRESENCE].uri, self._tables[-1].ids
-        return partial(census.read_presence, self._uri, matrix, genes, open_array)
+        matrix, genes = measurement[_PRESENCE].uri, self._tables[-1].ids
+        return partial(read_presence, self._uri, matrix, genes, open_array)
 
     def _findings(self, obs: "_SomaTable", layers: dict[str, Layer], obsm: dict[str, Stored]) -> Findings:
         findings, uri = Findings(), obs.snapshot.handle.uri
@@ -246,3 +254,85 @@ class _SomaTable(SourceTable):
         if len(ids) != stop - start:
             raise DataError("a table has lost rows since it was opened; restart the server on a whole copy")
         return Values(values if (ids[1:] > ids[:-1]).all() else values.take(np.argsort(ids)))
+
+
+class SomaGaps:
+    """`last_id_at` gives the highest id that obs had at a time. Only bounds and a few rows of an array are read."""
+
+    def __init__(self, obs: Snapshot[Any], cells: Ids, last_id_at: Callable[[int], int]) -> None:
+        self._cells, self._last_id_at = cells, cache(last_id_at)
+        self._writes = obs.writes() if obs.handle.index_column_names[0] == "soma_joinid" else []
+
+    def of(self, array: Snapshot[Any], columns: Ids, layer: Matrix | None, is_whole: Callable[[], bool]) -> list[Rows]:
+        """`layer` is None for an obsm. `is_whole` says that a sparse array's writer is known to have finished."""
+        n_cells = self._cells.length
+        bounds = array.read(lambda handle: handle.non_empty_domain()) if array.writes() else None
+        if bounds is None:
+            return [(0, n_cells)] if n_cells and columns.length else []
+        written = self._cells.between(*bounds[0])
+        if not array.handle.is_sparse:
+            return gaps([(written, columns.between(*bounds[1]))], (n_cells, columns.length))
+        appended = [rows for rows in self._appended_without(array) if self._is_empty(array, rows)]
+        probed = [self._widened(array, rows) for rows in self._probes(array) if self._is_empty(array, rows)]
+        suspects = merged([*long_gaps([written], n_cells), *probed])
+        if suspects and layer is not None:
+            suspects = [] if is_whole() else among_filled_cells(layer, suspects)
+        return merged([*appended, *suspects])
+
+    def _widened(self, array: Snapshot[Any], rows: Rows) -> Rows:
+        """The whole of the empty run that some rows lie in."""
+        start, stop = rows
+        later = range(stop + 1, self._cells.length + 1)
+        before = bisect_left(range(start), True, key=lambda first: self._is_empty(array, (first, start)))
+        after = bisect_left(later, True, key=lambda end: not self._is_empty(array, (stop, end)))
+        return before, stop + after
+
+    def _appended_without(self, array: Snapshot[Any]) -> list[Rows]:
+        """The rows of each write to obs that no write to the array followed before the next."""
+        times, own = sorted({last for _, last in self._writes}), sorted(last for _, last in array.writes())
+        followed = [bisect_left(own, time) for time in times] + [len(own)]
+        alone = [i for i in range(len(times)) if followed[i] == followed[i + 1]] if len(times) > 1 else []
+        found = []
+        for i in alone[:: max(1, -(-len(alone) // _MOST_APPENDS))]:
+            first = self._last_id_at(times[i - 1]) + 1 if i else self._cells.first
+            found.append(self._cells.between(first, self._last_id_at(times[i])))
+        return [(start, stop) for start, stop in found if start < stop]
+
+    def _probes(self, array: Snapshot[Any]) -> list[Rows]:
+        """Some runs spread over the store, where consolidation or an array's own writes may hide a gap."""
+        length = FEW_EMPTY_CELLS + 1
+        consolidated = any(first != last for first, last in self._writes)
+        if not (consolidated or len(array.writes()) > len(self._writes)) or self._cells.length < length:
+            return []
+        starts = np.unique(np.linspace(0, self._cells.length - length, _PROBES + 2).astype(np.int64)[1:-1])
+        return [(start, start + length) for start in starts.tolist()]
+
+    def _is_empty(self, array: Snapshot[Any], rows: Rows) -> bool:
+        def empty(start: int, stop: int) -> bool:
+            wanted = (slice(*self._cells.span(start, stop)),)
+            return array.read(lambda handle: not any(map(len, handle.read(wanted).tables())))
+
+        # Rows that were written mostly show it in the first, which is far cheaper to read than all.
+        return empty(rows[0], rows[0] + 1) and empty(*rows)
+
+
+def default_layer(layers: Collection[str]) -> str | None:
+    return _COUNTS if set(layers) == _LAYERS else None
+
+
+@passing_faults()
+def read_presence(experiment: str, matrix: str, genes: Ids, open_array: Callable[[str], Any]) -> Presence:
+    """The matrix's rows are the `soma_joinid` of a table beside the experiments."""
+    table_uri = f"{experiment.rstrip('/').rsplit('/', 2)[0]}/{_DATASETS}"
+    if (frame := open_array(table_uri)) is None:
+        raise DataError(f"its presence matrix needs the Census's {_DATASETS}, two folders above it; copy that too")
+    with frame:
+        datasets = frame.read(column_names=["soma_joinid", "dataset_id"]).concat().sort_by("soma_joinid")
+    ids, measured = Ids.of(datasets["soma_joinid"].to_numpy()), np.zeros((len(datasets), genes.length), np.bool_)
+    with open_array(matrix) as array:
+        for part in array.read().tables():
+            rows, columns = ids.rows(part["soma_dim_0"].to_numpy()), genes.rows(part["soma_dim_1"].to_numpy())
+            kept = (rows >= 0) & (columns >= 0) & (part["soma_data"].to_numpy() != 0)
+            measured[rows[kept], columns[kept]] = True
+    listed = measured.any(1)  # The others are datasets of other organisms.
+    return Presence(datasets["dataset_id"].filter(listed).to_pylist(), measured[listed])

@@ -1,1 +1,0 @@
-"""Zarr stores. Imported only when a source is one."""
