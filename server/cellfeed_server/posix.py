@@ -39,7 +39,9 @@ def read_fully(descriptor: int, target: int, size: int, offset: int) -> bool:
     while size > 0:
         got = _pread(descriptor, target, size, offset)
         if got > 0:
-            target, size, offset = target + got, size - got, offset + got
+            target = target + got
+            size = size - got
+            offset = offset + got
         else:
             # A signal may interrupt a read; a real fault fails each time.
             failures += 1

@@ -23,7 +23,8 @@ def plate(number: int, cells: int, genes: int, density: int) -> Any:
     from scipy import sparse
 
     anndata = need("anndata", "server", "generating data")
-    shared, random = np.random.default_rng(0), np.random.default_rng([1, number])
+    shared = np.random.default_rng(0)
+    random = np.random.default_rng([1, number])
     popularity = shared.lognormal(0, 1.6, genes)
     types = np.sort(random.integers(TYPES, size=cells))
     rows = []
@@ -56,7 +57,9 @@ def _sample(cumulative: Array, depths: Array, seed: int) -> tuple[Array, Array]:
     indptr = np.zeros(len(depths) + 1, np.int64)
     indices = np.empty(int(2 * cumulative[-1] * depths.sum()) + 10 * len(cumulative), np.int32)
     for row in range(len(depths)):
-        n, gene, point = indptr[row], 0, np.random.exponential(1 / depths[row])
+        n = indptr[row]
+        gene = 0
+        point = np.random.exponential(1 / depths[row])
         while point < cumulative[-1]:
             while cumulative[gene] <= point:
                 gene += 1

@@ -14,7 +14,8 @@ from cellfeed_proto.keyed import digest
 
 Constant = bool | Annotated[int, Field(ge=-(1 << 63), lt=1 << 63)] | float | str
 PARQUET_OPTIONS = ("gene_column", "value_column", "name_column", "gene_table", "token_column", "marker_token")
-_BUCKETS, _WEB = ("s3://", "gs://"), ("https://", "http://")
+_BUCKETS = ("s3://", "gs://")
+_WEB = ("https://", "http://")
 # Schemes that are refused match too, so that the refusal shows no secret. In the others, "?" is part of a glob.
 _WEB_URL = re.compile(r"((?!s3:|gs:|file:)\w+://)(?:([^/?#]*)@)?([^?#]*)(\?[^#]*)?(?:#.*)?", re.DOTALL)
 # Parameters that only grant access, by their names in lower case. Any other may choose the file.

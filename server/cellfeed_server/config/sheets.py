@@ -73,7 +73,9 @@ def read_sheet(path: str) -> tuple[pa.Table, str]:
             f"its rows do not match its header {short(header)} ({one_line(error)}); "
             "put the header on the first line, and give every row as many fields (in R, use write.csv)"
         ) from None
-    columns, filled, untrimmed = {}, pa.repeat(False, len(table)), table.columns
+    columns = {}
+    filled = pa.repeat(False, len(table))
+    untrimmed = table.columns
     del data, table
     for name in names:
         column = pc.utf8_trim_whitespace(untrimmed.pop(0)).combine_chunks()
@@ -82,7 +84,8 @@ def read_sheet(path: str) -> tuple[pa.Table, str]:
             if name in columns:
                 remedy = "give each column its own name" if name else "put a header of one row on the first line"
                 raise DataError(f"its header {short(header)} names {name!r} twice; {remedy}")
-            columns[name], filled = column, pc.or_(filled, present)
+            columns[name] = column
+            filled = pc.or_(filled, present)
     table = pa.table(columns)
     return table.filter(filled) if filled.false_count else table, delimiter
 
@@ -158,7 +161,8 @@ def _any_match(texts: pa.Array, pattern: str) -> bool:
 def _refuse_grouped_digits(name: str, distinct: pa.Array, delimiter: str) -> None:
     """1,234 is a thousand to some and a fraction to others. So is 1.234, where semicolons suggest decimal commas."""
     for mark in _GROUP_MARKS + "." * (delimiter == ";"):
-        marked, point = distinct.filter(pc.match_substring(distinct, mark)), ".,".replace(mark, "")
+        marked = distinct.filter(pc.match_substring(distinct, mark))
+        point = ".,".replace(mark, "")
         if len(marked) and _all_match(distinct, rf"^[-+]?(0|[1-9]\d{{0,2}}([{mark}]\d{{3}})*)([{point}]\d+)?$"):
             raise DataError(
                 f"column {name!r} has the ambiguous number {marked[0].as_py()!r}; "

@@ -8,7 +8,8 @@ import copy
 
 from cellfeed_proto.native import Array
 
-_USUAL_WINDOW, _SMALLEST_WINDOW = 16_384, 1_024
+_USUAL_WINDOW = 16_384
+_SMALLEST_WINDOW = 1_024
 
 
 class Plan:

@@ -61,7 +61,10 @@ class GroupedPlan(Plan):
     def __init__(
         self, groups: Groups, size: int, drop_short: bool, controls: tuple[Groups, Array] | None, seed: int
     ) -> None:
-        self._groups, self._size, self._controls, self.seed = groups, size, controls, seed
+        self._groups = groups
+        self._size = size
+        self._controls = controls
+        self.seed = seed
         sets = groups.sizes // size if drop_short else -(-groups.sizes // size)
         self._first_sets = np.concatenate(([0], np.cumsum(sets))).astype(np.int64)
         self.length = int(self._first_sets[-1]) * size
@@ -85,7 +88,9 @@ class GroupedPlan(Plan):
 
 @kernel
 def _fill(key: np.uint64, offsets: Array, first_sets: Array, size: int, start: int, out: Array) -> None:
-    sets_key, groups_key, fill_key = draw(key, 0), draw(key, 1), draw(key, 2)
+    sets_key = draw(key, 0)
+    groups_key = draw(key, 1)
+    fill_key = draw(key, 2)
     group = first = 0
     for i in range(len(out)):
         slot, place = divmod(start + i, size)

@@ -11,7 +11,8 @@ class SequentialPlan(Plan):
     """`selected` lists the rows; None stands for all `length` of them."""
 
     def __init__(self, length: int, selected: Array | None) -> None:
-        self.length, self._selected = length, selected
+        self.length = length
+        self._selected = selected
 
     def _places(self, epoch: int, start: int, stop: int) -> Array:
         return np.arange(start, stop, dtype=np.int64)
@@ -26,7 +27,9 @@ class ShufflePlan(SequentialPlan):
 
     def __init__(self, length: int, selected: Array | None, block_size: int, window: int, seed: int) -> None:
         super().__init__(length, selected)
-        self._block_size, self._window, self.seed = block_size, window, seed
+        self._block_size = block_size
+        self._window = window
+        self.seed = seed
         self.window = window if block_size > 1 else None
 
     def _places(self, epoch: int, start: int, stop: int) -> Array:
@@ -60,8 +63,11 @@ class BucketedPlan(Plan):
     window: int
 
     def __init__(self, shuffled: Plan, window: int, values: Array, size: int) -> None:
-        self._shuffled, self._values, self._size = shuffled, values, size
-        self.length, self.window = shuffled.length, window
+        self._shuffled = shuffled
+        self._values = values
+        self._size = size
+        self.length = shuffled.length
+        self.window = window
 
     def rows(self, epoch: int, start: int, stop: int) -> Array:
         first = start - start % self.window
@@ -81,7 +87,8 @@ class BucketedPlan(Plan):
 @kernel
 def _fill_buckets(key: np.uint64, rows: Array, ascending: Array, edges: Array, bucketed: Array) -> None:
     """The buckets take the ascending cells in random turn. Within one, the cells keep their shuffled order."""
-    bucket_of, taken = np.empty(len(rows), np.int64), 0
+    bucket_of = np.empty(len(rows), np.int64)
+    taken = 0
     for turn in range(len(edges) - 1):
         bucket = permute(key, len(edges) - 1, turn, False)
         for _ in range(edges[bucket], edges[bucket + 1]):

@@ -11,7 +11,8 @@ from cellfeed_proto.native import Array, kernel
 from cellfeed_server.plan import Plan
 from cellfeed_server.plan.groups import Groups
 
-_BLOCK, _WINDOW = 64, 65_536
+_BLOCK = 64
+_WINDOW = 65_536
 _TURN = 64  # Positions whose classes are put in random order. The dealing alone would repeat a pattern.
 
 
@@ -19,7 +20,8 @@ class WeightedPlan(Plan):
     """Draws a class by weight, then one of its rows evenly. With no `classes`, each row is its own class."""
 
     def __init__(self, length: int, rows: Array, classes: Groups | None, weights: Array, seed: int) -> None:
-        self.length, self.seed = length, seed
+        self.length = length
+        self.seed = seed
         self._offsets = np.empty(0, np.int64) if classes is None else classes.offsets
         self._members = rows if classes is None else classes.members
         # In float32, weights past the first 2^24 would add nothing.
@@ -49,7 +51,8 @@ class MixturePlan(Plan):
     window = _WINDOW
 
     def __init__(self, length: int, classes: Groups, weights: Array) -> None:
-        self.length, self._classes = length, classes
+        self.length = length
+        self._classes = classes
         # Node i has the children 2i and 2i + 1, and class c is the leaf `len(weights) + c`.
         self._weights = np.concatenate([np.zeros(len(weights)), weights / weights.max()])
         _sum_up(self._weights)
@@ -61,7 +64,8 @@ class MixturePlan(Plan):
     def rows(self, epoch: int, start: int, stop: int) -> Array:
         first, last = start - start % _TURN, min(stop + -stop % _TURN, self.length)
         # For each position: its class, how many that class has had before it, and before and after its window.
-        draws, places = np.empty((last - first, 4), np.int64), np.empty(last - first, np.int64)
+        draws = np.empty((last - first, 4), np.int64)
+        places = np.empty(last - first, np.int64)
         _deal(key("shares", self.seed, epoch), self._weights, self.length, first, draws)
         _take_turns(key("turns", self.seed, epoch), len(self._weights) // 2, first, draws)
         _walk(key("walks", self.seed, epoch), self._classes.offsets, draws, places)
@@ -79,18 +83,31 @@ def _deal(key: np.uint64, weights: Array, length: int, start: int, draws: Array)
     """Of a node's first n draws, its lighter child gets `int(n * share + phase)`."""
     n_classes = len(weights) // 2
     for i in range(len(draws)):
-        node, count = 1, start + i
+        node = 1
+        count = start + i
         low = count - count % _WINDOW
         high = min(low + _WINDOW, length)
         while node < n_classes:
             lighter = 2 * node + (weights[2 * node + 1] < weights[2 * node])
-            share, phase = weights[lighter] / weights[node], uniform(key, node)
-            before, from_low, to_high = int(count * share + phase), int(low * share + phase), int(high * share + phase)
+            share = weights[lighter] / weights[node]
+            phase = uniform(key, node)
+            before = int(count * share + phase)
+            from_low = int(low * share + phase)
+            to_high = int(high * share + phase)
             if int((count + 1) * share + phase) > before:
-                node, count, low, high = lighter, before, from_low, to_high
+                node = lighter
+                count = before
+                low = from_low
+                high = to_high
             else:
-                node, count, low, high = lighter ^ 1, count - before, low - from_low, high - to_high
-        draws[i, 0], draws[i, 1], draws[i, 2], draws[i, 3] = node - n_classes, count, low, high
+                node = lighter ^ 1
+                count = count - before
+                low = low - from_low
+                high = high - to_high
+        draws[i, 0] = node - n_classes
+        draws[i, 1] = count
+        draws[i, 2] = low
+        draws[i, 3] = high
 
 
 @kernel
@@ -113,7 +130,8 @@ def _take_turns(key: np.uint64, n_classes: int, start: int, draws: Array) -> Non
 def _walk(key: np.uint64, offsets: Array, draws: Array, places: Array) -> None:
     """A class that is used up begins another lap, in another order."""
     for i in range(len(draws)):
-        chosen, count = draws[i, 0], draws[i, 1]
+        chosen = draws[i, 0]
+        count = draws[i, 1]
         size = offsets[chosen + 1] - offsets[chosen]
         lap_start = count - count % size
         lap_key = draw(draw(key, chosen), lap_start)

@@ -39,7 +39,8 @@ class Tokens:
             if words:
                 if not re.fullmatch(r"[!-~]+", words[0]):
                     raise Error(f"the token in {unit} {number} is not plain ASCII; use letters, digits and punctuation")
-                mark, scope = _hashed(words[0]), frozenset(words[1:]) or None
+                mark = _hashed(words[0])
+                scope = frozenset(words[1:]) or None
                 earlier = self._scopes.get(mark, frozenset())
                 self._scopes[mark] = None if scope is None or earlier is None else scope | earlier
 

@@ -64,11 +64,13 @@ class Cut(NamedTuple):
 
 def cut(window: Window, positions: Array, origin: int, most_bytes: int) -> Cut:
     """The first of `positions` that fall to this replica and fit. The window starts at position `origin`."""
-    slots, through = positions - origin, positions.item(-1) + 1
+    slots = positions - origin
+    through = positions.item(-1) + 1
     if window.places is not None:
         found = np.searchsorted(window.places, slots)
         mine = np.append(window.places, -1)[found] == slots
-        positions, slots = positions[mine], found[mine]
+        positions = positions[mine]
+        slots = found[mine]
     kept = min((rows.fitting(slots, most_bytes) for rows in window.pinned.values()), default=len(slots))
     if kept < len(slots):
         return Cut(positions[:kept], slots[:kept], positions.item(kept - 1) + 1)
@@ -77,9 +79,11 @@ def cut(window: Window, positions: Array, origin: int, most_bytes: int) -> Cut:
 
 def encode(query: Resolved, window: Window, chosen: Cut, encoder: frames.Encoder) -> frames.Encoded:
     """This, or writing the frame, raises Damaged if a row in the disk cache fails its checksum."""
-    columns, unfilled = [frames.numbers(chosen.positions)], {}
+    columns = [frames.numbers(chosen.positions)]
+    unfilled = {}
     for role, window_rows in enumerate(window.rows):
-        rows, slots = window_rows[chosen.slots], chosen.slots + role * len(window_rows) if role else chosen.slots
+        rows = window_rows[chosen.slots]
+        slots = chosen.slots + role * len(window_rows) if role else chosen.slots
         records = {}
         for track, pinned in window.pinned.items():
             room = pinned.room_for(slots) if track in query.verbatim and not encoder.zstd else None

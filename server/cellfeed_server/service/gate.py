@@ -29,7 +29,8 @@ class Gate(grpc.ServerInterceptor):
     """Admits known tokens, or with `own_user_only` the server's own user, who is recognised inside `listening`."""
 
     def __init__(self, service: Service, own_user_only: bool) -> None:
-        self._service, self._own_user_only = service, own_user_only
+        self._service = service
+        self._own_user_only = own_user_only
         self._ends: list[SocketEnd] = []
         self._own_token: str | None = None
         self._no_own_token = ""

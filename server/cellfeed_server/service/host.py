@@ -16,7 +16,9 @@ from cellfeed_proto.scheduling import CORES
 from cellfeed_server import host_memory
 
 _LIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
-_TRIM_THRESHOLD, _MMAP_THRESHOLD, _ARENA_MAX = -1, -3, -8
+_TRIM_THRESHOLD = -1
+_MMAP_THRESHOLD = -3
+_ARENA_MAX = -8
 _CORES_A_HEAP = 2  # Threads queue at a single heap, and each further one keeps freed memory of its own.
 Result = TypeVar("Result")
 

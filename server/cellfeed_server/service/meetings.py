@@ -22,7 +22,8 @@ from cellfeed_proto.v1 import feed_pb2 as pb
 
 _RECENT_SECONDS = 300
 _MOST_ENTRIES = 50_000  # Over all jobs.
-_ENTRIES_A_RANK, _STREAMS_A_JOB = 32, 256
+_ENTRIES_A_RANK = 32
+_STREAMS_A_JOB = 256
 _REQUEST_BYTES = 16 << 10  # Without its `others`.
 _SHOWN = ("seed", "batch_size", "drop_last", "repeat")  # The other options are hashes.
 
@@ -97,12 +98,14 @@ class Meetings:
     """Any thread may call."""
 
     def __init__(self) -> None:
-        self._lock, self._started = threading.Lock(), time.monotonic()
+        self._lock = threading.Lock()
+        self._started = time.monotonic()
         self._jobs: LRUCache[Hashable, _Job] = LRUCache(_MOST_ENTRIES, lambda job: min(job.size, _MOST_ENTRIES))
         self._by_instance: WeakValueDictionary[tuple[str, int], _Reader] = WeakValueDictionary()
 
     def meet(self, dataset: str, request: pb.MeetRequest) -> pb.MeetResponse:
-        request, others = _alone(request), [_alone(said) for said in request.others]
+        others = [_alone(said) for said in request.others]
+        request = _alone(request)
         trainer = request.trainer
         limits.within("the number of requests passed on", len(others), 2 * _ENTRIES_A_RANK)
         limits.within("the world size", trainer.world_size, limits.WORLD_SIZE)
@@ -112,7 +115,8 @@ class Meetings:
                 raise Error(f"rank {said.trainer.rank} of {trainer.world_size} does not exist; count ranks from 0")
         response = pb.MeetResponse(in_a_rank=any(name.endswith("WORLD_SIZE") for name in os.environ))
         with self._lock:
-            key, now = (dataset, trainer.job, trainer.name, trainer.user, trainer.world_size), time.monotonic()
+            key = (dataset, trainer.job, trainer.name, trainer.user, trainer.world_size)
+            now = time.monotonic()
             job = self._jobs.get(key) or _Job()
             for said in others:
                 _enter_relayed(job, said, now - max(request.said_at - said.said_at, 0))
@@ -136,7 +140,8 @@ class Meetings:
                     me.met_in = request.begun
                 else:
                     moved = [other.moved for other in job.others(me)]
-                    response.knows_others, response.quiet_seconds = bool(moved), now - max(moved, default=-math.inf)
+                    response.knows_others = bool(moved)
+                    response.quiet_seconds = now - max(moved, default=-math.inf)
         return response
 
     def report(self, dataset: str, report: pb.ReportRequest) -> None:
@@ -144,7 +149,8 @@ class Meetings:
             if (entry := self._by_instance.get((dataset, report.instance))) is not None:
                 entry.heard = time.monotonic()
                 if report.reached != entry.reached:
-                    entry.reached, entry.moved = report.reached, entry.heard
+                    entry.reached = report.reached
+                    entry.moved = entry.heard
 
 
 def _alone(request: pb.MeetRequest) -> pb.MeetRequest:
@@ -164,7 +170,8 @@ def _enter_relayed(job: _Job, said: pb.MeetRequest, when: float) -> None:
 
 
 def _enter(job: _Job, request: pb.MeetRequest, now: float, most_passes: int) -> _Reader:
-    rank, instance = request.trainer.rank, request.trainer.instance
+    rank = request.trainer.rank
+    instance = request.trainer.instance
     entries = job.ranks[rank]
     job.size -= len(entries)
     me = entries.pop(instance) if instance in entries else _Reader(pb.MeetRequest(), now - request.age_seconds, now)
@@ -176,7 +183,8 @@ def _enter(job: _Job, request: pb.MeetRequest, now: float, most_passes: int) -> 
         attendance = job.attendance_of(request)
         attendance.begun[rank] += min(request.begun - me.said.begun, most_passes)
         attendance.began_at[rank] = me.moved = now
-    me.said, me.heard = request, now
+    me.said = request
+    me.heard = now
     return me
 
 
@@ -224,7 +232,8 @@ def _other_stream(me: _Reader, beside: list[_Reader], theirs: list[_Reader], sin
     for other in theirs:
         partners = [me, *(entry for entry in beside if entry.lived_with(other))]
         if other.is_reading and other.heard >= since and not _may_have(partners, other.said.stream):
-            own, their = me.said.options, other.said.options
+            own = me.said.options
+            their = other.said.options
             differences = [
                 f"{name} ({own[name]} and {their.get(name)})" if name in _SHOWN else name
                 for name in sorted(own)
@@ -273,7 +282,8 @@ def _out_of_step(one: pb.MeetRequest, other: pb.MeetRequest) -> bool:
 
     if place(one, one.passes[-1]) == place(other, other.passes[-1]):
         return False
-    by_one, by_other = taken_of_their_pass(one, other), taken_of_their_pass(other, one)
+    by_one = taken_of_their_pass(one, other)
+    by_other = taken_of_their_pass(other, one)
     if by_one is None and by_other is None:
         # Further apart, the leader may only have forgotten the other's pass.
         return abs(one.begun - other.begun) <= limits.MEETING_PASSES // 2

@@ -27,9 +27,12 @@ from cellfeed_server.store import policy
 from cellfeed_server.store.budget import Budget, Grant
 
 _SLOT_BYTES = policy.LARGEST_FRAME  # Only what is written takes memory.
-_DESCRIPTORS_A_RING, _DESCRIPTOR_SHARE = 4, 1 / 2
-_CLOSE_ON_EXEC, _ALLOW_SEALING = 1, 2
-_ADMISSION_SECONDS, _ADMISSION_POLL_SECONDS = 20, 0.25
+_DESCRIPTORS_A_RING = 4
+_DESCRIPTOR_SHARE = 1 / 2
+_CLOSE_ON_EXEC = 1
+_ALLOW_SEALING = 2
+_ADMISSION_SECONDS = 20
+_ADMISSION_POLL_SECONDS = 0.25
 _ATTACH_SECONDS = 0.2
 
 
@@ -37,7 +40,8 @@ class Ring:
     """Used by one stream's thread. Slots hold no memory beyond the size of its frames."""
 
     def __init__(self, stack: ExitStack) -> None:
-        name, size = f"cellfeed-{secrets.token_hex(16)}", policy.RING_SLOTS * _SLOT_BYTES
+        name = f"cellfeed-{secrets.token_hex(16)}"
+        size = policy.RING_SLOTS * _SLOT_BYTES
         memory = _memory_file(name)
         stack.callback(os.close, memory)
         os.ftruncate(memory, size)
@@ -113,13 +117,16 @@ class Outlet:
     """Run `open` first, and `close` at the end."""
 
     def __init__(self, budget: Budget, row_bytes: float, ring: Ring | None) -> None:
-        self._budget, self._least, self._ring = budget, policy.least_frame_room(row_bytes), ring
+        self._budget = budget
+        self._least = policy.least_frame_room(row_bytes)
+        self._ring = ring
         self._room: Grant | None = None
         self._by_ring = False
 
     def open(self) -> Iterator[bytes]:
         """Yields heartbeats until the budget admits the stream, and then the offer of its ring."""
-        budget, deadline = self._budget, time.monotonic() + _ADMISSION_SECONDS
+        budget = self._budget
+        deadline = time.monotonic() + _ADMISSION_SECONDS
         while (room := budget.open_stream(self._least)) is None:
             if self._least > budget.limit or time.monotonic() > deadline:
                 raise Exhausted(

@@ -19,7 +19,8 @@ _SOCK_DIAG, _BY_FAMILY, _ERROR, _REQUEST = 4, 20, 2, 1
 _HEADER = struct.Struct("=IHHII")
 _ANSWER = struct.Struct("=xB62xII")  # State, user and inode.
 _ALL_STATES = _NO_COOKIE = 0xFFFFFFFF
-_LOOPBACK_DEVICE, _LISTENING = 1, 10
+_LOOPBACK_DEVICE = 1
+_LISTENING = 10
 
 
 class SocketEnd(NamedTuple):
@@ -94,7 +95,8 @@ def read_the_tables(peer: SocketEnd, server: SocketEnd) -> int | None:
             wanted = f" {_as_listed(peer, size)} {_as_listed(server, size)} "
             with suppress(FileNotFoundError), open(f"/proc/net/{table}") as lines:
                 for fields in (line.split() for line in lines if wanted in line):
-                    user, inode = int(fields[7]), int(fields[9])
+                    user = int(fields[7])
+                    inode = int(fields[9])
                     if inode:
                         return user
     return None

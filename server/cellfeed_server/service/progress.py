@@ -12,21 +12,30 @@ class Progress:
     """Positions count on from the start of epoch 0."""
 
     def __init__(self, epoch_length: int) -> None:
-        self._length, self._epoch = epoch_length, 0
+        self._length = epoch_length
+        self._epoch = 0
         self.reached: int | None = None
-        self._moved_at, self._heard_at, self._limit, self._left = time.monotonic(), -float("inf"), "", False
+        self._moved_at = time.monotonic()
+        self._heard_at = -float("inf")
+        self._limit = ""
+        self._left = False
 
     def begin(self, epoch: int, position: int) -> None:
-        self._epoch, self.reached = epoch, position
-        self._moved_at, self._left = time.monotonic(), False
+        self._epoch = epoch
+        self.reached = position
+        self._moved_at = time.monotonic()
+        self._left = False
 
     def take(self, report: pb.ReportRequest) -> None:
-        self._limit, self._heard_at = report.limit, time.monotonic()
+        self._limit = report.limit
+        self._heard_at = time.monotonic()
         if not report.HasField("reached") or self.reached is None or report.epoch < self._epoch:
             return
-        self._epoch, self._left = report.epoch, report.left
+        self._epoch = report.epoch
+        self._left = report.left
         if (reached := report.epoch * self._length + report.reached) > self.reached:
-            self.reached, self._moved_at = reached, time.monotonic()
+            self.reached = reached
+            self._moved_at = time.monotonic()
 
     @property
     def limit(self) -> str:

@@ -26,7 +26,8 @@ from cellfeed_server.store.budget import NoRoom, Use
 from cellfeed_server.store.loader import DiskTrust
 from cellfeed_server.store.track import Tally
 
-_INDEX_BYTES, _INDEX_BYTES_A_TRACK = 16, 32  # For each row of a window.
+_INDEX_BYTES = 16  # For each row of a window.
+_INDEX_BYTES_A_TRACK = 32
 PATIENCE_SECONDS = 2.0  # How long a rank waits for a stalled one, once.
 
 
@@ -53,8 +54,10 @@ class Window:
     def __init__(self, query: Resolved, part: pb.StreamRequest.Part, attempt: Attempt) -> None:
         bounds, trust, force, stop = attempt
         query.dataset.check(streaming=True)
-        store, size = query.dataset.store, bounds.stop - bounds.start
-        self.bounds, self.trust = bounds, trust
+        store = query.dataset.store
+        size = bounds.stop - bounds.start
+        self.bounds = bounds
+        self.trust = trust
         index_bytes = size * (1 + query.paired) * (_INDEX_BYTES + _INDEX_BYTES_A_TRACK * len(query.tracks))
         self._index_room = store.budget.ask(Use.INDEXES, index_bytes, force)
         epoch, first = divmod(bounds.start, query.plan.length)
@@ -108,7 +111,10 @@ class SharedWindows:
     """The windows of the streams that walk one plan together. `extent` keeps a lone request from reading more."""
 
     def __init__(self, query: Resolved, part: pb.StreamRequest.Part, world_size: int, extent: Bounds | None) -> None:
-        self._query, self._part, self._world_size, self._extent = query, part, world_size, extent
+        self._query = query
+        self._part = part
+        self._world_size = world_size
+        self._extent = extent
         self.changed = threading.Condition()  # Guards everything here.
         self.tally = Tally()
         self._loads: list[_Load] = []
@@ -184,9 +190,11 @@ class SharedWindows:
         return load
 
     def _bounds(self, position: int, halvings: int) -> Bounds:
-        length, whole = self._query.plan.length, self._query.plan.window_rows
+        length = self._query.plan.length
+        whole = self._query.plan.window_rows
         epoch_start = position - position % length
-        first, size = position - (position - epoch_start) % whole, -(-whole >> halvings)
+        first = position - (position - epoch_start) % whole
+        size = -(-whole >> halvings)
         start = position - (position - first) % size
         bounds = Bounds(start, min(start + size, first + whole, epoch_start + length))
         return (
@@ -225,7 +233,10 @@ class WindowIterator:
     """One stream's current window, and the next, which loads meanwhile. `following` gives its next due position."""
 
     def __init__(self, shared: SharedWindows, rank: int, position: int, following: Callable[[int], int | None]) -> None:
-        self._shared, self.rank, self.position, self._following = shared, rank, position, following
+        self._shared = shared
+        self.rank = rank
+        self.position = position
+        self._following = following
         self._taken: list[_Load] = []
         self._current: Window | None = None
         self._read_ahead = False  # Whether the window after the current one has been asked for.
@@ -243,7 +254,8 @@ class WindowIterator:
 
     def window_at(self, position: int, least_rows: int) -> Window | None:
         """Positions ascend. None means that it is not ready after a heartbeat's wait: ask again."""
-        self.position, deadline = position, time.monotonic() + HEARTBEAT_SECONDS
+        self.position = position
+        deadline = time.monotonic() + HEARTBEAT_SECONDS
         while (window := self._current) is None or not window.bounds.holds(position):
             del window
             if time.monotonic() >= deadline:
@@ -256,7 +268,8 @@ class WindowIterator:
     def _advance(self, least_rows: int, deadline: float) -> None:
         shared = self._shared
         with shared.changed:
-            self._current, self._read_ahead = None, False
+            self._current = None
+            self._read_ahead = False
             while self._taken and not self._taken[0].holds(self.position):
                 self._let_go(1)
             if not self._taken:
@@ -266,11 +279,13 @@ class WindowIterator:
                 self._taken.append(shared.take(self.position, self._trust, least_rows))
             future = self._taken[0].future
         if wait([future], deadline - time.monotonic()).done:
-            self._current, self._trust = future.result(), DiskTrust.FULL
+            self._current = future.result()
+            self._trust = DiskTrust.FULL
 
     def _is_too_far_ahead(self) -> bool:
         """A rank loads no new window while others have yet to use those kept for them, unless they have stalled."""
-        shared, now = self._shared, time.monotonic()
+        shared = self._shared
+        now = time.monotonic()
         if shared.find(self.position) is not None or shared.kept_before(self.position) < policy.WINDOWS_A_JOB:
             return False
         if self._waiting_on is None or self._waiting_on[0] != shared.positions():
@@ -281,7 +296,8 @@ class WindowIterator:
         return True
 
     def _start_next(self, bounds: Bounds) -> None:
-        shared, position = self._shared, self._following(bounds.stop)
+        shared = self._shared
+        position = self._following(bounds.stop)
         with shared.changed:
             if position is None or not self._taken:
                 self._read_ahead = True
@@ -300,7 +316,8 @@ class WindowIterator:
     def release(self) -> None:
         """Lets go of its windows, which are loaded again when they are needed. Any thread may call this."""
         with self._shared.changed:
-            self._current, self._read_ahead = None, False
+            self._current = None
+            self._read_ahead = False
             self._let_go(len(self._taken))
 
     def _let_go(self, count: int) -> None:

@@ -197,7 +197,9 @@ class MemoryTable(SourceTable):
     """A small table held whole; or, with no names, a numbered one of any length."""
 
     def __init__(self, length: int, names: pa.Array | None = None, columns: dict[str, pa.Array] | None = None) -> None:
-        self.length, self._names, self._data = length, names, columns or {}
+        self.length = length
+        self._names = names
+        self._data = columns or {}
         self.columns = list(self._data)
 
     def read(self, column: str | None, start: int, stop: int) -> Values:

@@ -16,7 +16,8 @@ from numba.extending import intrinsic
 from cellfeed_proto.native import Array, Pointer, as_element, at, copy, kernel, ptr, start_of
 from cellfeed_server.posix import read_fully
 
-CUT_SHORT, UNDECODABLE = -3, -4
+CUT_SHORT = -3
+UNDECODABLE = -4
 FAULTS = {
     CUT_SHORT: "the file ends before its data does; it is truncated, so copy or write it again",
     UNDECODABLE: "a chunk cannot be decompressed; the file is corrupt",
@@ -111,7 +112,10 @@ def _inflate(typing: Any, function: Any, inflater: Any, source: Any, size: Any, 
 @kernel
 def open_reader(layout: ChunkLayout, descriptor: int, longest: int) -> ChunkReader:
     """A reader from which up to `longest` entries are wanted at a time. Close it."""
-    height, buffer, state, inflater = layout.height, layout.entries, np.zeros(3, np.int64), 0
+    height = layout.height
+    buffer = layout.entries
+    state = np.zeros(3, np.int64)
+    inflater = 0
     state[_HIGH] = len(buffer)
     if len(layout.offsets):
         buffer = np.empty(longest + (2 * height if layout.inflate else _STEP), buffer.dtype)
@@ -120,7 +124,9 @@ def open_reader(layout: ChunkLayout, descriptor: int, longest: int) -> ChunkRead
         inflater = _new_inflater(layout.new_inflater)
         if not inflater:
             raise MemoryError
-    offsets, sizes, shuffled = layout.offsets, layout.sizes, layout.shuffled
+    offsets = layout.offsets
+    sizes = layout.sizes
+    shuffled = layout.shuffled
     return ChunkReader(descriptor, height, offsets, sizes, shuffled, layout.inflate, inflater, buffer, scratch, state)
 
 
@@ -145,7 +151,9 @@ def unshuffle(planes: Pointer, words: Pointer, n: int, item: int) -> None:
 
 @kernel
 def _read_chunk(reader: ChunkReader, chunk: int, target: int) -> int:
-    item, scratch, size = reader.buffer.itemsize, start_of(reader.scratch), reader.sizes[chunk]
+    item = reader.buffer.itemsize
+    scratch = start_of(reader.scratch)
+    size = reader.sizes[chunk]
     room = reader.height * item
     if size > len(reader.scratch) - room:
         return UNDECODABLE
@@ -166,17 +174,21 @@ def refill(reader: ChunkReader, start: int, stop: int, ahead: int) -> int:
 
     Plain data is read no further than `ahead`.
     """
-    low, high, item = reader.state[_LOW], reader.state[_HIGH], reader.buffer.itemsize
+    low = reader.state[_LOW]
+    high = reader.state[_HIGH]
+    item = reader.buffer.itemsize
     if not low <= start <= high:
         low = high = start - start % reader.height if reader.inflate else start
     if high < stop:
-        base, first = start_of(reader.buffer), min(start, high)
+        base = start_of(reader.buffer)
+        first = min(start, high)
         copy(base, base + (first - low) * item, (high - first) * item)
         low = first
         while high < stop:
             chunk, inside = divmod(high, reader.height)
             if reader.inflate:
-                n, size = reader.height, _read_chunk(reader, chunk, base + (high - low) * item)
+                n = reader.height
+                size = _read_chunk(reader, chunk, base + (high - low) * item)
             else:
                 n = min(reader.height - inside, ahead - high, _STEP)
                 whole = read_fully(
@@ -187,5 +199,6 @@ def refill(reader: ChunkReader, start: int, stop: int, ahead: int) -> int:
                 return size
             high += n
             reader.state[_BYTES_READ] += size
-        reader.state[_LOW], reader.state[_HIGH] = low, high
+        reader.state[_LOW] = low
+        reader.state[_HIGH] = high
     return start - low

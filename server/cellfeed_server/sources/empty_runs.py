@@ -53,7 +53,8 @@ def stands_out(sides: list[Array], length: int) -> bool:
     """Whether an empty run of this length has sharp edges, and is too long to be chance."""
     if not sides or mostly_empty(sides) or any(map(spills, sides)):
         return False
-    seen, steps = np.concatenate(sides), np.arange(min(length, _LONGEST_WEIGHED))
+    seen = np.concatenate(sides)
+    steps = np.arange(min(length, _LONGEST_WEIGHED))
     # Laplace's rule of succession, for each row of the run in turn.
     return bool(np.prod((seen.sum() + 1 + steps) / (len(seen) + 2 + steps)) < _CHANCE_OF_A_LOSS)
 
@@ -96,7 +97,8 @@ def bounded(runs: list[Rows]) -> tuple[Rows, ...]:
 def unwritten(fault: str, subject: Subject, runs: Iterable[Rows]) -> Finding:
     """The finding for some cells. `fault` reads on with "for 12 cells"."""
     rows = merged(runs)
-    count, where = sum(stop - start for start, stop in rows), some((f"{a}-{b - 1}" for a, b in rows), 3)
+    count = sum(stop - start for start, stop in rows)
+    where = some((f"{a}-{b - 1}" for a, b in rows), 3)
     return Finding(
         "unwritten_data", f"{fault} for {count:,} cells (rows {where})", _REMEDY, subject, rows=bounded(rows)
     )

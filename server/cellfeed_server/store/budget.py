@@ -30,7 +30,9 @@ class Grant:
     __slots__ = ("_budget", "size", "use")
 
     def __init__(self, budget: "Budget", use: Use) -> None:
-        self._budget, self.use, self.size = budget, use, 0
+        self._budget = budget
+        self.use = use
+        self.size = 0
 
     def __del__(self) -> None:
         self._budget.resize(self, 0)
@@ -43,7 +45,8 @@ class Budget:
     """
 
     def __init__(self, limit: int, evict: Callable[[int], None]) -> None:
-        self.limit, self._evict = limit, evict
+        self.limit = limit
+        self._evict = evict
         self.lock = threading.RLock()
         self._used = dict.fromkeys(Use, 0)
         self._jobs = self._streams = self._least_for_frames = 0
@@ -83,7 +86,8 @@ class Budget:
         """What the policy decides by. Jobs get equal room for their windows while memory is contended."""
         contended = time.monotonic() - self._refused_at < _CONTENDED_SECONDS
         most = policy.window_limit(self.limit, max(self._jobs, 1) if contended else 1)
-        free, lull = self.free - self._owed_to_frames, max(self._peak - self.for_streams, 0)
+        free = self.free - self._owed_to_frames
+        lull = max(self._peak - self.for_streams, 0)
         return policy.Room(free, disk, most, self._used[Use.WINDOWS], lull)
 
     def resize(self, grant: Grant, size: int) -> None:
@@ -129,7 +133,8 @@ class Budget:
     def _note_peak(self) -> None:
         now = time.monotonic()
         if self.for_streams >= self._peak or now - self._peak_at > _PEAK_SECONDS:
-            self._peak, self._peak_at = self.for_streams, now
+            self._peak = self.for_streams
+            self._peak_at = now
 
     def count_jobs(self, jobs: int) -> None:
         self._jobs = jobs
@@ -142,12 +147,14 @@ class Budget:
             )
             if not policy.admits_stream(self.limit, self._least_for_frames, least):
                 return None
-            self._streams, self._least_for_frames = self._streams + 1, self._least_for_frames + least
+            self._streams += 1
+            self._least_for_frames += least
             return self.charge(Use.FRAMES, least)
 
     def close_stream(self, grant: Grant, least: int) -> None:
         with self.lock:
-            self._streams, self._least_for_frames = self._streams - 1, self._least_for_frames - least
+            self._streams -= 1
+            self._least_for_frames -= least
             self.resize(grant, 0)
 
     def frame_room(self, grant: Grant, least: int, copies: int = policy.FRAME_COPIES) -> int:

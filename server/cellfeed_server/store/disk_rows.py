@@ -50,7 +50,8 @@ def describe(file_key: np.uint64, rows: Array, offsets: Array, data: Array, plac
     """Fills the entries for records that are written at `place`."""
     for i in range(len(entries)):
         size = offsets[i + 1] - offsets[i]
-        entries[i]["offset"], entries[i]["size"] = place + offsets[i] - offsets[0], size
+        entries[i]["offset"] = place + offsets[i] - offsets[0]
+        entries[i]["size"] = size
         entries[i]["checksum"] = _checksum(file_key, rows[i], start_of(data) + offsets[i], size)
 
 
@@ -65,14 +66,21 @@ def _switch(paths: Array, descriptor: int, segment: int) -> int:
 def look_up(paths: Array, starts: Array, rows: Array, entries: Array, prefetch: bool) -> None:
     """Fills the zeroed entries of ascending rows, and can ask the system to start reading their records."""
     block = np.empty(_BLOCK, entries.dtype)
-    descriptor, segment, loaded, low, high = -1, -1, -1, 0, 0
+    descriptor = -1
+    segment = -1
+    loaded = -1
+    low = 0
+    high = 0
     for i in range(len(rows) + 1):
         leaving = i == len(rows) or rows[i] >= starts[segment + 1]
         if leaving:
             if prefetch and high > low:
                 will_need(descriptor, low, high - low)
             segment = np.searchsorted(starts, rows[i], side="right") - 1 if i < len(rows) else -1
-            descriptor, loaded, low, high = _switch(paths, descriptor, segment), -1, 0, 0
+            descriptor = _switch(paths, descriptor, segment)
+            loaded = -1
+            low = 0
+            high = 0
         if descriptor < 0:
             continue
         row = rows[i] - starts[segment]
@@ -97,20 +105,24 @@ def read_rows(
     paths: Array, keys: Array, starts: Array, rows: Array, entries: Array, targets: Array, good: Array
 ) -> None:
     """Reads ascending rows to their addresses, and marks those that match their checksums."""
-    descriptor, segment, i = -1, -1, 0
+    descriptor = -1
+    segment = -1
+    i = 0
     while i < len(rows):
         if rows[i] >= starts[segment + 1]:
             segment = np.searchsorted(starts, rows[i], side="right") - 1
             descriptor = _switch(paths, descriptor, segment)
         # Neighbours in the file that are also neighbours in memory take one read.
-        stop, size = i + 1, np.int64(entries[i]["size"])
+        stop = i + 1
+        size = np.int64(entries[i]["size"])
         while stop < len(rows) and rows[stop] < starts[segment + 1] and targets[stop] == targets[i] + size:
             if entries[stop]["offset"] != entries[i]["offset"] + size:
                 break
             stop, size = stop + 1, size + entries[stop]["size"]
         whole = descriptor >= 0 and read_fully(descriptor, targets[i], size, entries[i]["offset"])
         for j in range(i, stop):
-            row, entry = rows[j] - starts[segment], entries[j]
+            row = rows[j] - starts[segment]
+            entry = entries[j]
             good[j] = whole and _checksum(keys[segment], row, targets[j], np.int64(entry["size"])) == entry["checksum"]
         i = stop
     _switch(paths, descriptor, -1)

@@ -53,7 +53,11 @@ class RowLoader:
         trust: DiskTrust,
         with_totals: bool,
     ) -> None:
-        self._cache, self._budget, self._arena, self._track, self._trust = cache, cache.budget, arena, track, trust
+        self._cache = cache
+        self._budget = cache.budget
+        self._arena = arena
+        self._track = track
+        self._trust = trust
         self._disk = disk if trust < DiskTrust.NONE else None
         self._pinned = PinnedRows(track, rows, self._disk, with_totals)
         self._numbers, self._counts, self._page_of_slot = _group_by_page(rows, track.page_starts)
@@ -97,7 +101,8 @@ class RowLoader:
         """Records the entries of the rows in some pages, and marks the pages that have all of theirs."""
         if self._disk is None or not marked_pages.any():
             return np.zeros_like(marked_pages)
-        slots, pinned = self._slots(marked_pages), self._pinned
+        slots = self._slots(marked_pages)
+        pinned = self._pinned
         look_up = self._disk.look_up_verified if self._trust >= DiskTrust.VERIFY else self._disk.look_up_for_reading
         entries = look_up(self._track, pinned.rows[slots])
         if pinned.entries is None:
@@ -121,7 +126,9 @@ class RowLoader:
         return joined
 
     def _place(self, missing: Array, disk_room: int, force: bool, admit: bool) -> None:
-        track, budget, numbers = self._track, self._budget, self._numbers[missing]
+        track = self._track
+        budget = self._budget
+        numbers = self._numbers[missing]
         demand = policy.Demand(
             track.page_bytes(numbers),
             track.row_bytes(numbers) * self._counts[missing],
@@ -156,7 +163,8 @@ class RowLoader:
 
     def tasks(self) -> Iterator[Task]:
         """Prepare `segments_to_read` first."""
-        track, write = self._track, self._trust < DiskTrust.READ_ONLY
+        track = self._track
+        write = self._trust < DiskTrust.READ_ONLY
         for load in self.loads:
             yield partial(load.run, self._arena, self._disk, write)
         if self._in_window.any():
@@ -167,17 +175,20 @@ class RowLoader:
                 yield partial(self._read_for_window, part)
 
     def _read_for_window(self, slots: Array) -> None:
-        track, pinned = self._track, self._pinned
+        track = self._track
+        pinned = self._pinned
         rows, places = _distinct(pinned.rows[slots])
         records = track.read(int(track.page_segment[self._numbers[self._page_of_slot[slots[0]]]]), rows)
         page = Page(track.with_totals(records) if len(pinned.totals) else records, partial(np.empty, dtype=np.uint8))
         pinned.kept.append(page)
-        pages, lengths = np.full(len(slots), page.address), np.full(len(slots), len(rows))
+        pages = np.full(len(slots), page.address)
+        lengths = np.full(len(slots), len(rows))
         locate(slots, pages, places, lengths, pinned.addresses, pinned.sizes, pinned.totals)
 
     def finish(self) -> PinnedRows | None:
         """None if a page did not arrive, because the disk cache took no more."""
-        pinned, track = self._pinned, self._track
+        pinned = self._pinned
+        track = self._track
         loaded = {number: page for load in self.loads for number, page in load.loaded.result().items()}
         for place in np.flatnonzero(np.isin(self._numbers, list(loaded))).tolist() if loaded else ():
             page = self._pages[place] = loaded[self._numbers.item(place)]
@@ -212,8 +223,12 @@ class PageLoad:
     def __init__(
         self, track: Track, table: PageTable, numbers: Array, to_ram: Array, estimate: int, budget: Budget
     ) -> None:
-        self._track, self._table, self._numbers, self._to_ram = track, table, numbers, to_ram
-        self._budget, self._estimate = budget, budget.charge(Use.CACHE, estimate)
+        self._track = track
+        self._table = table
+        self._numbers = numbers
+        self._to_ram = to_ram
+        self._budget = budget
+        self._estimate = budget.charge(Use.CACHE, estimate)
         self._first_caller = threading.Lock()
         self.segment = int(track.page_segment[numbers[0]])
         self.loaded: Future[dict[int, Page]] = Future()
@@ -235,7 +250,8 @@ class PageLoad:
         track = self._track
         if not self._to_ram.any() and (disk is None or disk.paused):
             return {}
-        firsts, ends = track.page_starts[self._numbers], track.page_starts[self._numbers + 1]
+        firsts = track.page_starts[self._numbers]
+        ends = track.page_starts[self._numbers + 1]
         rows = expand_ranges(firsts, ends)
         records = disk.read(track, rows) if disk is not None else None
         if records is None:
@@ -277,10 +293,12 @@ def _split(values: Array, *keys: Array) -> list[Array]:
 @kernel
 def _group_by_page(rows: Array, page_starts: Array) -> tuple[Array, Array, Array]:
     """The ascending numbers of the rows' pages, how many of the rows each holds, and each row's place among them."""
-    page_of_slot, tally = np.empty(len(rows), np.int64), np.zeros(len(page_starts), np.int32)
+    page_of_slot = np.empty(len(rows), np.int64)
+    tally = np.zeros(len(page_starts), np.int32)
     n_pages = 0
     for slot in range(len(rows)):
-        number, size = 0, len(page_starts)
+        number = 0
+        size = len(page_starts)
         while size > 1:  # A search with no branch to mispredict.
             half = size // 2
             number += half * (page_starts[number + half] <= rows[slot])
@@ -288,7 +306,9 @@ def _group_by_page(rows: Array, page_starts: Array) -> tuple[Array, Array, Array
         n_pages += tally[number] == 0
         page_of_slot[slot] = number
         tally[number] += 1
-    numbers, counts, place = np.empty(n_pages, np.int64), np.empty(n_pages, np.int64), 0
+    numbers = np.empty(n_pages, np.int64)
+    counts = np.empty(n_pages, np.int64)
+    place = 0
     for number in range(len(tally)):
         if tally[number]:
             numbers[place], counts[place], tally[number] = number, tally[number], place
@@ -303,8 +323,10 @@ def _in_pages(
     rows: Array, page_of_slot: Array, numbers: Array, addresses: Array, page_starts: Array
 ) -> tuple[Array, Array, Array, Array]:
     """The first four arguments of `locate`, for every slot."""
-    slots, pages = np.empty(len(rows), np.int64), np.empty(len(rows), np.int64)
-    places, lengths = np.empty(len(rows), np.int64), np.empty(len(rows), np.int64)
+    slots = np.empty(len(rows), np.int64)
+    pages = np.empty(len(rows), np.int64)
+    places = np.empty(len(rows), np.int64)
+    lengths = np.empty(len(rows), np.int64)
     for slot in range(len(rows)):
         number = numbers[page_of_slot[slot]]
         slots[slot], pages[slot] = slot, addresses[page_of_slot[slot]]
@@ -315,8 +337,11 @@ def _in_pages(
 @kernel
 def _distinct(ascending: Array) -> tuple[Array, Array]:
     """The distinct values, and each value's place among them."""
-    distinct, places, n = np.empty(len(ascending), np.int64), np.empty(len(ascending), np.int64), 0
+    distinct = np.empty(len(ascending), np.int64)
+    places = np.empty(len(ascending), np.int64)
+    n = 0
     for i in range(len(ascending)):
         n += i == 0 or ascending[i] != ascending[i - 1]
-        distinct[n - 1], places[i] = ascending[i], n - 1
+        distinct[n - 1] = ascending[i]
+        places[i] = n - 1
     return distinct[:n], places

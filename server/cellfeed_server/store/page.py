@@ -25,9 +25,11 @@ class Page:
     __slots__ = ("address", "buffer", "grant", "n_rows")
 
     def __init__(self, records: Records, allocate: Callable[[int], Array]) -> None:
-        offsets, totals = records.offsets, _NO_TOTALS if records.totals is None else records.totals
+        offsets = records.offsets
+        totals = _NO_TOTALS if records.totals is None else records.totals
         self.buffer = allocate(8 * (len(offsets) + len(totals)) + offsets.item(-1) - offsets.item(0))
-        self.address, self.n_rows = _lay_out(offsets, totals, records.data, self.buffer), len(offsets) - 1
+        self.address = _lay_out(offsets, totals, records.data, self.buffer)
+        self.n_rows = len(offsets) - 1
         self.grant: Grant | None = None
 
     def records(self) -> Records:
@@ -38,7 +40,8 @@ class Page:
 
 @kernel
 def _lay_out(offsets: Array, totals: Array, data: Array, buffer: Array) -> int:
-    head, start = 8 * (len(offsets) + len(totals)), start_of(buffer)
+    head = 8 * (len(offsets) + len(totals))
+    start = start_of(buffer)
     for i in range(len(offsets)):
         at(start, np.int64)[i] = offsets[i] - offsets[0] + head
     copy(start + 8 * len(offsets), start_of(totals), 8 * len(totals))
@@ -56,7 +59,9 @@ def locate(
     """
     for i in range(len(slots)):
         if pages[i]:
-            slot, offsets, place = slots[i], at(pages[i], np.int64), places[i]
+            slot = slots[i]
+            offsets = at(pages[i], np.int64)
+            place = places[i]
             addresses[slot], sizes[slot] = pages[i] + offsets[place], offsets[place + 1] - offsets[place]
             if len(totals):
                 totals[slot] = at(pages[i], np.float64)[lengths[i] + 1 + place]
@@ -78,9 +83,11 @@ class Arena(threading.local):
             return np.empty(size, np.uint8)
         rounded = -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
         if self._region is None or self._used + rounded > len(self._region):
-            self._region, self._used = mmap.mmap(-1, max(rounded, _REGION_BYTES), mmap.MAP_PRIVATE), 0
+            self._region = mmap.mmap(-1, max(rounded, _REGION_BYTES), mmap.MAP_PRIVATE)
+            self._used = 0
             _advise(self._region, "MADV_HUGEPAGE")
-        region, start = self._region, self._used
+        region = self._region
+        start = self._used
         self._used += rounded
         buffer = np.frombuffer(region, np.uint8, size, start)
         weakref.finalize(buffer, _give_back, region, start, rounded).atexit = False

@@ -19,7 +19,9 @@ class PinnedRows:
     """Slot i holds `rows[i]`, for as long as this object lives. Any number of threads may gather."""
 
     def __init__(self, track: Track, rows: Array, disk: Disk | None, with_totals: bool) -> None:
-        self.track, self.rows, self._disk = track, rows, disk
+        self.track = track
+        self.rows = rows
+        self._disk = disk
         self.addresses = np.zeros(len(rows), np.int64)  # 0 for rows on disk.
         self.sizes = np.zeros(len(rows), np.int64)
         self.totals = np.zeros(len(rows) if with_totals else 0)  # Of the rows in RAM.
@@ -94,12 +96,15 @@ def _on_disk(
     addresses: Array, rows: Array, entries: Array, slots: Array, offsets: Array, target: int
 ) -> tuple[Array, Array, Array]:
     """The rows that are not in RAM, in ascending order, with their entries and where each goes."""
-    keys, count = np.empty(len(slots), np.int64), 0
+    keys = np.empty(len(slots), np.int64)
+    count = 0
     for place in range(len(slots)):
         keys[count] = rows[slots[place]] * len(slots) + place
         count += not addresses[slots[place]]
     keys[:count].sort()
-    found, their_entries, targets = np.empty(count, np.int64), np.empty(count, entries.dtype), np.empty(count, np.int64)
+    found = np.empty(count, np.int64)
+    their_entries = np.empty(count, entries.dtype)
+    targets = np.empty(count, np.int64)
     for i in range(count):
         found[i], place = divmod(keys[i], len(slots))
         their_entries[i], targets[i] = entries[slots[place]], target + offsets[place]

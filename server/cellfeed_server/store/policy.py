@@ -17,7 +17,8 @@ FRAME_COPIES = 2  # Ours and gRPC's.
 RING_SLOTS = 4  # In shared memory: one being written, one waiting, and two that a batch may straddle.
 _WINDOW_SHARE = 0.4  # Of the budget. Two windows then leave room for indexes and frames.
 _INDEX_SHARE = 1 / 8
-_FRAME_SHARE, _MOST_FRAME_SHARE = 1 / 16, 1 / 2
+_FRAME_SHARE = 1 / 16
+_MOST_FRAME_SHARE = 1 / 2
 LARGEST_FRAME = 4 << 20  # Larger ones lose more to page faults than they save in calls.
 _EFFICIENT_FRAME = 256 << 10  # Below this, the calls around a frame cost more than its rows.
 _SMALLEST_FRAME = 8 << 10
@@ -80,7 +81,8 @@ def room_wanted(demand: Demand, room: Room) -> int:
 def place(demand: Demand, room: Room) -> Array | None:
     """A `Place` for each page, or None if the window is too large."""
     on_disk = bound_for_disk(demand, room.disk)
-    whole, window = int(demand.page_bytes.sum()), int(demand.wanted_bytes[~on_disk].sum())
+    whole = int(demand.page_bytes.sum())
+    window = int(demand.wanted_bytes[~on_disk].sum())
     if whole <= room.free and (demand.uncached_bytes <= room.free or whole <= _WHOLE_PAGE_WASTE * window):
         return np.full(len(on_disk), Place.RAM)
     if window > room.window_limit:

@@ -272,7 +272,8 @@ def opening(spec: SourceSpec, findings: NotesOfVersion | None = None) -> Iterato
             with open(path, "rb") as stream:
                 raise DataError(unrecognised(stream.read(HEAD_BYTES)))
     folder = open_folder(path, spec)
-    kind, uri = _store_kind(folder), path if is_url(path) else os.path.abspath(path)
+    kind = _store_kind(folder)
+    uri = path if is_url(path) else os.path.abspath(path)
     # Each backend is imported only when a source needs it.
     if kind == "zarr":
         from cellfeed_server.sources.formats.zarr import open_zarr, zarr_children
@@ -280,7 +281,8 @@ def opening(spec: SourceSpec, findings: NotesOfVersion | None = None) -> Iterato
         group = only_anndata(path, group, lambda inner: zarr_children(folder, inner))
         if group and not os.path.isfile(path):
             # Opened as a store of its own, so that the images beside a table are neither listed nor watched.
-            folder, group = open_folder(f"{path.rstrip('/')}/{group}", spec), ""
+            folder = open_folder(f"{path.rstrip('/')}/{group}", spec)
+            group = ""
         archive = PinnedFile(path) if os.path.isfile(path) else None
         source = open_zarr(folder, group, spec)
         source.files = archive or source.files

@@ -81,7 +81,8 @@ def _has_paired_lists(spec: SourceSpec, path: str) -> bool:
     from cellfeed_server.sources.formats.parquet.file import RowGroups, is_list, is_text, plain_type
 
     file = RowGroups(open_file(path, spec))
-    tokens, values = dict[str, int](), dict[str, int]()
+    tokens = dict[str, int]()
+    values = dict[str, int]()
     for field in (field for field in file.schema() if is_list(field.type)):
         kind = plain_type(field.type.value_type)
         if pa.types.is_integer(kind) or is_text(kind):

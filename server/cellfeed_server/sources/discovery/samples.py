@@ -95,7 +95,8 @@ def _twins_in_sample(cells_of: CellsOf, paths: list[str]) -> tuple[list[str], li
     """`paths` are one sample's, the best first. A file that does not open is taken at its name."""
     cells_of = cache(cells_of)
     kept = [path for path in paths if _rank(path) == _rank(paths[0])]
-    twins, unserved = [], []
+    twins = []
+    unserved = []
     for other in paths[len(kept) :]:
         if (theirs := cells_of(other)) is None:
             twins.append(other)

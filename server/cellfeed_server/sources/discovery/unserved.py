@@ -88,7 +88,8 @@ def unserved_among(
     cells_of = lru_cache(_NEAREST_SOURCES)(cells_of)
     convert = "save it beside itself as an .h5ad of the same name"
     for path in paths:
-        name, plain = posixpath.basename(path).lower(), _unpacked(path)
+        name = posixpath.basename(path).lower()
+        plain = _unpacked(path)
         if _ARCHIVE.search(name):
             if _hides_cells(path, samples, sources):
                 yield Unserved(path, "it is an archive, which cannot be read in place", "unpack it beside itself")
@@ -172,7 +173,8 @@ def _with_cells(sizes: dict[str, int]) -> list[str]:
 
 def _is_unpacked(archive: str, member: str, size: int | None, samples: set[str]) -> bool:
     """Into a folder of the archive's name, or straight into the archive's own folder."""
-    own, here = _folder_for(archive), posixpath.join(posixpath.dirname(archive), member)
+    own = _folder_for(archive)
+    here = posixpath.join(posixpath.dirname(archive), member)
     places = [f"{own}/{member}", f"{own}/{member.partition('/')[2]}"] if "/" in member else [f"{own}/{member}"]
     if sample_of(member):
         places.append(here)

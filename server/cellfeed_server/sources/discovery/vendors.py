@@ -126,7 +126,8 @@ def markets_passed_over(found: list[str], matched: set[str]) -> dict[str, str]:
     hdf5 = [path for path in found if path.endswith(".h5")]
     of_hdf5 = passed_over([*as_hdf5.values(), *hdf5], {as_hdf5[path] for path in matched if path in as_hdf5})
     of_hdf5 |= dict.fromkeys(hdf5, "the same cells in another format")
-    known, solo = set(paths), _other_solo_counts(paths)
+    known = set(paths)
+    solo = _other_solo_counts(paths)
     reasons = {path: of_hdf5.get(as_hdf5[path]) or _superseded(path, known) or solo.get(path) for path in paths}
     return {path: reason for path, reason in reasons.items() if reason}
 
@@ -163,7 +164,8 @@ def markets_of_other_genomes(paths: list[str], spec: SourceSpec) -> tuple[set[st
     for path in filter(is_matrix_market, paths):
         if match := genome_folder(path):
             outputs.setdefault(path[: match.start("genome") - 1], {})[match["genome"]] = path
-    others, unchosen = set[str](), []
+    others = set[str]()
+    unchosen = []
     for folder, genomes in outputs.items():
         if len(genomes) > 1:
             others |= {path for genome, path in genomes.items() if genome != spec.genome}

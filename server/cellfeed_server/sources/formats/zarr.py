@@ -82,10 +82,13 @@ class ZarrSnapshot(Store):
 
     def __init__(self, folder: Folder) -> None:
         super().__init__(read_only=True)
-        self._folder, self.meter = folder, Meter()
+        self._folder = folder
+        self.meter = Meter()
         self.files = self._list()
         self.version = digest(repr(sorted((key, (file.size, file.version)) for key, file in self.files.items())))
-        self._latest, self._stamp, self._touched = self.files, _stamp(self.files), False
+        self._latest = self.files
+        self._stamp = _stamp(self.files)
+        self._touched = False
         self._listing = threading.Lock()
 
     def __eq__(self, other: object) -> bool:
@@ -207,7 +210,9 @@ class _ZarrNode(Node):
     drops_filled_chunks = True
 
     def __init__(self, store: ZarrSnapshot, item: Any) -> None:
-        self._store, self._item, self.path = store, item, "/" + item.path
+        self._store = store
+        self._item = item
+        self.path = "/" + item.path
         self.is_group = isinstance(item, zarr.Group)
         self.shape, self.dtype = ((), np.dtype("V1")) if self.is_group else (item.shape, item.dtype)
         self._children: dict[str, _ZarrNode | None] = {}
@@ -243,7 +248,8 @@ class _ZarrNode(Node):
     def absent(self) -> AbsentChunks | None:
         if not self.shape or 0 in self.shape:
             return None
-        item, files = self._item, grid(self.shape, self._item.shards or self._item.chunks)
+        item = self._item
+        files = grid(self.shape, self._item.shards or self._item.chunks)
         keys = [f"{item.path}/{item.metadata.encode_chunk_key(place)}" for place in np.ndindex(files)]
         stored = np.array([key in self._store.files for key in keys])
         stored = self._inside_shards(keys, stored, files) if item.shards else stored.reshape(files)
@@ -253,7 +259,8 @@ class _ZarrNode(Node):
 
     def _inside_shards(self, keys: list[str], shard_is_stored: Array, files: tuple[int, ...]) -> Array:
         """Whether each chunk is stored."""
-        inner, shards = grid(self._item.shards, self._item.chunks), np.flatnonzero(shard_is_stored)
+        inner = grid(self._item.shards, self._item.chunks)
+        shards = np.flatnonzero(shard_is_stored)
         stored: Array = np.zeros((len(keys), math.prod(inner)), np.bool_)
         for start in range(0, len(shards), _INDEXES_AT_ONCE):
             some_shards = shards[start : start + _INDEXES_AT_ONCE]
@@ -279,7 +286,8 @@ class _ZarrNode(Node):
 
 class _ZarrArray(Stored):
     def __init__(self, item: Any, field: str | None) -> None:
-        self._item, self._field = item, field
+        self._item = item
+        self._field = field
         entry = item.dtype if field is None else item.dtype[field]
         self.shape = (*item.shape, *entry.shape)
         self.dtype = entry.base.newbyteorder("=") if entry.base.kind in "biuf" else entry.base

@@ -20,17 +20,22 @@ class DenseMatrix(Matrix):
     whole_bands = True
 
     def __init__(self, name: str, array: Stored) -> None:
-        self.shape, self.dtype, self._array = check_shape(name, array.shape), numeric(array.dtype, name), array
-        self.stored, self.decode_bytes = self.shape[0] * self.shape[1], array.decode_bytes
+        self.shape = check_shape(name, array.shape)
+        self.dtype = numeric(array.dtype, name)
+        self._array = array
+        self.stored = self.shape[0] * self.shape[1]
+        self.decode_bytes = array.decode_bytes
         self.chunk_rows = max(1, min(array.chunk, self.shape[0]))
-        self.fast, self.storage = array.fast, f"dense, {array.storage}"
+        self.fast = array.fast
+        self.storage = f"dense, {array.storage}"
 
     def for_paging(self, row_bytes: float) -> Matrix:
         non_zeros = min(max(row_bytes / _PACKED_ENTRY_BYTES, self.shape[1] * _LEAST_DENSITY), self.shape[1])
         return self if band_fits_a_page(self._array, non_zeros) else _DenseCopy(self)
 
     def read(self, rows: Array) -> CsrRows:
-        counts, parts = np.zeros(len(rows), np.int64), list(self.sparse_tiles(rows))
+        counts = np.zeros(len(rows), np.int64)
+        parts = list(self.sparse_tiles(rows))
         for row, own_counts, _, _ in parts:
             counts[row : row + len(own_counts)] += own_counts
         indptr = offsets_of(counts)
@@ -63,7 +68,8 @@ class DenseMatrix(Matrix):
         dense = np.ascontiguousarray(as_carrier(dense, self.dtype))
         total = np.count_nonzero(dense)
         counts = np.empty(len(dense), np.int64)
-        indices, data = np.empty(total + 1, np.int32), np.empty(total + 1, dense.dtype)
+        indices = np.empty(total + 1, np.int32)
+        data = np.empty(total + 1, dense.dtype)
         _keep_nonzero(dense, counts, indices, data)
         return counts, indices[:total], data[:total]
 

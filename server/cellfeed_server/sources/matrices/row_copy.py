@@ -33,7 +33,8 @@ class CopiedByRow(Matrix):
     _copy: SortedRuns | None = None
 
     def __init__(self, shape: tuple[int, int], dtype: np.dtype[Any]) -> None:
-        self.shape, self.dtype = shape, dtype
+        self.shape = shape
+        self.dtype = dtype
 
     def entries(self) -> Iterator[LooseEntries]:
         """All of the matrix, at most about `STEP` entries at a time."""
@@ -60,11 +61,14 @@ class CopiedByRow(Matrix):
 
     def _runs(self) -> Iterator[tuple[CsrRows, bool]]:
         """One or more matrices that add up to this one, each with whether it is the last."""
-        parts, count, size = list[LooseEntries](), 0, max(STEP, self.shape[0] // _ROWS_AN_ENTRY)
+        parts = list[LooseEntries]()
+        count = 0
+        size = max(STEP, self.shape[0] // _ROWS_AN_ENTRY)
         for part in self.entries():
             if parts and count + len(part.rows) > size:
                 yield self._by_row(parts), False
-                parts, count = [], 0
+                parts = []
+                count = 0
             parts.append(part)
             count += len(part.rows)
         yield self._by_row(parts), True
@@ -79,7 +83,10 @@ class CopiedByRow(Matrix):
 class CscMatrix(CopiedByRow):
     def __init__(self, name: str, shape: Any, indptr: Stored, indices: Stored, data: Stored) -> None:
         super().__init__(check_shape(name, shape), numeric(data.dtype, name))
-        self._name, self._indptr, self._indices, self._data = name, indptr, indices, data
+        self._name = name
+        self._indptr = indptr
+        self._indices = indices
+        self._data = data
         self.decode_bytes = max(indices.decode_bytes, data.decode_bytes)
         self._count = self.stored = check_compressed(name, self.shape[1], indptr, indices, data)
         self.storage = f"csc (transposed at first use), {data.storage}"
@@ -95,7 +102,8 @@ class CscMatrix(CopiedByRow):
         return CsrRows(np.arange(len(data) + 1), columns, data)
 
     def entries(self) -> Iterator[LooseEntries]:
-        indices, data = with_small_chunks(self._indices), with_small_chunks(self._data)
+        indices = with_small_chunks(self._indices)
+        data = with_small_chunks(self._data)
         indices.prepare()
         data.prepare()
         column_starts = self._indptr.slice(0, self.shape[1] + 1).astype(np.int64)

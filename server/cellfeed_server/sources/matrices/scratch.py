@@ -59,7 +59,8 @@ class _ScratchFile:
             if start == self._end:
                 self._end += size
             elif (stop := self._remove_gap(start)) > start + size:
-                self._gaps[start + size], self._gap_before[stop] = stop, start + size
+                self._gaps[start + size] = stop
+                self._gap_before[stop] = start + size
         self._free_released()
         return start, start + size
 
@@ -90,7 +91,8 @@ class _ScratchFile:
             self._end = low
             os.ftruncate(self.descriptor, low)
             return
-        self._gaps[low], self._gap_before[high] = high, low
+        self._gaps[low] = high
+        self._gap_before[high] = low
         # Where the system cannot punch a hole, the gap is only used again.
         with (
             suppress(AttributeError, OSError, ValueError),
@@ -104,7 +106,8 @@ class Scratch:
 
     def __init__(self, size: int) -> None:
         self._file = _ScratchFile.shared()
-        (self.start, stop), self._size = self._file.take(size), size
+        self.start, stop = self._file.take(size)
+        self._size = size
         weakref.finalize(self, self._file.release, self.start, stop).atexit = False
 
     def __getstate__(self) -> None:
@@ -117,7 +120,8 @@ class Scratch:
         try:
             while data:
                 written = os.pwrite(self._file.descriptor, data, self.start + offset)
-                data, offset = data[written:], offset + written
+                data = data[written:]
+                offset = offset + written
         except OSError:
             raise Exhausted(
                 f"no room in {tempfile.gettempdir()} to copy it by rows; set TMPDIR to a larger disk"
@@ -126,8 +130,10 @@ class Scratch:
     def read(self, dtype: np.dtype[Any], starts: Array, stops: Array, offset: int = 0) -> Array:
         """Ranges of the entries that were written from `offset` on, end to end."""
         places = offsets_of(stops - starts)
-        entries, item = np.empty(places[-1], dtype), dtype.itemsize
-        targets, sources = address(entries) + places[:-1] * item, self.start + offset + starts * item
+        entries = np.empty(places[-1], dtype)
+        item = dtype.itemsize
+        targets = address(entries) + places[:-1] * item
+        sources = self.start + offset + starts * item
         if not read_pieces(self._file.descriptor, targets, (stops - starts) * item, sources):
             raise DataError(f"its copy in {tempfile.gettempdir()} cannot be read; restart the server")
         return entries
@@ -158,8 +164,11 @@ class Unchunked(Stored):
     """Until `prepare` has made the copy, each read passes through the chunks again. That suits a sample."""
 
     def __init__(self, array: Stored) -> None:
-        self._array, self.shape, self.dtype = array, array.shape, array.dtype
-        self.fast, self.decode_bytes = array.fast, array.decode_bytes
+        self._array = array
+        self.shape = array.shape
+        self.dtype = array.dtype
+        self.fast = array.fast
+        self.decode_bytes = array.decode_bytes
         self.storage = f"{array.storage} (decoded at first use)"
         self._copy: tuple[Scratch, dict[int, int]] | None = None  # With each strip's first column and width.
         self._width = array.shape[1] if len(array.shape) > 1 else 1
@@ -175,7 +184,9 @@ class Unchunked(Stored):
 
     def _write_copy(self) -> tuple[Scratch, dict[int, int]]:
         """The copy keeps the tiles' columns as strips, each in row order, so that a tile is one write."""
-        scratch, strips, band = Scratch(self._strip_start(self._width)), {}, self._array.chunk
+        scratch = Scratch(self._strip_start(self._width))
+        strips = {}
+        band = self._array.chunk
         for start in range(0, self.shape[0], band):
             for row, column, values in self._tiles_in_3d(start, min(start + band, self.shape[0])):
                 strips[column] = values.shape[1]

@@ -25,13 +25,15 @@ class SortedRuns:
     """Each of `runs` has all `n_rows` rows, and some of their entries."""
 
     def __init__(self, n_rows: int, dtype: np.dtype[Any], runs: Iterable[CsrRows]) -> None:
-        self._dtype, self._scratch = dtype, GrowingScratch()
+        self._dtype = dtype
+        self._scratch = GrowingScratch()
         self._offsets = np.zeros(n_rows + 1, np.int64)
         blocks = []
         for run in runs:
             self._offsets += run.indptr
             blocks.append(self._write(run))
-        self._blocks, self._n_runs = np.concatenate(blocks), len(blocks)
+        self._blocks = np.concatenate(blocks)
+        self._n_runs = len(blocks)
 
     def _write(self, run: CsrRows) -> Array:
         blocks = np.empty(-(-len(run.data) // _BLOCK), _PLACE)
@@ -59,7 +61,8 @@ class SortedRuns:
         places[rows - low] = np.arange(len(rows))
         room = int((self._offsets[rows + 1] - self._offsets[rows]).sum()) + 1
         found = np.empty(room, np.int64), np.empty(room, np.int32), np.empty(room, self._dtype)
-        data, edges = self._scratch.read(blocks["start"], blocks["stop"]), offsets_of(blocks["stop"] - blocks["start"])
+        data = self._scratch.read(blocks["start"], blocks["stop"])
+        edges = offsets_of(blocks["stop"] - blocks["start"])
         _decode(data, edges, blocks["first_row"] - low, places, *found)
         return from_entries(len(rows), *(part[:-1] for part in found))
 
@@ -67,7 +70,9 @@ class SortedRuns:
 @kernel
 def _put_number(number: int, out: Array, place: int) -> int:
     while number >= 0x80:
-        out[place], number, place = number & 0x7F | 0x80, number >> 7, place + 1
+        out[place] = number & 0x7F | 0x80
+        number = number >> 7
+        place = place + 1
     out[place] = number
     return place + 1
 
@@ -76,8 +81,10 @@ def _put_number(number: int, out: Array, place: int) -> int:
 def _get_number(data: Array, place: int) -> tuple[int, int]:
     number = shift = 0
     while True:
-        byte, place = int(np.int64(data[place])), place + 1
-        number, shift = number | (byte & 0x7F) << shift, shift + 7
+        byte = int(np.int64(data[place]))
+        place = place + 1
+        number = number | (byte & 0x7F) << shift
+        shift = shift + 7
         if byte < 0x80:
             return number, place
 
@@ -89,13 +96,17 @@ def _encode(indptr: Array, columns: Array, values: Array, blocks: Array, out: Ar
         for i in range(indptr[row], indptr[row + 1]):
             block = blocks[i // _BLOCK]
             if i % _BLOCK == 0:
-                block["first_row"], block["start"], last_row, last_column = row, place, row, 0
+                block["first_row"] = row
+                block["start"] = place
+                last_row = row
+                last_column = 0
             step = np.int64(columns[i]) - last_column
             place = _put_number(((step << 1) ^ (step >> 63)) << 1 | (row != last_row), out, place)
             if row != last_row:
                 place = _put_number(row - last_row, out, place)
             if 0 <= values[i] < _OTHER_VALUE and values[i] == np.int64(values[i]):
-                out[place], place = np.int64(values[i]), place + 1
+                out[place] = np.int64(values[i])
+                place = place + 1
             else:
                 out[place] = _OTHER_VALUE
                 copy(start_of(out) + place + 1, start_of(values) + i * values.itemsize, values.itemsize)
@@ -111,7 +122,9 @@ def _decode(
     """Keeps the entries whose row has a place that is not -1. The results have room for one more."""
     kept = 0
     for block in range(len(first_rows)):
-        place, row, column = edges[block], first_rows[block], 0
+        place = edges[block]
+        row = first_rows[block]
+        column = 0
         while place < edges[block + 1]:
             code, place = _get_number(data, place)
             column += (code >> 2) ^ -(code >> 1 & 1)
@@ -125,5 +138,6 @@ def _decode(
                 values[kept] = data[place]
             place += 1
             if 0 <= row < len(places) and places[row] >= 0:
-                rows[kept], columns[kept] = places[row], column
+                rows[kept] = places[row]
+                columns[kept] = column
                 kept += 1

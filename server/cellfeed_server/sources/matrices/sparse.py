@@ -74,14 +74,18 @@ class CsrMatrix(Matrix):
     aligned = False
 
     def __init__(self, name: str, shape: Any, indptr: Stored, indices: Stored, data: Stored) -> None:
-        self.shape, self.dtype = check_shape(name, shape), numeric(data.dtype, name)
+        self.shape = check_shape(name, shape)
+        self.dtype = numeric(data.dtype, name)
         indptr, indices, data = map(with_small_chunks, (indptr, indices, data))
-        self._indptr, self._indices, self._data = indptr, indices, data
+        self._indptr = indptr
+        self._indices = indices
+        self._data = data
         self.decode_bytes = max(indices.decode_bytes, data.decode_bytes)
         self.stored = check_compressed(name, self.shape[0], indptr, indices, data)
         chunk = max(indices.chunk, data.chunk)
         self.chunk_rows = max(1.0, min(chunk * self.shape[0] / max(self.stored, 1), self.shape[0])) if chunk > 1 else 1
-        self.fast, self.storage = indices.fast and data.fast, f"csr, {data.storage}"
+        self.fast = indices.fast and data.fast
+        self.storage = f"csr, {data.storage}"
         as_stored = indices.dtype.kind == "i" and carrier(self.dtype) == self.dtype
         self.kernel_reads = indices.kernel_reads and data.kernel_reads and as_stored
 
@@ -138,7 +142,9 @@ class Densified(Stored):
     """A sparse matrix, read as a dense array."""
 
     def __init__(self, matrix: Matrix) -> None:
-        self.shape, self.dtype, self._matrix = matrix.shape, matrix.dtype, matrix
+        self.shape = matrix.shape
+        self.dtype = matrix.dtype
+        self._matrix = matrix
         self.decode_bytes = matrix.decode_bytes
 
     def prepare(self) -> None:
@@ -156,7 +162,9 @@ class Densified(Stored):
 
 def from_entries(n_rows: int, rows: Array, columns: Array, data: Array) -> CsrRows:
     """CSR from entries in any order, whose rows are in [0, n_rows). Entries of one row keep their order."""
-    indptr, indices, values = np.zeros(n_rows + 1, np.int64), np.empty(len(rows), np.int32), np.empty_like(data)
+    indptr = np.zeros(n_rows + 1, np.int64)
+    indices = np.empty(len(rows), np.int32)
+    values = np.empty_like(data)
     bits = f"u{data.itemsize}"
     if not _group_by_row(rows, columns, np.ascontiguousarray(data).view(bits), indptr, indices, values.view(bits)):
         raise DataError("an entry lies outside the matrix; the data is corrupt")

@@ -23,7 +23,8 @@ _WEB_REMEDY = "check the URL; if it is signed it may have expired, so give a new
 
 
 def _passing_cause(text: str) -> str | None:
-    status, busy = _STATUS.search(text), _BUSY.search(text)
+    status = _STATUS.search(text)
+    busy = _BUSY.search(text)
     if status and (busy or status[1] in _PASSING_STATUSES):
         return f"it answered {status[1]} {busy[0] if busy else ''}".rstrip()
     if status is None and _NO_TOKEN.search(text):
@@ -53,7 +54,8 @@ def http_status(error: Exception) -> int | None:
 
 def refusal(error: Exception, url: str) -> DataError:
     """For a fault that will not pass. The library's text holds the whole URL, and a server may echo its signature."""
-    text, status = str(error), http_status(error)
+    text = str(error)
+    status = http_status(error)
     if "Range request not supported" in text or "non-partial response" in text:
         return DataError("its server ignores range requests, so it cannot be read in place; download the file")
     if status == 404:

@@ -19,8 +19,10 @@ from cellfeed_proto.keyed import digest
 from cellfeed_server.sources.base import changed
 
 _WHOLE_BYTES = 1 << 20
-_RANGES, _RANGE_BYTES = 16, 16 << 10
-_REST, _LONGEST_TRUST = 20, 300.0
+_RANGES = 16
+_RANGE_BYTES = 16 << 10
+_REST = 20
+_LONGEST_TRUST = 300.0
 _ZIP_HEADER = struct.Struct("<4s22xHH")  # Before each member: a signature, then the lengths of two fields that follow.
 _ZIP_ENCRYPTED = 0x1
 
@@ -198,7 +200,8 @@ class ZipFolder(Folder):
 
 
 def _read_stored(descriptor: int, member: zipfile.ZipInfo, offset: int, start: int, stop: int) -> bytes:
-    size, data = min(stop, member.file_size) - start, b""
+    size = min(stop, member.file_size) - start
+    data = b""
     while len(data) < size:  # One call gives 2 GiB at most.
         if not (part := os.pread(descriptor, size - len(data), offset + start + len(data))):
             raise _damaged(member)

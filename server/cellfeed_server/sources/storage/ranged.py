@@ -24,7 +24,8 @@ BLOCK_BYTES = 64 << 10
 _MOST_KEPT_BYTES = 64 << 20  # Of what one file's opening reads.
 _OPENING = "blocks read by opening"
 _recent: "LRUCache[tuple[int, int], bytes]" = LRUCache(32 << 20, len)  # Of all files, by owner and block number.
-_recent_lock, _owners = threading.Lock(), itertools.count()
+_recent_lock = threading.Lock()
+_owners = itertools.count()
 
 
 class RangedFile:
@@ -81,7 +82,8 @@ class RangeCursor(io.RawIOBase):
     """A file object with no buffer."""
 
     def __init__(self, file: RangedFile) -> None:
-        self._file, self._position = file, 0
+        self._file = file
+        self._position = 0
 
     def readable(self) -> bool:
         return True
@@ -114,8 +116,11 @@ class LocalFile(RangedFile):
     files: PinnedFile
 
     def __init__(self, path: str) -> None:
-        self.files, self.meter = PinnedFile(path), Meter()
-        self.path, self.size, self.version = self.files.path, self.files.status.size, self.files.version
+        self.files = PinnedFile(path)
+        self.meter = Meter()
+        self.path = self.files.path
+        self.size = self.files.status.size
+        self.version = self.files.version
         self.stamp = self.files.status.stamp
 
     def check(self) -> None:
@@ -131,7 +136,8 @@ def union(starts: Array, stops: Array) -> Ranges:
     """The same bytes, as ascending ranges of which no two touch."""
     kept = np.flatnonzero(stops > starts)
     order = kept[np.argsort(starts[kept], kind="stable")]
-    starts, reach = starts[order], np.maximum.accumulate(stops[order])
+    starts = starts[order]
+    reach = np.maximum.accumulate(stops[order])
     apart = np.flatnonzero(starts[1:] > reach[:-1])
     return np.concatenate((starts[:1], starts[apart + 1])), np.concatenate((reach[apart], reach[-1:]))
 
@@ -140,7 +146,10 @@ class Extents:
     """`data` holds the ranges of a `union` end to end."""
 
     def __init__(self, starts: Array, stops: Array, data: Array) -> None:
-        self._starts, self._stops, self._places, self.data = starts, stops, offsets_of(stops - starts)[:-1], data
+        self._starts = starts
+        self._stops = stops
+        self._places = offsets_of(stops - starts)[:-1]
+        self.data = data
         self._table = np.concatenate(([len(starts)], starts, stops, address(data) + self._places), dtype=np.int64)
 
     @property
@@ -165,7 +174,9 @@ class DiskNotes(NamedTuple):
 
 class BlockCache:
     def __init__(self, file: RangedFile, notes: DiskNotes) -> None:
-        self._file, self._notes, self._owner = file, notes, next(_owners)
+        self._file = file
+        self._notes = notes
+        self._owner = next(_owners)
         self._kept: dict[int, bytes] | None = None
 
     @contextmanager

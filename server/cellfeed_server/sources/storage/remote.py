@@ -31,7 +31,8 @@ IN_FLIGHT = 64  # Requests to one host or bucket.
 _MERGED_GAP = 64 << 10  # Reading across a gap this small costs less than another request.
 _LARGEST_REQUEST = 2 << 20
 _HEAD_BYTES = 2048
-_SAMPLES, _SAMPLE_BYTES = 6, 4096
+_SAMPLES = 6
+_SAMPLE_BYTES = 4096
 _PAUSES = (0.05, 0.1, 0.2, 0.4, 0.8, 1.6)  # Seconds before each retry. Clients outwait a longer fault.
 _RETRY_SECONDS = 20
 _CLIENT: dict[str, Any] = {"timeout": timedelta(minutes=10), "read_timeout": timedelta(seconds=20)}
@@ -76,7 +77,9 @@ _accesses: WeakValueDictionary[tuple[str, str], _Access] = WeakValueDictionary()
 
 class RemoteFile(RangedFile):
     def __init__(self, url: str, options: SourceOptions) -> None:
-        self.path, self.meter, self._access = url, Meter(), _Access(options)
+        self.path = url
+        self.meter = Meter()
+        self._access = _Access(options)
         self.head, self._identity = self._first_bytes()
         self.size = self._identity.size
         secrets = _secrets(options)
@@ -134,7 +137,8 @@ class RemoteFile(RangedFile):
             self._check_sample()
 
     def _fetch(self, out: Array, places: Array, starts: Array, stops: Array) -> None:
-        target, failures = out.data, list[Exception]()
+        target = out.data
+        failures = list[Exception]()
 
         def send(request: _Request) -> None:
             try:
@@ -195,7 +199,9 @@ class RemoteFile(RangedFile):
 def _merged(starts: Array, stops: Array, places: Array) -> Iterator[_Request]:
     """Requests that cover the ranges. Near ranges share one, and a long range takes several."""
     order = np.argsort(starts, kind="stable")
-    low, high, pieces = 0, 0, list[tuple[int, int, int]]()
+    low = 0
+    high = 0
+    pieces = list[tuple[int, int, int]]()
     for first, last, place in zip(starts[order].tolist(), stops[order].tolist(), places[order].tolist(), strict=True):
         for start in range(first, last, _LARGEST_REQUEST):
             stop = min(start + _LARGEST_REQUEST, last)
@@ -223,7 +229,8 @@ def _store_and_key(url: str, options: SourceOptions) -> tuple[Any, str]:
     if in_bucket(url):
         bucket, key = split_bucket(url)
         return _bucket(bucket, options), key
-    secrets, parts = _secrets(options), urlsplit(url)
+    secrets = _secrets(options)
+    parts = urlsplit(url)
     if secrets.query or "%" in url or "" in parts.path.split("/")[1:]:  # obstore would rewrite such a key.
         return _web_server(url + secrets.query, secrets.login), ""
     return _web_server(f"{parts.scheme}://{parts.netloc}", secrets.login), parts.path[1:]

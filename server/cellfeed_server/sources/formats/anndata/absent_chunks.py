@@ -21,14 +21,17 @@ from cellfeed_server.sources.findings import Findings
 from cellfeed_server.sources.formats.anndata.tree import AbsentChunks, Gap, Node
 
 _REMEDY = "the data was not written or copied to its end, so write or copy it again"
-_REACH, _LEAST_REACH = 128, 32  # Rows that are looked at on each side of a gap.
+_REACH = 128  # Rows that are looked at on each side of a gap.
+_LEAST_REACH = 32
 _LARGEST_DECODED = 256 << 20  # A larger chunk is not read for evidence, and is taken to be filled.
 _TALL_CHUNK = 8  # Lower ones are often absent by chance.
 # Zarr's own smallest choice. Smaller chunks were shaped by hand, and so may follow blocks of true zeros.
 _ARBITRARY_CHUNK = 1 << 15
 _WIDENED_GAPS = 16
 _MOST_LISTED_ENTRIES = 1 << 24
-OBS, VAR = Subject("column"), Subject("var")  # Stand for whichever column of the table a finding is about.
+# These stand for whichever column of the table a finding is about.
+OBS = Subject("column")
+VAR = Subject("var")
 _CHOOSING_GENES = ("feature_types", "feature_type", "genome")  # Columns of var that decide which genes are served.
 
 
@@ -42,7 +45,9 @@ def check_distinct(node: Node, empty_is_right: bool = False) -> None:
 
 def check_sparse(group: Node, shape: tuple[int, int], by_cell: bool, findings: Findings, subject: Subject) -> None:
     """For a matrix of cells by genes whose offsets rise. It is CSR if `by_cell`, else CSC."""
-    indptr, indices, data = group["indptr"], group["indices"], group["data"]
+    indptr = group["indptr"]
+    indices = group["indices"]
+    data = group["data"]
     width = shape[1] if by_cell else shape[0]
     _check_offsets(indptr, indices, width)
     for node, entries in ((indices, list(_lost_indices(indptr, indices, width))), (data, _lost_values(data))):
@@ -81,7 +86,8 @@ class ColumnChecks:
     """For one table, which is OBS, VAR or an obsm. The column None is the names of its rows."""
 
     def __init__(self, findings: Findings, table: Subject) -> None:
-        self._findings, self._table = findings, table
+        self._findings = findings
+        self._table = table
         self._looked_at: set[str | None] = set()
 
     def add(self, column: str | None, code: str, fault: str, remedy: str = "") -> None:
@@ -122,7 +128,9 @@ class _Holed:
     """An array with absent chunks, seen as cells by genes. A column has one gene, and further axes are folded in."""
 
     def __init__(self, node: Node, absent: AbsentChunks, by_cell: bool = True) -> None:
-        self._node, self._fill, self._by_cell = node, absent.fill, by_cell
+        self._node = node
+        self._fill = absent.fill
+        self._by_cell = by_cell
         self._decodable = math.prod(absent.chunk) * node.dtype.itemsize <= _LARGEST_DECODED
         order = slice(None, None, 1 if by_cell else -1)
         self._n_cells, self._n_genes = (*node.shape, 1)[:2][order]
@@ -240,7 +248,8 @@ def _lost_indices(indptr: Node, indices: Node, width: int) -> Iterator[Rows]:
     absent = indices.absent() if width > 1 else None
     if absent is None:
         return
-    edges, array = np.unique(indptr.stored().slice(0, indptr.shape[0])).astype(np.int64), _Holed(indices, absent)
+    edges = np.unique(indptr.stored().slice(0, indptr.shape[0])).astype(np.int64)
+    array = _Holed(indices, absent)
     lost = [gap for gap in array.empty_cells() if np.diff(edges.searchsorted(gap)) < gap[1] - gap[0]]
     yield from array.unwritten_cells() if lost and not indices.drops_filled_chunks else lost
 

@@ -41,7 +41,8 @@ def read_anndata(
                 "add its /mod/NAME to the path to serve it"
             )
         encoding_of(top)
-        obs, var = TreeTable(opener, top["obs"], findings, OBS), TreeTable(opener, top["var"], findings, VAR)
+        obs = TreeTable(opener, top["obs"], findings, OBS)
+        var = TreeTable(opener, top["var"], findings, VAR)
         return obs, _layers(opener, top, obs.length, var, findings), read_obsm(opener, top, findings)
 
 
@@ -86,7 +87,8 @@ def _layers(opener: Opener, top: Node, n_cells: int, var: SourceTable, findings:
 
 
 def _matrix(node: Node, findings: Findings, subject: Subject) -> Matrix:
-    name, encoding = node.path.lstrip("/"), encoding_of(node)
+    name = node.path.lstrip("/")
+    encoding = encoding_of(node)
     if not node.is_group:
         return DenseMatrix(name, dense_array(node, findings, subject))
     kind = encoding or f"{scalar(node, 'h5sparse_format')}_matrix"

@@ -66,7 +66,8 @@ def is_mudata(top: Node) -> bool:
 def read_mudata(opener: Opener, top: Node, options: SourceOptions, findings: Findings) -> MuDataParts:
     names = _modality_names(top)
     main = _main_modality(names, options.modality)
-    cells, aligned = TreeTable(opener, top["obs"], findings, OBS), dict[str, _Aligned]()
+    cells = TreeTable(opener, top["obs"], findings, OBS)
+    aligned = dict[str, _Aligned]()
     for name in names:
         own = Findings()
         try:
@@ -123,7 +124,8 @@ def _main_modality(names: list[str], wanted: str | None) -> str:
 def _relay(own: Findings, findings: Findings, name: str, is_main: bool, layer: str | None, rows: Array | None) -> None:
     """Gives the source a modality's findings, each about what its subject is served as."""
     for finding in own:
-        subject, cells = finding.subject, _realigned_runs(finding.rows, rows)
+        subject = finding.subject
+        cells = _realigned_runs(finding.rows, rows)
         if finding.rows and not cells:
             continue
         subjects = [subject] if is_main or subject is None else []
@@ -181,7 +183,8 @@ def _mapped_rows(obsmap: Node | None, cells: SourceTable, own: SourceTable) -> A
 
 
 def _rows_by_name(cells: SourceTable, own: SourceTable) -> Array:
-    wanted, held = _names(cells, 0, cells.length), _names(own, 0, own.length)
+    wanted = _names(cells, 0, cells.length)
+    held = _names(own, 0, own.length)
     if wanted.equals(held):
         return np.arange(cells.length)
     if len(wanted.unique()) < len(wanted) or len(held.unique()) < len(held):
@@ -197,7 +200,8 @@ class MuDataObs(SourceTable):
     """The root's columns; each modality's as NAME:COLUMN, and the main one's by their own names too; and has_NAME."""
 
     def __init__(self, root: SourceTable, modalities: dict[str, _Aligned], main: str) -> None:
-        self.length, self._root = root.length, root
+        self.length = root.length
+        self._root = root
         self._stored = {column: (root, column) for column in root.columns}
         for prefix, name in (("", main), *((f"{name}:", name) for name in modalities)):
             for column in modalities[name].obs.columns:
@@ -224,8 +228,10 @@ class RealignedMatrix(CopiedByRow):
 
     def __init__(self, matrix: Matrix, rows: Array) -> None:
         super().__init__((len(rows), matrix.shape[1]), matrix.dtype)
-        self._matrix, self._rows = matrix, rows
-        self.stored, self.decode_bytes = matrix.stored, matrix.decode_bytes
+        self._matrix = matrix
+        self._rows = rows
+        self.stored = matrix.stored
+        self.decode_bytes = matrix.decode_bytes
         self.storage = f"{matrix.storage}, realigned at first use"
 
     def sample(self, rows: Array) -> CsrRows:
@@ -246,7 +252,8 @@ def _entries(matrix: Matrix) -> Iterator[LooseEntries]:
     if isinstance(matrix, CopiedByRow):
         yield from matrix.entries()
         return
-    (n_rows, width), band = matrix.shape, int(matrix.chunk_rows)
+    n_rows, width = matrix.shape
+    band = int(matrix.chunk_rows)
     step = max(1, STEP * n_rows // max(matrix.stored or 0, 1) // band) * band
     matrix.prepare()
     for start in range(0, n_rows, step):
@@ -261,7 +268,10 @@ class RealignedTable(SourceTable):
     """Absent cells have missing values."""
 
     def __init__(self, table: SourceTable, rows: Array) -> None:
-        self.length, self.columns, self._table, self._rows = len(rows), table.columns, table, rows
+        self.length = len(rows)
+        self.columns = table.columns
+        self._table = table
+        self._rows = rows
         self._has_gaps = bool((rows < 0).any())
 
     def read(self, column: str | None, start: int, stop: int) -> Values:
@@ -276,7 +286,10 @@ class RealignedArray(Stored):
     """Only for a modality that has every cell."""
 
     def __init__(self, array: Stored, rows: Array) -> None:
-        self.shape, self.dtype, self._array, self._rows = (len(rows), *array.shape[1:]), array.dtype, array, rows
+        self.shape = (len(rows), *array.shape[1:])
+        self.dtype = array.dtype
+        self._array = array
+        self._rows = rows
         self.decode_bytes = array.decode_bytes
 
     def prepare(self) -> None:

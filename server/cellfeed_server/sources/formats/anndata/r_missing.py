@@ -45,7 +45,8 @@ def _text_marks(node: Node) -> list[str]:
 def _integer_marks(node: Node, dtype: np.dtype[Any]) -> list[int]:
     if dtype.kind not in "iu":
         return []
-    limits, names = np.iinfo(dtype), h5py.check_enum_dtype(dtype) or {}
+    limits = np.iinfo(dtype)
+    names = h5py.check_enum_dtype(dtype) or {}
     marks = [scalar(node, "missing-value-placeholder")]
     if {"FALSE", "TRUE"} <= set(names):
         marks.append(names.get("NA"))
@@ -68,10 +69,18 @@ def watched(node: Node, findings: Findings, subject: Subject) -> Stored:
 
 class _Watched(Stored):
     def __init__(self, array: Stored, node: Node, marks: list[int], findings: Findings, subject: Subject) -> None:
-        self._array, self._path, self._marks, self._findings, self._subject = array, node.path, marks, findings, subject
-        self.shape, self.dtype, self.chunk = array.shape, array.dtype, array.chunk
-        self.fast, self.storage = array.fast, array.storage
-        self.chunk_bytes, self.decode_bytes = array.chunk_bytes, array.decode_bytes
+        self._array = array
+        self._path = node.path
+        self._marks = marks
+        self._findings = findings
+        self._subject = subject
+        self.shape = array.shape
+        self.dtype = array.dtype
+        self.chunk = array.chunk
+        self.fast = array.fast
+        self.storage = array.storage
+        self.chunk_bytes = array.chunk_bytes
+        self.decode_bytes = array.decode_bytes
         self._left_to_packing = [NA_INTEGER] if subject.kind == "layer" else []
         self.kernel_reads = array.kernel_reads and marks == self._left_to_packing  # What kernels read is not seen here.
 

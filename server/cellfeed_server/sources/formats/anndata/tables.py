@@ -17,7 +17,8 @@ from cellfeed_server.sources.formats.anndata.r_missing import read_column
 from cellfeed_server.sources.formats.anndata.tree import Node, Opener, encoding_of, frame_layout, scalar
 
 _NULLABLE = ("nullable-integer", "nullable-boolean", "nullable-string-array")
-_FIRST_CODES, _SLAB = 1 << 12, 1 << 20  # Most columns show a 0 among their first codes.
+_FIRST_CODES = 1 << 12  # Most columns show a 0 among their first codes.
+_SLAB = 1 << 20
 _TRUE = (True, "TRUE", "True", "true")
 
 
@@ -25,7 +26,9 @@ class TreeTable(SourceTable):
     """A data frame: a group of columns or, before anndata 0.7, one compound array."""
 
     def __init__(self, opener: Opener, node: Node, findings: Findings, subject: Subject) -> None:
-        self._open, self._path, self._checks = opener, node.path, ColumnChecks(findings, subject)
+        self._open = opener
+        self._path = node.path
+        self._checks = ColumnChecks(findings, subject)
         self._first_codes: dict[str | None, int] = {}  # What each categorical column counts from, once it is read.
         self._index: str | None
         if node.is_group:
@@ -34,7 +37,8 @@ class TreeTable(SourceTable):
         else:
             if not node.dtype.names or len(node.shape) != 1:
                 raise DataError(f"{node.path} is not a table; save the file with anndata")
-            self._index, self._keys = node.dtype.names[0], {name: name for name in node.dtype.names[1:]}
+            self._index = node.dtype.names[0]
+            self._keys = {name: name for name in node.dtype.names[1:]}
             self.length = _count_names(node)
         self.columns = list(self._keys)
         if node.is_group and self._index is not None and node[self._index].get("codes") is not None:
@@ -67,7 +71,8 @@ class TreeTable(SourceTable):
     def _categorical(
         self, column: str | None, codes: pa.Array, labels: Node, node: Node, field: str | None, ordered: bool
     ) -> Values:
-        dictionary, numbers = _plain(labels, 0, None).array, _code_numbers(codes)
+        dictionary = _plain(labels, 0, None).array
+        numbers = _code_numbers(codes)
         if column not in self._first_codes:
             check_distinct(labels.get("values") or labels, empty_is_right=True)
             if from_one := _count_from_one(node, field, len(dictionary)):
@@ -147,7 +152,9 @@ class Stacked(Stored):
     chunk = 4096
 
     def __init__(self, frame: SourceTable) -> None:
-        self.shape, self.dtype, self._frame = (frame.length, len(frame.columns)), np.dtype(object), frame
+        self.shape = (frame.length, len(frame.columns))
+        self.dtype = np.dtype(object)
+        self._frame = frame
         empty = [frame.read(name, 0, 0) for name in frame.columns]
         numbers = (pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean)
         if empty and all(any(test(values.array.type) for test in numbers) for values in empty):
@@ -175,7 +182,10 @@ class PathTable(MemoryTable):
     ) -> None:
         super().__init__(length)
         self._checks = checks
-        self._open, self._index, self._paths, self.columns = opener, index, columns, list(columns)
+        self._open = opener
+        self._index = index
+        self._paths = columns
+        self.columns = list(columns)
 
     def read(self, column: str | None, start: int, stop: int) -> Values:
         path = self._index if column is None else self._paths[column]

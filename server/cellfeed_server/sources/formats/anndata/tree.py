@@ -167,10 +167,12 @@ def members(group: Node) -> dict[str, str]:
 
 def frame_layout(group: Node) -> FrameLayout:
     if encoding_of(group) == "dataframe" and scalar(group, "encoding-version") == "0.3.0":
-        names, place = _listed(group, "df:columns", "columns"), scalar(group, "df:index")
+        names = _listed(group, "df:columns", "columns")
+        place = scalar(group, "df:index")
         columns = {name: f"column_{i}" for i, name in enumerate(names) if i != place}
         return FrameLayout(None if place is None else f"column_{place}", columns)
-    index, order = str(scalar(group, "_index") or "_index"), group.attr("column-order")
+    index = str(scalar(group, "_index") or "_index")
+    order = group.attr("column-order")
     if order is None:
         order = [name for name in _elements(group) if name.split("/")[0] not in (index, "__categories")]
     return FrameLayout(index, {str(name): str(name) for name in ([order] if isinstance(order, str) else order)})

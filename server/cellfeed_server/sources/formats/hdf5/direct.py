@@ -85,7 +85,8 @@ def _hdf5_library() -> ctypes.CDLL:
 
 def _filters_partial_chunks(dataset: Any) -> bool:
     """A writer may store the chunks at the edges unfiltered. Their masks do not show it, and h5py cannot ask."""
-    plist, options = dataset.id.get_create_plist(), ctypes.c_uint()
+    plist = dataset.id.get_create_plist()
+    options = ctypes.c_uint()
     with h5py.h5p.phil:
         status = _hdf5_library().H5Pget_chunk_opts(ctypes.c_int64(plist.id), ctypes.byref(options))
     return status >= 0 and not options.value & _DONT_FILTER_PARTIAL_CHUNKS
@@ -130,7 +131,9 @@ def list_chunks(dataset: Any) -> Array:
 
 def listed_ranges(dataset: Any, listed: Array, starts: Array, stops: Array) -> Ranges:
     """The bytes that HDF5 will read for ascending ranges of rows, whatever the dataset's type and filters."""
-    offsets, sizes, first_rows = listed[:, 0], listed[:, 1], listed[:, 3]
+    offsets = listed[:, 0]
+    sizes = listed[:, 1]
+    first_rows = listed[:, 3]
     if len(listed) and not dataset.chunks:
         row = sizes[0] // dataset.shape[0]
         return offsets[0] + starts * row, offsets[0] + stops * row
@@ -164,7 +167,8 @@ class ChunkTable:
     @classmethod
     def of(cls, dataset: Any, dtype: np.dtype[Any], listed: Array) -> "ChunkTable | None":
         """The table of a dataset that is `understood`, or None if anything about its listing is in doubt."""
-        filters, shape = filter_ids(dataset), dataset.shape
+        filters = filter_ids(dataset)
+        shape = dataset.shape
         if not len(listed) or not math.prod(shape):
             return None
         chunks = dataset.chunks or shape
@@ -197,12 +201,14 @@ class ChunkTable:
 
     def tiles(self, read_at: ReadAt, start: int, stop: int, meter: Meter) -> Iterator[Tile]:
         """`Stored.tiles`, for a regular table of gzip chunks."""
-        band, row_bytes = start // self.chunks[0], math.prod(self.chunks[1:]) * self.dtype.itemsize
+        band = start // self.chunks[0]
+        row_bytes = math.prod(self.chunks[1:]) * self.dtype.itemsize
         sizes = self.chunks[0] * row_bytes, max(1, TILE_BYTES // row_bytes) * row_bytes
         planes = self.dtype.itemsize if _SHUFFLE in self.filters else 1
         chunks = zip(np.ravel(self.offsets[band]).tolist(), np.ravel(self.sizes[band]).tolist(), strict=True)
         for number, (offset, size) in enumerate(chunks):
-            row, column = band * self.chunks[0], number * self.chunks[1] if number else 0
+            row = band * self.chunks[0]
+            column = number * self.chunks[1] if number else 0
             for data in inflate_in_steps(read_at, offset, size, *sizes, planes, meter):
                 values = data.view(self.dtype).reshape(-1, *self.chunks[1:])
                 wanted = values[max(start - row, 0) : max(stop - row, 0)]
@@ -225,16 +231,20 @@ class ChunkTable:
         band, low, high = self._pieces(starts[stops > starts], stops[stops > starts])
         if self.filters or self.chunks[1:] != self.shape[1:]:
             bands = np.unique(band)
-            offsets, ends = self.offsets[bands].ravel(), self.sizes[bands].ravel()
+            offsets = self.offsets[bands].ravel()
+            ends = self.sizes[bands].ravel()
             skipped = np.zeros_like(offsets)
         else:
             row = math.prod(self.shape[1:]) * self.dtype.itemsize
-            offsets, skipped, ends = self.offsets.reshape(-1)[band], low * row, high * row
+            offsets = self.offsets.reshape(-1)[band]
+            skipped = low * row
+            ends = high * row
         return (offsets + skipped)[offsets >= 0], (offsets + ends)[offsets >= 0]
 
     def read(self, descriptor: int, starts: Array, stops: Array, meter: Meter) -> Array:
         """`Stored.read`."""
-        height, (band, low, high) = self.chunks[0], self._pieces(starts, stops)
+        height = self.chunks[0]
+        band, low, high = self._pieces(starts, stops)
         places = offsets_of(high - low)
         out = np.empty((places[-1], *self.shape[1:]), self.dtype)
         whole_rows = self.chunks[1:] == self.shape[1:]
@@ -273,8 +283,11 @@ class ChunkTable:
     def _decode_whole(self, descriptor: int, bands: Array, places: Array, out: Array, meter: Meter) -> None:
         """The usual case, with one read for all the chunks and as little Python as can be for each."""
         sizes = self.sizes.reshape(-1)[bands]
-        edges, size = offsets_of(sizes), self.chunks[0] * out.strides[0]
-        data, target, decode = np.empty(edges[-1], np.uint8), out.reshape(-1).view(np.uint8), _DECODERS[self.filters[0]]
+        edges = offsets_of(sizes)
+        size = self.chunks[0] * out.strides[0]
+        data = np.empty(edges[-1], np.uint8)
+        target = out.reshape(-1).view(np.uint8)
+        decode = _DECODERS[self.filters[0]]
         if not read_pieces(descriptor, address(data) + edges[:-1], sizes, self.offsets.reshape(-1)[bands]):
             raise DataError(chunk_reader.FAULTS[chunk_reader.CUT_SHORT])
         meter.add(len(data))
@@ -289,7 +302,8 @@ class ChunkTable:
             return
         data = _bytes_at(descriptor, int(self.offsets[where]), int(self.sizes[where]))
         meter.add(len(data))
-        target, mask = out.reshape(-1).view(np.uint8), int(self.masks[where])
+        target = out.reshape(-1).view(np.uint8)
+        mask = int(self.masks[where])
         # A set bit in the mask means that the writer skipped that filter, as lzf does for what will not shrink.
         applied = [kind for bit, kind in enumerate(self.filters) if not mask >> bit & 1]
         shuffled = _SHUFFLE in applied and self.dtype.itemsize > 1
@@ -345,7 +359,8 @@ def heap_addresses(pointers: Array, file_size: int) -> Array:
 
 
 def heap_sizes(descriptor: int, addresses: Array) -> Array:
-    headers, sizes = np.zeros((len(addresses), 2), np.int64), np.full(len(addresses), _HEAP_HEADER_BYTES)
+    headers = np.zeros((len(addresses), 2), np.int64)
+    sizes = np.full(len(addresses), _HEAP_HEADER_BYTES)
     read_pieces(descriptor, address(headers) + np.arange(len(addresses)) * _HEAP_HEADER_BYTES, sizes, addresses)
     return np.where(headers[:, 0] == _HEAP_SIGNATURE, headers[:, 1], 0)
 
@@ -383,8 +398,10 @@ def _lay_out(pointers: Array, offsets: Array) -> bool:
 
 @kernel
 def _gather(descriptor: int, file_size: int, order: Array, pointers: Array, offsets: Array, data: Array) -> bool:
-    header, heap = np.empty(2, np.int64), np.empty(0, np.uint8)
-    places, owners = np.empty(1 << 16, np.int64), np.full(1 << 16, -1, np.int64)
+    header = np.empty(2, np.int64)
+    heap = np.empty(0, np.uint8)
+    places = np.empty(1 << 16, np.int64)
+    owners = np.full(1 << 16, -1, np.int64)
     loaded = -1
     for i in order:
         size = offsets[i + 1] - offsets[i]
@@ -406,7 +423,8 @@ def _gather(descriptor: int, file_size: int, order: Array, pointers: Array, offs
                 length = at(start_of(heap) + place, np.int64)[1]
                 if number == 0 or not 0 <= length <= len(heap) - place - 16:
                     break
-                places[number], owners[number] = place, loaded
+                places[number] = place
+                owners[number] = loaded
                 place += 16 + (length + 7) // 8 * 8
         if loaded <= 0 or wanted >= len(places) or owners[wanted] != loaded:
             return False

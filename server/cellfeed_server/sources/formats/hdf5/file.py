@@ -153,17 +153,21 @@ class LocalHdfFile(HdfFile):
 
 class HdfNode(Node):
     def __init__(self, file: HdfFile, item: Any, path: str) -> None:
-        self.file, self.item, self.path = file, item, path
+        self.file = file
+        self.item = item
+        self.path = path
         self.is_group = isinstance(item, h5py.Group)
         self._children: dict[str, HdfNode | None] = {}
         self._attributes: dict[str, Any] = {}
         if isinstance(item, h5py.Dataset):
-            self.shape, self.dtype = item.shape or (), item.dtype
+            self.shape = item.shape or ()
+            self.dtype = item.dtype
             plist = item.id.get_create_plist()
             if plist.get_layout() == h5py.h5d.VIRTUAL or plist.get_external_count():
                 raise _outside(path, "a virtual or externally stored dataset")
         else:
-            self.shape, self.dtype = (), np.dtype("V1")
+            self.shape = ()
+            self.dtype = np.dtype("V1")
 
     def attr(self, name: str) -> Any:
         if name not in self._attributes:
@@ -195,7 +199,9 @@ class HdfNode(Node):
         return node
 
     def _child(self, name: str, depth: int) -> "HdfNode | None":
-        links, raw, path = self.item.id.links, name.encode(), f"{self.path.rstrip('/')}/{name}"
+        links = self.item.id.links
+        raw = name.encode()
+        path = f"{self.path.rstrip('/')}/{name}"
         if not self.file.ask(links.exists, raw):
             return None
         kind = self.file.ask(links.get_info, raw).type
@@ -243,7 +249,9 @@ class HdfNode(Node):
         listed = self.file.chunks_of(self)
         if (table := direct.ChunkTable.of(self.item, dtype, listed)) is None:
             return None
-        if self.file.files is None:  # At a URL, comparing a chunk would cost requests, and only a user block gives cause.
+        if (
+            self.file.files is None
+        ):  # At a URL, comparing a chunk would cost requests, and only a user block gives cause.
             return None if self.item.file.userblock_size else table
         with self.file.files.descriptor() as descriptor:
             return table if direct.offsets_are_true(self.item, listed, descriptor) else None
@@ -255,7 +263,8 @@ class HdfNode(Node):
         plist = h5py.h5i.get_file_id(self.item.id).get_create_plist()
         if plist.get_sizes() != (8, 8) or plist.get_userblock():
             return None
-        table, rows = self.table(direct.STRING_POINTER), (np.array([start]), np.array([stop]))
+        table = self.table(direct.STRING_POINTER)
+        rows = (np.array([start]), np.array([stop]))
         if table is None or (table.offsets < 0).any() or (2 in table.filters and not (table.masks & 1).all()):
             return None
         with self.file.ranges(partial(table.byte_ranges, *rows), of_table=True) as descriptor:
@@ -263,7 +272,8 @@ class HdfNode(Node):
         return self._from_heaps(pointers)
 
     def _from_heaps(self, pointers: Array) -> pa.Array | None:
-        file, heaps = self.file, cache(lambda: direct.heap_addresses(pointers, self.file.size))
+        file = self.file
+        heaps = cache(lambda: direct.heap_addresses(pointers, self.file.size))
 
         def ranges(sizes: Array | int) -> Ranges:
             return heaps(), np.minimum(heaps() + sizes, file.size)
@@ -281,7 +291,8 @@ class HdfNode(Node):
     def absent(self) -> AbsentChunks | None:
         if not self.shape or 0 in self.shape:
             return None
-        dataset, chunk = self.item.id, self.item.chunks or self.shape
+        dataset = self.item.id
+        chunk = self.item.chunks or self.shape
         if self.item.chunks is None:
             count = int(dataset.get_storage_size() > 0)
         else:
@@ -301,15 +312,21 @@ class HdfNode(Node):
 
 class HdfArray(Stored):
     def __init__(self, node: HdfNode, field: str | None) -> None:
-        self._file, self._path, self._field = node.file, node.path, field
-        dataset, entry = node.item, node.dtype if field is None else node.dtype[field]
-        self.shape, self.dtype = (*node.shape, *entry.shape), entry.base.newbyteorder("=")
-        filters, chunks = direct.filter_ids(dataset), dataset.chunks
+        self._file = node.file
+        self._path = node.path
+        self._field = field
+        dataset = node.item
+        entry = node.dtype if field is None else node.dtype[field]
+        self.shape = (*node.shape, *entry.shape)
+        self.dtype = entry.base.newbyteorder("=")
+        filters = direct.filter_ids(dataset)
+        chunks = dataset.chunks
         self.fast = field is None and direct.plain_numbers(dataset) and direct.understood(dataset, filters)
         self.kernel_reads = self.fast and direct.kernel_reads(dataset, filters)
         self.storage = "+".join(direct.FILTER_NAMES.get(kind, f"filter {kind}") for kind in filters) or "plain"
         if chunks and (filters or chunks[1:] != node.shape[1:]):
-            self.chunk, self.chunk_bytes = chunks[0], math.prod(chunks) * node.dtype.itemsize
+            self.chunk = chunks[0]
+            self.chunk_bytes = math.prod(chunks) * node.dtype.itemsize
             self.decode_bytes = 0 if self.fast and direct.inflates_in_steps(dataset, filters) else self.chunk_bytes
             self.chunk_columns = chunks[1] if chunks[1:2] < node.shape[1:2] and field is None else 0
 

@@ -100,7 +100,8 @@ def _read_tenx(opener: Opener, root: Node, options: SourceOptions, findings: Fin
     group = root[name]
     # Genes by cells in CSC is cells by genes in CSR.
     n_genes, n_cells = group["shape"].values().to_pylist()
-    barcodes, (genes, columns) = group.get("barcodes"), _features(group)
+    barcodes = group.get("barcodes")
+    genes, columns = _features(group)
     for names, what, wanted in ((barcodes, "barcodes", n_cells), (genes, "gene names", n_genes)):
         if names is None:
             cause = f"it has no {what}, so numbers stand for them"

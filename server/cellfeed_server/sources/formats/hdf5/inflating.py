@@ -16,7 +16,10 @@ ReadAt = Callable[[int, int], bytes]  # Takes a size and an offset, as `os.pread
 
 class _GzipStream:
     def __init__(self, read_at: ReadAt, offset: int, size: int, meter: Meter) -> None:
-        self._read_at, self._offset, self._end, self._meter = read_at, offset, offset + size, meter
+        self._read_at = read_at
+        self._offset = offset
+        self._end = offset + size
+        self._meter = meter
         self._inflater = zlib.decompressobj()
 
     def fork(self) -> "_GzipStream":

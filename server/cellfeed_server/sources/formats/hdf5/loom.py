@@ -25,7 +25,9 @@ from cellfeed_server.sources.matrices.sparse import check_shape, from_entries, n
 _CELL_NAMES = ("CellID", "obs_names", "cell_names", "CellName", "cell_id", "Barcode", "barcode")
 _GENE_NAMES = ("Gene", "var_names", "gene_names", "GeneName", "gene_name", "Accession", "ensembl_ids", "ensembl_id")
 _ENTITY = r"&#?\w+;"
-_SAMPLED_BANDS, _SAMPLED_BYTES = 16, 4 << 20  # Of each column of chunks that holds sampled cells.
+# Of each column of chunks that holds sampled cells.
+_SAMPLED_BANDS = 16
+_SAMPLED_BYTES = 4 << 20
 
 
 def is_loom(root: Node) -> bool:
@@ -101,7 +103,9 @@ class _LoomTable(MemoryTable):
         self, opener: Opener, length: int, nodes: dict[str, Node], index: str | None, checks: ColumnChecks
     ) -> None:
         super().__init__(length)
-        self._open, self._index, self._checks = opener, index, checks
+        self._open = opener
+        self._index = index
+        self._checks = checks
         if index is not None:
             checks.look_for_gaps(None, nodes[index])
         self._paths = {name: node.path for name, node in nodes.items() if _is_column(node)}
@@ -137,15 +141,18 @@ class _LoomMatrix(CopiedByRow):
         name = node.path.lstrip("/")
         super().__init__(check_shape(name, node.shape[::-1]), numeric(node.dtype, name))
         array = dense_array(node, findings, Subject("layer", layer), by_cell=False)
-        self._array, self._by_gene = array, DenseMatrix(name, array)
-        self.decode_bytes, self.fast = array.decode_bytes, array.fast
+        self._array = array
+        self._by_gene = DenseMatrix(name, array)
+        self.decode_bytes = array.decode_bytes
+        self.fast = array.fast
         self.storage = f"genes by cells (transposed at first use), {array.storage}"
         self._chunk_cells = array.chunk_columns or self.shape[0]
         self.sampled_share = sum(stop - start for start, stop in self._sampled_bands()) / max(self.shape[1], 1)
 
     def _sampled_bands(self) -> list[tuple[int, int]]:
         """The starts and stops of some chunks' genes, from all over the matrix."""
-        height, n_genes = self._array.chunk, self.shape[1]
+        height = self._array.chunk
+        n_genes = self.shape[1]
         chunk_bytes = max(1, height * self._chunk_cells * self.dtype.itemsize)
         wanted = min(max(_SAMPLED_BYTES // chunk_bytes, 1), _SAMPLED_BANDS)
         starts = np.unique(np.arange(1, 2 * wanted, 2) * n_genes // (2 * wanted) // height) * height
@@ -153,7 +160,8 @@ class _LoomMatrix(CopiedByRow):
 
     def sample(self, rows: Array) -> CsrRows:
         """Only some genes of each row, since all of them may take every chunk."""
-        parts, width = [], self._chunk_cells
+        parts = []
+        width = self._chunk_cells
         for start, stop in self._sampled_bands():
             for first in np.unique(rows // width * width).tolist():
                 low, high = np.searchsorted(rows, [first, first + width])

@@ -30,9 +30,12 @@ from cellfeed_server.sources.storage.ranged import (
 
 _SMALL_READ = 4 * BLOCK_BYTES  # Of a table's values, which lie beside its other columns' and so are read by block.
 _MOST_CALLS = 256  # Each repeats the work of the last, so then h5py is left to wait for its bytes.
-_STREAMED_BYTES, _STREAMS = 4 << 20, 8  # A shuffled chunk is read at a place for each byte of its numbers.
+_STREAMED_BYTES = 4 << 20
+_STREAMS = 8  # A shuffled chunk is read at a place for each byte of its numbers.
 _CHUNK_TREE = b"TREE\x01"  # A version 1 B-tree, which is what h5py writes by default.
-_LEVEL, _COUNT, _ENTRIES = 5, slice(6, 8), 24
+_LEVEL = 5
+_COUNT = slice(6, 8)
+_ENTRIES = 24
 _ARRAY_BRANCHES = (b"EAIB", b"EASB")  # An extensible array's blocks that end in addresses, and then a checksum.
 _ARRAY_LEAF_BYTES = 20 << 10  # Enough for the data blocks of an array's first 130,000 chunks.
 
@@ -124,7 +127,8 @@ class RemoteHdfFile(HdfFile):
         cursor = self._cursor
         with self._lock, cursor.holding():
             for _ in range(_MOST_CALLS):
-                could_wait, cursor.may_wait = cursor.may_wait, False
+                could_wait = cursor.may_wait
+                cursor.may_wait = False
                 try:
                     answer = call(*arguments)
                     if cursor.lacking is None:  # h5py takes some failures for "no".
@@ -133,14 +137,17 @@ class RemoteHdfFile(HdfFile):
                     if cursor.lacking is None:
                         raise
                 finally:
-                    fetch, cursor.lacking, cursor.may_wait = cursor.lacking, None, could_wait
+                    fetch = cursor.lacking
+                    cursor.lacking = None
+                    cursor.may_wait = could_wait
                 assert fetch is not None
                 fetch()
             return call(*arguments)
 
     def chunks_of(self, node: HdfNode) -> Array:
         if node.path not in self._chunks:
-            name, several = f"chunks of {node.path}", node.item.chunks is not None
+            name = f"chunks of {node.path}"
+            several = node.item.chunks is not None
             if several and (noted := self._notes.recall(name)) is not None:
                 self._chunks[node.path] = direct.listing(np.frombuffer(noted, "<i8"), len(node.shape))
             else:
@@ -152,7 +159,8 @@ class RemoteHdfFile(HdfFile):
     def _list_chunks(self, node: HdfNode) -> Array:
         cursor = self._cursor
         with self._lock, cursor.holding():
-            cursor.index_rank, cursor.branches = len(node.shape), set()
+            cursor.index_rank = len(node.shape)
+            cursor.branches = set()
             try:
                 return self.ask(_counted_then_listed, node.item)
             finally:
@@ -216,7 +224,10 @@ def _levels_under(file: RangedFile, branch: bytes, rank: int) -> tuple[list[Exte
     if branch.startswith(_ARRAY_BRANCHES):
         words = branch[(len(branch) - 4) % 8 : -4]
         return [_nodes_at(file, np.frombuffer(words, "<i8"), _ARRAY_LEAF_BYTES)], []
-    nodes, size, levels, followed = [branch], len(branch), [], list[int]()
+    nodes = [branch]
+    size = len(branch)
+    levels = []
+    followed = list[int]()
     for level in reversed(range(branch[_LEVEL])):
         children = np.unique(np.concatenate([_children(node, rank) for node in nodes]))
         levels.append(_nodes_at(file, children, size))

@@ -79,7 +79,9 @@ class MarketMatrix(CopiedByRow):
     def __init__(self, file: RangedFile, header: MatrixHeader, cell_axis: int) -> None:
         shape = check_shape("its matrix", (header.shape[cell_axis], header.shape[1 - cell_axis]))
         super().__init__(shape, np.dtype(_TYPES[header.field].to_pandas_dtype()))
-        self._file, self._header, self._cell_axis = file, header, cell_axis
+        self._file = file
+        self._header = header
+        self._cell_axis = cell_axis
         self.stored = header.entries
         self.storage = f"matrix market (sorted at first use), {'gzip' if header.gzipped else 'plain'}"
 
@@ -94,14 +96,16 @@ class MarketMatrix(CopiedByRow):
         return self._entries(BLOCK_BYTES, SCAN_BYTES)
 
     def _entries(self, block_bytes: int, buffer_bytes: int) -> Iterator[LooseEntries]:
-        count, promised = 0, self._header.entries
+        count = 0
+        promised = self._header.entries
         with unzipped(self._file, buffer_bytes) as stream:
             _header(stream)
             while True:
                 block = stream.read(block_bytes) + stream.readline(_LONGEST_LINE)
                 if len(block) == block_bytes + _LONGEST_LINE:
                     raise DataError("it has a line of over 1 MiB, where an entry belongs; it is corrupt")
-                part, ended = self._parse(block, count), len(block) < block_bytes
+                part = self._parse(block, count)
+                ended = len(block) < block_bytes
                 count += len(part.values)
                 if count > promised:
                     raise DataError(f"it has more than the {promised:,} entries that its header gives; write it again")
@@ -172,7 +176,9 @@ def _single_spaces(text: Array, out: Array) -> int:
         else:
             out[size] = waiting
             size += waiting != 0 and size > 0
-            out[size], size, waiting = byte, size + 1, 0
+            out[size] = byte
+            size = size + 1
+            waiting = 0
     out[size] = _NEWLINE
     return size + (size > 0)
 

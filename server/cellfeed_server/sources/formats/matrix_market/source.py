@@ -62,16 +62,20 @@ class ThreeFiles:
 
 
 def open_matrix_market(spec: SourceSpec) -> Source:
-    file, findings = open_file(spec.path, spec), Findings()
-    header, (barcodes, features) = read_header(file), tables_beside(file.path, spec, open_file)
-    cells, genes = (barcodes, read_lines(barcodes)), (features, feature_lines(features))
+    file = open_file(spec.path, spec)
+    findings = Findings()
+    header = read_header(file)
+    barcodes, features = tables_beside(file.path, spec, open_file)
+    cells = (barcodes, read_lines(barcodes))
+    genes = (features, feature_lines(features))
     cell_axis = _cell_axis(header, cells, genes)
     if cell_axis == 0:
         cause = "its matrix is stored as cells by features, as only that fits its tables"
         findings.add(Finding("read_as", cause))
     obs = BarcodeTable(*cells, len(cells[1]) - header.shape[cell_axis])
     var = FeatureTable(features, len(genes[1]) - header.shape[1 - cell_axis])
-    layers, files = {"X": Layer(MarketMatrix(file, header, cell_axis), var)}, ThreeFiles(file, barcodes, features)
+    layers = {"X": Layer(MarketMatrix(file, header, cell_axis), var)}
+    files = ThreeFiles(file, barcodes, features)
     local = None if is_url(file.path) else files
     stamps = {one.path: one.stamp for one in (file, barcodes, features)}
     return Source("mtx", obs, layers, {}, files.version, files.check, file.meter, findings, files=local, stamps=stamps)
@@ -146,7 +150,8 @@ def _fields(file: RangedFile, lines: pa.Array, most: int) -> list[pa.Array]:
 
 def _has_row_numbers(file: RangedFile, lines: pa.Array) -> bool:
     """Whether a table with a heading is one column of names, which R or pandas numbered as they do by default."""
-    heading, first_rows = _fields(file, lines[:1], 3), _fields(file, lines[1:3], 3)
+    heading = _fields(file, lines[:1], 3)
+    first_rows = _fields(file, lines[1:3], 3)
     if len(first_rows) != 2 or not _HEADING.fullmatch(heading[-1][0].as_py().lower()):
         return False
     return first_rows[0].to_pylist() in (["0", "1"], ["1", "2"])
@@ -156,7 +161,10 @@ class BarcodeTable(SourceTable):
     """The names stay in memory, since a gzipped file cannot be read in part. `skipped` lines come before them."""
 
     def __init__(self, file: RangedFile, lines: pa.Array, skipped: int) -> None:
-        self._file, self._skipped, self.length, self.columns = file, skipped, len(lines) - skipped, []
+        self._file = file
+        self._skipped = skipped
+        self.length = len(lines) - skipped
+        self.columns = []
         self._names: pa.Array | None = self._parse(lines)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -176,9 +184,11 @@ class FeatureTable(SourceTable):
     """It is read again when needed: a thousand samples would otherwise each keep a copy of the same genes."""
 
     def __init__(self, file: RangedFile, skipped: int) -> None:
-        self._file, self._skipped = file, skipped
+        self._file = file
+        self._skipped = skipped
         table = _features(file, skipped)
-        self.length, self.columns = table.length, table.columns
+        self.length = table.length
+        self.columns = table.columns
 
     def read(self, column: str | None, start: int, stop: int) -> Values:
         return _features(self._file, self._skipped).read(column, start, stop)

@@ -22,14 +22,18 @@ def to_csr(batch: pa.RecordBatch, rows: Array, columns: CellColumns, genes: Gene
     if len(unequal := np.flatnonzero(lengths != value_lengths)):
         cell = unequal[0]
         _refuse(rows[cell], f"has {lengths[cell]:,} tokens but {value_lengths[cell]:,} values; {_REWRITE}")
-    offsets, values = offsets_of(lengths), entries.to_numpy(zero_copy_only=False)
+    offsets = offsets_of(lengths)
+    values = entries.to_numpy(zero_copy_only=False)
     marked = _begin_with_marker(tokens, values, offsets, rows, columns)
-    indptr, starts, (keys, lookup) = offsets_of(lengths - marked), offsets[:-1] + marked, genes.keys(tokens)
+    indptr = offsets_of(lengths - marked)
+    starts = offsets[:-1] + marked
+    keys, lookup = genes.keys(tokens)
     indices = np.empty(indptr[-1], np.int32)
     if not _look_up(keys, starts, lookup, indptr, indices):
         first = int(indices.argmin())
         cell = np.searchsorted(indptr, first, "right") - 1
-        row, token = rows[cell], tokens[int(starts[cell] + first - indptr[cell])].as_py()
+        row = rows[cell]
+        token = tokens[int(starts[cell] + first - indptr[cell])].as_py()
         if token == columns.marker:
             _refuse(row, f"has the marker token {token} after its start; if that is a gene, set marker_token to none")
         _refuse(row, f"has the token {short(token)}, which {genes.name} lacks; check gene_table and marker_token")
@@ -37,7 +41,8 @@ def to_csr(batch: pa.RecordBatch, rows: Array, columns: CellColumns, genes: Gene
 
 
 def _without_markers(values: Array, starts: Array, indptr: Array) -> Array:
-    kept, size = np.empty(indptr[-1], values.dtype), values.itemsize
+    kept = np.empty(indptr[-1], values.dtype)
+    size = values.itemsize
     _copy_cells(values.view(np.uint8), starts * size, indptr * size, kept.view(np.uint8))
     return kept
 
@@ -51,7 +56,8 @@ def _flattened(batch: pa.RecordBatch, name: str, rows: Array) -> tuple[pa.Array,
     lists = batch.column(name)
     if lists.null_count:
         _refuse(rows[pc.index(lists.is_null(), True).as_py()], f"has a null for its list {name!r}; {_REWRITE}")
-    entries, lengths = lists.flatten(), pc.list_value_length(lists).to_numpy().astype(np.int64)
+    entries = lists.flatten()
+    lengths = pc.list_value_length(lists).to_numpy().astype(np.int64)
     if entries.null_count:
         cell = np.searchsorted(np.cumsum(lengths), pc.index(entries.is_null(), True).as_py(), "right")
         _refuse(rows[cell], f"has a null in its list {name!r}; {_REWRITE}")
@@ -64,7 +70,8 @@ def _begin_with_marker(tokens: pa.Array, values: Array, offsets: Array, rows: Ar
     if columns.marker is None or not pa.types.is_integer(tokens.type):
         return marked
     filled = np.flatnonzero(np.diff(offsets))
-    first_tokens, first_values = tokens.to_numpy()[offsets[filled]], values[offsets[filled]]
+    first_tokens = tokens.to_numpy()[offsets[filled]]
+    first_values = values[offsets[filled]]
     marked[filled] = first_tokens == columns.marker
     if columns.marker_value is not None:
         odd = np.flatnonzero(marked[filled] != (first_values == columns.marker_value))
@@ -80,9 +87,11 @@ def _begin_with_marker(tokens: pa.Array, values: Array, offsets: Array, rows: Ar
 @kernel
 def _look_up(keys: Array, starts: Array, lookup: Array, indptr: Array, columns: Array) -> bool:
     """Each cell's columns, from its start on. False if one is -1, as the last in `lookup` must be."""
-    last, signs = np.uint64(len(lookup) - 1), np.int32(0)
+    last = np.uint64(len(lookup) - 1)
+    signs = np.int32(0)
     for cell in range(len(starts)):
-        own, out = keys[starts[cell] :], columns[indptr[cell] : indptr[cell + 1]]
+        own = keys[starts[cell] :]
+        out = columns[indptr[cell] : indptr[cell + 1]]
         for i in range(len(out)):
             out[i] = lookup[min(np.uint64(own[i]), last)]  # A negative key becomes huge.
         for i in range(len(out)):

@@ -56,7 +56,8 @@ class RowGroups:
         fetch = np.cumsum((extents[..., 1] - extents[..., 0]).sum(0)) // _FETCHED_BYTES
         for part in np.split(np.arange(len(groups)), np.flatnonzero(np.diff(fetch)) + 1):
             cursor = _Fetched(self.file, [] if buffer else sorted(extents[:, part].reshape(-1, 2).tolist()))
-            wanted, found = groups[part], 0
+            wanted = groups[part]
+            found = 0
             with _decoding():
                 reader = pq.ParquetFile(
                     cursor,
@@ -134,7 +135,8 @@ class _Fetched(RangeCursor):
 
     def read_buffer(self, size: int) -> pa.Buffer:
         start, stop = (min(self._position + offset, self._file.size) for offset in (0, size))
-        self._position, number = stop, bisect_right(self._starts, start) - 1
+        self._position = stop
+        number = bisect_right(self._starts, start) - 1
         if number >= 0 and stop - self._starts[number] <= len(self._parts[number]):
             return pa.py_buffer(self._parts[number][start - self._starts[number] : stop - self._starts[number]])
         return pa.py_buffer(self._file.read_joined([start], [stop]))

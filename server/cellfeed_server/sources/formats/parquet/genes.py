@@ -41,7 +41,8 @@ class GeneTable(MemoryTable):
         if marker is not None and pa.types.is_integer(tokens.type):
             order = order.filter(pc.not_equal(tokens.take(order), marker))
         columns = {column: table[column].combine_chunks().take(order) for column in table.column_names}
-        self.name, self._tokens = name, tokens.take(order)
+        self.name = name
+        self._tokens = tokens.take(order)
         super().__init__(len(order), _names(columns, token_column), columns)
         self.digest = digest(repr(self._tokens.to_pylist()))
         self._lookup = _lookup(self._tokens)

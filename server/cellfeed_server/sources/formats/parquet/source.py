@@ -33,12 +33,15 @@ _SHARD = re.compile(r"-\d+-of-\d+\.parquet$")
 _FOOTERS_AT_ONCE = 16
 _BATCH_ENTRIES = 1 << 18  # Decoded at a time: few enough to stay in the processor's cache.
 # A row group with more cannot be one page, and so would be decoded again for each.
-_MOST_GROUP_ENTRIES, _MOST_GROUP_ROWS = 8_000_000, 1 << 16
-_PASS_BUFFER, _SAMPLE_BUFFER = 8 << 20, 128 << 10  # Bytes of a column that are fetched at a time.
+_MOST_GROUP_ENTRIES = 8_000_000
+_MOST_GROUP_ROWS = 1 << 16
+_PASS_BUFFER = 8 << 20  # Bytes of a column that are fetched at a time.
+_SAMPLE_BUFFER = 128 << 10
 
 
 def open_parquet(file: RangedFile, spec: SourceSpec) -> Source:
-    groups, findings = RowGroups(file), Findings()
+    groups = RowGroups(file)
+    findings = Findings()
     schema = groups.schema()
     columns = cell_columns(schema, spec)
     genes, table = gene_table(spec, columns)
@@ -51,7 +54,8 @@ def open_parquet(file: RangedFile, spec: SourceSpec) -> Source:
         findings.add(Finding("left_out", cause))
     obs = CellTable(groups, columns, [field.name for field in others if field.name not in nested])
     layers = {"X": Layer(ListMatrix(groups, columns, genes), genes)}
-    version, reading = digest(file.version, table.version), (repr(tuple(columns)), genes.digest)
+    version = digest(file.version, table.version)
+    reading = (repr(tuple(columns)), genes.digest)
     return Source(
         "parquet",
         obs,
@@ -69,7 +73,10 @@ def open_parquet(file: RangedFile, spec: SourceSpec) -> Source:
 
 class CellTable(SourceTable):
     def __init__(self, file: RowGroups, columns: CellColumns, names: list[str]) -> None:
-        self._file, self._index, self.length, self.columns = file, columns.names, file.n_rows, names
+        self._file = file
+        self._index = columns.names
+        self.length = file.n_rows
+        self.columns = names
         schema = file.schema()
         self._types = {name: _column_type(schema.field(name).type) for name in names}
         if columns.names is not None:
@@ -113,9 +120,13 @@ class ListMatrix(Matrix):
     fast = True
 
     def __init__(self, file: RowGroups, columns: CellColumns, genes: GeneTable) -> None:
-        self._file, self._columns, self._genes = file, columns, genes
-        chunks, sizes = file.chunks(columns.genes), np.diff(file.starts)
-        self._entries, sizes = np.array([chunk.num_values for chunk in chunks], np.int64), sizes[sizes > 0]
+        self._file = file
+        self._columns = columns
+        self._genes = genes
+        chunks = file.chunks(columns.genes)
+        sizes = np.diff(file.starts)
+        self._entries = np.array([chunk.num_values for chunk in chunks], np.int64)
+        sizes = sizes[sizes > 0]
         self.shape = file.n_rows, genes.length
         self.dtype = np.dtype(file.schema().field(columns.values).type.value_type.to_pandas_dtype())
         # An empty list counts as one entry, so this is near enough for estimates.
@@ -142,7 +153,8 @@ class ListMatrix(Matrix):
 
     def _blocks(self, rows: Array, buffer: int) -> Iterator[CsrRows]:
         """The rows, a few at a time. With no `buffer`, their groups are fetched whole and at once."""
-        starts, names = self._file.starts, [self._columns.genes, self._columns.values]
+        starts = self._file.starts
+        names = [self._columns.genes, self._columns.values]
         groups = self._file.groups_of(rows)
         sizes = starts[groups + 1] - starts[groups]
         # Each row's place among those of the groups that are read.

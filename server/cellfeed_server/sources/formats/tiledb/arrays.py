@@ -53,8 +53,11 @@ def _snapshot(uri: str, options: SourceOptions, timestamp: int) -> Snapshot[Any]
 
 @passing_faults()
 def open_array(uri: str, options: SourceOptions) -> Source:
-    snapshot, meter, findings = _snapshot(uri, options, pin(options)), Meter(), Findings()
-    schema, filled = _two_dimensional(snapshot), snapshot.handle.nonempty_domain()
+    snapshot = _snapshot(uri, options, pin(options))
+    meter = Meter()
+    findings = Findings()
+    schema = _two_dimensional(snapshot)
+    filled = snapshot.handle.nonempty_domain()
     axes = []
     for axis, dimension in enumerate(schema.domain):
         low, high = map(int, dimension.domain)
@@ -76,7 +79,9 @@ def open_array(uri: str, options: SourceOptions) -> Source:
 
 @passing_faults()
 def open_cellarr(uri: str, folder: Folder, options: SourceOptions) -> Source:
-    timestamp, meter, uri = pin(options), Meter(), uri.rstrip("/")
+    timestamp = pin(options)
+    meter = Meter()
+    uri = uri.rstrip("/")
     paths = [path for name in folder.children() for path in (name, *(f"{name}/{x}" for x in folder.children(name)))]
     arrays = [path for path in sorted(paths) if "/__" not in "/" + path and "__schema" in folder.children(path)]
     snapshots = {path: _snapshot(f"{uri}/{path}", options, timestamp) for path in arrays}
@@ -96,7 +101,8 @@ def open_cellarr(uri: str, folder: Folder, options: SourceOptions) -> Source:
     }
     if "X" not in layers and ("counts" in layers or len(layers) == 1):
         main = "counts" if "counts" in layers else next(iter(layers))
-        layers["X"], assays["X"] = layers[main], assays[main]
+        layers["X"] = layers[main]
+        assays["X"] = assays[main]
     findings = Findings()
     for name, assay in assays.items():
         runs = _unwritten(assay, layers[name].matrix, obs.ids, var.ids, options=options)
@@ -132,7 +138,8 @@ def _matrix(snapshot: Snapshot[Any], cells: Ids, genes: Ids, *, options: SourceO
     name = names[0] if options.attribute is None else options.attribute
     if name not in names:
         raise DataError(f"it has no attribute {name!r}; {nearest(name, names)}")
-    attribute, (rows, columns) = schema.attr(names.index(name)), schema.domain
+    attribute = schema.attr(names.index(name))
+    rows, columns = schema.domain
     if attribute.isnullable or attribute.isvar:
         raise DataError(f"its attribute {name!r} is nullable or of variable length; store plain numbers")
     tile = int(rows.tile or cells.length)
@@ -167,10 +174,12 @@ class _TileTable(SourceTable):
     """A table written by `tiledb.from_pandas`, whose row i is cell or gene i."""
 
     def __init__(self, snapshot: Snapshot[Any], index: str | None) -> None:
-        self._snapshot, schema = snapshot, snapshot.handle.schema
+        self._snapshot = snapshot
+        schema = snapshot.handle.schema
         filled = snapshot.handle.nonempty_domain()
         self.length = int(filled[0][1]) + 1 if filled else 0
-        self.ids, self.columns = Ids(0, self.length), [schema.attr(i).name for i in range(schema.nattr)]
+        self.ids = Ids(0, self.length)
+        self.columns = [schema.attr(i).name for i in range(schema.nattr)]
         self._index = index if index in self.columns else None
 
     def read(self, column: str | None, start: int, stop: int) -> Values:
@@ -179,7 +188,8 @@ class _TileTable(SourceTable):
             return MemoryTable(self.length).read(None, start, stop)
         handle = self._snapshot.handle
         found = self._snapshot.read(lambda handle: _query(handle, name, [(start, max(start, stop - 1))]))
-        values, attribute = found[name], handle.schema.attr(name)
+        values = found[name]
+        attribute = handle.schema.attr(name)
         if handle.schema.sparse:
             values = values[np.argsort(found[handle.schema.domain.dim(0).name])]
         if len(values) < stop - start:

@@ -50,12 +50,14 @@ from cellfeed_server.sources.storage.faults import passing_faults
 soma = need("tiledbsoma", "soma", "reading a SOMA store")
 _JOINID = "soma_joinid"
 _RECORDED_INDEX = "soma_dataframe_original_index_name"
-_NAMES_SAMPLED, _LISTED_IDS = 1000, 1024
+_NAMES_SAMPLED = 1000
+_LISTED_IDS = 1024
 _DISTINCT_SHARE = 0.9  # Names may repeat, as gene symbols do, but labels repeat far more.
 _MOST_APPENDS = 32  # Each that is looked into costs two openings of obs and a read.
 _PROBES = 8
 _PRESENCE = "feature_dataset_presence_matrix"
-_COUNTS, _LAYERS = "raw", {"raw", "normalized"}
+_COUNTS = "raw"
+_LAYERS = {"raw", "normalized"}
 _DATASETS = "census_info/datasets"
 
 
@@ -72,7 +74,10 @@ def open_soma(uri: str, options: SourceOptions) -> Source:
 
 class _Opening:
     def __init__(self, uri: str, options: SourceOptions) -> None:
-        self._uri, self._options, self._timestamp, self._meter = uri, options, pin(options), Meter()
+        self._uri = uri
+        self._options = options
+        self._timestamp = pin(options)
+        self._meter = Meter()
         context = _context(tuple(sorted(context_config(uri, options).items())))
         self._how = {"context": context, "tiledb_timestamp": self._timestamp}
         self._snapshots: list[Snapshot[Any]] = []
@@ -89,7 +94,8 @@ class _Opening:
                 raise DataError(f"it has several measurements ({some(names)}); choose one with the option measurement")
             if name not in experiment.ms:
                 raise DataError(f"it has no measurement {name!r}; {nearest(name, experiment.ms)}")
-            obs, measurement = self._table(experiment.obs, "obs_id"), experiment.ms[name]
+            obs = self._table(experiment.obs, "obs_id")
+            measurement = experiment.ms[name]
             layers = self._layers(measurement, obs)
             presence = self._presence(measurement) if _PRESENCE in measurement else None
             if "X" not in layers and ("data" in layers or len(layers) == 1):
@@ -102,7 +108,8 @@ class _Opening:
         if own_names := [table.index for table in self._tables if table.own_index]:
             version = digest(version, *own_names)  # A disk cache may hold the names that other columns gave.
         source = Source("soma", obs, layers, obsm, version, check, self._meter, self._findings(obs, layers, obsm))
-        source.default_layer, source.presence = default_layer(layers), presence
+        source.default_layer = default_layer(layers)
+        source.presence = presence
         return source
 
     def _presence(self, measurement: Any) -> Callable[[], Presence]:
@@ -113,11 +120,13 @@ class _Opening:
                 return soma.open(uri, "r", **self._how)
             return None
 
-        matrix, genes = measurement[_PRESENCE].uri, self._tables[-1].ids
+        matrix = measurement[_PRESENCE].uri
+        genes = self._tables[-1].ids
         return partial(read_presence, self._uri, matrix, genes, open_array)
 
     def _findings(self, obs: "_SomaTable", layers: dict[str, Layer], obsm: dict[str, Stored]) -> Findings:
-        findings, uri = Findings(), obs.snapshot.handle.uri
+        findings = Findings()
+        uri = obs.snapshot.handle.uri
 
         def last_id_at(time: int) -> int:
             with soma.DataFrame.open(uri, "r", context=self._how["context"], tiledb_timestamp=time) as table:
@@ -142,7 +151,8 @@ class _Opening:
 
     def _was_ingested(self, obs: "_SomaTable", layer: Snapshot[Any]) -> bool:
         """Whether one call of `from_anndata` made all the cells and the layer. It lists a layer only once written."""
-        writes, (collection, _, name) = obs.snapshot.writes(), layer.handle.uri.rstrip("/").rpartition("/")
+        writes = obs.snapshot.writes()
+        collection, _, name = layer.handle.uri.rstrip("/").rpartition("/")
         if _RECORDED_INDEX not in obs.snapshot.handle.metadata or len(writes) != 1:
             return False
         beside = (one for one in self._snapshots if one.handle.uri.startswith(f"{collection}/"))
@@ -157,7 +167,9 @@ class _Opening:
         return self._tables[-1]
 
     def _snapshot(self, array: Any) -> Snapshot[Any]:
-        kind, uri, how = type(array), array.uri, self._how
+        kind = type(array)
+        uri = array.uri
+        how = self._how
         self._snapshots.append(Snapshot(uri, self._options, self._timestamp, lambda: kind.open(uri, "r", **how)))
         return self._snapshots[-1]
 
@@ -174,7 +186,8 @@ class _Opening:
     def _obsm(self, array: Any, cells: Ids) -> Stored:
         # Old stores report a shape of 2^31 or more.
         width = array.shape[1] if array.shape[1] < 2**31 - 2 else array.non_empty_domain()[1][1] + 1
-        snapshot, columns = self._snapshot(array), Ids(0, width)
+        snapshot = self._snapshot(array)
+        columns = Ids(0, width)
         found = self._array(snapshot, cells, columns)
         stored = Densified(found) if isinstance(found, Matrix) else found
         self._arrays[stored] = snapshot, columns
@@ -209,11 +222,13 @@ class _Opening:
 
 class _SomaTable(SourceTable):
     def __init__(self, snapshot: Snapshot[Any], usual_index: str) -> None:
-        self.snapshot, self._schema = snapshot, snapshot.handle.schema
+        self.snapshot = snapshot
+        self._schema = snapshot.handle.schema
         self.ids = Ids.of(
             snapshot.read(lambda handle: handle.read(column_names=[_JOINID]).concat())[_JOINID].to_numpy()
         )
-        self.length, self.columns = self.ids.length, list(self._schema.names)
+        self.length = self.ids.length
+        self.columns = list(self._schema.names)
         metadata = snapshot.handle.metadata
         try:
             recorded = json.loads(metadata.get(_RECORDED_INDEX, "null"))
@@ -250,7 +265,8 @@ class _SomaTable(SourceTable):
             return handle.read(column_names=wanted, value_filter=f"{_JOINID} >= {low} and {_JOINID} <= {high}").concat()
 
         table = self.snapshot.read(read)
-        ids, values = table[_JOINID].to_numpy(), table[name].unify_dictionaries().combine_chunks()
+        ids = table[_JOINID].to_numpy()
+        values = table[name].unify_dictionaries().combine_chunks()
         if len(ids) != stop - start:
             raise DataError("a table has lost rows since it was opened; restart the server on a whole copy")
         return Values(values if (ids[1:] > ids[:-1]).all() else values.take(np.argsort(ids)))
@@ -260,7 +276,8 @@ class SomaGaps:
     """`last_id_at` gives the highest id that obs had at a time. Only bounds and a few rows of an array are read."""
 
     def __init__(self, obs: Snapshot[Any], cells: Ids, last_id_at: Callable[[int], int]) -> None:
-        self._cells, self._last_id_at = cells, cache(last_id_at)
+        self._cells = cells
+        self._last_id_at = cache(last_id_at)
         self._writes = obs.writes() if obs.handle.index_column_names[0] == "soma_joinid" else []
 
     def of(self, array: Snapshot[Any], columns: Ids, layer: Matrix | None, is_whole: Callable[[], bool]) -> list[Rows]:
@@ -289,7 +306,8 @@ class SomaGaps:
 
     def _appended_without(self, array: Snapshot[Any]) -> list[Rows]:
         """The rows of each write to obs that no write to the array followed before the next."""
-        times, own = sorted({last for _, last in self._writes}), sorted(last for _, last in array.writes())
+        times = sorted({last for _, last in self._writes})
+        own = sorted(last for _, last in array.writes())
         followed = [bisect_left(own, time) for time in times] + [len(own)]
         alone = [i for i in range(len(times)) if followed[i] == followed[i + 1]] if len(times) > 1 else []
         found = []
@@ -328,10 +346,12 @@ def read_presence(experiment: str, matrix: str, genes: Ids, open_array: Callable
         raise DataError(f"its presence matrix needs the Census's {_DATASETS}, two folders above it; copy that too")
     with frame:
         datasets = frame.read(column_names=["soma_joinid", "dataset_id"]).concat().sort_by("soma_joinid")
-    ids, measured = Ids.of(datasets["soma_joinid"].to_numpy()), np.zeros((len(datasets), genes.length), np.bool_)
+    ids = Ids.of(datasets["soma_joinid"].to_numpy())
+    measured = np.zeros((len(datasets), genes.length), np.bool_)
     with open_array(matrix) as array:
         for part in array.read().tables():
-            rows, columns = ids.rows(part["soma_dim_0"].to_numpy()), genes.rows(part["soma_dim_1"].to_numpy())
+            rows = ids.rows(part["soma_dim_0"].to_numpy())
+            columns = genes.rows(part["soma_dim_1"].to_numpy())
             kept = (rows >= 0) & (columns >= 0) & (part["soma_data"].to_numpy() != 0)
             measured[rows[kept], columns[kept]] = True
     listed = measured.any(1)  # The others are datasets of other organisms.

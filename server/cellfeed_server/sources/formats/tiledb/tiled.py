@@ -70,8 +70,10 @@ class Snapshot(Generic[Handle]):
 
     def __init__(self, uri: str, options: SourceOptions, timestamp: int, opener: Callable[[], Handle]) -> None:
         self._folder = open_folder(uri.removeprefix("file://"), options)
-        self._opener, self._timestamp = opener, timestamp
-        self._schemas, self._fragments = self._names("__schema"), self._names("__fragments")
+        self._opener = opener
+        self._timestamp = timestamp
+        self._schemas = self._names("__schema")
+        self._fragments = self._names("__fragments")
         # Deletes, and whether a fragment is visible yet, are recorded only among the commits.
         self.version = digest(*sorted(self._schemas | self._fragments | self._names("__commits")))
         self.handle = handle = opener()
@@ -137,7 +139,9 @@ class Ids:
     """The stored coordinates of densely numbered rows. They are kept only if they have gaps."""
 
     def __init__(self, first: int, length: int, listed: Array | None = None) -> None:
-        self.first, self.length, self._listed = first, length, listed
+        self.first = first
+        self.length = length
+        self._listed = listed
 
     @classmethod
     def of(cls, ids: Array) -> "Ids":
@@ -179,8 +183,12 @@ class TiledMatrix(Matrix):
     def __init__(
         self, cells: Ids, genes: Ids, dtype: Any, tile: int, size: int, meter: Meter, fetch: Callable[..., Entries]
     ) -> None:
-        self._cells, self._genes, self._meter, self._fetch = cells, genes, meter, fetch
-        self.shape, self.dtype = (cells.length, genes.length), numeric(dtype, "the matrix")
+        self._cells = cells
+        self._genes = genes
+        self._meter = meter
+        self._fetch = fetch
+        self.shape = (cells.length, genes.length)
+        self.dtype = numeric(dtype, "the matrix")
         self.chunk_rows = self._tile = max(1, min(tile, cells.length))
         self._tile_bytes = size * self._tile // max(1, cells.length)
         self.storage = f"sparse, tiles of {self._tile:,} rows"
@@ -202,11 +210,14 @@ class TiledMatrix(Matrix):
     def _entries(self, rows: Array, starts: Array, stops: Array) -> Entries:
         """Those in some ranges that belong to `rows`: each one's place among them, its gene and its value."""
         cell_ids, gene_ids, data = self._fetch(self._cells.at(starts), self._cells.at(stops - 1))
-        places, genes = _places(self._cells.rows(cell_ids), rows, starts[0], stops[-1]), self._genes.rows(gene_ids)
+        places = _places(self._cells.rows(cell_ids), rows, starts[0], stops[-1])
+        genes = self._genes.rows(gene_ids)
         if len(data) and (places.min() < 0 or genes.min() < 0):
             # Entries of cells or genes that the tables do not list belong to no row, as in a SOMA query.
             kept = (places >= 0) & (genes >= 0)
-            places, genes, data = places[kept], genes[kept], data[kept]
+            places = places[kept]
+            genes = genes[kept]
+            data = data[kept]
         return places, genes, data
 
 
@@ -227,8 +238,12 @@ class TiledDense(Stored):
     def __init__(
         self, cells: Ids, genes: Ids, dtype: Any, tile: tuple[int, int], meter: Meter, fetch: Callable[..., Array]
     ) -> None:
-        self._cells, self._genes, self._meter, self._fetch = cells, genes, meter, fetch
-        self.shape, self.dtype = (cells.length, genes.length), np.dtype(dtype)
+        self._cells = cells
+        self._genes = genes
+        self._meter = meter
+        self._fetch = fetch
+        self.shape = (cells.length, genes.length)
+        self.dtype = np.dtype(dtype)
         self.chunk, width = (max(1, min(extent, size)) for extent, size in zip(tile, self.shape, strict=True))
         self.chunk_columns = width if width < genes.length else 0
         self.chunk_bytes = self.decode_bytes = self.chunk * width * self.dtype.itemsize
@@ -238,7 +253,8 @@ class TiledDense(Stored):
         return read_by_slices(lambda start, stop: self.box(start, stop, 0, self.shape[1]), starts, stops, self.chunk)
 
     def box(self, start: int, stop: int, first: int, last: int) -> Array:
-        ids, columns = self._cells.at(np.arange(start, stop)), self._genes.at(np.arange(first, last))
+        ids = self._cells.at(np.arange(start, stop))
+        columns = self._genes.at(np.arange(first, last))
         # Ids may have wide gaps, and a dense read fills them in.
         pieces = np.split(ids, np.flatnonzero(np.diff(ids) > self.chunk) + 1)
         parts = []
@@ -256,7 +272,8 @@ def gaps(boxes: Iterable[Box], shape: tuple[int, int]) -> list[Rows]:
     rows, columns = (np.unique([0, size, *corners[:, axis].clip(0, size).ravel()]) for axis, size in enumerate(shape))
     covered = np.zeros((len(rows) - 1, len(columns) - 1), np.bool_)
     for row_range, column_range in corners:
-        down, across = rows.searchsorted(row_range.clip(0, shape[0])), columns.searchsorted(column_range)
+        down = rows.searchsorted(row_range.clip(0, shape[0]))
+        across = columns.searchsorted(column_range)
         covered[down[0] : down[1], across[0] : across[1]] = True
     lacking = np.flatnonzero(~covered.all(axis=1))
     return merged(zip(rows[lacking].tolist(), rows[lacking + 1].tolist(), strict=True))
