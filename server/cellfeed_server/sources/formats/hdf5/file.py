@@ -249,9 +249,8 @@ class HdfNode(Node):
         listed = self.file.chunks_of(self)
         if (table := direct.ChunkTable.of(self.item, dtype, listed)) is None:
             return None
-        if (
-            self.file.files is None
-        ):  # At a URL, comparing a chunk would cost requests, and only a user block gives cause.
+        if self.file.files is None:
+            # At a URL, comparing a chunk would cost requests, and only a user block gives cause.
             return None if self.item.file.userblock_size else table
         with self.file.files.descriptor() as descriptor:
             return table if direct.offsets_are_true(self.item, listed, descriptor) else None
