@@ -9,7 +9,7 @@ from scipy import sparse
 
 from cellfeed_proto.errors import DataError
 from tests.server.sources.opened import cautions, column, gaps, matrix, opened
-from tests.server.sources.writers import write, zarr_format
+from tests.server.sources.writers import write, write_zarr
 from tests.support import make_cells
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -18,13 +18,12 @@ STORES = ["hdf5", "zarr2", "zarr3", "inner chunk", "shard"]
 
 
 def save(cells, path, store, array, lost):
-    """Writes `cells` with `array` in chunks, all but those numbered `lost`."""
+    """Writes `cells` with `array` in chunks, all but the run of them that is numbered `lost`."""
     if store == "hdf5":
         cells.write_h5ad(path)
         root = h5py.File(path, "a")
     else:
-        with zarr_format(2 if store == "zarr2" else 3):
-            cells.write_zarr(path)
+        write_zarr(cells, path, 2 if store == "zarr2" else 3)
         root = zarr.open_group(path, use_consolidated=False)
     if root[array].attrs.get("encoding-type") == "nullable-string-array":  # Names, from pandas 3.
         array += "/values"
@@ -38,9 +37,9 @@ def save(cells, path, store, array, lost):
         dtype = str if dtype.kind in "OT" else dtype
         target = root.create_array(array, shape=values.shape, dtype=dtype, chunks=chunks, shards=shards)
     target.attrs.update(attributes)
-    for start in range(0, len(values), CHUNK):
-        if start // CHUNK not in lost:
-            target[start : start + CHUNK] = values[start : start + CHUNK]
+    for part in (slice(min(lost) * CHUNK), slice((max(lost) + 1) * CHUNK, None)):
+        if len(values[part]):
+            target[part] = values[part]
     if store == "hdf5":
         root.close()
     return path

@@ -10,7 +10,7 @@ import zarr
 
 import cellfeed
 from tests.server.sources.opened import gaps, matrix, opened
-from tests.server.sources.writers import zarr_format
+from tests.server.sources.writers import write_zarr
 from tests.support import Server, dense, make_cells, whole
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
@@ -31,8 +31,7 @@ def save(path, store, values, chunks, lost=None, name="X"):
             file.pop(name, None)
             write_around(file.create_dataset(name, values.shape, values.dtype, chunks=chunks), values, lost)
         return path
-    with zarr_format(2 if store == "zarr2" else 3):
-        cells.write_zarr(path)
+    write_zarr(cells, path, 2 if store == "zarr2" else 3)
     shards = (2 * chunks[0], 2 * chunks[1]) if store == "sharded" else None
     root = zarr.open_group(path, use_consolidated=False)
     array = root.create_array(

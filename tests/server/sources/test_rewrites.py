@@ -12,7 +12,9 @@ import pytest
 
 import cellfeed
 from cellfeed_proto.errors import DataError
+from cellfeed_server.sources.formats import zarr as zarr_stores
 from cellfeed_server.sources.storage.files import ZipFolder
+from tests.server.sources.opened import matrix, opened
 from tests.support import Server, assert_rows, flat, make_cells, whole, write_files
 
 KINDS = ("a.h5ad", "b.zarr", "c.zarr.zip")
@@ -34,7 +36,8 @@ def write(cells, path):
     elif path.suffix == ".zarr":
         group = zarr.open_group(path, mode="w", zarr_format=2)
         anndata.io.write_elem(group, "/", cells)
-        group["X"].create_array("data", data=cells.X.data, chunks=(100,), compressors=None, overwrite=True)
+        chunk = max(100, cells.X.nnz // 400)  # Of so many files, only some are sampled.
+        group["X"].create_array("data", data=cells.X.data, chunks=(chunk,), compressors=None, overwrite=True)
     else:
         write(cells, folder := path.with_suffix(""))
         with zipfile.ZipFile(path, "w") as archive:
@@ -77,7 +80,7 @@ def test_touched_files_are_read_afresh_and_rewritten_ones_never_give_old_rows(tm
     for name in KINDS:
         write(old, tmp_path / "served" / name)
         write(new, tmp_path / "new" / name)
-        write(old, tmp_path / "old" / name)
+    shutil.copytree(tmp_path / "served", tmp_path / "old")
     datasets = {name[0]: {"paths": [str(tmp_path / "served" / name)]} for name in KINDS}
 
     def serves(cells):
@@ -130,6 +133,19 @@ def test_a_large_source_is_refused_once_a_sampled_row_is_rewritten(tmp_path, nam
             whole(server.address)
         overwrite(tmp_path / "old" / name, path)
         assert_rows([whole(server.address)[1]], old.X)
+
+
+def test_a_store_of_too_many_files_to_list_for_each_job_still_gives_no_rewritten_row(tmp_path, monkeypatch):
+    monkeypatch.setattr(zarr_stores, "_RELIST_UP_TO", 10)
+    monkeypatch.setattr(zarr_stores, "trusted_for", lambda took: 3_600)
+    cells = make_cells(200)
+    write(cells, path := tmp_path / "b.zarr")
+    member = opened(path)
+    np.testing.assert_array_equal(matrix(member), cells.X.toarray())
+    os.utime(path / "X/data/3", ns=(0, 0))
+    member.check()  # No listing is due.
+    with pytest.raises(DataError, match="was changed or replaced"):
+        matrix(member)
 
 
 @pytest.mark.parametrize("others", [0, 20], ids=["alone", "among remembered sources"])

@@ -28,6 +28,8 @@ CODES = {503: "SlowDown", 500: "InternalError", 429: "TooManyRequests", 403: "Ac
 class Front(BaseHTTPRequestHandler):
     """Stands before moto. It fails object reads, or all requests, while its server has a `fault`."""
 
+    disable_nagle_algorithm = True
+
     def do_GET(self):
         front = self.server
         if front.fault is not None and (front.fails_lists or "?" not in self.path):
@@ -67,7 +69,7 @@ def front(s3, monkeypatch):  # noqa: F811
             monkeypatch.delenv(name)
         for name, value in {**env, "AWS_EC2_METADATA_DISABLED": "true", "AWS_METADATA_ENDPOINT": server.url}.items():
             monkeypatch.setenv(name, value)
-        threading.Thread(target=server.serve_forever, daemon=True).start()
+        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
         yield server
         server.shutdown()
 

@@ -2,6 +2,7 @@ import gc
 import os
 
 import numpy as np
+import pytest
 from scipy import sparse
 
 from cellfeed_server.sources.matrices.scratch import Scratch, _ScratchFile
@@ -9,7 +10,16 @@ from tests.server.sources.opened import matrix, opened
 from tests.support import make_cells
 
 
-def test_a_source_that_is_opened_again_and_again_reuses_its_scratch_room(tmp_path):
+@pytest.fixture
+def quick_collections():
+    """A collection then walks only what the test has made, and not every library's objects."""
+    gc.collect()
+    gc.freeze()
+    yield
+    gc.unfreeze()
+
+
+def test_a_source_that_is_opened_again_and_again_reuses_its_scratch_room(tmp_path, quick_collections):
     cells = make_cells(300, density=0.5)
     cells.X = sparse.csc_matrix(cells.X)
     cells.write_h5ad(tmp_path / "a.h5ad")

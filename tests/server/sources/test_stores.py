@@ -1,9 +1,8 @@
 """What is particular to SOMA, and to S3."""
 
-import socket
-import subprocess
-import sys
 import time
+from contextlib import closing
+from http.client import HTTPConnection
 
 import numpy as np
 import pyarrow as pa
@@ -15,7 +14,7 @@ from cellfeed_server.sources.discovery.discover import expand
 from tests.server.sources.gene_major_writers import write_market
 from tests.server.sources.opened import matrix, opened
 from tests.server.sources.writers import write
-from tests.support import Server, assert_rows, eventually, free_port, make_cells, run, usable, whole
+from tests.support import Server, assert_rows, make_cells, run, usable, whole
 
 SECRET = "a-secret-that-must-not-be-shown"
 
@@ -67,23 +66,14 @@ def test_a_dense_array_merged_with_later_writes_is_an_error_and_never_other_rows
 
 
 @pytest.fixture
-def s3():
-    import boto3
-
-    port = free_port()
-    env = {"AWS_ACCESS_KEY_ID": "an-access-key", "AWS_SECRET_ACCESS_KEY": SECRET}
-    command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
-        try:
-            endpoint = f"http://127.0.0.1:{port}"
-            client = boto3.client(
-                "s3", "us-east-1", endpoint_url=endpoint, **{name.lower(): value for name, value in env.items()}
-            )
-            eventually(lambda: socket.socket().connect_ex(("127.0.0.1", port)) == 0)
-            client.create_bucket(Bucket="cells")
-            yield client, endpoint, env
-        finally:
-            process.kill()
+def s3(moto):
+    """A client, the endpoint and the variables that hold the keys. Its one bucket, `cells`, is empty."""
+    client, port = moto
+    with closing(HTTPConnection("127.0.0.1", port)) as connection:
+        connection.request("POST", "/moto-api/reset")
+        assert connection.getresponse().status == 200
+    client.create_bucket(Bucket="cells")
+    return client, f"http://127.0.0.1:{port}", {"AWS_ACCESS_KEY_ID": "an-access-key", "AWS_SECRET_ACCESS_KEY": SECRET}
 
 
 def test_stores_are_read_from_s3_and_credentials_stay_on_the_server(tmp_path, s3):

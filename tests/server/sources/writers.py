@@ -1,7 +1,13 @@
 """One AnnData, written by each format's own library. Each writer returns the source's options."""
 
 import contextlib
+import functools
+import hashlib
+import pickle
+import shutil
+import tempfile
 import warnings
+from pathlib import Path
 
 import anndata
 import h5py
@@ -44,13 +50,27 @@ def zarr_format(version):
         yield
 
 
+@functools.cache
+def _written_stores():
+    return tempfile.TemporaryDirectory(prefix="cellfeed-test-")
+
+
+def write_zarr(cells, path, version):
+    """anndata takes far longer to write a small store than a copy does, so equal cells are written once."""
+    first = Path(_written_stores().name, f"{version}-{hashlib.sha256(pickle.dumps(cells)).hexdigest()}")
+    if not first.exists():
+        with zarr_format(version), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            cells.write_zarr(first)
+    shutil.rmtree(path, ignore_errors=True)
+    shutil.copytree(first, path, copy_function=shutil.copy)
+
+
 def zarr(version, form=lambda x: x, shard=False):
     def write(cells, path):
         import zarr as library
 
-        with zarr_format(version), warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            _with(cells, form(cells.X)).write_zarr(path)
+        write_zarr(_with(cells, form(cells.X)), path, version)
         assert library.open_group(path, mode="r").metadata.zarr_format == version
         for name in ("data", "indices") if shard else ():
             group = library.open_group(path, use_consolidated=False)["X"]
