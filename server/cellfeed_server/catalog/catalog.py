@@ -14,7 +14,7 @@ from cellfeed_server.catalog.record import SourceRecord, Usage
 from cellfeed_server.config.options import SourceSpec
 from cellfeed_server.config.settings import DatasetConfig
 from cellfeed_server.sources.discovery.discover import expand, lacks_its_tables
-from cellfeed_server.sources.discovery.unrecognised import Unserved
+from cellfeed_server.sources.discovery.files import Unserved
 from cellfeed_server.sources.findings import Findings
 from cellfeed_server.store.store import Store
 

@@ -7,7 +7,7 @@ from functools import partial
 
 from cellfeed_proto.errors import Error
 from cellfeed_server.catalog.record import SourceRecord
-from cellfeed_server.config.urls import is_url
+from cellfeed_server.config.options import is_url
 from cellfeed_server.naming import naming
 from cellfeed_server.sources.storage.files import trusted_for
 from cellfeed_server.work import in_order

@@ -16,8 +16,8 @@ from cellfeed_proto.findings import MATRIX, Finding
 from cellfeed_proto.keyed import digest
 from cellfeed_proto.native import Array
 from cellfeed_server.arrow import as_text, is_number, places, spelled_as_numbers
+from cellfeed_server.config.options import split_secrets
 from cellfeed_server.config.sheets import ROW_NUMBER_HEADERS, plain_header, read_table, with_missing
-from cellfeed_server.config.urls import split_secrets
 from cellfeed_server.naming import naming
 
 _EXAMPLES = 100

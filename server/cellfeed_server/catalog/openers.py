@@ -21,9 +21,8 @@ from cellfeed_server.catalog.opening import open_record
 from cellfeed_server.catalog.record import SourceRecord
 from cellfeed_server.catalog.remembered import FEWEST_SOURCES, Remembered
 from cellfeed_server.catalog.survey import sampled_runs
-from cellfeed_server.config.options import SourceSpec
-from cellfeed_server.config.urls import is_url
-from cellfeed_server.sources.hdf5.file import is_hdf5
+from cellfeed_server.config.options import SourceSpec, is_url
+from cellfeed_server.sources.formats.hdf5.file import is_hdf5
 from cellfeed_server.store.store import Store
 from cellfeed_server.work import in_order
 

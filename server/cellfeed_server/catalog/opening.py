@@ -25,14 +25,13 @@ from cellfeed_server.catalog.record import (
     place_of,
 )
 from cellfeed_server.catalog.survey import FEWEST_RUNS, Sample, Survey, sample_matrix, sample_rows, take_survey
-from cellfeed_server.config.options import SourceSpec
-from cellfeed_server.config.urls import is_url
+from cellfeed_server.config.options import SourceSpec, is_url
 from cellfeed_server.memo import Learnt
 from cellfeed_server.naming import explain, naming
 from cellfeed_server.sources.base import Layer, Source
 from cellfeed_server.sources.discovery.discover import opening
-from cellfeed_server.sources.storage.blocks import DiskNotes
 from cellfeed_server.sources.storage.files import PinnedFile
+from cellfeed_server.sources.storage.ranged import DiskNotes
 from cellfeed_server.store.disk import Disk, learnt_name
 
 ORDINARY_CHUNK = 128 << 20  # Allowed under any budget.

@@ -15,11 +15,10 @@ from cellfeed_proto.native import Array
 from cellfeed_server.catalog.changes import Touched, Watch
 from cellfeed_server.catalog.features import Genes
 from cellfeed_server.catalog.survey import Sample
-from cellfeed_server.config.options import SourceSpec
-from cellfeed_server.config.urls import is_url
+from cellfeed_server.config.options import SourceSpec, is_url
 from cellfeed_server.sources.base import Layer, Matrix, Meter, Source, SourceTable, Stored
 from cellfeed_server.sources.findings import Findings
-from cellfeed_server.sources.large_chunks import Unchunked, band_fits_a_page
+from cellfeed_server.sources.matrices.scratch import Unchunked, band_fits_a_page
 from cellfeed_server.store.disk import file_name
 
 

@@ -15,8 +15,7 @@ from cellfeed_server.catalog.features import Genes
 from cellfeed_server.catalog.opening import ORDINARY_CHUNK, disk_notes
 from cellfeed_server.catalog.record import ArrayFacts, MatrixFacts, Reader, SourceFacts, SourceRecord, View, place_of
 from cellfeed_server.catalog.survey import Sample
-from cellfeed_server.config.options import PARQUET_OPTIONS, SourceSpec
-from cellfeed_server.config.urls import is_url
+from cellfeed_server.config.options import PARQUET_OPTIONS, SourceSpec, is_url
 from cellfeed_server.memo import Learnt
 from cellfeed_server.sources.base import Source, changed
 from cellfeed_server.sources.discovery.discover import opening

@@ -18,8 +18,8 @@ from cellfeed_proto.native import Array, kernel
 from cellfeed_server.arrow import as_text, is_number, places, spelled_as_numbers
 from cellfeed_server.builds import BUILDS
 from cellfeed_server.catalog.names import Match, match_of
+from cellfeed_server.config.options import is_url, split_secrets
 from cellfeed_server.config.sheets import ROW_NUMBER_HEADERS, plain_header, read_table, typed
-from cellfeed_server.config.urls import is_url, split_secrets
 from cellfeed_server.dataset.columns import JoinedColumn, code_type
 from cellfeed_server.dataset.members import Member, relabelled
 from cellfeed_server.naming import naming

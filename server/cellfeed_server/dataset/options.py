@@ -9,9 +9,8 @@ from cellfeed_proto.errors import nearest, some
 from cellfeed_proto.findings import CELLS, Finding, Subject
 from cellfeed_server.catalog.features import TYPE_COLUMNS
 from cellfeed_server.catalog.names import Match, NameTable, about_gene_map, match_of
-from cellfeed_server.config.options import PARQUET_OPTIONS
+from cellfeed_server.config.options import PARQUET_OPTIONS, in_bucket, is_s3
 from cellfeed_server.config.settings import DatasetConfig
-from cellfeed_server.config.urls import in_bucket, is_s3
 from cellfeed_server.dataset.dataset import Dataset
 from cellfeed_server.dataset.members import Member
 from cellfeed_server.dataset.obs import BUILT_IN, NAME

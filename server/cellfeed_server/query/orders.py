@@ -15,12 +15,9 @@ from cellfeed_server.arrow import as_text
 from cellfeed_server.builds import BUILDS
 from cellfeed_server.dataset.columns import JoinedColumn
 from cellfeed_server.plan import Plan
-from cellfeed_server.plan.buckets import BucketedPlan
-from cellfeed_server.plan.grouped import GroupedPlan
-from cellfeed_server.plan.groups import Groups
-from cellfeed_server.plan.mixture import MixturePlan
-from cellfeed_server.plan.shuffle import SequentialPlan, ShufflePlan
-from cellfeed_server.plan.weighted import WeightedPlan
+from cellfeed_server.plan.groups import GroupedPlan, Groups
+from cellfeed_server.plan.shuffle import BucketedPlan, SequentialPlan, ShufflePlan
+from cellfeed_server.plan.weighted import MixturePlan, WeightedPlan
 from cellfeed_server.query.groups import Grouping, group, number_classes, widened_digest
 from cellfeed_server.query.selection import Selection, Selector
 from cellfeed_server.store.track import Segment, Track

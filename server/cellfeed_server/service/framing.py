@@ -1,17 +1,57 @@
-"""Cuts one frame out of a window."""
+"""From the positions that a stream has still to send to its next frame, which is cut out of a window."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from cellfeed_proto import frames
+from cellfeed_proto import frames, limits
+from cellfeed_proto.errors import Error
 from cellfeed_proto.native import Array
+from cellfeed_proto.v1 import feed_pb2 as pb
 from cellfeed_server.query.resolved import Resolved
-from cellfeed_server.service.window import Window
+from cellfeed_server.service.windows import Window
 
 _LARGE = 512 << 10  # Records of this many bytes in all are copied straight into the message.
+
+
+class DuePositions:
+    def __init__(self, runs: Sequence[pb.StreamRequest.Run]) -> None:
+        limits.within("the number of runs", len(runs), limits.RUNS)
+        self._runs = [(run.start, run.size, run.stride if run.count > 1 else run.size, run.count) for run in runs]
+        self.end = 0
+        for start, size, stride, count in self._runs:
+            limits.within("the batch size", size, limits.BATCH_SIZE)
+            if start < self.end or not size or not count or stride < size:
+                raise Error("the runs of positions must be non-empty and ascending, and must not overlap")
+            self.end = start + (count - 1) * stride + size
+            limits.within("the last position", self.end, limits.POSITION)
+
+    def _find(self, position: int) -> tuple[int, int, int, int, int] | None:
+        """The run of the first position due at or after `position`, and that position's number within it."""
+        for start, size, stride, count in self._runs:
+            batch, offset = divmod(max(position - start, 0), stride)
+            if (number := batch * size + min(offset, size)) < size * count:
+                return start, size, stride, count, number
+        return None
+
+    def first(self, position: int) -> int | None:
+        """The first position due at or after `position`."""
+        if (found := self._find(position)) is None:
+            return None
+        start, size, stride, _, number = found
+        return start + number // size * stride + number % size
+
+    def take(self, position: int, stop: int, most: int) -> Array:
+        """Up to `most` positions from `position`, which is due, and before `stop`."""
+        found = self._find(position)
+        assert found is not None
+        start, size, stride, count, number = found
+        batch, offset = divmod(stop - start, stride)
+        numbers = np.arange(number, min(number + most, size * count, batch * size + min(offset, size)))
+        return start + numbers if size == stride else start + numbers // size * stride + numbers % size
 
 
 class Cut(NamedTuple):
@@ -24,11 +64,13 @@ class Cut(NamedTuple):
 
 def cut(window: Window, positions: Array, origin: int, most_bytes: int) -> Cut:
     """The first of `positions` that fall to this replica and fit. The window starts at position `origin`."""
-    slots, through = positions - origin, positions.item(-1) + 1
+    slots = positions - origin
+    through = positions.item(-1) + 1
     if window.places is not None:
         found = np.searchsorted(window.places, slots)
         mine = np.append(window.places, -1)[found] == slots
-        positions, slots = positions[mine], found[mine]
+        positions = positions[mine]
+        slots = found[mine]
     kept = min((rows.fitting(slots, most_bytes) for rows in window.pinned.values()), default=len(slots))
     if kept < len(slots):
         return Cut(positions[:kept], slots[:kept], positions.item(kept - 1) + 1)
@@ -37,9 +79,11 @@ def cut(window: Window, positions: Array, origin: int, most_bytes: int) -> Cut:
 
 def encode(query: Resolved, window: Window, chosen: Cut, encoder: frames.Encoder) -> frames.Encoded:
     """This, or writing the frame, raises Damaged if a row in the disk cache fails its checksum."""
-    columns, unfilled = [frames.numbers(chosen.positions)], {}
+    columns = [frames.numbers(chosen.positions)]
+    unfilled = {}
     for role, window_rows in enumerate(window.rows):
-        rows, slots = window_rows[chosen.slots], chosen.slots + role * len(window_rows) if role else chosen.slots
+        rows = window_rows[chosen.slots]
+        slots = chosen.slots + role * len(window_rows) if role else chosen.slots
         records = {}
         for track, pinned in window.pinned.items():
             room = pinned.room_for(slots) if track in query.verbatim and not encoder.zstd else None

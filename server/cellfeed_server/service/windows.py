@@ -1,4 +1,7 @@
-"""A stream's way through its job's windows. Ranks that stay near each other read the source once between them.
+"""Windows, and a stream's way through those of its job. Ranks that stay near each other read the source only once.
+
+A window is a stretch of an epoch whose rows are ready, from which any rank's frames can be cut. Positions here count on
+from the start of epoch 0, so a position says which epoch it is in.
 
 What is shared is only a cache: any window can be loaded again, and nothing here is a cursor.
 """
@@ -9,18 +12,78 @@ import traceback
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
 
 from cellfeed_proto.channel import HEARTBEAT_SECONDS
 from cellfeed_proto.v1 import feed_pb2 as pb
-from cellfeed_server.query.resolved import Resolved
-from cellfeed_server.service.threads import THREADS
-from cellfeed_server.service.window import Bounds, Window
+from cellfeed_server.query.resolved import Resolved, falls_to
+from cellfeed_server.service.host import THREADS
 from cellfeed_server.store import policy
-from cellfeed_server.store.budget import NoRoom
+from cellfeed_server.store.budget import NoRoom, Use
 from cellfeed_server.store.loader import DiskTrust
 from cellfeed_server.store.track import Tally
 
+_INDEX_BYTES = 16  # For each row of a window.
+_INDEX_BYTES_A_TRACK = 32
 PATIENCE_SECONDS = 2.0  # How long a rank waits for a stalled one, once.
+
+
+class Bounds(NamedTuple):
+    start: int
+    stop: int
+
+    def holds(self, position: int) -> bool:
+        return self.start <= position < self.stop
+
+
+class Attempt(NamedTuple):
+    """One try at loading a window."""
+
+    bounds: Bounds
+    trust: DiskTrust
+    force: bool  # Whether to load it whatever the budget.
+    stop: threading.Event  # Set once nobody waits for it.
+
+
+class Window:
+    """Making one blocks. It raises NoRoom if the rows do not fit, unless forced. It never changes afterwards."""
+
+    def __init__(self, query: Resolved, part: pb.StreamRequest.Part, attempt: Attempt) -> None:
+        bounds, trust, force, stop = attempt
+        query.dataset.check(streaming=True)
+        store = query.dataset.store
+        size = bounds.stop - bounds.start
+        self.bounds = bounds
+        self.trust = trust
+        index_bytes = size * (1 + query.paired) * (_INDEX_BYTES + _INDEX_BYTES_A_TRACK * len(query.tracks))
+        self._index_room = store.budget.ask(Use.INDEXES, index_bytes, force)
+        epoch, first = divmod(bounds.start, query.plan.length)
+        self.rows = query.plan.rows(epoch, first, first + size)  # The cells, and then their controls if they have any.
+        self.places = None  # Of the positions that fall to this replica, counted from the start. None for all.
+        if part.count > 1:
+            self.places = np.flatnonzero(falls_to(part, query.tracks, query.dataset.n_cells, self.rows[0]))
+            self.rows = np.ascontiguousarray(self.rows[:, self.places])
+        self.pinned = {
+            track: store.pin(track, self.rows.reshape(-1), stop, trust, force=force, with_totals=track in query.summed)
+            for track in (query.tracks if self.rows.size else ())
+        }
+        self.row_bytes = query.row_bytes  # The estimate improves as rows are read.
+
+    @property
+    def costly(self) -> bool:
+        """Whether loading it again would read the source again."""
+        return any(rows.own_bytes for rows in self.pinned.values())
+
+    @property
+    def worth_reloading(self) -> bool:
+        """Whether it keeps more bytes of evicted pages in memory than loading it again would read."""
+        return sum(rows.evicted_bytes() - rows.own_bytes for rows in self.pinned.values()) > 0
+
+    @property
+    def tally(self) -> Tally:
+        return next((rows.tally for rows in self.pinned.values()), Tally())
 
 
 @dataclass(eq=False)
@@ -47,7 +110,10 @@ class SharedWindows:
     """The windows of the streams that walk one plan together. `extent` keeps a lone request from reading more."""
 
     def __init__(self, query: Resolved, part: pb.StreamRequest.Part, world_size: int, extent: Bounds | None) -> None:
-        self._query, self._part, self._world_size, self._extent = query, part, world_size, extent
+        self._query = query
+        self._part = part
+        self._world_size = world_size
+        self._extent = extent
         self.changed = threading.Condition()  # Guards everything here.
         self.tally = Tally()
         self._loads: list[_Load] = []
@@ -123,9 +189,11 @@ class SharedWindows:
         return load
 
     def _bounds(self, position: int, halvings: int) -> Bounds:
-        length, whole = self._query.plan.length, self._query.plan.window_rows
+        length = self._query.plan.length
+        whole = self._query.plan.window_rows
         epoch_start = position - position % length
-        first, size = position - (position - epoch_start) % whole, -(-whole >> halvings)
+        first = position - (position - epoch_start) % whole
+        size = -(-whole >> halvings)
         start = position - (position - first) % size
         bounds = Bounds(start, min(start + size, first + whole, epoch_start + length))
         return (
@@ -145,8 +213,9 @@ class SharedWindows:
         self, choices: list[tuple[int, Bounds]], stop: threading.Event, trust: DiskTrust, least_rows: int
     ) -> Window | None:
         for halvings, bounds in choices:
+            force = bounds.stop - bounds.start <= least_rows
             try:
-                window = Window(self._query, self._part, bounds, stop, trust, bounds.stop - bounds.start <= least_rows)
+                window = Window(self._query, self._part, Attempt(bounds, trust, force, stop))
             except NoRoom:
                 continue
             except Exception as error:
@@ -163,7 +232,10 @@ class WindowIterator:
     """One stream's current window, and the next, which loads meanwhile. `following` gives its next due position."""
 
     def __init__(self, shared: SharedWindows, rank: int, position: int, following: Callable[[int], int | None]) -> None:
-        self._shared, self.rank, self.position, self._following = shared, rank, position, following
+        self._shared = shared
+        self.rank = rank
+        self.position = position
+        self._following = following
         self._taken: list[_Load] = []
         self._current: Window | None = None
         self._read_ahead = False  # Whether the window after the current one has been asked for.
@@ -181,7 +253,8 @@ class WindowIterator:
 
     def window_at(self, position: int, least_rows: int) -> Window | None:
         """Positions ascend. None means that it is not ready after a heartbeat's wait: ask again."""
-        self.position, deadline = position, time.monotonic() + HEARTBEAT_SECONDS
+        self.position = position
+        deadline = time.monotonic() + HEARTBEAT_SECONDS
         while (window := self._current) is None or not window.bounds.holds(position):
             del window
             if time.monotonic() >= deadline:
@@ -194,7 +267,8 @@ class WindowIterator:
     def _advance(self, least_rows: int, deadline: float) -> None:
         shared = self._shared
         with shared.changed:
-            self._current, self._read_ahead = None, False
+            self._current = None
+            self._read_ahead = False
             while self._taken and not self._taken[0].holds(self.position):
                 self._let_go(1)
             if not self._taken:
@@ -204,11 +278,13 @@ class WindowIterator:
                 self._taken.append(shared.take(self.position, self._trust, least_rows))
             future = self._taken[0].future
         if wait([future], deadline - time.monotonic()).done:
-            self._current, self._trust = future.result(), DiskTrust.FULL
+            self._current = future.result()
+            self._trust = DiskTrust.FULL
 
     def _is_too_far_ahead(self) -> bool:
         """A rank loads no new window while others have yet to use those kept for them, unless they have stalled."""
-        shared, now = self._shared, time.monotonic()
+        shared = self._shared
+        now = time.monotonic()
         if shared.find(self.position) is not None or shared.kept_before(self.position) < policy.WINDOWS_A_JOB:
             return False
         if self._waiting_on is None or self._waiting_on[0] != shared.positions():
@@ -219,7 +295,8 @@ class WindowIterator:
         return True
 
     def _start_next(self, bounds: Bounds) -> None:
-        shared, position = self._shared, self._following(bounds.stop)
+        shared = self._shared
+        position = self._following(bounds.stop)
         with shared.changed:
             if position is None or not self._taken:
                 self._read_ahead = True
@@ -238,7 +315,8 @@ class WindowIterator:
     def release(self) -> None:
         """Lets go of its windows, which are loaded again when they are needed. Any thread may call this."""
         with self._shared.changed:
-            self._current, self._read_ahead = None, False
+            self._current = None
+            self._read_ahead = False
             self._let_go(len(self._taken))
 
     def _let_go(self, count: int) -> None:

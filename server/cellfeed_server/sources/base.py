@@ -200,7 +200,9 @@ class MemoryTable(SourceTable):
     """A small table held whole; or, with no names, a numbered one of any length."""
 
     def __init__(self, length: int, names: pa.Array | None = None, columns: dict[str, pa.Array] | None = None) -> None:
-        self.length, self._names, self._data = length, names, columns or {}
+        self.length = length
+        self._names = names
+        self._data = columns or {}
         self.columns = list(self._data)
 
     def read(self, column: str | None, start: int, stop: int) -> Values:
@@ -264,9 +266,8 @@ class Source:
     remote: bool = False  # Whether its reads are small and spend their time waiting, so that many should run at once.
     modalities: dict[str, Modality] | None = None  # MuData's.
     main_modality: str | None = None  # The one of them that `layers` are from.
-    said_to_be_logs: bool = (
-        False  # Whether the file says that its X was log-transformed, as scanpy's uns["log1p"] does.
-    )
+    # Whether the file says that its X was log-transformed, as scanpy's uns["log1p"] does.
+    said_to_be_logs: bool = False
 
 
 def changed(how: str) -> DataError:

@@ -1,6 +1,8 @@
 """One attempt to make a window's rows ready: find their pages, place the missing ones, read them, and pin the rows."""
 
+import threading
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from enum import IntEnum
 from functools import partial
 from itertools import pairwise
@@ -8,16 +10,16 @@ from itertools import pairwise
 import numpy as np
 
 from cellfeed_proto.native import Array, kernel
+from cellfeed_server.sources.base import expand_ranges
 from cellfeed_server.store import policy
-from cellfeed_server.store.arena import Arena
-from cellfeed_server.store.budget import NoRoom, Use
+from cellfeed_server.store.budget import Budget, NoRoom, Use
 from cellfeed_server.store.cache import PageCache, PageTable
 from cellfeed_server.store.disk import Disk
 from cellfeed_server.store.disk_rows import ENTRY
-from cellfeed_server.store.page import Page, locate
-from cellfeed_server.store.page_load import PageLoad
+from cellfeed_server.store.page import Arena, Page, locate
 from cellfeed_server.store.pinned import PinnedRows
 from cellfeed_server.store.policy import Place
+from cellfeed_server.store.records import Records
 from cellfeed_server.store.track import Segment, Tally, Track
 
 Task = Callable[[], None]
@@ -42,10 +44,20 @@ class RowLoader:
     """
 
     def __init__(
-        self, cache: PageCache, arena: Arena, disk: Disk | None, track: Track, rows: Array, trust: DiskTrust,
+        self,
+        cache: PageCache,
+        arena: Arena,
+        disk: Disk | None,
+        track: Track,
+        rows: Array,
+        trust: DiskTrust,
         with_totals: bool,
-    ) -> None:  # fmt: skip
-        self._cache, self._budget, self._arena, self._track, self._trust = cache, cache.budget, arena, track, trust
+    ) -> None:
+        self._cache = cache
+        self._budget = cache.budget
+        self._arena = arena
+        self._track = track
+        self._trust = trust
         self._disk = disk if trust < DiskTrust.NONE else None
         self._pinned = PinnedRows(track, rows, self._disk, with_totals)
         self._numbers, self._counts, self._page_of_slot = _group_by_page(rows, track.page_starts)
@@ -95,7 +107,8 @@ class RowLoader:
         """Records the entries of the rows in some pages, and marks the pages that have all of theirs."""
         if self._disk is None or not marked_pages.any():
             return np.zeros_like(marked_pages)
-        slots, pinned = self._slots(marked_pages), self._pinned
+        slots = self._slots(marked_pages)
+        pinned = self._pinned
         look_up = self._disk.look_up_verified if self._trust >= DiskTrust.VERIFY else self._disk.look_up_for_reading
         entries = look_up(self._track, pinned.rows[slots])
         if pinned.entries is None:
@@ -119,7 +132,9 @@ class RowLoader:
         return joined
 
     def _place(self, missing: Array, disk_room: int, force: bool, admit: bool) -> None:
-        track, budget, numbers = self._track, self._budget, self._numbers[missing]
+        track = self._track
+        budget = self._budget
+        numbers = self._numbers[missing]
         demand = policy.Demand(
             track.page_bytes(numbers),
             track.row_bytes(numbers) * self._counts[missing],
@@ -154,7 +169,8 @@ class RowLoader:
 
     def tasks(self) -> Iterator[Task]:
         """Prepare `segments_to_read` first."""
-        track, write = self._track, self._trust < DiskTrust.READ_ONLY
+        track = self._track
+        write = self._trust < DiskTrust.READ_ONLY
         for load in self.loads:
             yield partial(load.run, self._arena, self._disk, write)
         if self._in_window.any():
@@ -165,17 +181,20 @@ class RowLoader:
                 yield partial(self._read_for_window, part)
 
     def _read_for_window(self, slots: Array) -> None:
-        track, pinned = self._track, self._pinned
+        track = self._track
+        pinned = self._pinned
         rows, places = _distinct(pinned.rows[slots])
         records = track.read(int(track.page_segment[self._numbers[self._page_of_slot[slots[0]]]]), rows)
         page = Page(track.with_totals(records) if len(pinned.totals) else records, partial(np.empty, dtype=np.uint8))
         pinned.kept.append(page)
-        pages, lengths = np.full(len(slots), page.address), np.full(len(slots), len(rows))
+        pages = np.full(len(slots), page.address)
+        lengths = np.full(len(slots), len(rows))
         locate(slots, pages, places, lengths, pinned.addresses, pinned.sizes, pinned.totals)
 
     def finish(self) -> PinnedRows | None:
         """None if a page did not arrive, because the disk cache took no more."""
-        pinned, track = self._pinned, self._track
+        pinned = self._pinned
+        track = self._track
         loaded = {number: page for load in self.loads for number, page in load.loaded.result().items()}
         for place in np.flatnonzero(np.isin(self._numbers, list(loaded))).tolist() if loaded else ():
             page = self._pages[place] = loaded[self._numbers.item(place)]
@@ -201,6 +220,71 @@ class RowLoader:
         return pinned
 
 
+class PageLoad:
+    """Some ascending pages of one segment. Whoever needs them calls `run`, and the first to do so reads them.
+
+    Make it with the budget's lock held. `loaded` gives those of the pages that `to_ram` marks, by number.
+    """
+
+    def __init__(
+        self, track: Track, table: PageTable, numbers: Array, to_ram: Array, estimate: int, budget: Budget
+    ) -> None:
+        self._track = track
+        self._table = table
+        self._numbers = numbers
+        self._to_ram = to_ram
+        self._budget = budget
+        self._estimate = budget.charge(Use.CACHE, estimate)
+        self._first_caller = threading.Lock()
+        self.segment = int(track.page_segment[numbers[0]])
+        self.loaded: Future[dict[int, Page]] = Future()
+        table.loading.update(dict.fromkeys(numbers.tolist(), self))
+
+    def run(self, arena: Arena, disk: Disk | None, write: bool) -> None:
+        if not self._first_caller.acquire(blocking=False):
+            return
+        try:
+            pages = self._read(arena, disk, write)
+        except BaseException as error:
+            self._finish({})
+            self.loaded.set_exception(error)
+            raise
+        self._finish(pages)
+        self.loaded.set_result(pages)
+
+    def _read(self, arena: Arena, disk: Disk | None, write: bool) -> dict[int, Page]:
+        track = self._track
+        if not self._to_ram.any() and (disk is None or disk.paused):
+            return {}
+        firsts = track.page_starts[self._numbers]
+        ends = track.page_starts[self._numbers + 1]
+        rows = expand_ranges(firsts, ends)
+        records = disk.read(track, rows) if disk is not None else None
+        if records is None:
+            records = track.read(self.segment, rows)
+            if write and disk is not None:
+                disk.write(track, self.segment, rows, records)
+        parts = _parts(track.with_totals(records) if self._to_ram.any() else records, ends - firsts)
+        listed = zip(self._numbers.tolist(), self._to_ram.tolist(), parts, strict=True)
+        return {number: Page(part, arena.allocate) for number, to_ram, part in listed if to_ram}
+
+    def _finish(self, pages: dict[int, Page]) -> None:
+        with self._budget.lock:
+            self._budget.resize(self._estimate, 0)
+            for number, page in pages.items():
+                page.grant = self._budget.charge(Use.CACHE, page.buffer.nbytes)
+                self._table.insert(number, page)
+            for number in self._numbers.tolist():
+                del self._table.loading[number]
+
+
+def _parts(records: Records, lengths: Array) -> Iterator[Records]:
+    start = 0
+    for stop in np.cumsum(lengths).tolist():
+        yield records.part(start, stop)
+        start = stop
+
+
 def _evicted_bytes(track: Track, table: PageTable, numbers: Array, addresses: Array) -> int:
     """Of the pages that were at these addresses, and are no longer in the table. An address of 0 is no page."""
     return int(track.page_bytes(numbers[(addresses != 0) & (addresses != table.addresses[numbers])]).sum())
@@ -215,10 +299,12 @@ def _split(values: Array, *keys: Array) -> list[Array]:
 @kernel
 def _group_by_page(rows: Array, page_starts: Array) -> tuple[Array, Array, Array]:
     """The ascending numbers of the rows' pages, how many of the rows each holds, and each row's place among them."""
-    page_of_slot, tally = np.empty(len(rows), np.int64), np.zeros(len(page_starts), np.int32)
+    page_of_slot = np.empty(len(rows), np.int64)
+    tally = np.zeros(len(page_starts), np.int32)
     n_pages = 0
     for slot in range(len(rows)):
-        number, size = 0, len(page_starts)
+        number = 0
+        size = len(page_starts)
         while size > 1:  # A search with no branch to mispredict.
             half = size // 2
             number += half * (page_starts[number + half] <= rows[slot])
@@ -226,7 +312,9 @@ def _group_by_page(rows: Array, page_starts: Array) -> tuple[Array, Array, Array
         n_pages += tally[number] == 0
         page_of_slot[slot] = number
         tally[number] += 1
-    numbers, counts, place = np.empty(n_pages, np.int64), np.empty(n_pages, np.int64), 0
+    numbers = np.empty(n_pages, np.int64)
+    counts = np.empty(n_pages, np.int64)
+    place = 0
     for number in range(len(tally)):
         if tally[number]:
             numbers[place], counts[place], tally[number] = number, tally[number], place
@@ -241,8 +329,10 @@ def _in_pages(
     rows: Array, page_of_slot: Array, numbers: Array, addresses: Array, page_starts: Array
 ) -> tuple[Array, Array, Array, Array]:
     """The first four arguments of `locate`, for every slot."""
-    slots, pages = np.empty(len(rows), np.int64), np.empty(len(rows), np.int64)
-    places, lengths = np.empty(len(rows), np.int64), np.empty(len(rows), np.int64)
+    slots = np.empty(len(rows), np.int64)
+    pages = np.empty(len(rows), np.int64)
+    places = np.empty(len(rows), np.int64)
+    lengths = np.empty(len(rows), np.int64)
     for slot in range(len(rows)):
         number = numbers[page_of_slot[slot]]
         slots[slot], pages[slot] = slot, addresses[page_of_slot[slot]]
@@ -253,8 +343,11 @@ def _in_pages(
 @kernel
 def _distinct(ascending: Array) -> tuple[Array, Array]:
     """The distinct values, and each value's place among them."""
-    distinct, places, n = np.empty(len(ascending), np.int64), np.empty(len(ascending), np.int64), 0
+    distinct = np.empty(len(ascending), np.int64)
+    places = np.empty(len(ascending), np.int64)
+    n = 0
     for i in range(len(ascending)):
         n += i == 0 or ascending[i] != ascending[i - 1]
-        distinct[n - 1], places[i] = ascending[i], n - 1
+        distinct[n - 1] = ascending[i]
+        places[i] = n - 1
     return distinct[:n], places

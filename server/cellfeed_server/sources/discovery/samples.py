@@ -10,10 +10,9 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
 from typing import NamedTuple
 
-from cellfeed_server.config.urls import is_url
-from cellfeed_server.sources.discovery.parquet_files import PARQUET_SUFFIXES
-from cellfeed_server.sources.discovery.unrecognised import Unserved
-from cellfeed_server.sources.matrix_market.names import MARKET_SUFFIXES
+from cellfeed_server.config.options import is_url
+from cellfeed_server.sources.discovery.files import PARQUET_SUFFIXES, Unserved
+from cellfeed_server.sources.formats.matrix_market.names import MARKET_SUFFIXES
 
 
 class Cells(NamedTuple):
@@ -96,7 +95,8 @@ def _twins_in_sample(cells_of: CellsOf, paths: list[str]) -> tuple[list[str], li
     """`paths` are one sample's, the best first. A file that does not open is taken at its name."""
     cells_of = cache(cells_of)
     kept = [path for path in paths if _rank(path) == _rank(paths[0])]
-    twins, unserved = [], []
+    twins = []
+    unserved = []
     for other in paths[len(kept) :]:
         if (theirs := cells_of(other)) is None:
             twins.append(other)
