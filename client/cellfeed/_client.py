@@ -1,6 +1,7 @@
 """Questions about what a server holds."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -10,12 +11,15 @@ from cellfeed import _checks as check
 from cellfeed import _query
 from cellfeed._connection import Address, Connection, connection_of
 from cellfeed._options import Split
+from cellfeed._query import CellSelection, Sources
+from cellfeed._sources import given_sources
 from cellfeed._summaries import tables, variable_genes
 from cellfeed._summaries.sums import Summer
 from cellfeed._transport import calls
 from cellfeed._transport.endpoints import Endpoint
 from cellfeed._transport.queries import fetch, prepare
 from cellfeed_proto.errors import DataError
+from cellfeed_proto.findings import CODES
 from cellfeed_proto.messages import plain
 from cellfeed_proto.v1 import feed_pb2 as pb
 
@@ -28,7 +32,10 @@ def connect(address: Address) -> "Client":
 
 
 class Client:
-    """Holds no socket between calls, so it needs no closing. Any `dataset` may be left out if the server has one."""
+    """Holds no socket between calls, so it needs no closing. Any `dataset` may be left out if the server has one.
+
+    `sources`, `where`, `rows` and `split` select cells as they do for RemoteDataset, and `allow` is as it is there.
+    """
 
     def __init__(self, connection: Connection) -> None:
         self.connection = connection
@@ -50,6 +57,8 @@ class Client:
         return plain(answers[-1])
 
     def datasets(self) -> list[dict[str, Any]]:
+        """Each dataset's `name`, `n_cells`, `n_genes`, `n_sources` and `fingerprint`."""
+
         def ask(endpoint: Endpoint) -> list[dict[str, Any]]:
             answer = self._ask("List", pb.ListRequest(), pb.ListResponse, endpoint)
             calls.check_protocol(endpoint, answer["protocol"])
@@ -58,7 +67,8 @@ class Client:
         return calls.ask_any(self.connection, ask)
 
     def describe(self, dataset: str | None = None) -> dict[str, Any]:
-        request = pb.DescribeRequest(dataset=_query.query(dataset, None).dataset)
+        """A dataset's sources, layers, columns and findings, as `cellfeed describe --json` prints them."""
+        request = pb.DescribeRequest(dataset=_query.query(dataset, None, CellSelection()).dataset)
         return calls.ask_any(self.connection, partial(self._ask, "Describe", request, pb.DescribeResponse))
 
     def status(self) -> dict[str, Any]:
@@ -75,59 +85,125 @@ class Client:
         }
 
     def obs(
-        self, dataset: str | None = None, columns: Sequence[str] | None = None, *, where: str | None = None,
-        rows: Any = None, split: Split | None = None, layer: str | None = "X", allow: Sequence[str] = (),
-    ) -> pa.Table:  # fmt: skip
-        """The selected cells in ascending order: `feed_index`, then `columns`, or the name and every stored column."""
-        query = _query.query(dataset, layer, where, rows, split, allow=allow)
+        self,
+        dataset: str | None = None,
+        columns: Sequence[str] | None = None,
+        *,
+        sources: Sources = None,
+        where: str | None = None,
+        rows: Any = None,
+        split: Split | None = None,
+        layer: str | None = "X",
+        allow: Sequence[str] = (),
+    ) -> pa.Table:
+        """The selected cells in ascending order: `feed_index`, then `columns`, or the name and every stored column.
+
+        `feed_index` is a cell's row in the served dataset. `layer` is what `feed_total` and the like are taken from.
+        """
+        query = _query.query(dataset, layer, CellSelection(sources, where, rows, split), allow=allow)
         query.obs.extend(check.texts("columns", columns))
-        return fetch(self.connection, query, pb.FetchRequest.OBS, "obs")
+        return fetch(self.connection, query, pb.FetchRequest.OBS, "obs", for_user=True)
 
     def read(
-        self, dataset: str | None = None, *, where: str | None = None, rows: Any = None, names: Any = None,
-        split: Split | None = None, genes: Sequence[str] | None = None, layer: str | None = "X",
-        obs: Sequence[str] | None = None, modalities: Any = (), allow: Sequence[str] = (),
-    ) -> Any:  # fmt: skip
-        """The selected cells as AnnData, with var and their names, in the order of `rows` or `names`."""
-        from cellfeed._read import read  # It brings in the kernels, and torch where that is installed.
+        self,
+        dataset: str | None = None,
+        *,
+        sources: Sources = None,
+        where: str | None = None,
+        rows: Any = None,
+        split: Split | None = None,
+        names: Any = None,
+        genes: Sequence[str] | None = None,
+        layer: str | None = "X",
+        obs: Sequence[str] | None = None,
+        modalities: Any = (),
+        allow: Sequence[str] = (),
+    ) -> Any:
+        """The selected cells as AnnData, with var and their names, in the order of `rows` or `names`, or as stored.
 
-        if obs is None:
-            obs = [column["name"] for column in self.describe(dataset)["columns"] if column["name"] not in _UNREAD]
-        return read(self.connection, dataset, where, rows, names, split, genes, layer, obs, modalities, allow)
+        Values keep their stored type. `obs` defaults to the stored columns and `feed_source`. `modalities` go to obsm.
+        A result that would be too large is refused.
+        """
+        from cellfeed._read import Reading  # It brings in the kernels, and torch where that is installed.
 
-    def var(self, dataset: str | None = None, *, layer: str = "X", allow: Sequence[str] = ()) -> pa.Table:
-        """The genes of a layer in order: `feed_gene`, then the stored columns."""
-        return fetch(self.connection, _query.query(dataset, layer, allow=allow), pb.FetchRequest.VAR, "var")
+        cells = CellSelection(sources, where, rows, split)
+        obs = self._stored_columns(dataset, sources) if obs is None else obs
+        return Reading(self.connection, dataset, layer, genes, obs, modalities, allow).read(cells, names)
+
+    def _stored_columns(self, dataset: str | None, sources: Sources) -> list[str]:
+        return [name for name in column_names(self, dataset, sources) if name not in _UNREAD]
+
+    def var(
+        self, dataset: str | None = None, *, sources: Sources = None, layer: str = "X", allow: Sequence[str] = ()
+    ) -> pa.Table:
+        """The genes of a layer in order: `feed_gene`, then the stored columns. Only a state's `sources` change them."""
+        query = _query.query(dataset, layer, CellSelection(sources), allow=allow)
+        return fetch(self.connection, query, pb.FetchRequest.VAR, "var")
 
     def gene_stats(
-        self, dataset: str | None = None, *, layer: str = "X", where: str | None = None, rows: Any = None,
-        split: Split | None = None, genes: Sequence[str] | None = None, measured_only: bool = True,
+        self,
+        dataset: str | None = None,
+        *,
+        sources: Sources = None,
+        where: str | None = None,
+        rows: Any = None,
+        split: Split | None = None,
+        layer: str = "X",
+        genes: Sequence[str] | None = None,
+        measured_only: bool = True,
         allow: Sequence[str] = (),
-    ) -> pa.Table:  # fmt: skip
+    ) -> pa.Table:
         """`gene`, `mean`, `variance` (over n - 1), `detected` and `measured`, the cells that were measured for it.
 
         The mean and variance are over those cells, or with `measured_only=False` count the others as zeros.
         """
-        query = _query.query(dataset, layer, where, rows, split, genes, allow)
+        query = _query.query(dataset, layer, CellSelection(sources, where, rows, split), genes, allow)
         return tables.gene_stats(self._summer(query, ()), check.flag("measured_only", measured_only))
 
     def highly_variable_genes(
-        self, dataset: str | None = None, *, n_top_genes: int = 2000, flavor: str = "seurat_v3",
-        batch_key: str | None = None, span: float = 0.3, where: str | None = None, split: Split | None = None,
-        layer: str = "X", allow: Sequence[str] = (),
-    ) -> pa.Table:  # fmt: skip
-        """`gene`, `highly_variable` and scanpy's other columns. A gene is judged on the cells whose source has it."""
+        self,
+        dataset: str | None = None,
+        *,
+        n_top_genes: int = 2000,
+        flavor: str = "seurat_v3",
+        batch_key: str | None = None,
+        span: float = 0.3,
+        sources: Sources = None,
+        where: str | None = None,
+        rows: Any = None,
+        split: Split | None = None,
+        layer: str = "X",
+        allow: Sequence[str] = (),
+    ) -> pa.Table:
+        """`gene`, `highly_variable` and scanpy's other columns. A gene is judged on the cells whose source has it.
+
+        `flavor` is "seurat_v3", which needs counts, or "seurat", which normalises counts and takes logs as they are.
+        """
         choose = variable_genes.method(flavor, n_top_genes, span)
         by = () if batch_key is None else (check.text("batch_key", batch_key),)
-        return choose(self._summer(_query.query(dataset, layer, where, None, split, allow=allow), by))
+        query = _query.query(dataset, layer, CellSelection(sources, where, rows, split), allow=allow)
+        return choose(self._summer(query, by))
 
     def aggregate(
-        self, dataset: str | None = None, *, by: str | Sequence[str], preprocess: Any = (), where: str | None = None,
-        split: Split | None = None, genes: Sequence[str] | None = None, layer: str = "X", allow: Sequence[str] = (),
-    ) -> Any:  # fmt: skip
-        """AnnData with each group's means, over the cells whose source has the gene, and `n_cells` in obs."""
+        self,
+        dataset: str | None = None,
+        *,
+        by: str | Sequence[str],
+        preprocess: Any = (),
+        sources: Sources = None,
+        where: str | None = None,
+        rows: Any = None,
+        split: Split | None = None,
+        genes: Sequence[str] | None = None,
+        layer: str = "X",
+        allow: Sequence[str] = (),
+    ) -> Any:
+        """AnnData with each group's means, over the cells whose source has the gene, and `n_cells` in obs.
+
+        A group is a value of each `by` column. `preprocess` may hold `Normalize` and `Log1p`, which apply to each cell.
+        """
         columns, pipeline = tables.check_aggregate(by, preprocess)
-        query = _query.query(dataset, layer, where, None, split, genes, allow)
+        query = _query.query(dataset, layer, CellSelection(sources, where, rows, split), genes, allow)
         return tables.aggregate(self._summer(query, columns), pipeline)
 
     def _summer(self, query: pb.Query, by: Sequence[str]) -> Summer:
@@ -136,3 +212,15 @@ class Client:
         query.allow.append("unmeasured_genes")  # Each gene is judged on the cells that were measured for it.
         query.order.sequential.SetInParent()
         return Summer(self.connection, query, prepare(self.connection, query))
+
+
+def column_names(client: Client, dataset: str | None, sources: Sources) -> list[str]:
+    """Those of the served dataset, less any that only sources beyond a state's have."""
+    about = client.describe(dataset)
+    names = [column["name"] for column in about["columns"]]
+    kept = given_sources(sources)
+    if not kept.ids or set(kept.ids) == {source["id"] for source in about["sources"]}:
+        return names
+    first_cell = CellSelection(replace(kept, selected=()).saved(), rows=[0])
+    stored = fetch(client.connection, _query.query(dataset, None, first_cell, allow=CODES), pb.FetchRequest.OBS, "obs")
+    return [name for name in names if name in (*stored.column_names, "feed_source", *_UNREAD)]

@@ -3,7 +3,7 @@
 import copy
 import os
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
 from importlib.util import find_spec
@@ -15,11 +15,11 @@ from cellfeed import _anndata, _provenance, _query
 from cellfeed import _checks as check
 from cellfeed._batch.assembler import Assembler, Batch
 from cellfeed._batch.buffers import Buffers
-from cellfeed._batch.columns import BatchColumn, field_name, wanted_columns
+from cellfeed._batch.columns import BatchColumn, Wanted, field_name, wanted_columns
 from cellfeed._batch.layouts import Layout, quietly
 from cellfeed._batch.pipeline import Pipeline
 from cellfeed._batch.producer import BatchProducer
-from cellfeed._connection import Address, connection_of
+from cellfeed._connection import Address, Connection, connection_of
 from cellfeed._epochs import saved
 from cellfeed._epochs.dealer import Dealer
 from cellfeed._epochs.meeting import Meeting, agreed_options
@@ -32,11 +32,14 @@ from cellfeed._epochs.passes import (
 )
 from cellfeed._epochs.position import EpochPosition
 from cellfeed._epochs.ranks import given_rank
+from cellfeed._internals import Internals
 from cellfeed._options import Grouped, Labels, Order, Sequential, Shuffle, Split, Text
 from cellfeed._overlap import refuse_overlap_in_fit
 from cellfeed._preprocess import Step
-from cellfeed._sources import KeptSources, given_sources
+from cellfeed._query import CellSelection, Sources
+from cellfeed._sources import given_sources
 from cellfeed._torch import worker_info
+from cellfeed._transport.numberings import Numbering
 from cellfeed._transport.queries import fetch_presence, prepare
 from cellfeed._transport.rows import FrameReader, Rows
 from cellfeed._transport.stats import Stats
@@ -61,10 +64,29 @@ class _NoLength(Error, TypeError):
 class RemoteDataset(IterableDataset[Any]):
     """Batches from a cellfeed server, as plain dicts. Each pass over it is the next epoch.
 
-    docs/reference.md describes the options. Creating it checks them with the server and keeps no connection.
+    Creating it checks the options with the server, and keeps no connection. It keeps to the sources that are served
+    then, whatever is added later. The same data, options and seed give the same batches. Iterate it in one thread at a
+    time; to use workers, wrap it in `DataLoader(dataset, batch_size=None)`.
+
+    Which cells: those that pass all of `sources` (ids), `where` (a filter on obs), `rows` (distinct numbers, as in
+    `batch["index"]`) and `split`. None of them changes the rows, genes, labels or ids. `sources=state["sources"]`
+    returns to the data of a saved state.
+
+    What of them: `layer` as `X`, on `genes` in that order; the columns `obs`; and `layers`, `obsm` and `modalities`.
+    `unknown_genes="zero"` keeps genes that the data lacks as empty columns.
+
+    In which order: `order` and `seed`. Every rank gets the same number of batches of up to `batch_size` cells;
+    `drop_last` gives only full ones, `allow_empty` permits an empty one, and `repeat` never ends. `rank` and
+    `world_size` are detected unless both are given.
+
+    In which form: the steps of `preprocess`, then `layout`, `dtype` and `device`, and last `transform(batch)`.
+
+    `job` is a name for `cellfeed status`. `allow` lists the codes of findings to go on despite.
     """
 
     _record: Mapping[str, Any] | None = None  # The provenance that it was made from.
+    _split_ids: list[str] | None = None  # Of the sources, if the split rests on them.
+    _is_the_users = True
 
     def __init__(
         self,
@@ -72,7 +94,7 @@ class RemoteDataset(IterableDataset[Any]):
         dataset: str | None = None,
         *,
         batch_size: int,
-        sources: Sequence[str] | Mapping[str, Any] | None = None,
+        sources: Sources = None,
         layer: str | None = "X",
         obs: Sequence[str | Labels | Text] = (),
         layers: Sequence[str] = (),
@@ -98,121 +120,169 @@ class RemoteDataset(IterableDataset[Any]):
         job: str | None = None,
         allow: Sequence[str] = (),
     ) -> None:
-        connection, form = connection_of(address), Layout(layout, dtype, device)
-        batch_size, seed = (
-            check.whole("batch_size", batch_size, 1, limits.BATCH_SIZE),
-            check.whole("seed", seed, 0, 2**64 - 1),
-        )
-        unit = order.size if isinstance(order, Grouped) else 1
-        if batch_size % unit:
-            raise Error(f"batch_size={batch_size} does not hold whole sets of {unit}; make it a multiple of the size")
+        connection = connection_of(address)
+        form = Layout(layout, dtype, device)
+        seed = check.whole("seed", seed, 0, 2**64 - 1)
+        dealer = _dealer(batch_size, order, drop_last, repeat, allow_empty)
         if transform is not None and not callable(transform):
             raise Error(f"transform={short(transform)} cannot be called; give a function of the batch")
-        allow_empty, self._repeat = check.flag("allow_empty", allow_empty), check.flag("repeat", repeat)
-        drop_last, fixed_rank = check.flag("drop_last", drop_last), given_rank(rank, world_size)
+        fixed_rank = given_rank(rank, world_size)
         job = "" if job is None else check.text("job", job)
         limits.within("the length of job", len(job), limits.NAME_CHARS, "give a shorter name")
-        wanted, pipeline = wanted_columns(obs), Pipeline(preprocess, layer is not None)
+        wanted = wanted_columns(obs)
+        pipeline = Pipeline(preprocess, layer is not None)
 
-        query = _query.query(dataset, layer, where, rows, split, genes)
+        query = _query.query(dataset, layer, CellSelection(sources, where, rows, split), genes, allow)
         _query.set_order(query, order, seed)
-        query.zero_unknown_genes = check.choice("unknown_genes", unknown_genes, ("error", "zero")) == "zero"
-        query.allow.extend(check.allowed(allow))
-        if query.zero_unknown_genes and self._record is None:
-            query.allow.extend(_provenance.ZEROS_ARE_MEANT)
+        self._set_unknown_genes(query, unknown_genes)
         query.layers.extend(check.texts("layers", layers))
         query.obsm.extend(check.texts("obsm", obsm))
         _query.add_modalities(query, modalities)
-        names = [field_name(name, column) for name, column in wanted.items()]
-        _query.add_fields(query, [*names, *pipeline.fields])
-        if sources is not None:
-            given_sources(sources).pin(query)
+        _query.add_fields(query, [*(field_name(name, column) for name, column in wanted.items()), *pipeline.fields])
 
         prepared = prepare(connection, query)
-        self._sources = KeptSources.of(prepared)
-        if sources is not None:
-            self._sources.pin(query)
-        query.dataset = self._name = prepared.dataset
-        # A state's sources only keep a job to the data that it began with.
-        self._selects_cells = bool(query.selection.ByteSize()) or not isinstance(sources, Mapping | None)
+        query.dataset = prepared.dataset
         if isinstance(order, Shuffle) and prepared.HasField("shuffle"):
             order = replace(order, block_size=prepared.shuffle.block_size, window=prepared.shuffle.window)
             _query.set_order(query, order, seed)
+        self._sources = given_sources(sources).settled(prepared)
+        self._identity = saved.identity(prepared, order, seed)
+        self._allowed = (*query.allow, *prepared.allowed)
+        self._options: dict[str, Any] = {
+            "batch_size": dealer.batch_size,
+            "layer": layer,
+            "obs": tuple(wanted.values()),
+            "layers": tuple(query.layers),
+            "obsm": tuple(query.obsm),
+            "where": where,
+            "split": split,
+            "order": order,
+            "seed": seed,
+            "drop_last": dealer.drop_last,
+            "repeat": dealer.repeat,
+            "preprocess": pipeline.steps,
+            "layout": form.name,
+            "dtype": form.dtype,
+        }
+        self._describe(query, prepared, wanted, pipeline)
+        self._producer = self._make_producer(connection, query, prepared, pipeline, form, transform)
+        self._set_position(replace(dealer, name=prepared.dataset, length=prepared.epoch_length), fixed_rank, job)
+        self._judge(self._findings(query, prepared, pipeline))
+        self._go_live(prepared)
+
+    def _set_unknown_genes(self, query: pb.Query, unknown_genes: str) -> None:
+        query.zero_unknown_genes = check.choice("unknown_genes", unknown_genes, ("error", "zero")) == "zero"
+        if query.zero_unknown_genes and self._record is None:
+            query.allow.extend(_provenance.ZEROS_ARE_MEANT)
+
+    def _describe(self, query: pb.Query, prepared: pb.Prepared, wanted: Mapping[str, Wanted], steps: Pipeline) -> None:
+        """Takes in what the batches will hold."""
         fields = {field.name: field for field in prepared.fields}
+        self._name: str = prepared.dataset
         self.n_cells: int = prepared.selected_cells
         self.genes: list[str] = list(prepared.genes)
         self.features: dict[str, list[str]] = {
             modality.name: list(fields[frames.MODALITIES + modality.name].features) for modality in query.modalities
         }
-        try:
+        with self._named_errors():
             self._columns = [
                 BatchColumn.of(name, column, fields[field_name(name, column)]) for name, column in wanted.items()
             ]
-            pipeline.bind(self.genes)
-        except Error as error:
-            raise Error(f"dataset {self._name!r}: {error}") from None
+            steps.bind(self.genes)
         self.categories: dict[str, list[Any]] = {
-            c.name: c.categories for c in self._columns if c.categories is not None
+            column.name: column.categories for column in self._columns if column.categories is not None
         }
+        self._label_marks = saved.label_marks(self._columns)
         self._measured = list(prepared.measured), list(prepared.source_axis)
+        self._scales = [copy.deepcopy(scale) for scale in prepared.scales]  # A part of a message keeps all of it.
+        self._split_ids = list(prepared.sources) if _provenance.rests_on_ids(self._options["split"]) else None
 
+    def _make_producer(
+        self,
+        connection: Connection,
+        query: pb.Query,
+        prepared: pb.Prepared,
+        pipeline: Pipeline,
+        form: Layout,
+        transform: Callable[[Batch], Any] | None,
+    ) -> BatchProducer:
         paired = query.order.grouped.HasField("controls")
+        set_size = query.order.grouped.size or None
+        reader = FrameReader(prepared, paired, pipeline.raw_text, [column.field for column in self._columns])
+        assembler = Assembler(prepared, self._columns, pipeline, form, query.seed, paired, set_size)
+        # Loads the kernels here, once, and not in every forked worker.
+        quietly(lambda: assembler.batch(Rows.merged([reader.empty()], False), 0, Buffers()))
         request = pb.StreamRequest(query=query, digests=prepared.digests, zstd=connection.compression == "zstd")
-        reader = FrameReader(prepared, paired, pipeline.raw_text, names)
-        assembler = Assembler(
-            prepared, self._columns, pipeline, form, seed, paired, unit if isinstance(order, Grouped) else None
+        return BatchProducer(
+            name=self._name,
+            connection=connection,
+            request=request.SerializeToString(),
+            reader=reader,
+            by_row=not prepared.paging,
+            assembler=assembler,
+            layout=form,
+            transform=transform,
+            sources=self._sources,
+            warned={f"dataset {self._name!r}: {Finding.of(one)}" for one in prepared.findings},
         )
-        by_row = not prepared.paging
-        self._producer = BatchProducer(
-            self._name, connection, request.SerializeToString(), reader, by_row, assembler, form, transform
-        )
-        self._producer.sources = self._sources
-        self._dealer = Dealer(self._name, prepared.epoch_length, batch_size, unit, drop_last, self._repeat, allow_empty)
-        self._allowed = (*query.allow, *prepared.allowed)
+
+    def _set_position(self, dealer: Dealer, rank: tuple[int, int] | None, job: str) -> None:
         judge = partial(check.judge, allow=self._allowed, dataset=self._name)
-        self._position, self._stats = EpochPosition(self._dealer, fixed_rank, job, judge), Stats()
-        self._identity = saved.identity(prepared, order, seed)
+        self._position = EpochPosition(dealer, rank, job, judge)
+        self._stats = Stats()
         self._meeting = Meeting(
             self._name,
-            connection,
-            agreed_options(self._identity, self._dealer),
-            epochs_differ=not isinstance(order, Sequential),
+            self._producer.connection,
+            agreed_options(self._identity, dealer),
+            epochs_differ=not isinstance(self._options["order"], Sequential),
             made_in_worker=worker_info() is not None,
             allowed=self._allowed,
         )
-        self._label_marks = saved.label_marks(self._columns)
-        self._options = {
-            **{"batch_size": batch_size, "layer": layer, "obs": tuple(wanted.values()), "layers": tuple(query.layers)},
-            **{"obsm": tuple(query.obsm), "where": where, "split": split, "order": order, "seed": seed},
-            **{"drop_last": drop_last, "repeat": self._repeat, "preprocess": pipeline.steps},
-            **{"layout": form.name, "dtype": form.dtype},
-        }
-        # Loads the kernels here, once, and not in every forked worker.
-        quietly(lambda: assembler.batch(Rows.merged([reader.empty()], False), 0, Buffers()))
-        self._scales = [copy.deepcopy(scale) for scale in prepared.scales]  # A part of a message keeps all of it.
-        about_columns = [finding for column in self._columns for finding in column.findings]
-        findings = [*map(Finding.of, prepared.findings), *pipeline.findings(self._scales), *about_columns]
-        if genes is None:
-            findings += pipeline.unranked()
+
+    def _findings(self, query: pb.Query, prepared: pb.Prepared, pipeline: Pipeline) -> Iterator[Finding]:
+        """The server's and the client's, so that one error has them all."""
+        yield from map(Finding.of, prepared.findings)
+        yield from pipeline.findings(self._scales)
+        for column in self._columns:
+            yield from column.findings
+        if not query.genes:
+            yield from pipeline.unranked()
         if self._record is not None:
-            findings += _provenance.other_split(self._record, split, self._identity["fingerprint"])
-            findings += _provenance.absent_genes(prepared)
-            findings += _provenance.new_labels(self._columns)
-        self._judge(findings)
-        self._producer.warned.update(f"dataset {self._name!r}: {Finding.of(one)}" for one in prepared.findings)
+            yield from _provenance.other_split(self._record, self._options["split"], prepared)
+            yield from _provenance.absent_genes(prepared)
+            yield from _provenance.new_labels(self._columns)
+
+    def _go_live(self, prepared: pb.Prepared) -> None:
+        """Once it is known not to be refused."""
+        if self._is_the_users:
+            self._numbering = Numbering(self._producer.connection.address, self._name, prepared.numbering)
         self._meeting.announce(self._position)
         if os.environ.get("GRPC_ENABLE_FORK_SUPPORT", "").lower() in ("0", "false"):
             check.warn("GRPC_ENABLE_FORK_SUPPORT=0 makes forked workers hang; unset it, or start workers with spawn")
 
     def _judge(self, findings: Iterable[Finding]) -> None:
-        """Refuses or warns, but for the codes that this dataset or its server allows."""
         check.judge(findings, self._allowed, self._name)
 
-    def _pinned_query(self) -> pb.Query:
-        """Its query, kept to the sources that were served when it was made."""
-        query = pb.StreamRequest.FromString(self._producer.request).query
-        self._sources.pin(query)
-        return query
+    @contextmanager
+    def _named_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except Error as error:
+            raise Error(f"dataset {self._name!r}: {error}") from None
+
+    @property
+    def _internals(self) -> Internals:
+        self._require_this_release()
+        return Internals(
+            options=self._options,
+            sources=self._sources,
+            fingerprint=self._identity["fingerprint"],
+            allowed=self._allowed,
+            scales=self._scales,
+            unknown_labels={column.name: column.unknown for column in self._columns if column.unknown},
+            position=self._position,
+            _producer=self._producer,
+        )
 
     @cached_property
     def measured(self) -> Array:
@@ -224,7 +294,7 @@ class RemoteDataset(IterableDataset[Any]):
     @cached_property
     def presence(self) -> dict[str, Array]:
         """Of a Census: for each `dataset_id`, which of `genes` it measured. The server is asked at first use."""
-        return fetch_presence(self._producer.connection, self._pinned_query(), len(self.genes))
+        return fetch_presence(self._producer.connection, self._internals.query(), len(self.genes))
 
     def _require_this_release(self) -> None:
         """An earlier release's pickle still loads, since a checkpoint may hold it, and still gives its state."""
@@ -251,14 +321,16 @@ class RemoteDataset(IterableDataset[Any]):
             self._position.end(iterator)
 
     def _require_end(self) -> None:
-        if self._repeat:
+        if self._position.dealer.repeat:
             raise _NoLength(f"dataset {self._name!r} has repeat=True, so it has no length; count steps yourself")
 
     def __len__(self) -> int:
         """This rank's batches in a whole epoch, which is the same on every rank."""
         self._require_end()
-        deal = self._dealer.deal(0, self._position.rank()[1])
-        self._dealer.require_a_batch(deal)  # Given a length of 0, Lightning would skip training and never iterate.
+        deal = self._position.dealer.deal(0, self._position.rank()[1])
+        self._position.dealer.require_a_batch(
+            deal
+        )  # Given a length of 0, Lightning would skip training and never iterate.
         return deal.steps
 
     def __bool__(self) -> bool:
@@ -281,7 +353,7 @@ class RemoteDataset(IterableDataset[Any]):
     @property
     def sampler(self) -> "EpochSampler":
         """Lightning tells the epoch only to a loader's sampler."""
-        return EpochSampler(self._position, self._repeat)
+        return EpochSampler(self._position, self._position.dealer.repeat)
 
     def state_dict(self, steps_done: int | None = None) -> dict[str, Any]:
         """The position after the batches yielded, or after `steps_done` of this pass. It is the same on every rank."""
@@ -293,10 +365,8 @@ class RemoteDataset(IterableDataset[Any]):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Makes the next pass go on from a saved position, on any world size and batch size."""
         self._require_this_release()
-        try:
-            place = saved.checked(state, self._identity, self._sources, self._dealer.length, self._dealer.unit)
-        except Error as error:
-            raise Error(f"dataset {self._name!r}: {error}") from None
+        with self._named_errors():
+            place = saved.checked(state, self._identity, self._sources, self._position.dealer)
         self._judge(saved.changed_labels(state, self._label_marks, self._columns))
         self._position.load(*place)
 
@@ -304,10 +374,11 @@ class RemoteDataset(IterableDataset[Any]):
         """This rank's batch at a step of a whole epoch. The position does not move."""
         self._require_this_release()
         rank, world, _ = self._position.rank()
-        deal, epoch = self._dealer.deal(0, world), check.whole("epoch", epoch, 0, limits.EPOCHS)
+        deal = self._position.dealer.deal(0, world)
+        epoch = check.whole("epoch", epoch, 0, limits.EPOCHS)
         if check.whole("step", step) >= deal.steps:
             raise Error(f"dataset {self._name!r}: step={step} but an epoch has {deal.steps} steps; give a lower one")
-        self._dealer.validate(deal)
+        self._position.dealer.validate(deal)
         with closing(self._producer.batches(epoch, deal, rank, range(step, step + 1), None, Stats())) as batches:
             return next(batches)
 
@@ -321,7 +392,9 @@ class RemoteDataset(IterableDataset[Any]):
 
     def provenance(self) -> dict[str, Any]:
         """A JSON-able record to keep beside a model: the fingerprint, genes, labels and options."""
-        return _provenance.record(self._name, self._identity, self.genes, self.categories, self._options, self.features)
+        held = {"genes": self.genes, "labels": self.categories, "options": self._options}
+        optional = {"features": self.features, "ids": self._split_ids}
+        return _provenance.record(self._name, self._identity, held, optional)
 
     @classmethod
     def from_provenance(
@@ -345,3 +418,33 @@ class RemoteDataset(IterableDataset[Any]):
         size = f"{self.n_cells:,} cells, {len(self.genes):,} genes"
         head = f"RemoteDataset {self._name!r} at {self._producer.connection}: {size}"
         return head + options + (f"\n  obs: {columns}" if columns else "")
+
+
+class InnerDataset(RemoteDataset):
+    """One that cellfeed reads for itself, so the user never sees its row numbers."""
+
+    _is_the_users = False
+
+
+def with_own_position(dataset: RemoteDataset) -> RemoteDataset:
+    """A copy whose passes leave the original where it stands."""
+    twin = copy.copy(dataset)
+    twin._position = copy.deepcopy(dataset._position)
+    return twin
+
+
+def _dealer(batch_size: int, order: Order, drop_last: bool, repeat: bool, allow_empty: bool) -> Dealer:
+    """From the arguments, checked. The server has yet to give its name and length."""
+    batch_size = check.whole("batch_size", batch_size, 1, limits.BATCH_SIZE)
+    unit = order.size if isinstance(order, Grouped) else 1
+    if batch_size % unit:
+        raise Error(f"batch_size={batch_size} does not hold whole sets of {unit}; make it a multiple of the size")
+    return Dealer(
+        name="",
+        length=0,
+        batch_size=batch_size,
+        unit=unit,
+        drop_last=check.flag("drop_last", drop_last),
+        repeat=check.flag("repeat", repeat),
+        allow_empty=check.flag("allow_empty", allow_empty),
+    )

@@ -13,6 +13,7 @@ from contextlib import ExitStack, suppress
 from typing import IO, Any
 
 from cellfeed import _checks as check
+from cellfeed._transport import numberings
 from cellfeed_proto import waiting
 from cellfeed_proto.errors import Error
 
@@ -84,6 +85,8 @@ class LocalServer:
             self.close()
             raise
         self.address = line.split()[-1]
+        if "listen" not in options:
+            numberings.forget(self.address)
         ready.set()
         while early:
             _forward(early.popleft())

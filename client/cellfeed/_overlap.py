@@ -1,4 +1,4 @@
-"""Refuses training and evaluation streams that share cells. Streams are RemoteDatasets, which import this module."""
+"""Refuses training and evaluation datasets that share cells."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -6,6 +6,7 @@ from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
 from cellfeed._epochs.callers import running_trainer
+from cellfeed._internals import Internals, internals
 from cellfeed._transport.queries import count_shared
 from cellfeed_proto.errors import Error
 from cellfeed_proto.findings import Finding
@@ -14,15 +15,16 @@ from cellfeed_proto.v1 import feed_pb2 as pb
 _compared_in_fit: WeakKeyDictionary[Any, WeakSet[Any]] = WeakKeyDictionary()  # By training stream.
 
 
-def overlap(train: Any, other: Any, names: str, or_else: str = "") -> Iterator[Finding]:
-    """A refusal if the streams, which the message calls `names`, share cells and neither allows it.
+def overlap(training: Any, evaluation: Any, names: str, or_else: str = "") -> Iterator[Finding]:
+    """A refusal if two RemoteDatasets, which the message calls `names`, share cells and neither allows it.
 
-    Two streams that both take all of one dataset claim to hold nothing out, and pass.
+    Two that both take all of one dataset claim to hold nothing out, and pass.
     """
-    same_data = train._name == other._name and train._identity["fingerprint"] == other._identity["fingerprint"]
-    claims_to_hold_out = train._selects_cells or other._selects_cells or not same_data
-    allowed = "overlapping_streams" in (*train._allowed, *other._allowed)
-    if claims_to_hold_out and not allowed and (shared := _count(train, other, controls=True)):
+    train, other = internals(training), internals(evaluation)
+    same_data = train.name == other.name and train.fingerprint == other.fingerprint
+    selects_cells = any(side.query().selection.ByteSize() for side in (train, other))
+    allowed = "overlapping_streams" in (*train.allowed, *other.allowed)
+    if (selects_cells or not same_data) and not allowed and (shared := _count(train, other, controls=True)):
         yield Finding("overlapping_streams", *_explained(train, other, f"{names} share {shared:,} cells", or_else))
 
 
@@ -37,7 +39,7 @@ def refuse_overlap_in_fit(stream: Any) -> None:
         compared = _compared_in_fit.setdefault(train, WeakSet())
         for other in _streams_in([trainer.val_dataloaders, validation._data_source.instance], stream):
             if other not in compared:
-                train._judge(overlap(train, other, "training and validation"))
+                internals(train).judge(overlap(train, other, "training and validation"))
                 compared.add(other)
 
 
@@ -50,37 +52,47 @@ def _streams_in(loaders: Any, like: Any) -> Iterator[Any]:
         yield stream
 
 
-def _count(train: Any, other: Any, controls: bool) -> int:
+def _count(train: Internals, other: Internals, controls: bool) -> int:
     """Of two servers, either may have all of the other's sources, which their marks find under any dataset's name."""
-    if train._producer.connection == other._producer.connection:
-        return count_shared(train._producer.connection, _query_of(train, controls), _query_of(other, controls))
+    if train.connection == other.connection:
+        return count_shared(train.connection, _query_of(train, controls), _query_of(other, controls))
     for host, guest in ((train, other), (other, train)):
-        own, foreign = _query_of(host, controls), _query_of(guest, controls)
-        for dataset in dict.fromkeys([foreign.dataset, own.dataset]):
-            foreign.dataset = dataset
-            with suppress(Error):  # This server lacks that dataset, or some of its sources or columns.
-                return count_shared(host._producer.connection, own, foreign)
+        own = _query_of(host, controls)
+        for foreign in _queries_abroad(guest, controls):
+            for dataset in dict.fromkeys([guest.name, host.name]):
+                foreign.dataset = dataset
+                with suppress(Error):  # This server lacks that dataset, or some of its sources or columns.
+                    return count_shared(host.connection, own, foreign)
     return 0
 
 
-def _query_of(stream: Any, controls: bool) -> pb.Query:
+def _query_of(side: Internals, controls: bool) -> pb.Query:
     """Controls under `cross_split` are shared on purpose, and so are never counted."""
-    query: pb.Query = stream._pinned_query()
+    query = side.query()
     if query.order.grouped.HasField("controls") and (query.order.grouped.controls.cross_split or not controls):
         query.order.grouped.ClearField("controls")
     return query
 
 
-def _explained(train: Any, other: Any, cause: str, or_else: str) -> tuple[str, str]:
+def _queries_abroad(side: Internals, controls: bool) -> Iterator[pb.Query]:
+    """Another server needs only the sources that a list selects, unless row numbers count through the others."""
+    yield _query_of(side, controls)
+    query = _query_of(side, controls)
+    if query.selection.sources and not query.selection.HasField("rows"):
+        side.sources.only_selected().pin(query)
+        query.selection.ClearField("sources")
+        query.zero_unknown_genes = True
+        if query.kept_sources:
+            yield query
+
+
+def _explained(train: Internals, other: Internals, cause: str, or_else: str) -> tuple[str, str]:
     """The cause in full, and its remedy."""
     if not _count(train, other, controls=False):
         remedy = "give each side its own with split=, or pass Controls(cross_split=True) to share them"
         return f"{cause}, as controls", remedy
-    one, two = train._options["split"], other._options["split"]
-    if (
-        one
-        and two
-        and (unlike := [name for name in ("parts", "by", "seed") if getattr(one, name) != getattr(two, name)])
-    ):
+    one, two = train.options["split"], other.options["split"]
+    unlike = [name for name in ("parts", "by", "seed") if one and two and getattr(one, name) != getattr(two, name)]
+    if unlike:
         return f"{cause}, since their splits differ in {' and '.join(unlike)}", "let them differ only in name"
     return cause, f"give each its own part of one Split, or filters that exclude each other{or_else}"

@@ -11,6 +11,7 @@ from cellfeed import _checks as check
 from cellfeed._batch.columns import BatchColumn, wanted_columns
 from cellfeed._options import Labels, Sequential, Split, Text, stored_fields
 from cellfeed._preprocess import STAGES, GeneTokens, Mask, OneHot, Step, Thin
+from cellfeed._sources import endings
 from cellfeed_proto.errors import Error, short, some
 from cellfeed_proto.findings import CELLS, MATRIX, Finding, Subject
 from cellfeed_proto.v1 import feed_pb2 as pb
@@ -38,21 +39,18 @@ def _read(value: Any) -> Any:
 
 
 def record(
-    name: str,
-    identity: Mapping[str, Any],
-    genes: list[str],
-    labels: Mapping[str, list[Any]],
-    options: Mapping[str, Any],
-    features: Mapping[str, list[str]],
+    name: str, identity: Mapping[str, Any], held: Mapping[str, Any], optional: Mapping[str, Any]
 ) -> dict[str, Any]:
-    about = {
+    """`identity` is that of a saved state. The empty entries of `optional` are left out."""
+    whole = {
         "version": FORMAT,
         "dataset": name,
         "fingerprint": identity["fingerprint"],
         "selection": identity["selection"],
-        **({"features": features} if features else {}),
+        **{key: value for key, value in optional.items() if value},
+        **held,
     }
-    return json.loads(json.dumps({**about, "genes": genes, "labels": labels, "options": options}, default=_written))
+    return json.loads(json.dumps(whole, default=_written))
 
 
 def options(saved: Any, overrides: Mapping[str, Any]) -> dict[str, Any]:
@@ -94,12 +92,14 @@ def _recorded_split(saved: Mapping[str, Any]) -> Split | None:
     return Split(split["name"], split["parts"], split["by"] or "feed_cell", split["seed"], split.get("missing"))
 
 
-def other_split(saved: Mapping[str, Any], split: Split | None, fingerprint: str) -> Iterator[Finding]:
+def other_split(saved: Mapping[str, Any], split: Split | None, prepared: pb.Prepared) -> Iterator[Finding]:
     """Only the parts of one and the same split are sure to have no cell in common."""
     if split is None:
         return
+    fingerprint = prepared.digests.get("data")  # A server that refuses the query gives none.
+    same_data = saved.get("fingerprint") == fingerprint
     if (trained := _recorded_split(saved)) is None:
-        if (saved.get("fingerprint"), saved.get("selection")) == (fingerprint, "all"):
+        if same_data and saved.get("selection") == "all":
             cause = f"the record has no split and took every cell of this data, so {split.name!r} holds out none"
             yield Finding("other_split", cause, "train on one part of a split, or evaluate on other data", CELLS)
         return
@@ -113,6 +113,28 @@ def other_split(saved: Mapping[str, Any], split: Split | None, fingerprint: str)
         yield Finding(
             "other_split", cause, "give the record's parts, by and seed, and narrow a part with where=", CELLS
         )
+    elif fingerprint and not same_data and (moved := _moved_ids(split, saved.get("ids"), list(prepared.sources))):
+        cause = (
+            f"the split rests on source ids, and the record's may have been other ones than {some(moved, 3)}, "
+            f"so its part {split.name!r} may hold cells of the record's {trained.name!r}"
+        )
+        remedy = 'serve with the ids of then, such as ids = "name", or pass sources=state["sources"] from that training'
+        yield Finding("other_split", cause, remedy, CELLS)
+
+
+def rests_on_ids(split: Split | None) -> bool:
+    return split is not None and not {"feed_source", "feed_cell"}.isdisjoint(check.texts("by", split.by))
+
+
+def _moved_ids(split: Split, recorded: list[str] | None, served: list[str]) -> list[str]:
+    """The served ids that may be recorded ones with more folders, or with fewer."""
+    if not rests_on_ids(split):
+        return []
+    if recorded is None:  # Not every record has them.
+        return [name for name in served if "/" in name]
+    gone = set(recorded) - set(served)
+    shortened = set(endings(gone))
+    return [name for name in served if name in shortened or not gone.isdisjoint(endings([name]))]
 
 
 def _rule(split: Split) -> dict[str, Any]:

@@ -1,7 +1,8 @@
 """From Python arguments to a Query."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
 from itertools import chain
 from typing import Any
 
@@ -9,16 +10,50 @@ import numpy as np
 
 from cellfeed import _checks as check
 from cellfeed._options import Grouped, Order, Sequential, Shuffle, Split, Weighted
+from cellfeed._sources import given_sources
 from cellfeed_proto import limits
 from cellfeed_proto.errors import Error, short
 from cellfeed_proto.native import Array
 from cellfeed_proto.v1 import feed_pb2 as pb
 
+Sources = Sequence[str] | Mapping[str, Any] | None
 
-def query(
-    dataset: str | None, layer: str | None, where: str | None = None, rows: Any = None, split: Split | None = None,
-    genes: Any = None, allow: Any = (),
-) -> pb.Query:  # fmt: skip
+
+@dataclass(frozen=True, eq=False)
+class CellSelection:
+    """The four arguments that choose cells, as the caller gave them. A cell is selected if it passes them all."""
+
+    sources: Sources = None
+    where: str | None = None
+    rows: Any = None
+    split: Split | None = None
+
+    def keywords(self) -> dict[str, Any]:
+        """For a public call."""
+        return dict(vars(self))
+
+    def write(self, query: pb.Query) -> None:
+        """Checks them, and puts them in a query."""
+        sources = given_sources(self.sources)
+        sources.pin(query)
+        if sources.selected:
+            query.selection.sources.extend(sources.selected)
+        if self.where is not None:
+            where = check.text("where", self.where)
+            limits.within("the filter's length", len(where), limits.FILTER_CHARS, "pass row numbers as rows=")
+            query.selection.where = where
+        if self.rows is not None:
+            query.selection.rows = row_numbers(self.rows).tobytes()
+        if self.split is not None:
+            if not isinstance(self.split, Split):
+                raise Error(f"split={short(self.split)} is wrong; give Split(name, parts, by)")
+            query.selection.split.CopyFrom(_split_message(self.split))
+
+
+SELECTION = tuple(entry.name for entry in fields(CellSelection))
+
+
+def query(dataset: str | None, layer: str | None, cells: CellSelection, genes: Any = None, allow: Any = ()) -> pb.Query:
     result = pb.Query(dataset="" if dataset is None else check.text("dataset", dataset))
     result.allow.extend(check.allowed(allow))
     if layer is not None:
@@ -29,17 +64,7 @@ def query(
         if not names:
             raise Error("genes is empty; list at least one, or pass None for all")
         result.genes.extend(check.texts("genes", names))
-    if where is not None:
-        limits.within(
-            "the filter's length", len(check.text("where", where)), limits.FILTER_CHARS, "pass row numbers as rows="
-        )
-        result.selection.where = where
-    if rows is not None:
-        result.selection.rows = row_numbers(rows).tobytes()
-    if split is not None:
-        if not isinstance(split, Split):
-            raise Error(f"split={short(split)} is wrong; give Split(name, parts, by)")
-        result.selection.split.CopyFrom(_split_message(split))
+    cells.write(result)
     return result
 
 
@@ -90,7 +115,8 @@ def add_fields(query: pb.Query, names: list[str]) -> None:
 def set_order(query: pb.Query, order: Order, seed: int) -> None:
     query.order.CopyFrom(_order_message(order))
     if isinstance(order, Shuffle) and order.bucket_by is not None:
-        query.order.buckets.by, query.order.buckets.size = order.bucket_by, order.bucket_size
+        query.order.buckets.by = order.bucket_by
+        query.order.buckets.size = order.bucket_size
     query.seed = seed
 
 
@@ -110,7 +136,8 @@ def _order_message(order: Order) -> pb.Order:
         raise Error(f"order={short(order)} is wrong; give Shuffle(), Sequential(), Weighted(...) or Grouped(...)")
     grouped = pb.Order.Grouped(by=order.by, size=order.size, drop_short=order.short == "drop")
     if (controls := order.controls) is not None:
-        grouped.controls.where, grouped.controls.cross_split = controls.where, controls.cross_split
+        grouped.controls.where = controls.where
+        grouped.controls.cross_split = controls.cross_split
         grouped.controls.drop_unmatched = controls.missing == "drop"
         grouped.controls.match.extend(controls.match)
     return pb.Order(grouped=grouped)

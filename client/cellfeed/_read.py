@@ -1,6 +1,7 @@
 """Some cells as AnnData."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,12 +11,16 @@ import pyarrow.compute as pc
 from cellfeed import _checks as check
 from cellfeed import _query
 from cellfeed._connection import Connection
-from cellfeed._dataset import RemoteDataset
-from cellfeed._options import Sequential, Split
+from cellfeed._dataset import InnerDataset, RemoteDataset
+from cellfeed._internals import internals
+from cellfeed._options import Sequential
 from cellfeed._progress import progress
+from cellfeed._query import CellSelection
+from cellfeed._sources import given_sources
 from cellfeed._transport.queries import fetch, prepare
 from cellfeed_proto import limits
-from cellfeed_proto.errors import DataError, Error, Exhausted, need, size_text, some
+from cellfeed_proto.errors import Error, Exhausted, need, size_text, some
+from cellfeed_proto.findings import Finding
 from cellfeed_proto.native import Array
 from cellfeed_proto.v1 import feed_pb2 as pb
 
@@ -26,47 +31,89 @@ _DENSE_FEATURES = 300  # A large panel of antibodies.
 _BYTES_A_NAME, _BYTES_A_VALUE, _BYTES_A_COLUMN_INDEX = 80, 8, 4
 
 
-def read(
-    connection: Connection, dataset: str | None, where: str | None, rows: Any, names: Any, split: Split | None,
-    genes: Sequence[str] | None, layer: str | None, obs: Sequence[str], modalities: Any, allow: Any,
-) -> Any:  # fmt: skip
-    anndata = need("anndata", "server", "read")
-    allow = (*check.allowed(allow), *_SHOWN_AS_THEY_ARE)
-    if rows is not None and names is not None:
-        raise Error("rows and names both list the cells; give one of them")
-    columns, asked = [*check.items("obs", obs), _NAME], None if rows is None else _query.row_numbers(rows)
-    if names is not None:
-        names = check.texts("names", names)
-        asked = _rows_named(connection, _query.query(dataset, layer, where, None, split), names)
-    distinct = None if asked is None else np.unique(asked)
-    query = _query.query(dataset, layer, where, distinct, split, genes, allow)
-    _query.add_modalities(query, modalities)
-    _refuse_too_much(connection, query, len(columns), asked)
-    cells = RemoteDataset(
-        connection, dataset, batch_size=_BATCH, layer=layer, obs=columns, genes=genes, where=where,
-        rows=distinct, split=split, order=Sequential(), rank=0, world_size=1, layout="scipy", dtype="stored",
-        modalities=modalities, allow=allow,
-    )  # fmt: skip
-    (parts, found), stack = _batches(cells), need("scipy.sparse", "server", "read").vstack
-    result = anndata.AnnData(
-        None if layer is None else stack([part.X for part in parts], "csr"),
-        obs=need("pandas", "server", "read").concat([part.obs for part in parts]),
-        var=None
-        if layer is None
-        else _var(
-            fetch(connection, _query.query(dataset, layer, allow=allow), pb.FetchRequest.VAR, "var"), cells.genes
-        ),
-        obsm={name: stack([part.obsm[name] for part in parts], "csr") for name in cells.features},
-        uns={"features": cells.features} if cells.features else None,
-    )
-    del parts
-    if asked is not None:
-        result = result[np.searchsorted(found, asked[np.isin(asked, found)])].copy()
-    if names is not None and tuple(result.obs_names) != names:
-        raise DataError("the dataset was reloaded while it was being read; read it again")
-    for name in result.obs.select_dtypes("category"):
-        result.obs[name] = result.obs[name].cat.remove_unused_categories()
-    return result
+@dataclass(frozen=True)
+class Reading:
+    """What to read of each cell, as `Client.read` was given it."""
+
+    connection: Connection
+    dataset: str | None
+    layer: str | None
+    genes: Sequence[str] | None
+    obs: Sequence[str]
+    modalities: Any
+    allow: Any
+
+    def read(self, cells: CellSelection, names: Any) -> Any:
+        need("anndata", "server", "read")
+        if cells.rows is not None and names is not None:
+            raise Error("rows and names both list the cells; give one of them")
+        asked = None if cells.rows is None else _query.row_numbers(cells.rows)
+        if names is not None:
+            cells = self._settled(cells)
+            query = _query.query(self.dataset, self.layer, cells, allow=self._allowed)
+            asked = _rows_named(self.connection, query, check.texts("names", names))
+        if asked is not None:
+            cells = replace(cells, rows=np.unique(asked))
+        result, found = self._joined(self._stream(cells, asked))
+        if asked is not None:
+            result = result[np.searchsorted(found, asked[np.isin(asked, found)])].copy()
+        for name in result.obs.select_dtypes("category"):
+            result.obs[name] = result.obs[name].cat.remove_unused_categories()
+        return result
+
+    @property
+    def _allowed(self) -> tuple[str, ...]:
+        return (*check.allowed(self.allow), *_SHOWN_AS_THEY_ARE)
+
+    def _settled(self, cells: CellSelection) -> CellSelection:
+        """Kept to the sources that are served now, so that rows found in one call are the same cells in the next."""
+        query = _query.query(self.dataset, self.layer, CellSelection(cells.sources), allow=self._allowed)
+        _query.set_order(query, Sequential(), 0)
+        prepared = prepare(self.connection, query)
+        # Calls that name their sources are not told of what a folder leaves out.
+        left_out = [Finding.of(finding) for finding in prepared.findings if finding.code == "unserved_data"]
+        check.judge(left_out, dataset=prepared.dataset)
+        return replace(cells, sources=given_sources(cells.sources).settled(prepared).saved())
+
+    def _stream(self, cells: CellSelection, asked: Array | None) -> RemoteDataset:
+        columns = [*check.items("obs", self.obs), _NAME]
+        query = _query.query(self.dataset, self.layer, cells, self.genes, self._allowed)
+        _query.add_modalities(query, self.modalities)
+        _refuse_too_much(self.connection, query, len(columns), asked)
+        return InnerDataset(
+            self.connection,
+            self.dataset,
+            **cells.keywords(),
+            layer=self.layer,
+            genes=self.genes,
+            obs=columns,
+            modalities=self.modalities,
+            allow=self._allowed,
+            batch_size=_BATCH,
+            order=Sequential(),
+            rank=0,
+            world_size=1,
+            layout="scipy",
+            dtype="stored",
+        )
+
+    def _joined(self, stream: RemoteDataset) -> tuple[Any, Array]:
+        """All of its batches as one AnnData, and their row numbers."""
+        parts, rows = _batches(stream)
+        stack = need("scipy.sparse", "server", "read").vstack
+        result = need("anndata", "server", "read").AnnData(
+            None if self.layer is None else stack([part.X for part in parts], "csr"),
+            obs=need("pandas", "server", "read").concat([part.obs for part in parts]),
+            var=None if self.layer is None else _var(self._var_table(stream), stream.genes),
+            obsm={name: stack([part.obsm[name] for part in parts], "csr") for name in stream.features},
+            uns={"features": stream.features} if stream.features else None,
+        )
+        return result, rows
+
+    def _var_table(self, stream: RemoteDataset) -> pa.Table:
+        cells = CellSelection(internals(stream).sources.saved())
+        query = _query.query(self.dataset, self.layer, cells, allow=self._allowed)
+        return fetch(self.connection, query, pb.FetchRequest.VAR, "var")
 
 
 def _rows_named(connection: Connection, query: pb.Query, names: tuple[str, ...]) -> Array:

@@ -96,6 +96,44 @@ def test_the_records_own_split_gives_the_cells_that_were_held_out(atlas, by, par
         RemoteDataset.from_provenance(atlas.address, record_of(atlas), split=train)
 
 
+@pytest.fixture(scope="module")
+def nested(tmp_path_factory):
+    """The same two files under short ids and long ones, and beside a third."""
+    folder = tmp_path_factory.mktemp("nested")
+    for seed, path in enumerate(["lab/a.h5ad", "lab/b.h5ad", "new/c.h5ad"]):
+        (folder / path).parent.mkdir(exist_ok=True)
+        make_cells(100, seed=seed).write_h5ad(folder / path)
+    datasets = {
+        "short": {"paths": [folder / "lab"], "ids": "name"},
+        "long": {"paths": [folder / "la*" / "*.h5ad"], "ids": "path"},
+        "grown": {"paths": [folder / "*" / "*.h5ad"], "ids": "path"},
+    }
+    with Server(datasets=datasets) as server:
+        yield server
+
+
+@pytest.mark.parametrize(("then", "now"), [("short", "long"), ("long", "short"), ("short", "grown")])
+@pytest.mark.parametrize("by", ["feed_cell", ["feed_source", "donor"]])
+def test_a_split_on_ids_that_have_changed_is_refused(nested, then, now, by):
+    trained, val = stream(nested, then, split=Split("train", PARTS, by)), Split("val", PARTS, by)
+    record = json.loads(json.dumps(trained.provenance()))
+    with pytest.raises(cellfeed.Error, match=r"(?s)rests on source ids.*other_split"):
+        RemoteDataset.from_provenance(nested.address, record, now, split=val)
+    if then == "short":
+        sources = trained.state_dict()["sources"]
+        held_out = RemoteDataset.from_provenance(nested.address, record, now, split=val, sources=sources)
+        assert sorted(flat(trained) + flat(held_out)) == list(range(200))
+
+
+@pytest.mark.parametrize(("then", "by"), [("long", "feed_cell"), ("short", "feed_name"), ("short", "donor")])
+def test_a_split_that_cannot_have_moved_is_served_after_growth(nested, then, by):
+    trained = stream(nested, then, split=Split("train", PARTS, by))
+    held_out = RemoteDataset.from_provenance(
+        nested.address, trained.provenance(), "grown", split=Split("val", PARTS, by)
+    )
+    assert sorted(flat(trained) + flat(held_out))[:200] == list(range(200))
+
+
 def test_inference_sees_every_count(atlas):
     (batch,) = RemoteDataset.from_provenance(atlas.address, record_of(atlas, preprocess=[Thin(0.5), Log1p()]))
     np.testing.assert_allclose(batch["X"].toarray(), np.log1p(atlas.cells.X.toarray()), 1e-6)

@@ -50,10 +50,15 @@ def allowed(options):
     return {"allow": codes} if UPGRADED else {}
 
 
+def as_if_alone(ids):
+    """A list of ids now only selects cells."""
+    return dict.fromkeys(ids) if UPGRADED else ids
+
+
 def earlier_sources(options, state):
     """A folder now serves every format in it."""
     if UPGRADED and options.get("dataset") == "mixed":
-        return {"sources": state.get("sources", ["a.h5ad"])}
+        return {"sources": state.get("sources", as_if_alone(["a.h5ad"]))}
     return {}
 
 
@@ -131,9 +136,9 @@ def second_streams():
     masking = [*VOCAB, "<mask>"]
     pairs = {"a": [("T", "D1"), ("T", "D2"), ("T", "D3"), ("B", "D1")], "b": "rest"}
     return first_streams() | {
-        "some sources": {"sources": ["third", "second"], "obs": ["kind", "call", "feed_source"]},
-        "a split of some sources": {"sources": ["a.h5ad", "third"], "split": split_by_cell("b", HALVES)},
-        "a namesake": {"dataset": "grown", "sources": ["old/a.h5ad"], "split": split_by_cell("a", HALVES)},
+        "some sources": {"sources": as_if_alone(["third", "second"]), "obs": ["kind", "call", "feed_source"]},
+        "a split of some sources": {"sources": as_if_alone(["a.h5ad", "third"]), "split": split_by_cell("b", HALVES)},
+        "a namesake": {"dataset": "grown", "sources": as_if_alone(["old/a.h5ad"]), "split": split_by_cell("a", HALVES)},
         "many sources": {
             "dataset": "many",
             "obs": ["donor", "feed_source"],

@@ -14,12 +14,12 @@ import pytest
 import cellfeed
 from cellfeed import RemoteDataset, Split, Text
 from tests.releases.lab import MANY, annotated, write_lab
-from tests.releases.program import HALVES, first_streams, read, stream, taken
+from tests.releases.program import HALVES, as_if_alone, first_streams, read, second_streams, stream, taken
 from tests.releases.trees import RELEASES, importing, unpacked
 from tests.server.sources.gene_major_writers import write_loom
 from tests.server.sources.test_rewrites import UNSAMPLED, edit_unseen, large_cells
 from tests.server.sources.writers import write
-from tests.support import ROOT, Server, assert_rows, whole
+from tests.support import ROOT, Server, assert_rows, flat, whole
 from tests.web import WebServer
 
 pytestmark = [pytest.mark.xdist_group("releases"), pytest.mark.timeout(900)]
@@ -102,11 +102,39 @@ def test_a_released_state_resumes_on_its_own_sources_after_growth(release, today
     """The first release's states list no sources."""
     name = "before growth"
     state = release.stored[name]["state"]
-    sources = state.get("sources", ["old/a.h5ad", "b.h5ad"])
+    sources = state.get("sources", as_if_alone(["old/a.h5ad", "b.h5ad"]))
     cells = stream(today, {**first_streams()[name], "dataset": "grown", "sources": sources})
     cells.load_state_dict(state)
     assert_keeps(taken(cells), release.saw["streams"][name]["rest"])
     assert cells.categories == release.saw["streams"][name]["categories"]
+
+
+@SINCE_THE_SECOND
+@pytest.mark.parametrize("name", ["some sources", "a split of some sources", "a namesake"])
+def test_a_released_state_of_listed_sources_resumes_with_its_own_and_is_told_so(release, today, name):
+    options, state = second_streams()[name], release.stored[name]["state"]
+    with pytest.raises(cellfeed.Error, match=r'create it with sources=state\["sources"\]'):
+        stream(today, {**options, "sources": list(options["sources"])}).load_state_dict(state)
+    cells = stream(today, {**options, "sources": state["sources"]})
+    cells.load_state_dict(state)
+    assert cells.state_dict()["sources"] == state["sources"]
+    assert_keeps(taken(cells), release.saw["streams"][name]["rest"])
+
+
+@SINCE_THE_SECOND
+def test_a_released_record_refuses_a_split_that_other_ids_have_moved(release, today):
+    state, record = (release.stored["before growth"][kind] for kind in ("state", "record"))
+
+    def held_out(dataset, **options):
+        split = Split("b", HALVES, "feed_cell")
+        return flat(RemoteDataset.from_provenance(today, record, dataset, split=split, **options))
+
+    trained = flat(stream(today, first_streams()["before growth"]))
+    assert sorted(trained + held_out("young")) == list(range(150))
+    for dataset in ("by_path", "grown"):
+        with pytest.raises(cellfeed.Error, match=r'(?s)rests on source ids.*ids = "name".*other_split'):
+            held_out(dataset)
+        assert held_out(dataset, sources=state["sources"]) == held_out("young")
 
 
 def assert_a_moved_split_is_refused(release, address, **changes):

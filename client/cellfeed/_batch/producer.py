@@ -58,7 +58,7 @@ class BatchProducer:
     assembler: Assembler
     layout: Layout
     transform: Callable[[Batch], Any] | None
-    sources: KeptSources | None = None
+    sources: KeptSources
     warned: set[str] = field(default_factory=set)
 
     def warn(self, message: str) -> None:

@@ -7,9 +7,10 @@ import click
 
 import cellfeed
 from cellfeed._cli import report
-from cellfeed._cli.common import allowing, cells, ordered, remote
+from cellfeed._cli.common import allowing, ordered, remote, selecting
 from cellfeed._connection import Connection
 from cellfeed._options import Order
+from cellfeed._query import CellSelection
 from cellfeed_proto.errors import size_text
 
 _ADVICE = {
@@ -21,7 +22,7 @@ _ADVICE = {
 
 
 @remote
-@cells
+@selecting
 @ordered
 @allowing
 @click.option("--batch-size", default=512, show_default=True)
@@ -33,6 +34,7 @@ def bench(
     as_json: bool,
     seconds: float,
     compression: Any,
+    cells: CellSelection,
     order: Order,
     **options: Any,
 ) -> None:
@@ -41,7 +43,15 @@ def bench(
         connection.address, tls=connection.tls, retry_for=connection.retry_for, compression=compression
     )
     stream = cellfeed.RemoteDataset(
-        connection, dataset, order=order, repeat=True, rank=0, world_size=1, layout="scipy", **options
+        connection,
+        dataset,
+        order=order,
+        repeat=True,
+        rank=0,
+        world_size=1,
+        layout="scipy",
+        **cells.keywords(),
+        **options,
     )
     started, first, entries = time.monotonic(), 0.0, 0
     with report.progress("measuring") as advance:

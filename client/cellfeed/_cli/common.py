@@ -8,8 +8,10 @@ from typing import Any
 import click
 
 from cellfeed._connection import Connection
-from cellfeed._options import Controls, Grouped, Order, Sequential, Shuffle, Weighted
+from cellfeed._options import Controls, Grouped, Order, Sequential, Shuffle, Split, Weighted
+from cellfeed._query import CellSelection
 from cellfeed_proto.errors import Error
+from cellfeed_proto.text import read_text
 
 Command = Callable[..., None]
 
@@ -47,14 +49,55 @@ def remote(command: Command) -> Any:
     return _decorated(connected, click.command(), click.argument("address"))
 
 
-def cells(command: Command) -> Any:
-    """DATASET, `--layer` and `--where`."""
+def selecting(command: Command) -> Any:
+    """Gives a command DATASET and `--layer`, and the options that select cells as `cells`."""
+
+    @functools.wraps(command)
+    def with_cells(
+        *arguments: Any,
+        sources: tuple[str, ...],
+        where: str | None,
+        rows: str | None,
+        split: str | None,
+        split_by: tuple[str, ...],
+        split_seed: int,
+        **rest: Any,
+    ) -> None:
+        listed = None if rows is None else _rows_in(rows)
+        cells = CellSelection(sources or None, where, listed, _first_part(split, split_by, split_seed))
+        command(*arguments, cells=cells, **rest)
+
     return _decorated(
-        command,
+        with_cells,
         click.argument("dataset", required=False),
         click.option("--layer", default="X", show_default=True, help="The matrix to read."),
+        click.option("--source", "sources", multiple=True, metavar="ID", help="A source to take. [default: all]"),
         click.option("--where", metavar="FILTER", help="A filter on obs."),
+        click.option("--rows", metavar="FILE", help="Row numbers, one on each line."),
+        click.option("--split", metavar="PARTS", help="train=0.9,val=0.1, or the parts as JSON. The first is taken."),
+        click.option("--split-by", multiple=True, metavar="COLUMN", help="What to keep in one part. May be repeated."),
+        click.option("--split-seed", default=0, help="Of the split."),
     )
+
+
+def _rows_in(path: str) -> list[int]:
+    try:
+        return list(map(int, read_text(path).split()))
+    except ValueError:
+        raise Error(f"--rows {path}: it holds more than whole numbers; save one on each line, with no header") from None
+    except Error as error:
+        raise Error(f"--rows {path}: {error}") from None
+
+
+def _first_part(split: str | None, by: tuple[str, ...], seed: int) -> Split | None:
+    if not split:
+        if by or seed:
+            raise Error(f"{'--split-by' if by else '--split-seed'} needs the parts; give --split")
+        return None
+    if not by:
+        raise Error("--split needs --split-by: a column such as the donor, or feed_name to split cell by cell")
+    parts = _parts_of(split)
+    return Split(next(iter(parts), ""), parts, by, seed)
 
 
 def allowing(command: Command) -> Any:
@@ -112,7 +155,7 @@ def _block_size(text: str) -> Any:
     return int(text) if text.lstrip("+-").isdecimal() else text
 
 
-def parts_of(text: str) -> Any:
+def _parts_of(text: str) -> Any:
     """A split's parts, from JSON or from `train=0.9,val=0.1`."""
     try:
         if text.lstrip().startswith("{"):

@@ -8,9 +8,10 @@ import click
 
 from cellfeed import _query
 from cellfeed._cli import report
-from cellfeed._cli.common import cells, remote
+from cellfeed._cli.common import remote, selecting
 from cellfeed._client import Client
 from cellfeed._connection import Connection
+from cellfeed._query import CellSelection
 from cellfeed._transport import calls
 from cellfeed._transport.endpoints import Endpoint, endpoints
 from cellfeed_proto.errors import size_text
@@ -80,10 +81,10 @@ def _show_status(found: dict[str, Any]) -> None:
 
 
 @remote
-@cells
-def warm(connection: Connection, dataset: str | None, layer: str, where: str | None, as_json: bool) -> None:
+@selecting
+def warm(connection: Connection, dataset: str | None, layer: str, cells: CellSelection, as_json: bool) -> None:
     """Read a dataset into the server's cache. Of several replicas, each reads its own share."""
-    query = _query.query(dataset, layer, where)
+    query = _query.query(dataset, layer, cells)
 
     def fill(endpoint: Endpoint, replicas: int) -> dict[str, Any]:
         part = pb.StreamRequest.Part(index=endpoints(connection).index(endpoint), count=replicas)

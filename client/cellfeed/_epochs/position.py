@@ -53,7 +53,9 @@ class EpochPosition:
         self, dealer: Dealer, rank: tuple[int, int] | None, name: str, judge: Callable[[Iterable[Finding]], None]
     ) -> None:
         self._name, self._user, self._judge = name, user_name(), judge
-        self._dealer, self._length, self._repeat = dealer, dealer.length, dealer.repeat
+        self._dealer = dealer
+        self._length = dealer.length
+        self._repeat = dealer.repeat
         # "next" at the end of an epoch means the epoch after, unless "finish" asks for the empty rest of this one.
         place = {"next": [0, 0], "finish": False, "loaded": None, "last": None, "passes": []}
         # "history" has the latest of the "begun" passes, and how many batches of each the trainer took.
@@ -74,6 +76,10 @@ class EpochPosition:
         if isinstance(state["rank"], str):
             raise Error(state["rank"])
         return tuple(state["rank"])
+
+    @property
+    def dealer(self) -> Dealer:
+        return self._dealer
 
     @property
     def rank_is_detected(self) -> bool:
@@ -112,7 +118,12 @@ class EpochPosition:
                 state.update(next=[max(epoch + 1, state.get("chosen", 0)), 0], loaded=None)
         self._yielded, self._next_worker = (epoch, position), next_worker
 
-    def upcoming(self, iterator: int) -> list[int]:
+    def rewind(self) -> None:
+        """Unlike `set_epoch(0)`, this drops a loaded position too."""
+        self.load(0, 0, None)
+
+    def upcoming(self, iterator: int = -1) -> list[int]:
+        """The epoch and position at which an iterator's pass would begin."""
         with self._shared.edit() as state:
             return list(self._upcoming(state, iterator))
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from cellfeed import _checks as check
 from cellfeed._batch.columns import BatchColumn
+from cellfeed._epochs.dealer import Dealer
 from cellfeed._options import Order, stored_fields
 from cellfeed._sources import KeptSources, resume_hint
 from cellfeed_proto import limits
@@ -18,7 +19,7 @@ from cellfeed_proto.v1 import feed_pb2 as pb
 FORMAT = 1
 _MEANINGS = {
     "fingerprint": "the data (its fingerprint)",
-    "selection": "the selection (where, rows or split)",
+    "selection": "the selection (sources, where, rows or split)",
     "order": "the order",
     "sampling": "the values of the sampling columns",
     "seed": "the seed",
@@ -71,9 +72,11 @@ def _recoded(state: Mapping[str, Any], marks: Mapping[str, str], columns: Sequen
     return found
 
 
-def checked(
-    state: Any, mine: dict[str, Any], sources: KeptSources, length: int, unit: int
-) -> tuple[int, int, int | None]:
+def _may_be_sources(state: Mapping[str, Any], differing: list[str]) -> bool:
+    return "fingerprint" in differing or ("selection" in differing and "sources" in state)
+
+
+def checked(state: Any, mine: dict[str, Any], sources: KeptSources, dealer: Dealer) -> tuple[int, int, int | None]:
     """A state's epoch, position and next worker, if it is a state of this stream."""
     if not isinstance(state, Mapping) or "version" not in state:
         raise Error(f"{short(state)} is not a stream state; pass what state_dict() returned")
@@ -90,11 +93,13 @@ def checked(
         found = "; ".join(
             f"{_MEANINGS[key]} was {short(state[key], 200)} and is {short(mine[key], 200)}" for key in shown
         )
-        hint = resume_hint(state, sources) if "fingerprint" in differing else ""
+        hint = resume_hint(state, sources) if _may_be_sources(state, differing) else ""
         remedy = f"{hint}Otherwise restore" if hint else "Restore"
         raise Error(f"the state is from another stream: {found}. {remedy} those, or start afresh with set_epoch")
-    position = check.whole("the state's position", state["position"], 0, length)
-    if position % unit:
-        raise Error(f"the state's position {position} is inside a set of {unit}; pass what state_dict() returned")
+    position = check.whole("the state's position", state["position"], 0, dealer.length)
+    if position % dealer.unit:
+        raise Error(
+            f"the state's position {position} is inside a set of {dealer.unit}; pass what state_dict() returned"
+        )
     worker = check.whole("the state's next_worker", state["next_worker"]) if "next_worker" in state else None
     return check.whole("the state's epoch", state["epoch"], 0, limits.EPOCHS), position, worker

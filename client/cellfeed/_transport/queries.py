@@ -11,6 +11,7 @@ from cellfeed._connection import Connection
 from cellfeed._progress import progress
 from cellfeed._transport import calls
 from cellfeed._transport.endpoints import Endpoint
+from cellfeed._transport.numberings import Numbering, handed_out
 from cellfeed_proto import frames
 from cellfeed_proto.errors import DataError
 from cellfeed_proto.findings import Finding
@@ -25,13 +26,29 @@ def heed(reply: pb.FetchResponse, told: set[Finding]) -> None:
     check.judge(new, dataset=reply.dataset)
 
 
-def fetch(connection: Connection, query: pb.Query, table: Any, title: str, names: Sequence[str] = ()) -> pa.Table:
+def _numberings(connection: Connection, query: pb.Query) -> list[str]:
+    """Those that a query's rows may have come from. Kept sources settle what each row is."""
+    if query.kept_sources or not query.selection.HasField("rows"):
+        return []
+    return handed_out(connection.address, query.dataset)
+
+
+def fetch(
+    connection: Connection, query: pb.Query, table: Any, title: str, names: Sequence[str] = (), for_user: bool = False
+) -> pa.Table:
+    """`for_user` is whether the user gets the table's row numbers."""
+    request = pb.FetchRequest(query=query, table=table, names=names)
+    request.query.numberings.extend(_numberings(connection, query))
+
     def ask(endpoint: Endpoint) -> pa.Table:
-        pieces, told, request = [], set[Finding](), pb.FetchRequest(query=query, table=table, names=names)
+        pieces = []
+        told: set[Finding] = set()
         with progress(title) as advance:
             for reply in calls.replies(connection, endpoint, "Fetch", request, pb.FetchResponse):
                 advance(reply.progress.done, reply.progress.total)
                 heed(reply, told)
+                if for_user and reply.numbering:
+                    Numbering(connection.address, reply.dataset, reply.numbering)
                 if reply.table:
                     pieces.append(frames.read_table(reply.table))
         return pa.concat_tables(pieces)
@@ -62,7 +79,9 @@ def prepare(connection: Connection, query: pb.Query) -> pb.Prepared:
     """
 
     def ask(endpoint: Endpoint, replicas: int) -> pb.Prepared:
-        request, prepared = pb.PrepareRequest(query=query, replicas=replicas), None
+        request = pb.PrepareRequest(query=query, replicas=replicas)
+        request.query.numberings.extend(_numberings(connection, query))
+        prepared = None
         with progress("preparing") as advance:
             for reply in calls.replies(connection, endpoint, "Prepare", request, pb.PrepareResponse):
                 advance(reply.progress.done, reply.progress.total)

@@ -58,11 +58,11 @@ class Receiver:
 
     def __init__(
         self, connection: Connection, request: pb.StreamRequest, reader: FrameReader, by_row: bool, stats: Stats,
-        sources: KeptSources | None = None,
+        sources: KeptSources,
     ) -> None:  # fmt: skip
         """`sources` may be many, so they are sent only once a server says that it serves others."""
         self._sources = sources
-        request.can_list_sources = bool(sources and sources.marks)
+        request.can_list_sources = True
         self._connection, self._request, self._reader, self._stats = connection, request, reader, stats
         _keep_freed_frames()
         self._stop, self._by_row = threading.Event(), by_row
@@ -156,7 +156,7 @@ class Receiver:
             frame, response = frames.unwrap(message)
         except DecodeError:
             raise malformed("it is not a StreamResponse") from None
-        if response.wants_sources and self._sources is not None:
+        if response.wants_sources:
             self._sources.pin(self._request.query)
             self._close_rpc(part)
             return

@@ -10,9 +10,9 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader
 
 from cellfeed._batch.assembler import Batch
-from cellfeed._dataset import RemoteDataset
+from cellfeed._dataset import RemoteDataset, with_own_position
+from cellfeed._internals import internals
 from cellfeed._options import Sequential
-from cellfeed.integrations import _internals as internals
 from cellfeed_proto.errors import Error
 from cellfeed_proto.native import Array
 
@@ -51,7 +51,9 @@ class InputNames(NamedTuple):
 class _TrainerLoader:
     def __init__(self, stream: RemoteDataset, names: InputNames, args: Any) -> None:
         self._stream, self._names = stream, names
-        self.dataset = range(internals.epoch_length(stream))  # The Trainer takes its length for the number of examples.
+        self.dataset = range(
+            internals(stream).position.dealer.length
+        )  # The Trainer takes its length for the number of examples.
         self._batches: Iterable[Batch] = stream
         if args.dataloader_num_workers:
             self._batches = DataLoader(
@@ -70,7 +72,7 @@ class _TrainerLoader:
         return len(self._stream)
 
     def rewind(self) -> None:
-        internals.rewind(self._stream)
+        internals(self._stream).position.rewind()
 
 
 class TrainingLoader(_TrainerLoader):
@@ -78,7 +80,7 @@ class TrainingLoader(_TrainerLoader):
 
     def set_epoch(self, epoch: int) -> None:
         """An endless stream crosses its own epochs inside the Trainer's first."""
-        if not internals.option(self._stream, "repeat"):
+        if not internals(self._stream).options["repeat"]:
             self._stream.set_epoch(epoch)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
@@ -95,9 +97,12 @@ class TrainingLoader(_TrainerLoader):
 
     def stands_at(self, epoch: int, batches_done: int) -> bool:
         """Whether the next pass is the rest of this epoch after so many batches."""
-        if internals.option(self._stream, "repeat"):
+        if internals(self._stream).options["repeat"]:
             return True
-        return (internals.next_epoch(self._stream), self._stream.steps_left) == (epoch, len(self) - batches_done)
+        return (internals(self._stream).position.upcoming()[0], self._stream.steps_left) == (
+            epoch,
+            len(self) - batches_done,
+        )
 
 
 class EvaluationLoader(_TrainerLoader, DataLoaderStateMixin):
@@ -106,10 +111,10 @@ class EvaluationLoader(_TrainerLoader, DataLoaderStateMixin):
     def __init__(self, stream: RemoteDataset, names: InputNames, args: Any, accelerator: Any) -> None:
         _check_for_evaluation(stream, args)
         self.given = stream
-        stream = internals.with_own_position(stream)  # The same dataset may be in the middle of a training epoch.
+        stream = with_own_position(stream)  # The same dataset may be in the middle of a training epoch.
         super().__init__(stream, names, args)
         self._accelerator, self.gradient_state = accelerator, accelerator.gradient_state
-        self._sorts = args.eval_do_concat_batches and not isinstance(internals.option(stream, "order"), Sequential)
+        self._sorts = args.eval_do_concat_batches and not isinstance(internals(stream).options["order"], Sequential)
         self._batch: Batch = {}
         self._sizes: list[int] = []  # Of every rank's batch in this step.
         self._rows: list[torch.Tensor] = []
@@ -188,8 +193,8 @@ class EvaluationLoader(_TrainerLoader, DataLoaderStateMixin):
 
 def _check_for_evaluation(stream: RemoteDataset, args: Any) -> None:
     for option in ("repeat", "drop_last"):
-        if internals.option(stream, option):
-            name = internals.name(stream)
+        if internals(stream).options[option]:
+            name = internals(stream).name
             raise Error(f"dataset {name!r} has {option}=True, but evaluation needs every cell once; remove it")
     if "loss" in args.include_for_metrics:
         raise Error("a batch's loss is not that of its cells; remove 'loss' from include_for_metrics")

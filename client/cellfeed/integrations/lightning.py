@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 from cellfeed import _checks as check
 from cellfeed._connection import Address
 from cellfeed._dataset import RemoteDataset
+from cellfeed._internals import internals
 from cellfeed._options import Sequential
 from cellfeed._overlap import overlap
-from cellfeed._sources import given_sources
-from cellfeed.integrations import _internals as internals
+from cellfeed._sources import KeptSources, given_sources
 from cellfeed_proto.errors import Error, need, short
 from cellfeed_proto.findings import Finding
 
@@ -28,18 +28,26 @@ class RemoteDataModule(LightningDataModule):
 
     A stream is left out if its mapping is None. The three that are not for training default to stored order with no
     cell dropped, whatever `shared` says. `val` and `test` may share no cell with `train`, unless both sides take
-    the whole dataset.
+    the whole dataset. When fitting resumes, each stream returns to the checkpoint's sources, with its own list.
     """
 
     def __init__(
-        self, address: Address, dataset: str | None = None, *, train: Options | None = {}, val: Options | None = None,  # noqa: B006
-        test: Options | None = None, predict: Options | None = None, **shared: Any,
-    ) -> None:  # fmt: skip
+        self,
+        address: Address,
+        dataset: str | None = None,
+        *,
+        train: Options | None = {},  # noqa: B006
+        val: Options | None = None,
+        test: Options | None = None,
+        predict: Options | None = None,
+        **shared: Any,
+    ) -> None:
         super().__init__()
-        self._address, self._dataset = address, dataset
+        self._address = address
+        self._dataset = dataset
         self._open_streams({"train": train, "val": val, "test": test, "predict": predict}, shared)
         if "train" in self.streams:
-            internals.judge(self.streams["train"], [found for name in self.streams for found in self._overlap(name)])
+            internals(self.streams["train"]).judge([found for name in self.streams for found in self._overlap(name)])
         self._resumed: Mapping[str, Any] | None = None
 
     def _open_streams(self, streams: Mapping[str, Options | None], shared: Options) -> None:
@@ -62,7 +70,7 @@ class RemoteDataModule(LightningDataModule):
     def _stream(self, name: str) -> RemoteDataset:
         if name not in self.streams:
             raise Error(f"the data module has no {name} stream; pass {name}={{}} or its options")
-        internals.follow(self.streams[name], self.trainer)
+        internals(self.streams[name]).position.follow(self.trainer)
         return self.streams[name]
 
     def __repr__(self) -> str:
@@ -75,9 +83,10 @@ class RemoteDataModule(LightningDataModule):
 
     def train_dataloader(self) -> Any:
         trainer: Any = self.trainer
-        stream, resumed = self._stream("train"), self._resumed
+        stream = self._stream("train")
+        resumed = self._resumed
         self._resumed = None
-        if internals.option(stream, "repeat"):
+        if internals(stream).options["repeat"]:
             return _EndlessLoader(stream)
         length = len(stream)
         if trainer is not None and resumed is not None and resumed["epoch"] == trainer.current_epoch:
@@ -91,7 +100,8 @@ class RemoteDataModule(LightningDataModule):
                 for name in ("ready", "started", "processed", "completed"):
                     setattr(counted, name, getattr(counted, name) + length - fitted)
             elif fitted and fitted != length:
-                length, trainer.reload_dataloaders_every_n_epochs = fitted, 1
+                length = fitted
+                trainer.reload_dataloaders_every_n_epochs = 1
         return _Loader(stream, length, stream.sampler if trainer is None else _TrainersEpoch(stream, trainer))
 
     def val_dataloader(self) -> Any:
@@ -106,7 +116,7 @@ class RemoteDataModule(LightningDataModule):
     def state_dict(self) -> dict[str, Any]:
         if "train" not in self.streams:
             return {}
-        kept = {name: internals.sources(stream) for name, stream in self.streams.items()}
+        kept = {name: internals(stream).sources for name, stream in self.streams.items()}
         others = {name: sources.saved() for name, sources in kept.items() if sources != kept["train"]}
         return {"train": self.streams["train"].state_dict(), **({"sources": others} if others else {})}
 
@@ -120,20 +130,47 @@ class RemoteDataModule(LightningDataModule):
             self._resumed = state_dict["train"]
 
     def _return_to_sources(self, state_dict: Mapping[str, Any]) -> None:
-        """Makes anew each stream that was left to take all sources, if the dataset has grown since the checkpoint."""
+        """Makes anew each stream whose sources are not the checkpoint's."""
+        before = self.streams["train"]
+        for name, sources in self._earlier_sources(state_dict).items():
+            if sources is None:
+                self._refuse_other_columns(name, before)
+            else:
+                options = {**self._options[name], "sources": sources.saved()}
+                self.streams[name] = RemoteDataset(self._address, self._dataset, **options)
+
+    def _earlier_sources(self, state_dict: Mapping[str, Any]) -> dict[str, KeptSources | None]:
+        """For each stream that must change, the checkpoint's sources with its own list; None if that has newer ones.
+
+        A stream that was given a state's sources keeps them.
+        """
+        found = {}
         for name, options in self._options.items():
             saved = state_dict.get("sources", {}).get(name, state_dict["train"].get("sources"))
-            if saved is not None and options.get("sources") is None and self._have_grown(name, saved):
-                self.streams[name] = RemoteDataset(self._address, self._dataset, **{**options, "sources": saved})
+            given = given_sources(options.get("sources"))
+            if saved is not None and not given.ids:
+                earlier = given_sources(saved).selecting(given.selected)
+                if earlier is None or not earlier.is_like(internals(self.streams[name]).sources):
+                    found[name] = earlier
+        return found
 
-    def _have_grown(self, name: str, saved: Options) -> bool:
-        return set(given_sources(saved).ids) != set(internals.sources(self.streams[name]).ids)
+    def _refuse_other_columns(self, name: str, train_as_served: RemoteDataset) -> None:
+        """For a stream that stays on the dataset as it is served now, while training has gone back."""
+        train = self.streams["train"]
+        if (train.genes, train.categories) != (train_as_served.genes, train_as_served.categories):
+            raise Error(
+                f"{name} lists sources that were added since the checkpoint, so its genes or label codes would not be "
+                "those of training; give the module genes= and Labels(...), or leave those sources out while fitting"
+            )
 
 
 def overridden(shared: Options, own: Options) -> dict[str, Any]:
-    """A stream's own `allow` adds to the shared one."""
-    allow = [*check.allowed(shared.get("allow")), *check.allowed(own.get("allow"))]
-    return {**shared, **own, "allow": allow}
+    """A stream's own `allow` adds to the shared one, and its list of sources selects among a shared state's."""
+    options = {**shared, **own, "allow": [*check.allowed(shared.get("allow")), *check.allowed(own.get("allow"))]}
+    kept, listed = given_sources(shared.get("sources")), given_sources(own.get("sources"))
+    if kept.ids and listed.selected and not listed.ids and (both := kept.selecting(listed.selected)):
+        options["sources"] = both.saved()
+    return options
 
 
 class _TrainersEpoch:

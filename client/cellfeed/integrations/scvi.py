@@ -7,13 +7,14 @@ from typing import Any
 import numpy as np
 
 from cellfeed import _checks as check
-from cellfeed._client import Client
+from cellfeed._client import Client, column_names
 from cellfeed._connection import Address, connection_of
-from cellfeed._dataset import RemoteDataset
+from cellfeed._dataset import InnerDataset, RemoteDataset
+from cellfeed._internals import internals
 from cellfeed._options import Labels, Sequential
 from cellfeed._preprocess.scale import Log1p, Normalize
-from cellfeed._query import needs_matrix
-from cellfeed.integrations import _internals as internals
+from cellfeed._query import SELECTION, needs_matrix
+from cellfeed._sources import given_sources
 from cellfeed.integrations.lightning import Options, RemoteDataModule, overridden
 from cellfeed_proto.errors import Error, need, some
 from cellfeed_proto.findings import CODES, Finding, Refused
@@ -31,7 +32,6 @@ from cellfeed.integrations._scvi_setup import Keys, TrainedSetup  # noqa: E402
 from cellfeed.integrations._totalvi import TOTALVI  # noqa: E402
 
 __all__ = ["TOTALVI", "ScviDataModule", "in_memory"]
-_SELECTION = ("sources", "where", "rows", "split")
 _PROTEIN_BATCH = 8_192
 _COMPARED_CELLS = 100
 _UNMEASURED = "unmeasured_features"
@@ -48,12 +48,22 @@ class ScviDataModule(RemoteDataModule):
     """
 
     def __init__(
-        self, address: Address, dataset: str | None = None, *, batch_key: str | None = None,
-        labels_key: str | None = None, unlabeled_category: str | None = None,
-        categorical_covariate_keys: Sequence[str] = (), proteins: str | None = None,
-        continuous_covariate_keys: Sequence[str] = (), batch_size: int = 128, registry: Mapping[str, Any] | None = None,
-        train: Options | None = {}, val: Options | None = None, **shared: Any,  # noqa: B006
-    ) -> None:  # fmt: skip
+        self,
+        address: Address,
+        dataset: str | None = None,
+        *,
+        batch_key: str | None = None,
+        labels_key: str | None = None,
+        unlabeled_category: str | None = None,
+        categorical_covariate_keys: Sequence[str] = (),
+        proteins: str | None = None,
+        continuous_covariate_keys: Sequence[str] = (),
+        batch_size: int = 128,
+        registry: Mapping[str, Any] | None = None,
+        train: Options | None = {},  # noqa: B006
+        val: Options | None = None,
+        **shared: Any,
+    ) -> None:
         if "modalities" in shared:
             raise Error("ScviDataModule feeds one modality beside X, totalVI's; name it with proteins=")
         if fixed := [name for name in ("obs", "layout", "dtype", "transform", "device") if name in shared]:
@@ -67,17 +77,16 @@ class ScviDataModule(RemoteDataModule):
         )
         super().__init__(address, dataset, train=None)
         self._modality = None if proteins is None else check.text("proteins", proteins)
-        self._test, self._predict = shared.pop("test", None), shared.pop("predict", None)
+        streams = {"train": train, "val": val, "test": shared.pop("test", None), "predict": shared.pop("predict", None)}
         self._shared = {**shared, "batch_size": batch_size}
-        self._setup = keys, registry, train, val, dict(self._shared)
-        self._set_up(keys, registry, train, val, shared)
+        self._setup: tuple[Keys, Any, dict[str, Any], Options] = keys, registry, streams, dict(self._shared)
+        self._set_up(keys, registry, streams, shared)
 
     def _set_up(
         self,
         keys: Keys,
         registry: Mapping[str, Any] | None,
-        train: Options | None,
-        val: Options | None,
+        streams: dict[str, Any],
         shared: Options,
     ) -> None:
         # Data that a model is to label need not have labels, unless the caller says that it does.
@@ -101,19 +110,18 @@ class ScviDataModule(RemoteDataModule):
             self._shared["modalities"] = {self._proteins.modality: self._proteins.names}
             self._findings += self._proteins.not_counts()
         self._shared["obs"] = [*self._columns.values(), *self._continuous, *filter(None, [self._size_factor_key])]
-        streams = {"train": train, "val": val, "test": self._test, "predict": self._predict}
         self._open_streams(streams, self._stream_options({}))
 
-        everything = RemoteDataset(self._address, self._dataset, **{**self._shared, **_WHOLE, "allow": CODES})
+        everything = InnerDataset(self._address, self._dataset, **{**self._shared, **_WHOLE, "allow": CODES})
         self._genes = everything.genes
         for name, own in reversed(streams.items()):  # An error of train's own would hide the overlaps.
             if own is not None:
                 self._check_stream(self.streams[name], own, self._overlap(name))
-        if train is None:
+        if streams["train"] is None:
             self.inference_dataloader()  # That is all that the module is for, so it is refused now.
         if text := [name for name in self._continuous if name in everything.categories]:
             raise Error(f"{some(text)} holds labels, not numbers; pass it in categorical_covariate_keys")
-        self._shared["sources"] = internals.sources(everything).saved()  # For the streams that are made later.
+        self._shared["sources"] = internals(everything).sources.saved()  # For the streams that are made later.
         self.n_obs, self.n_vars = everything.n_cells, len(everything.genes)
         self.n_train, self.n_val = (self.streams[x].n_cells if x in self.streams else 0 for x in ("train", "val"))
         self.n_batch, self.n_labels, self.n_samples = len(self.batch_labels), len(self.label_keys), 1
@@ -147,24 +155,33 @@ class ScviDataModule(RemoteDataModule):
             other = first_cells({**self._shared, "layer": layer})
         except Error:  # The data has no such layer.
             return False
-        if any(unfit_values(internals.scales(other), "scvi-tools")):
+        if any(unfit_values(internals(other).scales, "scvi-tools")):
             return False
         return bool((other.batch_at(0, 0)["X"] != first_cells(self._shared).batch_at(0, 0)["X"]).nnz)
 
     def _has_column(self, name: str) -> bool:
-        served = Client(connection_of(self._address)).describe(self._dataset)["columns"]
-        return any(column["name"] == name for column in served)
+        return name in column_names(self._client(), self._dataset, self._shared.get("sources"))
+
+    def _client(self) -> Client:
+        return Client(connection_of(self._address))
 
     def _return_to_sources(self, state_dict: Mapping[str, Any]) -> None:
         """The codes and the registry follow from the sources, so they are found again too."""
-        keys, registry, train, val, shared = self._setup
-        saved = state_dict["train"].get("sources")
-        if saved is not None and self._options["train"].get("sources") is None and self._have_grown("train", saved):
-            self._shared = {**shared, "sources": saved}
-            vars(self).pop("labels_", None)
-            self._set_up(keys, registry, train, val, shared)
-        else:
+        keys, registry, streams, shared = self._setup
+        earlier = self._earlier_sources(state_dict)
+        train = earlier.get("train")
+        whole = train and train.selecting(given_sources(shared.get("sources")).selected)
+        # In format 1, a stream with a list of its own saved only those sources, and not the module's.
+        if train is None or whole is None or ("sources" in streams["train"] and not train.selected):
             super()._return_to_sources(state_dict)
+            return
+        streams = dict(streams)
+        for name, sources in earlier.items():
+            if sources is not None and "sources" in streams[name]:
+                streams[name] = {**streams[name], "sources": sources.saved()}
+        self._shared = {**shared, "sources": whole.saved()}
+        vars(self).pop("labels_", None)
+        self._set_up(keys, registry, streams, shared)
 
     @property
     def _conditions(self) -> list[str]:
@@ -204,9 +221,9 @@ class ScviDataModule(RemoteDataModule):
 
     def _inner_stream(self, selection: Options, **options: Any) -> RemoteDataset:
         """The selected cells in stored order. Findings are left to the streams that a model is fed."""
-        chosen = {name: selection[name] for name in (*_SELECTION, "layer") if name in selection}
+        chosen = {name: selection[name] for name in (*SELECTION, "layer") if name in selection}
         given = {**chosen, **_WHOLE, "layout": "scipy", "allow": CODES, **options}
-        return RemoteDataset(self._address, self._dataset, **given)
+        return InnerDataset(self._address, self._dataset, **given)
 
     def _check_stream(self, stream: RemoteDataset, own: Options, more: Iterable[Finding] = ()) -> None:
         """`own` is what the stream overrides, with which it may select cells that the shared options do not."""
@@ -214,7 +231,7 @@ class ScviDataModule(RemoteDataModule):
             raise Error("a stream has genes of its own, but a model has one list; give genes= to the module alone")
         options = overridden(self._shared, own)
         found = [*self._findings, *self._new_labels(stream), *self._unfit_values(stream), *more]
-        if any(name in own and self._shared.get(name) is not None for name in _SELECTION):
+        if any(name in own and self._shared.get(name) is not None for name in SELECTION):
             found += self._missing_labels(options)
         if self._proteins is not None and self._lacking(options, self._proteins.names):
             ids, sources = self._codes(SOURCE, options)
@@ -222,13 +239,13 @@ class ScviDataModule(RemoteDataModule):
             batches = np.zeros_like(sources) if key is None else self._codes(self._columns[key], options)[1]
             found += short_panels(self._proteins, batches, sources, ids, partial(self._lacking, options))
         # The stream allows short panels only so that they are judged here.
-        check.judge(found, set(internals.allowed(stream)) - {_UNMEASURED}, internals.name(stream))
+        check.judge(found, set(internals(stream).allowed) - {_UNMEASURED}, internals(stream).name)
 
     def _unfit_values(self, stream: RemoteDataset) -> Iterator[Finding]:
         model = "totalVI" if self._proteins is not None else "scVI" if self._unlabeled is None else "scANVI"
-        layer, usual = internals.option(stream, "layer"), self._shared.get("layer", "X")
-        yield from unfit_values(internals.scales(stream), model)
-        steps = internals.option(stream, "preprocess")
+        layer, usual = internals(stream).options["layer"], self._shared.get("layer", "X")
+        yield from unfit_values(internals(stream).scales, model)
+        steps = internals(stream).options["preprocess"]
         if scaling := [type(step).__name__ for step in steps if isinstance(step, Normalize | Log1p)]:
             yield Finding("not_counts", f"{model} needs counts, and preprocess has {some(scaling)}", "leave that out")
         if layer != usual:
@@ -256,7 +273,7 @@ class ScviDataModule(RemoteDataModule):
                 yield Finding("missing_labels", f"some cells have no {name!r}, so they {self._fate}")
 
     def _new_labels(self, stream: RemoteDataset) -> Iterator[Finding]:
-        for name, labels in internals.unknown_labels(stream).items():
+        for name, labels in internals(stream).unknown_labels.items():
             news = _news(name, labels)
             if name in self._conditions or not self._labels_optional:
                 raise Error(f"{news}; leave those cells out with where=, or train a model that has them")
@@ -287,7 +304,7 @@ class ScviDataModule(RemoteDataModule):
             if None in found and unlabeled is None:
                 raise _missing(name, "pass unlabeled_category, or " if name == self._labels_key else "")
             known = [label for label in found if label not in (None, unlabeled)]
-            mappings[name] = known + [unlabeled] * (len(known) < len(found))
+            mappings[name] = [*known, unlabeled] if len(known) < len(found) else known
         return mappings
 
     def _find_proteins(self, trained: TrainedSetup | None) -> Proteins | None:
@@ -304,22 +321,26 @@ class ScviDataModule(RemoteDataModule):
 
     def _protein_stream(self, modalities: Options, selection: Options, **options: Any) -> RemoteDataset:
         """It has one gene, so that little of X is sent."""
-        var = Client(connection_of(self._address)).var(self._dataset, layer=selection.get("layer", "X"), allow=CODES)
+        layer = selection.get("layer", "X")
+        var = self._client().var(self._dataset, sources=selection.get("sources"), layer=layer, allow=CODES)
         gene = {"genes": [var["feed_gene"][0].as_py()], "unknown_genes": "zero"}
         return self._inner_stream(selection, batch_size=_PROTEIN_BATCH, modalities=modalities, **gene, **options)
 
     def read(self, **selection: Any) -> Any:
         """`client.read` with this module's genes, layer and proteins.
 
-        `where`, `rows` and `split` override its own, and `allow` adds to its own.
+        `sources`, `where`, `rows` and `split` override its own, and `allow` adds to its own. Rows are numbered as in
+        the module's batches, whatever has been added to the dataset since.
         """
-        if unknown := [name for name in selection if name not in (*_SELECTION, "allow")]:
-            raise Error(f"read takes no {some(unknown)}; choose cells with where, rows or split")
+        if unknown := [name for name in selection if name not in (*SELECTION, "allow")]:
+            raise Error(f"read takes no {some(unknown)}; choose cells with sources, where, rows or split")
         options = overridden(self._shared, selection)
         stream = self._protein_stream(options.get("modalities", {}), options, obs=[SOURCE])
         parts = list(stream)
-        cells = Client(connection_of(self._address)).read(
+        options["sources"] = internals(stream).sources.saved()  # Only among these do its rows name the same cells.
+        cells = self._client().read(
             self._dataset,
+            sources=options["sources"],
             where=options.get("where"),  # It may be what answers a finding.
             rows=np.concatenate([part["index"] for part in parts]),
             genes=self._genes,
@@ -330,7 +351,7 @@ class ScviDataModule(RemoteDataModule):
             proteins, batches = add_proteins(cells, self._proteins, parts, self._batch_key)
             sources, ids = np.concatenate([part["obs"][SOURCE] for part in parts]), stream.categories[SOURCE]
             found = short_panels(proteins, batches, sources, ids, partial(self._lacking, options))
-            check.judge(found, dataset=internals.name(stream))
+            check.judge(found, dataset=internals(stream).name)
         return cells
 
     @cached_property

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from cellfeed._dataset import RemoteDataset
+from cellfeed._internals import internals
 from cellfeed._overlap import overlap
-from cellfeed.integrations import _internals as internals
 from cellfeed_proto.errors import Error, need
 
 if TYPE_CHECKING:
@@ -43,7 +43,7 @@ class Trainer(transformers.Trainer):
             return super().get_train_dataloader()
         self._check(self.train_dataset)
         # The Trainer's logs and rates count with this.
-        self._train_batch_size = internals.option(self.train_dataset, "batch_size")
+        self._train_batch_size = internals(self.train_dataset).options["batch_size"]
         return TrainingLoader(self.train_dataset, self._input_names(), self.args)
 
     def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
@@ -77,16 +77,16 @@ class Trainer(transformers.Trainer):
     def _refuse_overlap(self) -> None:
         if isinstance(train := self.train_dataset, RemoteDataset):
             found = (overlap(train, other, f"train_dataset and {name}") for name, other in self._eval_streams().items())
-            internals.judge(train, chain.from_iterable(found))
+            internals(train).judge(chain.from_iterable(found))
 
     def _try_packing(self, dataset: RemoteDataset) -> None:
-        packs = any(getattr(step, "padding", None) == "packed" for step in internals.option(dataset, "preprocess"))
-        if not packs or "unlike_model" in internals.allowed(dataset) or (self.model, dataset) in self._packs_rightly:
+        packs = any(getattr(step, "padding", None) == "packed" for step in internals(dataset).options["preprocess"])
+        if not packs or "unlike_model" in internals(dataset).allowed or (self.model, dataset) in self._packs_rightly:
             return
         mixed_precision = self.accelerator.mixed_precision != "no"
         trial = PackingTrial(self.model, self._input_names(), self._prepare_inputs, mixed_precision)
-        with closing(internals.first_batches(dataset, _BATCHES_TRIED)) as batches:
-            internals.judge(dataset, trial.findings(batches, self.args.device))
+        with closing(internals(dataset).first_batches(_BATCHES_TRIED)) as batches:
+            internals(dataset).judge(trial.findings(batches, self.args.device))
         self._packs_rightly = (*(pair for pair in self._packs_rightly if pair[0] is self.model), (self.model, dataset))
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
@@ -103,15 +103,15 @@ class Trainer(transformers.Trainer):
         return EvaluationLoader(test_dataset, self._input_names(), self.args, self.accelerator)
 
     def _check(self, dataset: RemoteDataset) -> None:
-        name = internals.name(dataset)
-        rank, world = internals.rank_and_world(dataset)
+        name = internals(dataset).name
+        rank, world, _ = internals(dataset).position.rank()
         if (rank, world) != (self.args.process_index, self.args.world_size):
             raise Error(
                 f"dataset {name!r} is rank {rank} of {world}, but the Trainer is rank "
                 f"{self.args.process_index} of {self.args.world_size}; leave out rank= and world_size=, and set "
                 "use_cpu=True to train on several processes without a GPU"
             )
-        if (layout := internals.option(dataset, "layout")) in ("scipy", "numpy"):
+        if (layout := internals(dataset).options["layout"]) in ("scipy", "numpy"):
             raise Error(f"dataset {name!r} has layout={layout!r}, which gives no tensors; use layout='dense'")
         if self.get_tp_size() * self.get_cp_size() * self.get_sp_size() > 1:
             raise Error("this Trainer gives each process its own cells; train without tensor or sequence parallelism")

@@ -10,13 +10,14 @@ import click
 import numpy as np
 
 import cellfeed
+from cellfeed import _checks as check
 from cellfeed import _query
 from cellfeed._cli.audit.columns import is_origin
 from cellfeed._cli.gene_list import read_gene_list
 from cellfeed._client import Client
 from cellfeed._connection import Connection
 from cellfeed._options import Order, Sequential, Shuffle, Split, Weighted
-from cellfeed._query import needs_matrix
+from cellfeed._query import CellSelection, needs_matrix
 from cellfeed._transport.queries import prepare
 from cellfeed_proto.errors import Error, some
 from cellfeed_proto.findings import CODES, Finding, gathered
@@ -30,23 +31,31 @@ _ROWS, _DETECTED, _SOURCE = "feed_index", "feed_detected", "feed_source"
 
 @dataclass(frozen=True)
 class Trial:
-    """The stream to try out, as the command line gives it. Of `splits`, the first is streamed."""
+    """The stream to try out, as the command line gives it."""
 
     dataset: str | None
     layer: str
-    where: str | None
+    cells: CellSelection
     order: Order
     columns: tuple[str, ...]
     batch_size: int
     world_size: int
     drop_last: bool
     seed: int
-    splits: Mapping[str, Split]
-    split_by: tuple[str, ...]
     genes: str | None
     most: int
     max_length: int | None
     allow: tuple[str, ...]
+
+    @property
+    def splits(self) -> dict[str, Split]:
+        """Each part of the split. The first is streamed."""
+        split = self.cells.split
+        return {} if split is None else {name: replace(split, name=name) for name in split.parts}
+
+    @property
+    def split_by(self) -> tuple[str, ...]:
+        return () if self.cells.split is None else check.texts("by", self.cells.split.by)
 
 
 class DryRun:
@@ -80,7 +89,7 @@ class DryRun:
 
     def _trainers_query(self, split: Split | None) -> pb.Query:
         trial = self._trial
-        query = _query.query(trial.dataset, self.matrix, trial.where, None, split, self._genes, trial.allow)
+        query = _query.query(trial.dataset, self.matrix, replace(trial.cells, split=split), self._genes, trial.allow)
         _query.set_order(query, trial.order, trial.seed)
         query.obs.extend(trial.columns)
         query.zero_unknown_genes = True
@@ -148,11 +157,13 @@ class DryRun:
         }
 
     def coverage(self) -> dict[str, float]:
-        """The share of the genes that each source has, for the sources with a cell that passes the filter."""
+        """The share of the genes that each source has, for the sources with a selected cell in any part."""
         genes = self._genes
         stream = self._stream(layer=self.matrix, genes=genes, unknown_genes="zero", obs=[_SOURCE], order=Sequential())
         sources = stream.categories[_SOURCE]
-        passing = set(self._obs([_SOURCE])[_SOURCE].unique().to_pylist() if self._trial.where else sources)
+        cells = self._trial.cells
+        narrows = cells.sources or cells.where or cells.rows
+        passing = set(self._obs([_SOURCE])[_SOURCE].unique().to_pylist() if narrows else sources)
         measured = stream.measured[[source in passing for source in sources]]
         if genes is not None and (absent := np.array(stream.genes)[~measured.any(0)].tolist()):
             click.echo(f"warning: no selected source has {some(absent)}", err=True)
@@ -167,17 +178,16 @@ class DryRun:
             "rank": 0,
             "world_size": 1,
             "allow": self._despite,
-            "split": next(iter(trial.splits.values()), None),
-            "layer": self.matrix if needs_matrix(trial.where) or needs_matrix(bucket_by) else None,
+            "seed": trial.seed,
+            "layout": "scipy",
+            **trial.cells.keywords(),
+            "layer": self.matrix if needs_matrix(trial.cells.where) or needs_matrix(bucket_by) else None,
         }
-        return cellfeed.RemoteDataset(
-            self._client.connection, trial.dataset, where=trial.where, seed=trial.seed, layout="scipy",
-            **{**defaults, **options},
-        )  # fmt: skip
+        return cellfeed.RemoteDataset(self._client.connection, trial.dataset, **{**defaults, **options})
 
     def _obs(self, columns: list[str], split: Split | None = None) -> Any:
-        dataset, where = self._trial.dataset, self._trial.where
-        return self._client.obs(dataset, columns, where=where, split=split, layer=self.matrix, allow=self._despite)
+        cells = replace(self._trial.cells, split=split).keywords()
+        return self._client.obs(self._trial.dataset, columns, **cells, layer=self.matrix, allow=self._despite)
 
     def _settled(self, order: Order) -> Order:
         """With the numbers that `auto` chooses."""

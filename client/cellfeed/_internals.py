@@ -1,0 +1,55 @@
+"""All that the rest of the package takes from a RemoteDataset beyond its public names."""
+
+from collections.abc import Generator, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from cellfeed import _checks as check
+from cellfeed._batch.assembler import Batch
+from cellfeed._batch.producer import BatchProducer
+from cellfeed._connection import Connection
+from cellfeed._epochs.position import EpochPosition
+from cellfeed._sources import KeptSources
+from cellfeed._transport.stats import Stats
+from cellfeed_proto.findings import Finding
+from cellfeed_proto.v1 import feed_pb2 as pb
+
+
+@dataclass(frozen=True)
+class Internals:
+    options: Mapping[str, Any]  # As they were checked. Only those that a provenance record holds.
+    sources: KeptSources
+    fingerprint: str
+    allowed: tuple[str, ...]  # By the dataset or its server.
+    scales: list[pb.Scale]
+    unknown_labels: Mapping[str, list[Any]]  # By column, those that selected cells have and its vocabulary lacks.
+    position: EpochPosition
+    _producer: BatchProducer
+
+    @property
+    def name(self) -> str:
+        return self._producer.name
+
+    @property
+    def connection(self) -> Connection:
+        return self._producer.connection
+
+    def query(self) -> pb.Query:
+        """A copy, kept to the sources that were served when the dataset was made."""
+        query = pb.StreamRequest.FromString(self._producer.request).query
+        self.sources.pin(query)
+        return query
+
+    def judge(self, findings: Iterable[Finding]) -> None:
+        """Refuses or warns, but for the codes that are allowed."""
+        check.judge(findings, self.allowed, self.name)
+
+    def first_batches(self, count: int) -> Generator[Batch, None, None]:
+        """Those of a lone process, so the same on every rank. The position does not move."""
+        deal = self.position.dealer.deal(0, 1)
+        return self._producer.batches(0, deal, 0, range(min(count, deal.steps)), None, Stats())
+
+
+def internals(dataset: Any) -> Internals:
+    """Of a RemoteDataset."""
+    return dataset._internals
