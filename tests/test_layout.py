@@ -12,7 +12,7 @@ BENCHMARK_DATA = ROOT / "benchmarks" / ".work"  # It holds a copy of an earlier 
 PACKAGES = {"cellfeed": "client", "cellfeed_server": "server", "cellfeed_proto": "proto"}
 # A folder may import those before it in its list, directly or through other modules, and none after it.
 LAYERS = {
-    "cellfeed": ["_preprocess", "_transport", "_batch", "_summaries", "_epochs", "integrations", "_cli"],
+    "cellfeed": ["_transport", "_steps", "_batch", "_epochs", "integrations", "_cli"],
     "cellfeed_server": ["config", "sources", "plan", "store", "dataset", "query", "checks", "service"],
     "cellfeed_proto": ["v1", "rowcodec"],
 }

@@ -1,8 +1,13 @@
-"""Shuffled, sharded single-cell minibatches from a cellfeed server. docs/reference.md describes every name."""
+"""Shuffled, sharded single-cell minibatches from a cellfeed server.
+
+`local(path)` starts a server, `RemoteDataset(address, batch_size=...)` streams from one, and `connect(address)` asks
+it questions. Every failure is an `Error`, and every warning a `Warning`.
+"""
 
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from cellfeed import _migrations
 from cellfeed_proto.errors import Error
 from cellfeed_proto.errors import Warning as Warning  # Not in __all__, where it would hide the built-in.
 
@@ -12,12 +17,12 @@ if TYPE_CHECKING:
     from cellfeed._dataset import RemoteDataset
     from cellfeed._local import local
     from cellfeed._options import Controls, Grouped, Labels, Sequential, Shuffle, Split, Text, Weighted
-    from cellfeed._preprocess.gene_tokens import GeneTokens
-    from cellfeed._preprocess.mask import Mask
-    from cellfeed._preprocess.one_hot import OneHot
-    from cellfeed._preprocess.rank_tokens import RankTokens
-    from cellfeed._preprocess.scale import Log1p, Normalize
-    from cellfeed._preprocess.thin import Thin
+    from cellfeed._steps.gene_tokens import GeneTokens
+    from cellfeed._steps.mask import Mask
+    from cellfeed._steps.one_hot import OneHot
+    from cellfeed._steps.rank_tokens import RankTokens
+    from cellfeed._steps.scale import Log1p, Normalize
+    from cellfeed._steps.thin import Thin
     from cellfeed.integrations.lightning import RemoteDataModule as RemoteDataModule
 
 __version__ = "0.1.0"
@@ -50,16 +55,18 @@ _MODULES = {
     "Connection": "_connection",
     "RemoteDataset": "_dataset",
     "local": "_local",
-    "GeneTokens": "_preprocess.gene_tokens",
-    "Mask": "_preprocess.mask",
-    "Thin": "_preprocess.thin",
-    "OneHot": "_preprocess.one_hot",
-    "RankTokens": "_preprocess.rank_tokens",
-    "Log1p": "_preprocess.scale",
-    "Normalize": "_preprocess.scale",
+    "GeneTokens": "_steps.gene_tokens",
+    "Mask": "_steps.mask",
+    "Thin": "_steps.thin",
+    "OneHot": "_steps.one_hot",
+    "RankTokens": "_steps.rank_tokens",
+    "Log1p": "_steps.scale",
+    "Normalize": "_steps.scale",
     # Not in __all__, since it needs an extra.
     "RemoteDataModule": "integrations.lightning",
 }
+
+_migrations.find_moved_modules()
 
 if not TYPE_CHECKING:
 

@@ -8,19 +8,18 @@ from typing import Any
 import pyarrow as pa
 
 from cellfeed import _checks as check
-from cellfeed import _query
+from cellfeed import _query, _summaries
 from cellfeed._connection import Address, Connection, connection_of
 from cellfeed._options import Split
 from cellfeed._query import CellSelection, Sources
 from cellfeed._sources import given_sources
-from cellfeed._summaries import tables, variable_genes
-from cellfeed._summaries.sums import Summer
+from cellfeed._summaries import Summer
 from cellfeed._transport import calls
+from cellfeed._transport.calls import fetch, prepare
 from cellfeed._transport.endpoints import Endpoint
-from cellfeed._transport.queries import fetch, prepare
+from cellfeed_proto.channel import plain
 from cellfeed_proto.errors import DataError
 from cellfeed_proto.findings import CODES
-from cellfeed_proto.messages import plain
 from cellfeed_proto.v1 import feed_pb2 as pb
 
 _UNREAD = ("feed_name", "feed_total", "feed_detected")  # The first is the index, and the others cost a pass.
@@ -158,7 +157,7 @@ class Client:
         The mean and variance are over those cells, or with `measured_only=False` count the others as zeros.
         """
         query = _query.query(dataset, layer, CellSelection(sources, where, rows, split), genes, allow)
-        return tables.gene_stats(self._summer(query, ()), check.flag("measured_only", measured_only))
+        return _summaries.gene_stats(self._summer(query, ()), check.flag("measured_only", measured_only))
 
     def highly_variable_genes(
         self,
@@ -179,7 +178,7 @@ class Client:
 
         `flavor` is "seurat_v3", which needs counts, or "seurat", which normalises counts and takes logs as they are.
         """
-        choose = variable_genes.method(flavor, n_top_genes, span)
+        choose = _summaries.variable_genes(flavor, n_top_genes, span)
         by = () if batch_key is None else (check.text("batch_key", batch_key),)
         query = _query.query(dataset, layer, CellSelection(sources, where, rows, split), allow=allow)
         return choose(self._summer(query, by))
@@ -202,9 +201,9 @@ class Client:
 
         A group is a value of each `by` column. `preprocess` may hold `Normalize` and `Log1p`, which apply to each cell.
         """
-        columns, pipeline = tables.check_aggregate(by, preprocess)
+        columns, pipeline = _summaries.check_aggregate(by, preprocess)
         query = _query.query(dataset, layer, CellSelection(sources, where, rows, split), genes, allow)
-        return tables.aggregate(self._summer(query, columns), pipeline)
+        return _summaries.aggregate(self._summer(query, columns), pipeline)
 
     def _summer(self, query: pb.Query, by: Sequence[str]) -> Summer:
         query.layer = query.layer or "X"

@@ -11,17 +11,15 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from cellfeed import _anndata, _provenance, _query
 from cellfeed import _checks as check
-from cellfeed._batch.assembler import Assembler, Batch
-from cellfeed._batch.buffers import Buffers
-from cellfeed._batch.columns import BatchColumn, Wanted, field_name, wanted_columns
-from cellfeed._batch.layouts import Layout, quietly
-from cellfeed._batch.pipeline import Pipeline
+from cellfeed import _migrations, _provenance, _query
+from cellfeed._arrays import Buffers
+from cellfeed._batch.assembler import Assembler, Batch, BatchColumn, Wanted, field_name, wanted_columns
+from cellfeed._batch.layouts import Layout, as_anndata, quietly
 from cellfeed._batch.producer import BatchProducer
 from cellfeed._connection import Address, Connection, connection_of
+from cellfeed._deal import Dealer
 from cellfeed._epochs import saved
-from cellfeed._epochs.dealer import Dealer
 from cellfeed._epochs.meeting import Meeting, agreed_options
 from cellfeed._epochs.passes import (
     EpochSampler,
@@ -31,16 +29,17 @@ from cellfeed._epochs.passes import (
     refuse_prepared_loader,
 )
 from cellfeed._epochs.position import EpochPosition
-from cellfeed._epochs.ranks import given_rank
 from cellfeed._internals import Internals
 from cellfeed._options import Grouped, Labels, Order, Sequential, Shuffle, Split, Text
 from cellfeed._overlap import refuse_overlap_in_fit
-from cellfeed._preprocess import Step
+from cellfeed._process import given_rank, worker_info
 from cellfeed._query import CellSelection, Sources
 from cellfeed._sources import given_sources
-from cellfeed._torch import worker_info
+from cellfeed._steps import Step
+from cellfeed._steps.pipeline import Pipeline
+from cellfeed._terminal import waiting
+from cellfeed._transport.calls import fetch_presence, prepare
 from cellfeed._transport.numberings import Numbering
-from cellfeed._transport.queries import fetch_presence, prepare
 from cellfeed._transport.rows import FrameReader, Rows
 from cellfeed._transport.stats import Stats
 from cellfeed_proto import frames, limits
@@ -48,7 +47,6 @@ from cellfeed_proto.errors import Error, short
 from cellfeed_proto.findings import Finding
 from cellfeed_proto.native import Array
 from cellfeed_proto.v1 import feed_pb2 as pb
-from cellfeed_proto.waiting import waiting
 
 if TYPE_CHECKING or find_spec("torch") is not None:
     with waiting("loading torch"):
@@ -138,7 +136,9 @@ class RemoteDataset(IterableDataset[Any]):
         query.layers.extend(check.texts("layers", layers))
         query.obsm.extend(check.texts("obsm", obsm))
         _query.add_modalities(query, modalities)
-        _query.add_fields(query, [*(field_name(name, column) for name, column in wanted.items()), *pipeline.fields])
+        _query.add_fields(
+            query, [*(field_name(name, column) for name, column in wanted.items()), *pipeline.recipe.fields]
+        )
 
         prepared = prepare(connection, query)
         query.dataset = prepared.dataset
@@ -208,7 +208,9 @@ class RemoteDataset(IterableDataset[Any]):
     ) -> BatchProducer:
         paired = query.order.grouped.HasField("controls")
         set_size = query.order.grouped.size or None
-        reader = FrameReader(prepared, paired, pipeline.raw_text, [column.field for column in self._columns])
+        reader = FrameReader(
+            prepared, paired, list(pipeline.recipe.from_text), [column.field for column in self._columns]
+        )
         assembler = Assembler(prepared, self._columns, pipeline, form, query.seed, paired, set_size)
         # Loads the kernels here, once, and not in every forked worker.
         quietly(lambda: assembler.batch(Rows.merged([reader.empty()], False), 0, Buffers()))
@@ -242,11 +244,9 @@ class RemoteDataset(IterableDataset[Any]):
     def _findings(self, query: pb.Query, prepared: pb.Prepared, pipeline: Pipeline) -> Iterator[Finding]:
         """The server's and the client's, so that one error has them all."""
         yield from map(Finding.of, prepared.findings)
-        yield from pipeline.findings(self._scales)
+        yield from pipeline.findings(self._scales, genes_are_chosen=bool(query.genes))
         for column in self._columns:
             yield from column.findings
-        if not query.genes:
-            yield from pipeline.unranked()
         if self._record is not None:
             yield from _provenance.other_split(self._record, self._options["split"], prepared)
             yield from _provenance.absent_genes(prepared)
@@ -272,7 +272,7 @@ class RemoteDataset(IterableDataset[Any]):
 
     @property
     def _internals(self) -> Internals:
-        self._require_this_release()
+        _migrations.require_current(self)
         return Internals(
             options=self._options,
             sources=self._sources,
@@ -296,16 +296,9 @@ class RemoteDataset(IterableDataset[Any]):
         """Of a Census: for each `dataset_id`, which of `genes` it measured. The server is asked at first use."""
         return fetch_presence(self._producer.connection, self._internals.query(), len(self.genes))
 
-    def _require_this_release(self) -> None:
-        """An earlier release's pickle still loads, since a checkpoint may hold it, and still gives its state."""
-        if "_meeting" not in vars(self):
-            raise Error(
-                "this RemoteDataset was pickled by an earlier release of cellfeed, and cannot be read; "
-                "make it again, and give this one's state_dict() to its load_state_dict"
-            )
-
     def __iter__(self) -> Iterator[Any]:
-        self._require_this_release()
+        """A pass: the next epoch, or what `set_epoch` or a loaded state chose. It begins at its first `next`."""
+        _migrations.require_current(self)
         refuse_overlap_in_fit(self)
         refuse_prepared_loader(self._position)
         refuse_batching_loader()
@@ -344,7 +337,7 @@ class RemoteDataset(IterableDataset[Any]):
 
     def set_epoch(self, epoch: int) -> None:
         """Makes the next pass this epoch. A loaded position in the same epoch is kept."""
-        self._require_this_release()
+        _migrations.require_current(self)
         refuse_prepared_loader(self._position)
         self._position.set_epoch(check.whole("epoch", epoch, 0, limits.EPOCHS))
 
@@ -364,7 +357,7 @@ class RemoteDataset(IterableDataset[Any]):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Makes the next pass go on from a saved position, on any world size and batch size."""
-        self._require_this_release()
+        _migrations.require_current(self)
         with self._named_errors():
             place = saved.checked(state, self._identity, self._sources, self._position.dealer)
         self._judge(saved.changed_labels(state, self._label_marks, self._columns))
@@ -372,7 +365,7 @@ class RemoteDataset(IterableDataset[Any]):
 
     def batch_at(self, epoch: int, step: int) -> Any:
         """This rank's batch at a step of a whole epoch. The position does not move."""
-        self._require_this_release()
+        _migrations.require_current(self)
         rank, world, _ = self._position.rank()
         deal = self._position.dealer.deal(0, world)
         epoch = check.whole("epoch", epoch, 0, limits.EPOCHS)
@@ -388,7 +381,7 @@ class RemoteDataset(IterableDataset[Any]):
 
     def to_anndata(self, batch: Batch) -> Any:
         """A batch as AnnData, with obs as a DataFrame of labels."""
-        return _anndata.convert(batch, self.genes, self.categories, self.features)
+        return as_anndata(batch, self.genes, self.categories, self.features)
 
     def provenance(self) -> dict[str, Any]:
         """A JSON-able record to keep beside a model: the fingerprint, genes, labels and options."""

@@ -13,8 +13,8 @@ from contextlib import ExitStack, suppress
 from typing import IO, Any
 
 from cellfeed import _checks as check
+from cellfeed import _terminal as terminal
 from cellfeed._transport import numberings
-from cellfeed_proto import waiting
 from cellfeed_proto.errors import Error
 
 # Every user can read a command line, and paths and options may hold secrets. After this flag, the command takes the
@@ -23,8 +23,12 @@ PIPED = "--piped"
 
 
 def local(*paths: str | os.PathLike[str], **options: Any) -> "LocalServer":
-    """Starts `cellfeed serve` on a free loopback port and waits until it is ready. Keywords are its options."""
-    with waiting.waiting("starting the server and opening its data"):
+    """Starts `cellfeed serve` on a free loopback port and waits until it is ready. Keywords are its options.
+
+    `local("data", memory="8GiB")` is `cellfeed serve data --memory 8GiB`. Pass the result, or its `address`, to
+    `RemoteDataset` or `connect`.
+    """
+    with terminal.waiting("starting the server and opening its data"):
         return LocalServer(paths, options)
 
 
@@ -42,7 +46,7 @@ def serve_arguments(paths: Any, options: Mapping[str, Any]) -> list[str]:
 
 
 class LocalServer:
-    """Ends on `close`, on leaving its block, when this process exits or when it is killed."""
+    """Has `address` and `pid`. It ends on `close`, on leaving its block, and with this process."""
 
     def __init__(self, paths: Any, options: Mapping[str, Any]) -> None:
         defaults = {"listen": "127.0.0.1:0", "drain": 0, "log_level": "warning", "parent": os.getpid()}
@@ -57,7 +61,7 @@ class LocalServer:
             text=True,
             errors="replace",
             start_new_session=True,
-            env={**os.environ, waiting.TELL_PARENT: "1"} if waiting.on_terminal() else None,
+            env={**os.environ, terminal.TELL_PARENT: "1"} if terminal.on_terminal() else None,
         )
         assert self._process.stdin is not None
         assert self._process.stdout is not None
@@ -91,7 +95,12 @@ class LocalServer:
         while early:
             _forward(early.popleft())
 
+    def wait(self) -> None:
+        """Returns once the server has ended."""
+        self._process.wait()
+
     def close(self) -> None:
+        """Ends the server, and waits for that. It may be called again."""
         _RUNNING.discard(self)
         self._finalizer()
 
@@ -119,9 +128,9 @@ def _get_ready_for_batches() -> None:
 def _relay(stream: IO[str], ready: threading.Event, early: deque[str]) -> None:
     with ExitStack() as compiling:
         for text in _lines(stream):
-            if text == waiting.COMPILING_BEGINS:
-                compiling.enter_context(waiting.waiting("the server is compiling kernels, on first use only", True))
-            elif text == waiting.COMPILING_ENDS:
+            if text == terminal.COMPILING_BEGINS:
+                compiling.enter_context(terminal.waiting("the server is compiling kernels, on first use only", True))
+            elif text == terminal.COMPILING_ENDS:
                 compiling.close()
             elif ready.is_set():
                 _forward(text)
@@ -142,7 +151,7 @@ def _forward(line: str) -> None:
     with suppress(ValueError, KeyError, TypeError):
         if json.loads(line)["event"] == "call refused":
             return
-    with suppress(OSError, ValueError), waiting.paused():
+    with suppress(OSError, ValueError), terminal.paused():
         print(line, file=sys.stderr)
 
 

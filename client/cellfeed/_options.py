@@ -3,20 +3,13 @@
 import math
 from collections.abc import Mapping
 from collections.abc import Sequence as Many
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from cellfeed import _checks as check
+from cellfeed import _migrations
 from cellfeed_proto import labels, limits
 from cellfeed_proto.errors import Error, nearest, short, some
-
-ADDED = {"added": True}  # Marks a field that the first release lacks.
-
-
-def stored_fields(option: Any) -> dict[str, Any]:
-    """For states and records. An added field is left out at its default, so that the first release reads them."""
-    values = ((entry, getattr(option, entry.name)) for entry in fields(option))
-    return {entry.name: value for entry, value in values if entry.metadata != ADDED or value != entry.default}
 
 
 @dataclass(frozen=True)
@@ -29,8 +22,8 @@ class Shuffle:
 
     block_size: int | Literal["auto"] = 64
     window: int = 65_536
-    bucket_by: str | None = field(default=None, metadata=ADDED)
-    bucket_size: int = field(default=256, metadata=ADDED)
+    bucket_by: str | None = None
+    bucket_size: int = 256
 
     def __post_init__(self) -> None:
         if not (isinstance(self.block_size, str) and self.block_size == "auto"):
@@ -60,10 +53,11 @@ class Weighted:
     by: str | Many[str] | None = None
     weights: str | Mapping[Any, float] | None = None
     cells: int | None = None
-    replace: bool = field(default=True, metadata=ADDED)
+    replace: bool = True
 
     def __post_init__(self) -> None:
-        by, weights = check.texts("by", self.by), self.weights
+        by = check.texts("by", self.by)
+        weights = self.weights
         if hasattr(weights, "items"):
             if len(by) != 1:
                 raise Error("a mapping of weights needs the one column whose labels it lists; pass by=")
@@ -80,7 +74,8 @@ class Weighted:
 class Controls:
     """Pairs each cell with one that passes `where` and has the same values in the `match` columns.
 
-    Controls come from the dataset's own split and `rows` unless `cross_split`; its `where` does not apply to them.
+    Controls come from the dataset's own `sources`, and unless `cross_split`, from its split and `rows`. They obey each
+    `and` term of its `where` that uses no column of their own. `missing="drop"` leaves out cells with no control.
     """
 
     where: str
@@ -98,7 +93,10 @@ class Controls:
 
 @dataclass(frozen=True)
 class Grouped:
-    """Batches of whole sets, each of `size` consecutive cells that share their values in the `by` columns."""
+    """Batches of whole sets, each of `size` consecutive cells that share their values in the `by` columns.
+
+    Sets are cut afresh each epoch. A short one is filled with draws from itself, or with `short="drop"` left out.
+    """
 
     by: str | Many[str]
     size: int
@@ -130,7 +128,7 @@ class Split:
     parts: Mapping[str, Any]
     by: str | Many[str] | None = None
     seed: int = 0
-    missing: str | None = field(default=None, metadata=ADDED)
+    missing: str | None = None
 
     def __post_init__(self) -> None:
         if self.by is None:
@@ -166,8 +164,7 @@ class Split:
         check.settle(self, parts=parts, by=by, seed=check.whole("seed", self.seed, 0, 2**64 - 1))
 
     def __setstate__(self, stored: dict[str, Any]) -> None:
-        """A checkpoint may hold a split from before `by` was required."""
-        check.settle(self, **{**stored, "by": stored["by"] or "feed_cell"})
+        check.settle(self, **_migrations.current_split(stored))
 
 
 def _group(values: Any, columns: tuple[str, ...]) -> str | tuple[str, ...]:
@@ -181,7 +178,10 @@ def _group(values: Any, columns: tuple[str, ...]) -> str | tuple[str, ...]:
 
 @dataclass(frozen=True)
 class Labels:
-    """A column with its codes pinned by `vocab`: a list of labels, or a mapping from label to id."""
+    """A column with its codes pinned by `vocab`: a list of labels, or a mapping from label to id.
+
+    A cell with no label gets the id `missing`. A label that `vocab` lacks is an error, or gets the id `unknown`.
+    """
 
     column: str
     vocab: Many[Any] | Mapping[Any, int] = field(repr=False)
@@ -200,7 +200,7 @@ class Labels:
 
 @dataclass(frozen=True)
 class Text:
-    """A column as a list of strings."""
+    """A column as a list of strings. A missing one is "", and is marked in `obs_missing`."""
 
     column: str
 
@@ -220,15 +220,3 @@ def vocabulary(vocab: Any) -> dict[Any, int]:
         twice = dict.fromkeys(name for place, name in enumerate(names) if ids[name] != place)
         raise Error(f"vocab lists {some(twice)} more than once; list each once")
     return ids
-
-
-Padding = Literal["longest", "max_length", "packed"]
-
-
-def token_id(name: str, token: str | int, vocab: Mapping[Any, int]) -> int:
-    """The id of a token given by name or by id."""
-    if not isinstance(token, str):
-        return check.whole(name, token, -(2**63))
-    if token not in vocab:
-        raise Error(f"the vocab has no {short(token)} for {name}; add it, or give an id")
-    return vocab[token]

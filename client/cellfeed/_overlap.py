@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary, WeakSet
 
 from cellfeed._epochs.callers import running_trainer
 from cellfeed._internals import Internals, internals
-from cellfeed._transport.queries import count_shared
+from cellfeed._transport.calls import count_shared
 from cellfeed_proto.errors import Error
 from cellfeed_proto.findings import Finding
 from cellfeed_proto.v1 import feed_pb2 as pb

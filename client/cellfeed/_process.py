@@ -1,14 +1,15 @@
-"""Which rank this process is, and of which job."""
+"""Which process this is: its rank and job, its DataLoader worker, and its share of the cores."""
 
 import gc
 import getpass
 import math
 import multiprocessing
 import os
+import re
 import secrets
 import socket
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
@@ -16,9 +17,9 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from cellfeed import _checks as check
-from cellfeed._torch import worker_info
 from cellfeed_proto import limits
 from cellfeed_proto.errors import Error
+from cellfeed_proto.scheduling import CORES
 
 # MPI's launchers and the like. Their tasks may as well be a sweep of separate models, so a rank is not assumed.
 _TASK_COUNTS = (
@@ -36,6 +37,13 @@ _TASK_NUMBERS = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "MV2_COMM_WORL
 # The usual names of a device mesh's dimensions whose processes work on the same cells.
 _MODEL_DIMENSIONS = {"tp", "tensor_parallel", "pp", "pipeline_parallel", "cp", "context_parallel"}
 _RUN_TOKENS: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
+_USUAL_RANKS_A_NODE = 8
+
+
+def worker_info() -> Any:
+    """torch's record of this DataLoader worker, or None in any other process."""
+    data = sys.modules.get("torch.utils.data")
+    return data.get_worker_info() if hasattr(data, "get_worker_info") else None  # type: ignore[union-attr]
 
 
 def _distributed() -> Any:
@@ -191,3 +199,42 @@ def given_rank(rank: int | None, world_size: int | None) -> tuple[int, int] | No
     if check.whole("rank", rank or 0) >= world:
         raise Error(f"rank={rank} is not below world_size={world}; ranks count from 0")
     return int(rank or 0), world
+
+
+def own_cores() -> int:
+    worker = worker_info()
+    cores = rank_cores(min([CORES, *quotas(Path("/"))]), os.environ)
+    return max(cores // (1 if worker is None else worker.num_workers), 1)
+
+
+def rank_cores(allowed: int, env: Mapping[str, str]) -> int:
+    """One rank's share of the cores that it is allowed to run on."""
+
+    def count(name: str) -> int:
+        digits = re.match(r"[0-9]{1,9}", env.get(name, ""))  # Slurm writes "4(x2),3".
+        return int(digits[0]) if digits else 0
+
+    if ranks := count("LOCAL_WORLD_SIZE"):
+        return allowed // ranks
+    if (tasks := count("SLURM_STEP_TASKS_PER_NODE")) > 1:  # Slurm may have bound each task to its share already.
+        return min(allowed, (count("SLURM_CPUS_ON_NODE") or allowed) // tasks)
+    if "LOCAL_RANK" in env:  # Lightning's launcher does not say how many ranks a node has.
+        return allowed // min(count("WORLD_SIZE") or 1, _USUAL_RANKS_A_NODE)
+    return allowed
+
+
+def quotas(root: Path) -> Iterator[int]:
+    """The CPU limits, in cores, of this process's control groups and of those above them."""
+    mount = root / "sys/fs/cgroup"
+    with suppress(OSError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            if controllers and "cpu" not in controllers.split(","):
+                continue
+            files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
+            group = Path(path.lstrip("/"))
+            for folder in (mount / controllers / above for above in (group, *group.parents)):
+                with suppress(OSError, ValueError):  # No limit is "max", or -1.
+                    quota, period = map(int, " ".join((folder / name).read_text() for name in files).split())
+                    if quota > 0:
+                        yield math.ceil(quota / period)

@@ -1,29 +1,30 @@
 """The record of what a model was trained on, and the options that give the same columns and codes again."""
 
+import dataclasses
 import json
 import operator
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import replace
 from functools import reduce
 from typing import Any
 
 from cellfeed import _checks as check
-from cellfeed._batch.columns import BatchColumn, wanted_columns
-from cellfeed._options import Labels, Sequential, Split, Text, stored_fields
-from cellfeed._preprocess import STAGES, GeneTokens, Mask, OneHot, Step, Thin
+from cellfeed import _migrations
+from cellfeed._batch.assembler import BatchColumn, wanted_columns
+from cellfeed._options import Labels, Sequential, Split, Text
 from cellfeed._sources import endings
+from cellfeed._steps.pipeline import STEPS
 from cellfeed_proto.errors import Error, short, some
 from cellfeed_proto.findings import CELLS, MATRIX, Finding, Subject
 from cellfeed_proto.v1 import feed_pb2 as pb
 
 FORMAT = 1
 ZEROS_ARE_MEANT = ("unmeasured_genes", "unmeasured_features", "low_coverage")  # By a caller's own unknown_genes="zero".
-_KINDS = {kind.__name__: kind for kind in (Labels, Text, *STAGES)}
+_KINDS = {kind.__name__: kind for kind in (Labels, Text, *STEPS)}
 _FORM = ("batch_size", "layer", "obs", "layers", "obsm", "preprocess", "layout", "dtype", "seed")
 
 
 def _written(option: Any) -> dict[str, Any]:
-    fields = stored_fields(option)
+    fields = {entry.name: getattr(option, entry.name) for entry in dataclasses.fields(option)}
     if isinstance(option, Labels):
         fields["vocab"] = list(fields["vocab"].items())  # JSON would turn labels that are numbers into text.
     return {"kind": type(option).__name__, **fields}
@@ -61,12 +62,15 @@ def options(saved: Any, overrides: Mapping[str, Any]) -> dict[str, Any]:
         )
     try:
         found = {name: _read(saved["options"][name]) for name in _FORM}
-        genes, labels = saved["genes"] or None, saved["labels"]
-        found |= {"modalities": saved["features"]} if "features" in saved else {}
+        steps = [kept for step in found["preprocess"] if (kept := step.for_inference()) is not None]
+        genes = saved["genes"] or None
+        labels = saved["labels"]
+        if "features" in saved:
+            found["modalities"] = saved["features"]
         _recorded_split(saved)
-    except (KeyError, TypeError, ValueError):
+    except (AttributeError, KeyError, TypeError, ValueError):
         raise Error(f"{short(saved)} is not a provenance record; pass what provenance() returned") from None
-    found["preprocess"] = [_per_cell(step) for step in found["preprocess"] if not isinstance(step, Mask | Thin)]
+    found["preprocess"] = steps
     trained = wanted_columns(found["obs"])
     result = {**found, "order": Sequential(), "unknown_genes": "zero", **overrides}
     if overrides.get("unknown_genes") == "zero":
@@ -81,15 +85,11 @@ def options(saved: Any, overrides: Mapping[str, Any]) -> dict[str, Any]:
     return result
 
 
-def _per_cell(step: Step) -> Step:
-    return replace(step, per_cell=True) if isinstance(step, GeneTokens | OneHot) else step
-
-
 def _recorded_split(saved: Mapping[str, Any]) -> Split | None:
-    """A record may be from before `by` was required."""
     if (split := saved["options"].get("split")) is None:
         return None
-    return Split(split["name"], split["parts"], split["by"] or "feed_cell", split["seed"], split.get("missing"))
+    split = _migrations.current_split(split)
+    return Split(split["name"], split["parts"], split["by"], split["seed"], split["missing"])
 
 
 def other_split(saved: Mapping[str, Any], split: Split | None, prepared: pb.Prepared) -> Iterator[Finding]:
@@ -130,8 +130,8 @@ def _moved_ids(split: Split, recorded: list[str] | None, served: list[str]) -> l
     """The served ids that may be recorded ones with more folders, or with fewer."""
     if not rests_on_ids(split):
         return []
-    if recorded is None:  # Not every record has them.
-        return [name for name in served if "/" in name]
+    if recorded is None:
+        return _migrations.ids_unlike_names(served)
     gone = set(recorded) - set(served)
     shortened = set(endings(gone))
     return [name for name in served if name in shortened or not gone.isdisjoint(endings([name]))]

@@ -14,10 +14,10 @@ from cellfeed._connection import Connection
 from cellfeed._dataset import InnerDataset, RemoteDataset
 from cellfeed._internals import internals
 from cellfeed._options import Sequential
-from cellfeed._progress import progress
 from cellfeed._query import CellSelection
 from cellfeed._sources import given_sources
-from cellfeed._transport.queries import fetch, prepare
+from cellfeed._terminal import progress
+from cellfeed._transport.calls import fetch, prepare
 from cellfeed_proto import limits
 from cellfeed_proto.errors import Error, Exhausted, need, size_text, some
 from cellfeed_proto.findings import Finding

@@ -18,6 +18,7 @@ from functools import cached_property
 from typing import Any
 
 from cellfeed import _checks as check
+from cellfeed import _migrations
 from cellfeed_proto import limits
 from cellfeed_proto.errors import Error, short
 from cellfeed_proto.v1 import feed_pb2 as pb
@@ -49,7 +50,7 @@ class KeptSources:
         found = list(map(self._places_of, listed))
         if not all(found):
             return None
-        # A list of them all selects nothing, and in a checkpoint of format 1 may spell them otherwise.
+        # A list of them all selects nothing, and may not spell them as they are spelled when served alone.
         takes_all = len(set(listed)) == len(set().union(*found)) == len(self.ids)
         return replace(self, selected=() if takes_all and not self.selected else listed)
 
@@ -131,8 +132,8 @@ def _kept(saved: Mapping[str, Any]) -> KeptSources:
 
 def resume_hint(state: Mapping[str, Any], mine: KeptSources) -> str:
     """What to pass, if a state of other cells may be one of this dataset with other sources."""
-    if "sources" not in state:
-        return "If sources were added since, create the dataset with sources=dict.fromkeys(the earlier ids). "
+    if state["sources"] is None:
+        return _migrations.NO_SOURCES_HINT
     then = given_sources(state["sources"])
     if then.is_like(mine):
         return ""

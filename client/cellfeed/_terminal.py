@@ -1,12 +1,16 @@
-"""One line on a terminal that says what a wait is for. It is erased when the wait ends, and written nowhere else."""
+"""What a terminal shows during a wait: one line that says what it is for, or a progress bar.
 
+Both are erased when the wait ends, and are written nowhere else.
+"""
+
+import functools
 import itertools
 import os
 import sys
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
 from typing import Any, TextIO
 
 # A server that is started with this variable writes these lines to standard error, for its parent to show.
@@ -138,3 +142,66 @@ def command() -> Iterator[None]:
 def idle() -> None:
     """From here on, nobody waits for the program as a whole: it is a server, and ready."""
     _LINE.end(_COMMAND)
+
+
+class _UrgentReason:
+    """What holds the bar up, such as a compilation. rich asks again at each refresh."""
+
+    def __rich__(self) -> str:
+        return urgent_reason()
+
+
+@contextmanager
+def progress(title: str, hidden: bool = False) -> Iterator[Callable[[int, int], None]]:
+    """Yields a function of the amounts done and in all. The bar is on standard error, if that is a terminal."""
+    if hidden or not (hasattr(sys.stderr, "isatty") and sys.stderr.isatty() and on_terminal()):
+        yield lambda done, total: None
+        return
+    from rich import progress as bars
+    from rich.console import Console
+
+    columns = (
+        bars.SpinnerColumn("line"),
+        bars.TextColumn(title, markup=False),
+        bars.BarColumn(),
+        bars.MofNCompleteColumn(),
+        bars.TimeRemainingColumn(),
+        bars.RenderableColumn(_UrgentReason()),
+    )
+    with paused(), bars.Progress(*columns, console=Console(stderr=True), transient=True) as bar:
+        task = bar.add_task(title, total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total or None)
+
+
+@functools.cache
+def show_compiling() -> None:
+    """From now on, shows when a kernel of cellfeed's compiles, or tells this server's parent. It imports numba."""
+    from numba.core import event
+
+    from cellfeed_proto.kernel_cache import KERNELS
+
+    class CompileListener(event.Listener):
+        """numba sends these events under its compiler's lock, and only for code that no cache held."""
+
+        outermost: Any = None
+        shown = ExitStack()
+
+        def on_start(self, event: Any) -> None:
+            if self.outermost is None and event.data["dispatcher"] in KERNELS:
+                self.outermost = event.data
+                self.shown.enter_context(waiting("compiling kernels, on first use only", urgent=True))
+                _tell_parent(COMPILING_BEGINS)
+
+        def on_end(self, event: Any) -> None:
+            if event.data is self.outermost:
+                self.outermost = None
+                self.shown.close()
+                _tell_parent(COMPILING_ENDS)
+
+    event.register("numba:compile", CompileListener())
+
+
+def _tell_parent(line: str) -> None:
+    if TELL_PARENT in os.environ:
+        with suppress(OSError):
+            sys.stderr.write(line + "\n")

@@ -1,6 +1,13 @@
-"""gRPC options for both ends, and the method names."""
+"""How the two ends meet: the service and its version, gRPC's options, and shared memory on one host."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from google.protobuf.message import Message
 
 from cellfeed_proto import limits
+from cellfeed_proto.keyed import digest
 
 SERVICE = "cellfeed.v1.Feed"
 PROTOCOL = 3  # A client works only with a server that has the same one.
@@ -28,6 +35,9 @@ SERVER_OPTIONS: Options = [
     # Otherwise a second server binds a taken port and silently gets half of the connections.
     ("grpc.so_reuseport", 0),
 ]
+# Linux's numbers. conda-forge's Python is built for an old libc, and so has no names for them.
+ADD_SEALS, GET_SEALS = 1033, 1034
+SEAL_SEAL, SEAL_SHRINK, SEAL_GROW = 1, 2, 4
 
 
 def client_options(proxy: bool) -> Options:
@@ -42,3 +52,23 @@ def client_options(proxy: bool) -> Options:
         ("grpc.http2.bdp_probe", 0),
         ("grpc.http2.lookahead_bytes", 8 << 20),
     ]
+
+
+def host_identity() -> str:
+    """Equal in such processes; "" where the system does not say."""
+    try:
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        return digest(boot, str(os.geteuid()), *(os.readlink(f"/proc/self/ns/{kind}") for kind in ("pid", "net")))
+    except OSError:
+        return ""
+
+
+def plain(value: Any) -> Any:
+    """A protobuf message as dicts, lists and numbers. Protobuf's own JSON form makes strings of 64-bit integers."""
+    if isinstance(value, Message):
+        return {field.name: plain(getattr(value, field.name)) for field in value.DESCRIPTOR.fields}
+    if isinstance(value, str | bytes | int | float):
+        return value
+    return (
+        {key: plain(item) for key, item in sorted(value.items())} if hasattr(value, "items") else [*map(plain, value)]
+    )

@@ -78,6 +78,8 @@ class Terminal(Protocol):
     """The output that the `cellfeed` command gives its subcommands, as click's context object."""
 
     def progress(self, title: str) -> AbstractContextManager[Callable[[int, int], None]]: ...
+    def show_compiling(self) -> None: ...
+    def idle(self) -> None: ...
     def show_json(self, data: object) -> None: ...
     def show_description(self, data: dict[str, Any]) -> None: ...
 
@@ -147,7 +149,8 @@ def serve(terminal: Terminal, /, paths: tuple[str, ...], log_level: str, parent:
         from cellfeed_server.service import logs, server
 
     logs.configure(log_level)
-    server.run(lambda: _configure(paths, flags), parent, terminal.progress)
+    terminal.show_compiling()
+    server.run(lambda: _configure(paths, flags), parent, terminal.progress, terminal.idle)
     # A thread may be deep in a read that cannot be interrupted, and nothing is left to save.
     sys.stdout.flush()
     os._exit(0)
@@ -162,13 +165,14 @@ def serve(terminal: Terminal, /, paths: tuple[str, ...], log_level: str, parent:
 def inspect(terminal: Terminal, /, paths: tuple[str, ...], as_json: bool, draft: str | None, **flags: Any) -> None:
     """Say what would be served and what is wrong, with no server."""
     config = _configure(paths, flags)
-    from cellfeed_proto.messages import plain
+    from cellfeed_proto.channel import plain
     from cellfeed_server.checks.describe import describe
     from cellfeed_server.checks.draft import refuse_existing, write_config
     from cellfeed_server.dataset.dataset import Dataset
     from cellfeed_server.service import logs
     from cellfeed_server.store.store import Store
 
+    terminal.show_compiling()
     logs.configure("error")
     if draft is not None:
         refuse_existing(draft)

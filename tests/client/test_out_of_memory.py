@@ -6,7 +6,7 @@ import threading
 
 import pytest
 
-from cellfeed._transport.prefetch import Prefetch, RunAhead
+from cellfeed._batch.producer import Prefetch, RunAhead
 
 PROGRAM = """
 import os, sys, threading

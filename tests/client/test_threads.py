@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 from cellfeed import Connection, GeneTokens, Log1p, RemoteDataset
-from cellfeed._batch.buffers import BufferPool, Buffers
-from cellfeed._batch.cores import quotas, rank_cores
-from cellfeed._batch.pinned import PendingCopies
-from cellfeed._transport.prefetch import Prefetch, RunAhead
+from cellfeed._arrays import BufferPool, Buffers
+from cellfeed._batch.layouts import PendingCopies
+from cellfeed._batch.producer import Prefetch, RunAhead
+from cellfeed._process import quotas, rank_cores
 from cellfeed_proto.native import address
 from tests.support import Server, eventually
 

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from cellfeed._cli.audit.columns import is_origin
+from cellfeed._cli.audit.measure import is_origin
 from tests.support import Server, make_cells, public, run
 
 HALVES, BY_CELL = "--split=a=0.5,b=0.5", "--split-by=feed_cell"

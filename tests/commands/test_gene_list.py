@@ -3,7 +3,7 @@ import json
 import pytest
 
 import cellfeed
-from cellfeed._cli.gene_list import read_gene_list
+from cellfeed._cli.options import read_gene_list
 from tests.support import run
 
 GENES = ["CD3E", "MT-CO1", "X1"]

@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from cellfeed_proto.credentials import CERTIFICATE, TOKENS
+from cellfeed_proto.files import CERTIFICATE, TOKENS
 from cellfeed_server.config.settings import Config
 from tests.network import certificates
 from tests.support import ROOT, Server, eventually, free_port

@@ -78,14 +78,14 @@ SHARED_LIST = {
 }
 
 
-def in_format_1(options):
-    """There, a list meant that those sources were served alone."""
+def as_released(options):
+    """In earlier releases, a list meant that those sources were served alone."""
     if not isinstance(options, dict):
         return options
-    return {key: dict.fromkeys(value) if key == "sources" else in_format_1(value) for key, value in options.items()}
+    return {key: dict.fromkeys(value) if key == "sources" else as_released(value) for key, value in options.items()}
 
 
-@pytest.mark.parametrize("saved_as", [dict, in_format_1])
+@pytest.mark.parametrize("saved_as", [dict, as_released])
 @pytest.mark.parametrize("options", [LISTS, SHARED_LIST], ids=["own lists", "a shared list"])
 @pytest.mark.parametrize("framework", ["lightning", "scvi"])
 def test_each_stream_returns_to_a_checkpoints_sources_with_its_own_list(tmp_path, framework, options, saved_as):

@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cellfeed_proto.deal import Deal
+from cellfeed._deal import Deal
 from cellfeed_server.service.positions import DuePositions
 
 

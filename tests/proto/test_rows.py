@@ -4,12 +4,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import sparse
 
-from cellfeed._batch.buffers import Buffers
-from cellfeed._batch.sparse import unpack
+from cellfeed._arrays import Buffers, unpack
 from cellfeed_proto.errors import Error
 from cellfeed_proto.native import address
+from cellfeed_proto.rowcodec.decoder import Scaling
 from cellfeed_proto.rowcodec.forms import carrier
-from cellfeed_proto.rowcodec.scaling import Scaling
 from cellfeed_server.sources.base import CsrRows
 from cellfeed_server.store import packing
 from cellfeed_server.synthetic import plate

@@ -1,4 +1,4 @@
-"""Makes batches of received rows."""
+"""Makes batches of received rows: their matrices, through the steps, and their obs columns."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -6,28 +6,97 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cellfeed._batch import sparse
-from cellfeed._batch.buffers import Buffers
-from cellfeed._batch.columns import BatchColumn
+from cellfeed import _checks as check
+from cellfeed._arrays import Buffers, Csr, cast, unpack
 from cellfeed._batch.layouts import Layout
-from cellfeed._batch.one_hot import encode_one_hot
-from cellfeed._batch.pipeline import Pipeline
+from cellfeed._options import Labels, Text
+from cellfeed._steps import TOTALS
+from cellfeed._steps.pipeline import Pipeline
 from cellfeed._transport.rows import ADDRESS, MISSING, SIZE, Rows
 from cellfeed_proto import frames
+from cellfeed_proto.errors import Error, short, some
+from cellfeed_proto.findings import Finding, Subject
 from cellfeed_proto.keyed import draw, key
+from cellfeed_proto.labels import find
 from cellfeed_proto.native import Array, kernel
 from cellfeed_proto.v1 import feed_pb2 as pb
 
+Wanted = str | Labels | Text
+_DENSE_IDS = 1 << 24
 Batch = dict[str, Any]
 _PER_CELL = key("preprocess", "per cell")
+
+
+def wanted_columns(obs: Any) -> dict[str, Wanted]:
+    columns: dict[str, Wanted] = {}
+    for item in check.items("obs", obs):
+        if not isinstance(item, str | Labels | Text):
+            raise Error(f"obs has {short(item)}; give column names, Labels(...) or Text(...)")
+        name = check.text("an entry of obs", item) if isinstance(item, str) else item.column
+        if columns.setdefault(name, Text(name) if item == "feed_name" else item) not in (item, Text("feed_name")):
+            raise Error(f"obs asks for {name!r} in two forms; keep one")
+    return columns
+
+
+def field_name(name: str, wanted: Wanted) -> str:
+    if isinstance(wanted, str):
+        return f"obs/{name}"
+    return f"labels/{name}" if isinstance(wanted, Labels) else f"text/{name}"
+
+
+class BatchColumn(NamedTuple):
+    name: str
+    field: str
+    is_text: bool
+    nullable: bool
+    categories: list[Any] | None = None
+    ids: Array | None = None  # For each of the server's codes, with the missing one last.
+    unknown: list[Any] | None = None  # Labels that selected cells have and the vocabulary lacks.
+    findings: tuple[Finding, ...] = ()
+
+    @property
+    def pinned(self) -> bool:
+        """Whether the user chose its codes."""
+        return self.field.startswith("labels/")
+
+    @classmethod
+    def of(cls, name: str, wanted: Wanted, field: pb.Prepared.Field) -> "BatchColumn":
+        column = cls(name, field.name, isinstance(wanted, Text), field.nullable)
+        if not field.labels:
+            return column
+        served = frames.read_table(field.labels).column(0).combine_chunks()
+        labels = served.to_pylist()
+        if not isinstance(wanted, Labels):
+            return column._replace(categories=labels, ids=np.append(np.arange(len(labels)), -1))
+        vocab: dict[Any, int] = dict(wanted.vocab)
+        found = dict(zip(find(vocab, served), vocab.values(), strict=True))
+        ids = [vocab.get(label, found.get(place)) for place, label in enumerate(labels)]
+        unknown = [
+            label for label, id_, used in zip(labels, ids, field.selected[1:], strict=True) if id_ is None and used
+        ]
+        if unknown and wanted.unknown == "error":
+            raise Error(
+                f"column {name!r} has labels that its vocab lacks: {some(unknown)}; add them, or pass unknown=<id>"
+            )
+        other = wanted.missing if wanted.unknown == "error" else wanted.unknown
+        table = np.array([*(other if id_ is None else id_ for id_ in ids), wanted.missing], np.int64)
+        by_id = {id_: label for label, id_ in reversed(vocab.items())}
+        top = max(by_id, default=-1)
+        categories = [by_id.get(id_) for id_ in range(top + 1)] if top < _DENSE_IDS else None
+        findings = []
+        if unknown and all(id_ is None for id_ in ids):
+            cause = f"the vocab of column {name!r} has none of its labels, such as {some(unknown, 3)}"
+            remedy = "spell them alike, in the vocab or with the option relabel"
+            findings.append(Finding("unknown_label", cause, remedy, Subject("column", name)))
+        return column._replace(categories=categories, ids=table, unknown=unknown, findings=tuple(findings))
 
 
 class UnpackedBatch(NamedTuple):
     """A batch that needs its frames no longer."""
 
     columns: dict[str, Array]
-    matrices: dict[str, sparse.Csr]
-    rows: Rows | None  # Kept only for one-hot encoding, which reads the frames' text.
+    matrices: dict[str, Csr]
+    rows: Rows | None  # Kept only for steps that read the frames' text.
 
 
 class Assembler:
@@ -44,7 +113,10 @@ class Assembler:
         set_size: int | None,
     ) -> None:
         self._set_size = set_size
-        self._columns, self._pipeline, self._layout, self._paired = columns, pipeline, layout, paired
+        self._columns = columns
+        self._pipeline = pipeline
+        self._layout = layout
+        self._paired = paired
         self._width, self._length = len(prepared.genes), prepared.epoch_length
         self._keys = {prefix: key("preprocess", prefix, seed) for prefix in ("", frames.CONTROLS)}
         self._arrays = [field.name for field in prepared.fields if field.name.startswith("obsm/")]
@@ -67,13 +139,13 @@ class Assembler:
         for prefix in self._prefixes:
             for name, packed, working, dtype in self._matrices:
                 addresses, sizes = columns[ADDRESS + prefix + name], columns[SIZE + prefix + name]
-                unpack = partial(sparse.unpack, addresses, sizes, packed, self._widths[name], working, buffers)
+                unpacked = partial(unpack, addresses, sizes, packed, self._widths[name], working, buffers)
                 if name == "X":
-                    totals = columns.get(prefix + "obs/feed_total")
-                    matrices[prefix + name] = self._pipeline.matrix(unpack, totals, len(sizes), working, dtype)
+                    totals = columns.get(prefix + TOTALS)
+                    matrices[prefix + name] = self._pipeline.matrix(unpacked, totals, len(sizes), working, dtype)
                 else:
-                    matrices[prefix + name] = unpack()
-        return UnpackedBatch(columns, matrices, None if self._pipeline.one_hot is None else rows)
+                    matrices[prefix + name] = unpacked()
+        return UnpackedBatch(columns, matrices, rows if self._pipeline.recipe.from_text else None)
 
     def finish(self, unpacked: UnpackedBatch, epoch: int, buffers: Buffers) -> Batch:
         batch = self._cells(unpacked, "", epoch, buffers)
@@ -84,37 +156,13 @@ class Assembler:
         return batch
 
     def _cells(self, unpacked: UnpackedBatch, prefix: str, epoch: int, buffers: Buffers) -> Batch:
-        layout, pipeline, columns = self._layout, self._pipeline, unpacked.columns
-        batch: Batch = {}
-        keys = np.empty(len(columns["position"]), np.uint64)
-        if pipeline.per_cell:
-            _cell_keys(_PER_CELL, columns[prefix + "index"], keys)
-        elif pipeline.is_random:
-            _row_keys(self._keys[prefix], epoch, self._length, columns["position"], keys)
-
-        for name, _, _, dtype in self._matrices:
-            matrix = unpacked.matrices.pop(prefix + name)
-            if name == "X":
-                matrix = pipeline.thinned(matrix, columns.get(prefix + "obs/feed_total"), keys, dtype)
-            if name == "X" and pipeline.tokeniser is not None:
-                for part, values in pipeline.tokens(matrix, keys, buffers).items():
-                    is_values = part == "values" or (part == "labels" and pipeline.masks_values)
-                    batch[part] = (
-                        layout.array(sparse.cast(values, dtype, name), dtype) if is_values else layout.array(values)
-                    )
-                continue
-            if matrix.values.dtype != np.dtype(dtype if dtype != "bfloat16" else "V1"):
-                matrix = matrix._replace(values=sparse.cast(matrix.values, dtype, name)).without_zeros()
-            group, _, inner = name.partition("/")
-            target = batch if name == "X" else batch.setdefault(group, {})
-            target[name if name == "X" else inner] = layout.matrix(matrix, self._widths[name], dtype, buffers)
-            if name.startswith(frames.MODALITIES):
-                batch.setdefault("present", {})[inner] = layout.array(columns[prefix + frames.PRESENT + inner] != 0)
-        if (one_hot := pipeline.one_hot) is not None:
-            name = f"{prefix}text/{one_hot.column}"
-            batch["one_hot"] = layout.array(
-                encode_one_hot(one_hot, columns[ADDRESS + name], columns[SIZE + name], keys, buffers)
-            )
+        layout = self._layout
+        columns = unpacked.columns
+        keys = self._random_keys(columns, prefix, epoch)
+        batch = self._matrix_parts(unpacked, prefix, keys, buffers)
+        for name, encode in self._pipeline.recipe.from_text.items():
+            parts = encode(columns[ADDRESS + prefix + name], columns[SIZE + prefix + name], keys, buffers)
+            batch.update((part, layout.array(values)) for part, values in parts.items())
         if self._arrays:
             batch["obsm"] = {name.removeprefix("obsm/"): layout.array(columns[prefix + name]) for name in self._arrays}
 
@@ -124,11 +172,51 @@ class Assembler:
             values = values if column.ids is None else column.ids[values]
             batch["obs"][column.name] = values.tolist() if column.is_text else layout.array(values)
             if column.nullable:
-                batch.setdefault("obs_missing", {})[column.name] = layout.array(
-                    columns[MISSING + prefix + column.field]
-                )
+                missing = layout.array(columns[MISSING + prefix + column.field])
+                batch.setdefault("obs_missing", {})[column.name] = missing
         batch["index"] = layout.array(columns[prefix + "index"])
         return batch
+
+    def _random_keys(self, columns: dict[str, Array], prefix: str, epoch: int) -> Array:
+        """One for each cell. They are left unset if no step draws."""
+        keys = np.empty(len(columns["position"]), np.uint64)
+        if self._pipeline.recipe.per_cell:
+            _cell_keys(_PER_CELL, columns[prefix + "index"], keys)
+        elif self._pipeline.recipe.is_random:
+            _row_keys(self._keys[prefix], epoch, self._length, columns["position"], keys)
+        return keys
+
+    def _matrix_parts(self, unpacked: UnpackedBatch, prefix: str, keys: Array, buffers: Buffers) -> Batch:
+        layout = self._layout
+        batch: Batch = {}
+        for name, _, _, dtype in self._matrices:
+            matrix = unpacked.matrices.pop(prefix + name)
+            if name == "X":
+                matrix = self._pipeline.thinned(matrix, unpacked.columns.get(prefix + TOTALS), keys, dtype)
+                if self._pipeline.tokeniser is not None:
+                    batch.update(self._tokens(matrix, keys, dtype, buffers))
+                    continue
+            if matrix.values.dtype != np.dtype(dtype if dtype != "bfloat16" else "V1"):
+                matrix = matrix._replace(values=cast(matrix.values, dtype, name)).without_zeros()
+            laid_out = layout.matrix(matrix, self._widths[name], dtype, buffers)
+            if name == "X":
+                batch[name] = laid_out
+                continue
+            group, _, inner = name.partition("/")
+            batch.setdefault(group, {})[inner] = laid_out
+            if name.startswith(frames.MODALITIES):
+                present = unpacked.columns[prefix + frames.PRESENT + inner] != 0
+                batch.setdefault("present", {})[inner] = layout.array(present)
+        return batch
+
+    def _tokens(self, matrix: Csr, keys: Array, dtype: str, buffers: Buffers) -> Batch:
+        parts = {}
+        for part, values in self._pipeline.tokens(matrix, keys, buffers).items():
+            if part == "values" or (part == "labels" and self._pipeline.recipe.masks_values):
+                parts[part] = self._layout.array(cast(values, dtype, "X"), dtype)
+            else:
+                parts[part] = self._layout.array(values)
+        return parts
 
 
 def _repeats(rows: Array, set_size: int) -> Array:

@@ -1,16 +1,16 @@
-"""The last step: NumPy arrays into the layout asked for, on the device asked for."""
+"""The last step: NumPy arrays into the layout asked for, on the device asked for; and from any of those to AnnData."""
 
+import os
 import warnings
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from cellfeed import _checks as check
-from cellfeed._batch.buffers import PAGEABLE, BufferPool, Buffers
-from cellfeed._batch.pinned import PendingCopies, allocate_pinned
-from cellfeed._batch.sparse import Csr
+from cellfeed._arrays import PAGEABLE, BufferPool, Buffers, Csr
 from cellfeed_proto.errors import Error, need, one_line, short
 from cellfeed_proto.native import Array
 
@@ -20,6 +20,7 @@ _DTYPES = (
 )
 _WITHOUT_TORCH = ("scipy", "numpy")
 _WIDER = {"uint16": "int32", "uint32": "int64", "uint64": "int64"}  # torch can do next to nothing with these.
+_MOST_COPIES = 4  # Batches. A trainer that is further ahead of its device waits, or pinned memory would pile up.
 
 
 class _CsrParts(NamedTuple):
@@ -114,7 +115,7 @@ class Layout:
         parts = self.array(indptr), self.array(columns), self.array(matrix.values, dtype)
         return _csr(*parts, shape) if self.device is None else _CsrParts(*parts, width)
 
-    def deliver(self, batch: Any, copies: PendingCopies) -> Any:
+    def deliver(self, batch: Any, copies: "PendingCopies") -> Any:
         """Queues the copies on the trainer's own stream, so they need no other synchronising."""
         if self.device is None:
             return batch
@@ -165,3 +166,81 @@ def quietly(action: Callable[[], Any]) -> None:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Sparse")
         action()
+
+
+def allocate_pinned(device: int, size: int) -> Array:
+    import torch
+
+    with torch.cuda.device(device):
+        # torch would round up to a power of two in any case.
+        return torch.empty(1 << (size - 1).bit_length(), dtype=torch.uint8, pin_memory=True).numpy()
+
+
+class PendingCopies:
+    """Keeps each batch's host memory out of the pool until the event after its copies has completed."""
+
+    def __init__(self) -> None:
+        self._copies: deque[tuple[Any, Any]] = deque()
+        self._owner = os.getpid()
+
+    def add(self, event: Any, source: Any) -> None:
+        self._copies.append((event, source))
+        while self._copies and (len(self._copies) > _MOST_COPIES or self._copies[0][0].query()):
+            self._finish_oldest()
+
+    def finish(self) -> None:
+        while self._copies and os.getpid() == self._owner:  # A forked child cannot use CUDA.
+            self._finish_oldest()
+
+    def _finish_oldest(self) -> None:
+        self._copies[0][0].synchronize()
+        self._copies.popleft()
+
+
+def _plain(value: Any) -> Any:
+    """A tensor of any layout, on any device, as a NumPy array or SciPy CSR."""
+    from scipy import sparse
+
+    if not hasattr(value, "detach"):
+        return value
+    value, layout = value.detach().cpu(), str(value.layout)
+    if layout == "torch.strided":
+        return (value.float() if str(value.dtype) == "torch.bfloat16" else value).numpy()
+    value = value if layout == "torch.sparse_csr" else value.to_sparse_csr()
+    data = _plain(value.values())
+    data = data.astype(np.float32) if data.dtype == np.float16 else data
+    return sparse.csr_matrix((data, value.col_indices().numpy(), value.crow_indices().numpy()), tuple(value.shape))
+
+
+def as_anndata(
+    batch: Any, genes: list[str], categories: Mapping[str, list[Any]], features: Mapping[str, list[str]]
+) -> Any:
+    anndata, pandas = (need(module, "server", "to_anndata") for module in ("anndata", "pandas"))
+    if not isinstance(batch, Mapping) or "index" not in batch:
+        raise Error("to_anndata needs a batch with its 'index'; pass one that no transform has reshaped")
+    obs = {}
+    for name, values in batch.get("obs", {}).items():
+        values, missing = _plain(values), _plain(batch.get("obs_missing", {}).get(name))
+        if name in categories:
+            labels = categories[name]
+            real = np.array([label is not None for label in labels] + [False])
+            codes = np.where(real, np.cumsum(real) - 1, -1)[
+                np.where((values >= 0) & (values < len(labels)), values, -1)
+            ]
+            values = pandas.Categorical.from_codes(codes, [label for label in labels if label is not None])
+        elif missing is not None:
+            values = pandas.array(values, "string" if isinstance(values, list) else None)
+            values[missing] = None
+        obs[name] = values
+    names = obs.pop("feed_name") if "feed_name" in obs else _plain(batch["index"]).astype(str)
+    encoded = {key: batch[key] for key in ("gene_ids", "values", "mask", "one_hot") if key in batch}
+    obs |= {f"has_{name}": _plain(present) for name, present in batch.get("present", {}).items()}
+    modalities = batch.get("modalities", {})
+    return anndata.AnnData(
+        _plain(batch.get("X")),
+        obs=pandas.DataFrame(obs, index=pandas.Index(names, dtype=object)),
+        var=pandas.DataFrame(index=pandas.Index(genes, dtype=object)),
+        layers={name: _plain(value) for name, value in batch.get("layers", {}).items()},
+        obsm={name: _plain(value) for name, value in {**batch.get("obsm", {}), **modalities, **encoded}.items()},
+        uns={"features": {name: features[name] for name in modalities}} if modalities else None,
+    )

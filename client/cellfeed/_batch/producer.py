@@ -1,34 +1,42 @@
-"""From steps to finished batches: receive, assemble ahead in threads, and hand over."""
+"""From steps to finished batches: receive, assemble ahead in threads, and hand over in order."""
 
+import os
+import threading
 import time
-from collections.abc import Callable, Generator, Iterator
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field
 from functools import partial
+from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple
 
 from cellfeed import _checks as check
+from cellfeed._arrays import BufferPool, Buffers
 from cellfeed._batch.assembler import Assembler, Batch, UnpackedBatch
-from cellfeed._batch.buffers import BufferPool, Buffers
-from cellfeed._batch.cores import own_cores
-from cellfeed._batch.layouts import Layout
-from cellfeed._batch.pinned import PendingCopies
+from cellfeed._batch.layouts import Layout, PendingCopies
 from cellfeed._connection import Connection
+from cellfeed._deal import Deal
+from cellfeed._process import own_cores, worker_info
 from cellfeed._sources import KeptSources
-from cellfeed._torch import worker_info
-from cellfeed._transport.prefetch import Prefetch, RunAhead, next_result
+from cellfeed._terminal import show_compiling, waiting
+from cellfeed._transport import forks
 from cellfeed._transport.receiver import Receiver
 from cellfeed._transport.rows import FrameReader, Rows
 from cellfeed._transport.stats import Stats
-from cellfeed_proto.deal import Deal
 from cellfeed_proto.errors import Error
+from cellfeed_proto.scheduling import schedule_as_batch
 from cellfeed_proto.v1 import feed_pb2 as pb
-from cellfeed_proto.waiting import waiting
 
 _PREFETCH_CELLS = 1024
 _MOST_PREFETCH = 32  # Batches.
 _MOST_THREADS = 8  # By default. More would queue for the GIL.
 _THREADED_BYTES = 1 << 20  # A smaller batch is mostly Python's work, which threads only slow down.
+
+
+show_compiling()
+_MOST_BYTES = 160 << 20
+_CHECK_SECONDS = 1.0
+Stages = Sequence[Callable[[Any], Any]]
 
 
 class _Begun(NamedTuple):
@@ -91,7 +99,7 @@ class BatchProducer:
             for number in range(len(steps)):
                 yield self._hand_over(self._wait(take if number else first, len(threads) or 1, stats), receiver, copies)
 
-    def _run_ahead(self, count: int, batch_size: int) -> RunAhead:
+    def _run_ahead(self, count: int, batch_size: int) -> "RunAhead":
         depth, chosen = self.connection.prefetch, self.connection.threads
         threads = chosen or min(own_cores(), _MOST_THREADS)
         if depth is None:
@@ -143,3 +151,139 @@ def _receive_all(receiver: Receiver, bounds: Iterator[tuple[int, int]]) -> Gener
     with closing(receiver):
         for start, stop in bounds:
             yield receiver.take(start, stop)
+
+
+class RunAhead(NamedTuple):
+    total: int  # Of the items. They stay open after the last, until the results have been taken.
+    depth: int  # Results that are ready or being made.
+    threads: int = 1
+    least_bytes: int = 0  # Results smaller than this are left to one thread.
+
+
+def next_result(items: Generator[Any, None, None], stages: Stages) -> Any:
+    """With no thread."""
+    item = next(items)
+    for stage in stages:
+        item = stage(item)
+    return item
+
+
+class Prefetch:
+    """Threads take turns at `items`, and each puts the item that it took through `stages`.
+
+    So no item waits in a queue, and each stage's input is dropped when it returns. The last stage gives something with
+    `nbytes`. `cancel` must make a blocked `items` raise.
+    """
+
+    def __init__(
+        self, items: Generator[Any, None, None], stages: Stages, ahead: RunAhead, cancel: Callable[[], None]
+    ) -> None:
+        self._items, self._stages, self._ahead, self._cancel, self._owner = items, stages, ahead, cancel, os.getpid()
+        self._turn = threading.Lock()  # Guards `items`, `_begun` and `_outstanding`.
+        self._begun = self._outstanding = self._delivered = self._result_bytes = 0
+        self._finished: SimpleQueue[tuple[int, Any]] = SimpleQueue()  # Results and exceptions, with their numbers.
+        self._early: dict[int, Any] = {}  # Those that have left `_finished`, until it is their turn.
+        self._taken: SimpleQueue[None] = SimpleQueue()  # An entry for each result that was delivered.
+        self._closed = self._ended = False
+        self.threads: list[threading.Thread] = []
+        with self._turn:
+            self._start_thread()
+        forks.PREFETCHES.add(self)
+
+    def _start_thread(self) -> None:
+        thread = threading.Thread(target=self._run, name="cellfeed-prefetch", daemon=True)
+        thread.start()
+        self.threads.append(thread)
+
+    def _run(self) -> None:
+        schedule_as_batch()
+        while self._make_one():
+            pass
+        if self._closed:
+            self._cancel()
+            with self._turn:
+                self._items.close()
+
+    def _make_one(self) -> bool:
+        """False once there is no more to do."""
+        try:
+            with self._turn:
+                number, self._begun = self._begun, self._begun + 1
+                self._ended |= number >= self._ahead.total
+                if number >= self._ahead.total or not self._wait_for_room():
+                    return False
+                item = next(self._items)
+                if self._needs_a_thread():
+                    with suppress(RuntimeError):  # The system allows no more.
+                        self._start_thread()
+            for stage in self._stages:
+                item = stage(item)
+            self._result_bytes = item.nbytes
+        except BaseException as error:
+            self._ended = True
+            if not isinstance(error, StopIteration):
+                self._finished.put((number, error))
+            return False
+        self._finished.put((number, item))
+        return True
+
+    def _room(self) -> int:
+        """How many results may be outstanding, if they are as large as the latest."""
+        return min(self._ahead.depth, _MOST_BYTES // (self._result_bytes or 1) or 1)
+
+    def _wait_for_room(self) -> bool:
+        while not self._closed and self._outstanding >= self._room():
+            self._taken.get()
+            self._outstanding -= 1
+        self._outstanding += 1
+        return not self._closed
+
+    def _needs_a_thread(self) -> bool:
+        return self._result_bytes >= self._ahead.least_bytes and len(self.threads) < min(
+            self._ahead.threads, self._room(), self._begun
+        )
+
+    def __next__(self) -> Any:
+        """The caller knows how many items there are. Those before a failure come before it."""
+        while self._delivered not in self._early:
+            self._collect()
+        result = self._early.pop(self._delivered)
+        self._delivered += 1
+        if isinstance(result, BaseException):
+            try:
+                raise result
+            finally:
+                del result
+        self._taken.put(None)
+        return result
+
+    def _collect(self) -> None:
+        """With no memory left, a thread can die without a word."""
+        try:
+            number, result = self._finished.get(timeout=_CHECK_SECONDS)
+            self._early[number] = result
+        except Empty:
+            alive = [thread.is_alive() for thread in self.threads]
+            if not (any(alive) if self._ended else all(alive)) and self._finished.empty():
+                raise MemoryError(
+                    "cellfeed's prefetch thread died; raise this process's memory limit (ulimit -v)"
+                ) from None
+
+    def close(self) -> None:
+        if os.getpid() != self._owner or self._closed:
+            return  # A forked child must leave its parent's connection alone.
+        self._closed = True
+        self._taken.put(None)
+        # The garbage collector may end a pass from any thread. One of these cancels on its way out.
+        if threading.current_thread() in self.threads:
+            return
+        self._cancel()
+        if threading.current_thread().name.startswith("cellfeed-"):
+            return  # A prefetch thread may be waiting for this one.
+        for thread in self.threads:
+            thread.join()
+        self._items.close()
+        self._early.clear()
+        with suppress(Empty):
+            while True:
+                self._finished.get_nowait()

@@ -10,19 +10,19 @@ from importlib.metadata import entry_points
 import click
 
 from cellfeed import __version__
+from cellfeed import _terminal as terminal
 from cellfeed._local import PIPED
-from cellfeed_proto import waiting
 from cellfeed_proto.errors import Error
 
 _OWN = {
-    "ls": "reports",
-    "describe": "reports",
-    "status": "reports",
-    "warm": "reports",
+    "ls": "commands",
+    "describe": "commands",
+    "status": "commands",
+    "warm": "commands",
     "audit": "audit",
-    "bench": "bench",
+    "bench": "commands",
     "demo": "demo",
-    "credentials": "credentials",
+    "credentials": "commands",
 }
 
 
@@ -52,7 +52,7 @@ def _arguments() -> list[str]:
 
 def main() -> None:
     try:
-        with waiting.command():
+        with terminal.command():
             status = cellfeed.main(_arguments(), "cellfeed", standalone_mode=False)
     except click.ClickException as error:
         _fail(error.format_message() + " (see --help)", 2)

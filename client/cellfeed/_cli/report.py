@@ -9,7 +9,9 @@ import json
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from cellfeed._progress import progress as progress
+from cellfeed._terminal import idle as idle
+from cellfeed._terminal import progress as progress
+from cellfeed._terminal import show_compiling as show_compiling
 from cellfeed_proto.errors import size_text, some
 from cellfeed_proto.findings import Finding
 from cellfeed_proto.v1 import feed_pb2 as pb

@@ -13,30 +13,32 @@ import weakref
 from collections.abc import Mapping
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
+from datetime import timedelta
 from functools import lru_cache
+from importlib import import_module
 from typing import Any
 
 from cellfeed import _checks as check
 from cellfeed._connection import Connection
-from cellfeed._epochs import ranks
-from cellfeed._epochs.board import Board
-from cellfeed._epochs.dealer import Dealer
+from cellfeed._deal import Dealer
 from cellfeed._epochs.position import EpochPosition, Pass, is_peek
+from cellfeed._process import is_alone_on_its_host, main_process_life
+from cellfeed._terminal import waiting
 from cellfeed._transport.endpoints import endpoints
-from cellfeed._transport.retries import Unreachable
-from cellfeed._transport.rpc import Rpc
+from cellfeed._transport.rpc import Rpc, Unreachable
 from cellfeed_proto import limits
 from cellfeed_proto.errors import Error, short
 from cellfeed_proto.findings import Finding
 from cellfeed_proto.keyed import digest
 from cellfeed_proto.v1 import feed_pb2 as pb
-from cellfeed_proto.waiting import waiting
 
 _WAIT_VARIABLE, _WAIT_SECONDS = "CELLFEED_RANK_WAIT", 90.0
 _DOUBT_SECONDS = 10.0  # For the true partner to show itself, if what looks like a wrong rank is another job's.
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.01, 1.0
 _SECOND_CHECK = 64  # A pass may never end, so ranks that had not yet spoken are compared again at this batch.
 _POST_SECONDS = 5.0  # So often, a rank shows that it is taking batches.
+_STORE_TIMEOUT = timedelta(seconds=10)
+_KEPT_POSTS = 16
 
 
 @dataclass(eq=False)
@@ -85,7 +87,7 @@ class Meeting:
         if board := self._board(position):
             board.post()
 
-    def _board(self, position: EpochPosition) -> Board | None:
+    def _board(self, position: EpochPosition) -> "Board | None":
         """A dataset that a worker made has none, since the other ranks' workers may not know the run."""
         if self.made_in_worker or (address := position.store_address()) is None:
             return None
@@ -117,7 +119,7 @@ class Meeting:
             return None
         return next((Finding.of(found) for found in replies[0].findings if found.code not in self.allowed), None)
 
-    def _is_alone(self, replies: list[pb.MeetResponse], position: EpochPosition, board: Board | None) -> bool:
+    def _is_alone(self, replies: list[pb.MeetResponse], position: EpochPosition, board: "Board | None") -> bool:
         """Only a server that was up when the others could have begun, and that would hear of them, can tell."""
         seconds = position.seconds_since_earlier_pass()
         if not replies or any(reply.met or reply.up_seconds < seconds for reply in replies):
@@ -129,9 +131,7 @@ class Meeting:
         if position.account().run:
             return False
         # Without torch.distributed, it has to be a server that the other ranks would use too.
-        only_for_this_host = ranks.is_alone_on_its_host() and all(
-            _is_loopback(e.host) for e in endpoints(self.connection)
-        )
+        only_for_this_host = is_alone_on_its_host() and all(_is_loopback(e.host) for e in endpoints(self.connection))
         return not (replies[0].in_a_rank or only_for_this_host)
 
     def _request(self, position: EpochPosition) -> pb.MeetRequest:
@@ -141,7 +141,7 @@ class Meeting:
         request.stream = digest(json.dumps(self.options, sort_keys=True))[:16]
         request.epochs_differ = self.epochs_differ
         if self.made_in_worker and position.is_untold():
-            request.loader = ranks.main_process_life()
+            request.loader = main_process_life()
             trainer.job = trainer.job if trainer.world_size > 1 else request.loader
         made = _streams_made(self.dataset, trainer.job, trainer.name, trainer.rank, trainer.world_size)
         made.enter(self, position, request)
@@ -217,3 +217,85 @@ def _lone_rank(trainer: pb.StreamRequest.Trainer, seconds: float) -> Finding:
         f"cells, but no other rank began this pass in {seconds:g} s",
         f"to read all cells on one rank, pass rank=0, world_size=1; if the others are slow, raise {_WAIT_VARIABLE}",
     )
+
+
+@dataclass(frozen=True)
+class Board:
+    """Where the ranks of a torch.distributed run leave word for each other, whatever their servers: torch's own store.
+
+    No call waits for another rank. Each process has a connection of its own, so DataLoader workers can post too.
+    Once the store has gone with the rank that held it, nothing is posted and nothing known.
+    """
+
+    address: tuple[Any, ...]  # From `store_address`.
+    mine: pb.MeetRequest
+
+    def post(self) -> None:
+        """A rank has one key, with the latest word of each of its datasets. Its workers may write there at once."""
+        key, instance = self._posts_key(self.mine.trainer.rank), self.mine.trainer.instance
+        with suppress(RuntimeError):
+            store = self._store()
+            store.set(self._stream_key(self.mine.trainer.rank), "made")
+            found, wanted = _read(store, key), None
+            while found != wanted:
+                kept = [said for said in _posts(found) if said.trainer.instance != instance]
+                wanted = pb.MeetRequest(others=[*kept, self.mine][-_KEPT_POSTS:]).SerializeToString()
+                found = store.compare_set(key, found, wanted)
+
+    def posts(self) -> list[pb.MeetRequest] | None:
+        """The next ranks', and this rank's own, since a server that it has just started knows of neither."""
+        with suppress(RuntimeError):
+            store = self._store()
+            near = {self.mine.trainer.rank, *self._next_ranks()}
+            return [said for rank in near for said in _posts(_read(store, self._posts_key(rank)))]
+        return None
+
+    def is_only_mine(self) -> bool:
+        """Whether neither of the next ranks has made this stream, even under another name of job or dataset."""
+        with suppress(RuntimeError):
+            store = self._store()
+            return not any(store.check([self._stream_key(rank)]) for rank in self._next_ranks())
+        return False
+
+    def _next_ranks(self) -> set[int]:
+        trainer = self.mine.trainer
+        return {(trainer.rank + step) % trainer.world_size for step in (-1, 1)}
+
+    def _posts_key(self, rank: int) -> str:
+        trainer = self.mine.trainer
+        job = digest(json.dumps([self.mine.dataset, trainer.job, trainer.name, trainer.world_size]))
+        return f"cellfeed/{self.mine.run}/{job}/{rank}"
+
+    def _stream_key(self, rank: int) -> str:
+        return f"cellfeed/{self.mine.run}/{self.mine.stream}/{rank}"
+
+    def _store(self) -> Any:
+        """A file store is opened for each use, since torch deletes its file only once nobody holds it."""
+        if len(self.address) == 1:
+            store = (
+                import_module("torch.distributed").FileStore(self.address[0], -1)
+                if os.path.exists(self.address[0])
+                else None
+            )
+        else:
+            store = _connected(*self.address, self.mine.run, os.getpid())
+        if store is None:
+            raise RuntimeError("the store has gone")
+        return store
+
+
+@lru_cache(4)
+def _connected(host: str, port: int, run: str, process: int) -> Any:
+    """None if it cannot be reached, which is not tried again."""
+    with suppress(RuntimeError):
+        return import_module("torch.distributed").TCPStore(host, port, timeout=_STORE_TIMEOUT, wait_for_workers=False)
+    return None
+
+
+def _read(store: Any, key: str) -> bytes:
+    """`get` alone would wait for the key."""
+    return store.get(key) if store.check([key]) else b""
+
+
+def _posts(value: bytes) -> list[pb.MeetRequest]:
+    return list(pb.MeetRequest.FromString(value).others)

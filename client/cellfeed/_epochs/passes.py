@@ -10,7 +10,7 @@ from typing import Any
 from cellfeed._batch.producer import BatchProducer
 from cellfeed._epochs.meeting import Meeting
 from cellfeed._epochs.position import EpochPosition, Pass
-from cellfeed._torch import worker_info
+from cellfeed._process import worker_info
 from cellfeed._transport.stats import Stats
 from cellfeed_proto.errors import Error
 

@@ -8,16 +8,14 @@ their parent, so the first of them to begin records the pass in the shared state
 import math
 import os
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
-from cellfeed._epochs import callers, lost
-from cellfeed._epochs.dealer import Dealer
-from cellfeed._epochs.ranks import user_name
+from cellfeed._deal import Deal, Dealer
+from cellfeed._epochs import callers
 from cellfeed._epochs.shared import SharedState
-from cellfeed._torch import worker_info
+from cellfeed._process import user_name, worker_info
 from cellfeed_proto import limits
-from cellfeed_proto.deal import Deal
 from cellfeed_proto.errors import Error
 from cellfeed_proto.findings import Finding, Refused
 from cellfeed_proto.v1 import feed_pb2 as pb
@@ -205,7 +203,7 @@ class EpochPosition:
             return None
         epoch, position = left["start"]
         if is_peek(left["least"]):
-            self._judge([lost.after_a_peek(epoch)])
+            self._judge([_lost_after_a_peek(epoch)])
             return None
         reached = math.ceil(position / (self._dealer.batch_size * world)) + left["most"]
         step = min(2 * reached, self._dealer.deal(0, world).steps - 1)
@@ -221,7 +219,7 @@ class EpochPosition:
         chosen = state["told"] and state["last"] is None
         if not same_fit:
             if loaded or not (chosen and self._repeat):
-                self._judge(lost.under_lightning(fit, loaded, self._repeat))
+                self._judge(_lost_under_lightning(fit, loaded, self._repeat))
             if fit.epoch and not (loaded or chosen):
                 state["next"] = [fit.epoch, 0]
         elif earlier["epoch"] == fit.epoch and fit.starts_epoch and self._began_in != os.getpid() and not chosen:
@@ -269,7 +267,7 @@ class EpochPosition:
     def advance(self, current: Pass, step: int) -> None:
         """Call before yielding the batch of `step`."""
         if current.dropped and step == current.dropped[1]:
-            self._judge([lost.after_a_few_batches(current.dropped[0])])
+            self._judge([_lost_after_a_few_batches(current.dropped[0])])
         before, self._yielded = self._yielded, self._place(current.epoch, current.deal, step + 1)
         self._left, self._batches = current.deal.steps - step - 1, self._batches + 1
         if (info := worker_info()) is not None:
@@ -336,3 +334,52 @@ def _left_resumption(state: dict[str, Any]) -> dict[str, Any] | None:
     if number == last["number"] and taken is not None and state["last"]["workers"]:
         last = {**last, "least": taken, "most": taken, "ended": taken >= last["steps"]}
     return last if last["start"][1] and not last["ended"] else None
+
+
+def _lost_after_a_peek(epoch: int) -> Finding:
+    return Finding(
+        "lost_epoch",
+        f"the pass that resumed epoch {epoch} was left after a peek, and this one would drop the rest of that epoch",
+        f"peek with batch_at, or call set_epoch({epoch}) to go back to the loaded state, or set_epoch({epoch + 1}) to "
+        "go on",
+    )
+
+
+def _lost_after_a_few_batches(epoch: int) -> Finding:
+    return Finding(
+        "lost_epoch",
+        f"the pass that resumed epoch {epoch} was left after a few batches, and this one goes much further, so the "
+        "rest of that epoch was dropped",
+        f"peek with batch_at, or load the state again after peeking, or call set_epoch({epoch + 1}) before this pass",
+    )
+
+
+def _lost_under_lightning(fit: callers.Fit, loaded: bool, repeat: bool) -> Iterator[Finding]:
+    """For the first pass of a run. `loaded` is whether it goes on from a state."""
+    if repeat and fit.resumed and not loaded:
+        yield Finding(
+            "lost_epoch",
+            "Lightning resumed, but the checkpoint does not say where this endless stream stood",
+            "train with RemoteDataModule, which saves that; for this checkpoint, choose an unused epoch with set_epoch",
+        )
+    elif fit.batches_done and not loaded:
+        done = fit.batches_done
+        yield Finding(
+            "lost_epoch",
+            f"Lightning resumed after {done:,} batches of epoch {fit.epoch}, but the dataset would start that epoch "
+            "again, since a DataLoader or other wrapper kept its position out of the checkpoint",
+            "train with RemoteDataModule or the bare RemoteDataset; for this checkpoint, on as many ranks as before, "
+            f"first call set_epoch({fit.epoch}) and load_state_dict(dataset.state_dict(steps_done={done}))",
+        )
+    elif fit.miscounts and not repeat:
+        yield Finding(
+            "lost_epoch",
+            f"with max_steps, Lightning would end epoch {fit.epoch} after one batch, since it resumed between epochs",
+            "give the Trainer max_epochs in place of max_steps, or train with RemoteDataModule",
+        )
+    elif repeat and fit.resumed and fit.reads_ahead:
+        yield Finding(
+            "lost_epoch",
+            "with repeat=True, Lightning reads a batch ahead, so the resumed run would skip that batch",
+            "train with RemoteDataModule, or give the Trainer a whole number as limit_train_batches",
+        )

@@ -1,13 +1,15 @@
-"""Saved stream states. docs/reference.md describes the format."""
+"""Saved stream states: what a position is a position in, and whether a state is of this stream."""
 
 import json
 from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 from typing import Any
 
 from cellfeed import _checks as check
-from cellfeed._batch.columns import BatchColumn
-from cellfeed._epochs.dealer import Dealer
-from cellfeed._options import Order, stored_fields
+from cellfeed import _migrations
+from cellfeed._batch.assembler import BatchColumn
+from cellfeed._deal import Dealer
+from cellfeed._options import Order
 from cellfeed._sources import KeptSources, resume_hint
 from cellfeed_proto import limits
 from cellfeed_proto.errors import Error, short
@@ -28,7 +30,7 @@ _MEANINGS = {
 
 def identity(prepared: pb.Prepared, order: Order, seed: int) -> dict[str, Any]:
     """What a position is a position in."""
-    described = json.loads(json.dumps({"kind": type(order).__name__, **stored_fields(order)}, default=stored_fields))
+    described = json.loads(json.dumps({"kind": type(order).__name__, **asdict(order)}))
     digests = prepared.digests
     return {
         "version": FORMAT,
@@ -73,7 +75,7 @@ def _recoded(state: Mapping[str, Any], marks: Mapping[str, str], columns: Sequen
 
 
 def _may_be_sources(state: Mapping[str, Any], differing: list[str]) -> bool:
-    return "fingerprint" in differing or ("selection" in differing and "sources" in state)
+    return "fingerprint" in differing or ("selection" in differing and state["sources"] is not None)
 
 
 def checked(state: Any, mine: dict[str, Any], sources: KeptSources, dealer: Dealer) -> tuple[int, int, int | None]:
@@ -86,6 +88,7 @@ def checked(state: Any, mine: dict[str, Any], sources: KeptSources, dealer: Deal
         )
     if lacking := [key for key in (*_MEANINGS, "epoch", "position") if key not in state]:
         raise Error(f"the state has no {lacking[0]!r}; pass what state_dict() returned, whole")
+    state = _migrations.current_state(state)
     differing = [key for key in _MEANINGS if state[key] != mine[key]]
     if differing:
         # Other cells or another order bring other sampling values with them.

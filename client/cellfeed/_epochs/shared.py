@@ -16,8 +16,7 @@ from multiprocessing import context, reduction
 from typing import Any, NamedTuple
 
 from cellfeed._epochs import callers
-from cellfeed._epochs.ranks import data_parallel_rank, find_rank, job_name, mesh_rank, run_token, store_address
-from cellfeed._torch import worker_info
+from cellfeed._process import data_parallel_rank, find_rank, job_name, mesh_rank, run_token, store_address, worker_info
 from cellfeed._transport import forks
 from cellfeed_proto.errors import Error
 

@@ -1,17 +1,48 @@
-"""The public preprocessing steps: frozen options that check themselves. `_batch` carries them out.
+"""Preprocessing. A step is one file: its frozen options, which check themselves, and the kernel that carries it out.
 
-Users pickle these, as in Lightning's hyperparameters, and a pickle names its class's module. So they must not move.
+Steps are fused where that is quicker, so none is called on a batch. Each writes its part of a `Recipe`, which
+`pipeline.py` carries out. A new step also goes in `STEPS` there, and among the package's public names.
 """
 
-from cellfeed._preprocess.gene_tokens import GeneTokens
-from cellfeed._preprocess.mask import Mask
-from cellfeed._preprocess.one_hot import OneHot
-from cellfeed._preprocess.rank_tokens import RankTokens
-from cellfeed._preprocess.scale import Log1p, Normalize
-from cellfeed._preprocess.thin import Thin
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
 
-__all__ = ["STAGES", "GeneTokens", "Log1p", "Mask", "Normalize", "OneHot", "RankTokens", "Step", "Thin"]
+from cellfeed._arrays import Buffers, Csr
+from cellfeed._steps.tokens import Tokeniser
+from cellfeed_proto.native import Array
 
-Step = Thin | Normalize | Log1p | GeneTokens | RankTokens | OneHot | Mask
-# Steps come in this order, with at most one from each stage.
-STAGES = {Thin: 0, Normalize: 1, Log1p: 2, GeneTokens: 3, RankTokens: 3, OneHot: 3, Mask: 4}
+TOTALS = "obs/feed_total"
+
+
+@dataclass
+class Recipe:
+    """What the steps ask for, in the order in which it is done."""
+
+    fields: list[str] = field(default_factory=list)  # That the server must send.
+    is_random: bool = False
+    per_cell: bool = False  # Whether random choices are keyed on the cell, and not on its place in the stream.
+    # From X, the cells' totals and their keys, to a new X and new totals.
+    thin: Callable[[Csr, Array | None, Array], tuple[Csr, Array]] | None = None
+    target_sum: float | None = None
+    log: bool = False
+    tokeniser: Callable[[Sequence[str]], Tokeniser] | None = None  # Made from the genes.
+    has_token_values: bool = False
+    masker: Callable[[Tokeniser], Any] | None = None
+    masks_values: bool = False
+    # By text field: from its addresses and sizes, and the cells' keys, to more parts of the batch.
+    from_text: dict[str, Callable[[Array, Array, Array, Buffers], dict[str, Array]]] = field(default_factory=dict)
+
+
+class Step:
+    stage: ClassVar[int]  # Steps come in this order, with at most one from each stage.
+    needs_matrix: ClassVar[bool] = True
+    fit_scales: ClassVar[tuple[str, ...] | None] = None  # The kinds of stored values that it can take, or None for any.
+
+    def add_to(self, recipe: Recipe) -> None:
+        """For cellfeed's own use. The steps before this one have written their parts."""
+        raise NotImplementedError
+
+    def for_inference(self) -> "Step | None":
+        """What `from_provenance` puts in its place: a step that hides nothing, and draws by the cell alone."""
+        return self

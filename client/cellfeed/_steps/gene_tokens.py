@@ -1,16 +1,27 @@
 """Cells as lists of genes and values, as scGPT takes them."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
+from functools import partial
 from typing import Literal, get_args
 
+import numpy as np
+
 from cellfeed import _checks as check
-from cellfeed._options import ADDED, Padding, token_id, vocabulary
+from cellfeed._arrays import Buffers, Csr, write_row
+from cellfeed._options import vocabulary
+from cellfeed._steps import Recipe, Step
+from cellfeed._steps.sorting import SLOTS, slot_of, sorted_values
+from cellfeed._steps.tokens import Padding, TokenIds, Tokeniser, TokenRows, fill, refuse_negative, token_id
+from cellfeed_proto.ensembl import respelled_list
 from cellfeed_proto.errors import Error
+from cellfeed_proto.keyed import below, draw, uniform
+from cellfeed_proto.native import Array, Pointer, keep_alive, kernel, ptr
+from cellfeed_proto.rowcodec.lanes import fence
 
 
 @dataclass(frozen=True)
-class GeneTokens:
+class GeneTokens(Step):
     """Replaces X with `gene_ids`, `values` and `mask`, padded on the right as `padding` says.
 
     A cell's non-zero genes come in column order. `max_length` counts the class token `cls`; a longer cell keeps its
@@ -30,8 +41,10 @@ class GeneTokens:
     cls: str | int | None = None
     pad: str | int | None = None
     pad_value: float = 0.0
-    padding: Padding = field(default="longest", metadata=ADDED)
-    per_cell: bool = field(default=False, metadata=ADDED)
+    padding: Padding = "longest"
+    per_cell: bool = False
+
+    stage = 3
 
     def __post_init__(self) -> None:
         vocab = vocabulary(self.vocab)
@@ -52,3 +65,141 @@ class GeneTokens:
             pad_value=check.number("pad_value", self.pad_value),
             per_cell=check.flag("per_cell", self.per_cell),
         )
+
+    def add_to(self, recipe: Recipe) -> None:
+        recipe.tokeniser = partial(GeneTokeniser, self)
+        recipe.has_token_values = True
+        recipe.is_random = True
+        recipe.per_cell = self.per_cell
+
+    def for_inference(self) -> "GeneTokens":
+        return replace(self, per_cell=True)
+
+
+class GeneTokeniser(Tokeniser):
+    def __init__(self, step: GeneTokens, genes: Sequence[str]) -> None:
+        assert isinstance(step.vocab, dict)
+        self._step = step
+        ids = [step.vocab.get(gene) for gene in respelled_list(genes, list(step.vocab))]
+        super().__init__(step.vocab, TokenIds(genes, ids, len(step.vocab), step.unknown))
+
+    def tokenise(self, matrix: Csr, keys: Array, buffers: Buffers) -> tuple[dict[str, Array], TokenRows]:
+        step, ids = self._step, self.token_ids.ids
+        values = matrix.values if matrix.values.dtype.kind == "f" else matrix.values.astype(np.float64)
+        lengths, lead = np.diff(matrix.indptr), int(step.cls is not None)
+        rows = TokenRows.of(lengths, lead, 0, step.max_length, step.padding)
+        room = rows.width - lead
+        if step.bins:
+            refuse_negative(values, "GeneTokens(bins=...)")
+        flat, starts = sorted_values(matrix._replace(values=values), self._rows_to_sort(lengths, room), buffers)
+        out = {"gene_ids": buffers.empty(rows.shape, np.int64), "values": buffers.empty(rows.shape, values.dtype)}
+        targets = (rows.starts, rows.width, *(part.reshape(-1) for part in out.values()))
+        options = (step.keep == "random", step.bins or 0, lead, step.cls or 0, step.pad, step.pad_value)
+        _tokens(matrix.indptr, matrix.columns, values, ids, keys, starts, flat, *options, *targets)
+        return out, rows
+
+    def _rows_to_sort(self, lengths: Array, room: int) -> Array:
+        """Bins need every row sorted, and keep="top" the rows that it cuts."""
+        if self._step.keep == "top" and not self._step.bins:
+            return lengths > room
+        return np.full(len(lengths), bool(self._step.bins))
+
+
+@kernel
+def _choose(
+    values: Pointer, ordered: Pointer, n: int, room: int, random: bool, key: np.uint64, chosen: Pointer
+) -> None:
+    """Puts the places of the `room` entries to keep, of more than that, first in `chosen`."""
+    if random:
+        for i in range(n):
+            chosen[i] = i
+        for i in range(room):
+            other = i + below(key, i, n - i)
+            chosen[i], chosen[other] = chosen[other], chosen[i]
+        return
+    least, ties = ordered[n - room], 1
+    while ties < room and ordered[n - room + ties] == least:
+        ties += 1
+    kept = 0
+    for i in range(n):
+        value = values[i] if values[i] == values[i] else -np.inf
+        tie = (value == least) & (ties > 0)
+        chosen[kept] = i
+        kept += (value > least) | tie
+        ties -= tie
+
+
+@kernel
+def _quantiles(ordered: Pointer, n: int, edges: Pointer, n_edges: int) -> None:
+    steps = n_edges - 1
+    for k in range(n_edges):
+        place, part = divmod(k * (n - 1), steps)
+        low, high = np.float64(ordered[place]), np.float64(ordered[min(place + 1, n - 1)])
+        edges[k] = low if low == high or part == 0 else low + (high - low) * part / steps
+
+
+@kernel
+def _edge_span(edges: Pointer, n_edges: int, value: float) -> int:
+    """The number of edges at or below `value`, and above its 16 bits, the number that equal it."""
+    under, through, left = 0, 0, n_edges
+    while left > 1:
+        half = left >> 1
+        under += half * (edges[under + half - 1] < value)
+        through += half * (edges[through + half - 1] <= value)
+        left -= half
+    under, through = under + (edges[under] < value), through + (edges[through] <= value)
+    return (through - under) << 16 | through
+
+
+@kernel
+def _bin(
+    values: Pointer, count: int, edges: Pointer, n_edges: int, key: np.uint64, seen: Pointer, found: Pointer
+) -> None:
+    """Replaces values by their bins. A value that equals several edges draws one.
+
+    Cells have few distinct values, so searches are remembered in `seen` and `found`. The latter has `count` more room.
+    """
+    spans = ptr(found, SLOTS)
+    fill(seen, 0, SLOTS, np.nan)
+    for i in range(count):
+        value = values[i]
+        slot = slot_of(value)
+        if seen[slot] != value:
+            seen[slot], found[slot] = value, _edge_span(edges, n_edges, np.float64(value))
+        spans[i] = found[slot]
+    for i in range(count):  # A loop of its own, so that it is vectorised.
+        span = np.int64(spans[i])
+        values[i] = (span & 0xFFFF) - np.int64(uniform(key, i) * (span >> 16))
+
+
+@kernel
+def _tokens(
+    indptr: Array, columns: Array, data: Array, ids: Array, keys: Array, starts: Array, flat: Array,
+    random: bool, bins: int, lead: int, cls: int, pad: int, pad_value: float,
+    out_starts: Array, width: int, out_ids: Array, out_values: Array,
+) -> None:  # fmt: skip
+    n_edges = max(bins - 1, 0)
+    order, edges = np.empty(len(ids) + 1, np.int32), np.empty(n_edges)
+    seen, found = np.empty(SLOTS, data.dtype), np.empty(SLOTS + width, np.uint32)
+    id_line, value_line = np.full(width, cls, np.int64), np.full(width, pad_value, data.dtype)
+    chosen, token, row_ids, row_values = ptr(order, 0), ptr(ids, 0), ptr(id_line, lead), ptr(value_line, lead)
+    for row in range(len(keys)):
+        n, genes, values = indptr[row + 1] - indptr[row], ptr(columns, indptr[row]), ptr(data, indptr[row])
+        count, ordered = min(n, width - lead), ptr(flat, starts[row])
+        if count == n:
+            for i in range(n):
+                row_ids[i], row_values[i] = token[genes[i]], values[i]
+        else:
+            _choose(values, ordered, n, count, random, draw(keys[row], 0), chosen)
+            for i in range(count):
+                row_ids[i], row_values[i] = token[genes[chosen[i]]], values[chosen[i]]
+        if bins and n:
+            _quantiles(ordered, n, ptr(edges, 0), n_edges)
+            _bin(row_values, count, ptr(edges, 0), n_edges, draw(keys[row], 1), ptr(seen, 0), ptr(found, 0))
+        start, owned = out_starts[row], out_starts[row + 1] - out_starts[row]
+        fill(row_ids, count, owned - lead, pad)
+        fill(row_values, count, owned - lead, pad_value)
+        write_row(ptr(out_ids, start), 0, owned, ptr(id_line, 0))
+        write_row(ptr(out_values, start), 0, owned, ptr(value_line, 0))
+    fence()
+    keep_alive((order, edges, seen, found, id_line, value_line))

@@ -1,13 +1,20 @@
-"""The steps that scale values."""
+"""Normalising and taking logs, which are done in one pass."""
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from cellfeed import _checks as check
+from cellfeed._arrays import Csr
+from cellfeed._steps import TOTALS, Recipe, Step
 from cellfeed_proto.errors import Error
+from cellfeed_proto.native import Array, kernel, ptr
+from cellfeed_proto.rowcodec.decoder import LOOKED_UP, Scaling, scale_row
+from cellfeed_proto.scales import LINEAR
 
 
 @dataclass(frozen=True)
-class Normalize:
+class Normalize(Step):
     """Scales each cell so that all of its source's genes sum to `target_sum`, whatever `genes=` keeps.
 
     A cell whose total is zero or negative comes out empty. A NaN makes all of its cell's values NaN.
@@ -15,12 +22,47 @@ class Normalize:
 
     target_sum: float = 1e4
 
+    stage = 1
+    fit_scales = LINEAR
+
     def __post_init__(self) -> None:
         check.settle(self, target_sum=check.number("target_sum", self.target_sum, 0))
         if not self.target_sum:
             raise Error("target_sum=0 would empty every cell; give a positive number")
 
+    def add_to(self, recipe: Recipe) -> None:
+        recipe.target_sum = self.target_sum
+        recipe.fields.append(TOTALS)
+
 
 @dataclass(frozen=True)
-class Log1p:
+class Log1p(Step):
     """The natural log of one plus each value. As in NumPy, -1 gives -inf and anything lower gives NaN."""
+
+    stage = 2
+    fit_scales = LINEAR
+
+    def add_to(self, recipe: Recipe) -> None:
+        recipe.log = True
+
+
+def factors_for(n_rows: int, totals: Array | None, target_sum: float | None, log: bool) -> Scaling:
+    if target_sum is None or totals is None:
+        return Scaling(np.ones(n_rows), log)
+    with np.errstate(all="ignore"):
+        return Scaling(np.where(totals <= 0, 0.0, target_sum / totals.astype(np.float64, copy=False)), log)
+
+
+def scale(matrix: Csr, by: Scaling, double: bool) -> Csr:
+    """Works in place where it can."""
+    if matrix.values.dtype.kind != "f" or (double and matrix.values.dtype != np.float64):
+        matrix = matrix._replace(values=matrix.values.astype(np.float64))
+    return matrix.without_zeros() if _scale(matrix.indptr, matrix.values, *by) else matrix
+
+
+@kernel
+def _scale(indptr: Array, data: Array, factors: Array, log: bool) -> bool:
+    table, zeros = np.empty(LOOKED_UP, data.dtype), False
+    for row in range(len(factors)):
+        zeros |= scale_row(ptr(data, indptr[row]), indptr[row + 1] - indptr[row], factors[row], log, ptr(table, 0))
+    return zeros

@@ -2,9 +2,8 @@
 
 import numpy as np
 
-from cellfeed._batch.buffers import Buffers
-from cellfeed._batch.sparse import Csr
-from cellfeed._batch.tokens import fill
+from cellfeed._arrays import Buffers, Csr
+from cellfeed._steps.tokens import fill
 from cellfeed_proto.native import Array, Pointer, keep_alive, kernel, ptr
 
 _BANDS = 8

@@ -1,17 +1,20 @@
-"""What both tokenisers share: from genes to token ids, and writing rows out."""
+"""What both tokenisers share: from genes to token ids, and where each cell's tokens lie in a batch."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from cellfeed._batch.sparse import Csr
-from cellfeed_proto.errors import Error, some
+from cellfeed import _checks as check
+from cellfeed._arrays import Buffers, Csr
+from cellfeed_proto.errors import Error, short, some
 from cellfeed_proto.findings import MATRIX, Finding
 from cellfeed_proto.native import Array, Pointer, kernel, ptr
 
 # A vocabulary may be a panel, or cover several species. One that matches less than this is a mistake.
 _FEW_OF_THE_SHORTER, _FEW_OF_THE_GENES = 0.2, 0.001
+_MOST_PACKED = 2**31 - 1  # Attention kernels take cu_seqlens as int32.
+Padding = Literal["longest", "max_length", "packed"]
 
 
 class TokenIds:
@@ -77,3 +80,76 @@ def fill(target: Pointer, start: int, stop: int, value: Any) -> None:
 def refuse_negative(values: Array, step: str) -> None:
     if len(values) and not values.min() >= 0:
         raise Error(f"{step} needs counts, and X holds {values[~(values >= 0)][0]}; choose a layer of counts")
+
+
+class TokenRows(NamedTuple):
+    """Cell i owns `starts[i]` to `starts[i + 1]` of the flattened arrays, and fills the first `lengths[i]` of that."""
+
+    starts: Array
+    lengths: Array
+    leading: int  # Special tokens, which `lengths` counts.
+    trailing: int
+    width: int  # The most that a cell owns.
+    shape: tuple[int, ...]
+
+    @classmethod
+    def of(cls, genes: Array, leading: int, trailing: int, max_length: int | None, padding: str) -> "TokenRows":
+        """For cells with these numbers of genes."""
+        lengths = genes + (leading + trailing)
+        lengths = lengths if max_length is None else np.minimum(lengths, max_length)
+        width = max_length if max_length and padding == "max_length" else int(lengths.max(initial=leading + trailing))
+        if padding != "packed":
+            return cls(np.arange(len(genes) + 1) * width, lengths, leading, trailing, width, (len(genes), width))
+        starts = np.concatenate(([0], np.cumsum(lengths)))
+        if starts[-1] > _MOST_PACKED:
+            raise Error(f"a packed batch of {starts[-1]:,} tokens is past {_MOST_PACKED:,}; lower batch_size")
+        return cls(starts, lengths, leading, trailing, width, (int(starts[-1]),))
+
+    def bounds(self, buffers: Buffers) -> dict[str, Array]:
+        """The parts of a batch that tell a model where each cell ends."""
+        if len(self.shape) == 1:
+            positions = buffers.empty(self.shape, np.int64)
+            _positions(self.starts, positions)
+            return {"cu_seqlens": self.starts.astype(np.int32), "position_ids": positions}
+        mask = buffers.empty(self.shape, np.bool_)
+        _real(self.lengths, mask.view(np.uint8))
+        return {"mask": mask}
+
+
+@kernel
+def _positions(starts: Array, out: Array) -> None:
+    for row in range(len(starts) - 1):
+        positions = ptr(out, starts[row])
+        for i in range(starts[row + 1] - starts[row]):
+            positions[i] = i
+
+
+@kernel
+def _real(lengths: Array, out: Array) -> None:
+    for row in range(len(lengths)):
+        flags = ptr(out, row * out.shape[1])
+        fill(flags, 0, lengths[row], 1)
+        fill(flags, lengths[row], out.shape[1], 0)
+
+
+class Tokeniser:
+    """A step that replaces X with tokens, once it knows the genes."""
+
+    def __init__(self, vocab: Mapping[Any, int], token_ids: TokenIds) -> None:
+        self.vocab = vocab
+        self.token_ids = token_ids
+
+    def findings(self, genes_are_chosen: bool) -> list[Finding]:
+        return self.token_ids.findings
+
+    def tokenise(self, matrix: Csr, keys: Array, buffers: Buffers) -> tuple[dict[str, Array], TokenRows]:
+        raise NotImplementedError
+
+
+def token_id(name: str, token: str | int, vocab: Mapping[Any, int]) -> int:
+    """The id of a token given by name or by id."""
+    if not isinstance(token, str):
+        return check.whole(name, token, -(2**63))
+    if token not in vocab:
+        raise Error(f"the vocab has no {short(token)} for {name}; add it, or give an id")
+    return vocab[token]

@@ -2,8 +2,11 @@
 
 import ipaddress
 import os
+import re
 import socket
+import ssl
 from contextlib import suppress
+from glob import escape, glob
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,11 +14,14 @@ import grpc
 
 from cellfeed import _checks as check
 from cellfeed._connection import Connection
-from cellfeed._transport.authorities import default_authorities
 from cellfeed_proto import limits
 from cellfeed_proto.channel import client_options
-from cellfeed_proto.credentials import own_token_file
 from cellfeed_proto.errors import Error
+from cellfeed_proto.files import own_token_file
+
+_GRPC_BUNDLE = Path(grpc.__file__).parent / "_cython" / "_credentials" / "roots.pem"
+_HASHED_NAME = "[0-9a-f]" * 8 + ".[0-9]*"  # OpenSSL trusts only these files of a folder.
+_CERTIFICATE = re.compile(rb"-----BEGIN ((?:TRUSTED )?CERTIFICATE)-----[^-]+-----END \1-----")
 
 
 class Endpoint(NamedTuple):
@@ -84,3 +90,18 @@ def _own_token(connection: Connection) -> str | None:
     with suppress(OSError):
         return own_token_file(str(connection)).read_text()
     return None
+
+
+def default_authorities() -> bytes | None:
+    """The system's, where OpenSSL looks for them, and gRPC's own, as PEM. gRPC alone would use only the latter."""
+    env, system = os.environ.get, ssl.get_default_verify_paths()
+    files = [env("GRPC_DEFAULT_SSL_ROOTS_FILE_PATH", ""), env(system.openssl_cafile_env, system.openssl_cafile)]
+    if not os.path.isfile(files[0]):
+        files[0] = str(_GRPC_BUNDLE)
+    for folder in filter(None, env(system.openssl_capath_env, system.openssl_capath).split(os.pathsep)):
+        files += glob(os.path.join(escape(folder), _HASHED_NAME))
+    certificates: dict[bytes, None] = {}  # The three lists mostly agree, and every channel parses what it is given.
+    for file in files:
+        with suppress(OSError):
+            certificates.update((match[0], None) for match in _CERTIFICATE.finditer(Path(file).read_bytes()))
+    return b"\n".join(certificates) or None

@@ -1,29 +1,42 @@
-"""The rows of one pass, from one server or several, through any number of reconnections."""
+"""The rows of one pass, from one server or several, through any number of reconnections.
 
+They come over the socket, or through the ring of a server on this host. docs/protocol.md describes its handshake.
+"""
+
+import fcntl
+import functools
+import mmap
+import os
 import threading
 import time
+import weakref
 from collections import deque
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import cache
+from typing import Any
 
 import numpy as np
+import pyarrow as pa
 from google.protobuf.message import DecodeError
 
 from cellfeed._connection import Connection
 from cellfeed._sources import KeptSources
-from cellfeed._transport.endpoints import endpoints
-from cellfeed._transport.retries import ClosedForFork, Retries, Unreachable
+from cellfeed._transport.endpoints import Endpoint, endpoints
 from cellfeed._transport.rows import FrameReader, Rows, malformed
-from cellfeed._transport.rpc import Rpc
-from cellfeed._transport.shared_memory import RingReader, introduction
+from cellfeed._transport.rpc import ClosedForFork, Retries, Rpc, Unreachable
 from cellfeed._transport.stats import Stats
 from cellfeed_proto import frames
+from cellfeed_proto.channel import GET_SEALS, SEAL_SHRINK, host_identity
 from cellfeed_proto.errors import DataError
 from cellfeed_proto.findings import Finding
 from cellfeed_proto.v1 import feed_pb2 as pb
 
 _FAIL_BACK_SECONDS = 30.0  # Until a part tries its own replica again. The wait doubles each time.
 _HEAP_BLOCK_BYTES = 12 << 20  # A larger one saves a few more faults, but each thread's heap keeps up to twice its size.
+_MOST_SLOTS = 64
+_LEAVING = 255
+_SLOTS_LEFT_TO_THE_SERVER = 1
 
 
 @cache
@@ -57,9 +70,14 @@ class Receiver:
     """One thread calls `take` and `close`; any may call `cancel`."""
 
     def __init__(
-        self, connection: Connection, request: pb.StreamRequest, reader: FrameReader, by_row: bool, stats: Stats,
+        self,
+        connection: Connection,
+        request: pb.StreamRequest,
+        reader: FrameReader,
+        by_row: bool,
+        stats: Stats,
         sources: KeptSources,
-    ) -> None:  # fmt: skip
+    ) -> None:
         """`sources` may be many, so they are sent only once a server says that it serves others."""
         self._sources = sources
         request.can_list_sources = True
@@ -203,3 +221,77 @@ class Receiver:
                 part.rpc.last_report = self._reporter(left=True)()
             self._close_rpc(part)
             part.pieces.clear()
+
+
+def introduction(endpoint: Endpoint) -> pb.StreamRequest.Neighbour:
+    return pb.StreamRequest.Neighbour(host=_identity(os.geteuid()), port=int(endpoint.target.rpartition(":")[2]))
+
+
+@functools.cache
+def _identity(user: int) -> str:
+    return host_identity()
+
+
+class RingReader:
+    """A slot goes back to the server when the last reference to its frame dies, in whichever thread."""
+
+    def __init__(self, memory: mmap.mmap, pipe: int, slots: int) -> None:
+        self._memory, self._pipe, self._owner = pa.py_buffer(memory), pipe, os.getpid()
+        self._slots, self._slot_bytes = slots, len(memory) // slots
+        self._closing = weakref.finalize(self, os.close, pipe)
+        self._closing.atexit = False
+        self._tell(*range(slots))
+
+    @classmethod
+    def attach(cls, offer: pb.StreamResponse.Ring) -> "RingReader | None":
+        """None if this process may not open the ring. The server then keeps to the socket."""
+        descriptors = f"/proc/{offer.pid}/fd"
+        memory, pipe = f"{descriptors}/{offer.memory}", f"{descriptors}/{offer.pipe}"
+        try:
+            if not 1 < offer.slots <= _MOST_SLOTS or not _is_a_ring(memory, pipe, offer.name):
+                return None
+            with ExitStack() as stack:
+                stack.callback(os.close, opened := os.open(memory, os.O_RDONLY | os.O_CLOEXEC))
+                if not fcntl.fcntl(opened, GET_SEALS) & SEAL_SHRINK:
+                    return None  # A mapped file that is cut short kills its reader.
+                mapped = mmap.mmap(opened, 0, prot=mmap.PROT_READ)
+            # As a reader too, so that writing cannot fail once the server has gone.
+            return cls(mapped, os.open(pipe, os.O_RDWR | os.O_NONBLOCK | os.O_CLOEXEC), offer.slots)
+        except (OSError, ValueError):
+            return None
+
+    def frame(self, slot: pb.StreamResponse.Slot, frames_held: int) -> Any:
+        """A batch that spans many frames gets copies of the later ones, or it would wait for slots that it holds."""
+        if slot.number >= self._slots or not 0 < slot.size <= self._slot_bytes:
+            raise malformed("its place in shared memory is out of range")
+        start = self._memory.address + slot.number * self._slot_bytes
+        frame = pa.foreign_buffer(start, slot.size, _Loan(self, slot.number))
+        return frame if frames_held < self._slots - _SLOTS_LEFT_TO_THE_SERVER else frame.to_pybytes()
+
+    def give_back(self, slot: int) -> None:
+        self._tell(slot)
+
+    def leave(self) -> None:
+        """Wakes a server that waits for a slot, so that it sees the end of the call at once."""
+        self._tell(_LEAVING)
+
+    def _tell(self, *numbers: int) -> None:
+        # A forked child must leave its parent's slots alone. In a cycle, the pipe is closed before a pass is ended.
+        if os.getpid() == self._owner and self._closing.alive:
+            os.write(self._pipe, bytes(numbers))
+
+
+class _Loan:
+    __slots__ = ("_ring", "_slot")
+
+    def __init__(self, ring: RingReader, slot: int) -> None:
+        self._ring, self._slot = ring, slot
+
+    def __del__(self) -> None:
+        self._ring.give_back(self._slot)
+
+
+def _is_a_ring(memory: str, pipe: str, name: str) -> bool:
+    """An offer must not make this process open any other file, or write to one."""
+    named = name.startswith("cellfeed-") and os.readlink(memory) == f"/memfd:{name} (deleted)"
+    return named and os.readlink(pipe).startswith("pipe:")

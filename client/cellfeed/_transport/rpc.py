@@ -1,5 +1,6 @@
-"""One call to one server. Every channel lasts for one call, which keeps fork safe."""
+"""One call to one server, and the rule for trying again. Every channel lasts for one call, which keeps fork safe."""
 
+import logging
 import threading
 import time
 from collections.abc import Callable
@@ -13,11 +14,13 @@ from google.protobuf.message import Message
 from cellfeed._connection import Connection
 from cellfeed._transport import forks
 from cellfeed._transport.endpoints import Endpoint, metadata, open_channel
-from cellfeed._transport.retries import ClosedForFork, StorageUnavailable, Unreachable
 from cellfeed_proto import limits
 from cellfeed_proto.channel import HEARTBEAT_SECONDS, SERVICE
 from cellfeed_proto.errors import Error
 
+log = logging.getLogger("cellfeed")
+_QUIET_SECONDS = 3.0  # A shorter outage is not worth a line in the log.
+_PAUSE_SECONDS = (0.1, 0.2, 0.4, 0.8)  # After each round of the replicas. The last repeats.
 _RETRYABLE = {"UNAVAILABLE", "CANCELLED", "DEADLINE_EXCEEDED", "UNKNOWN", "INTERNAL"}
 _TLS_FAULTS = (
     "CERTIFICATE_VERIFY_FAILED", "certificate signature failure", "WRONG_VERSION_NUMBER", "verification check failed",
@@ -28,6 +31,56 @@ _MEMORY_REMEDY = "raise this process's memory limit (ulimit -v), or lower batch_
 _CANCEL_SECONDS, _CLOSE_SECONDS = 1.0, 5.0
 _TURN_SECONDS = 0.05
 _LEAST_SILENCE_SECONDS, _MOST_SILENCE_SECONDS = 3 * HEARTBEAT_SECONDS, 10.0
+
+
+class Unreachable(Exception):
+    """The server or its data is out of reach, perhaps for a moment. `since` is when it was last known to be there."""
+
+    def __init__(self, cause: str, since: float) -> None:
+        super().__init__(cause)
+        self.since = since
+
+
+class ClosedForFork(Unreachable):
+    """The call was closed because this process forked. The server is not at fault."""
+
+
+class StorageUnavailable(Unreachable):
+    """The server answered, and said that it cannot read a source for now."""
+
+
+class Retries:
+    """Counts the failures since the last progress, and says when to give up."""
+
+    def __init__(self, connection: Connection, stop: threading.Event | None = None) -> None:
+        self._connection, self._stop = connection, stop or threading.Event()
+        self.failures, self._since, self._warned = 0, 0.0, False
+
+    def failed(self, failure: Unreachable, replicas: int) -> None:
+        """Raises once every replica has been tried and the time is up. Pauses after each round of them."""
+        if isinstance(failure, ClosedForFork):
+            return
+        if not self.failures:
+            self._since = failure.since
+        self.failures += 1
+        rounds, tried = divmod(self.failures, replicas)
+        if tried:
+            return
+        waited, connection = time.monotonic() - self._since, self._connection
+        if isinstance(failure, StorageUnavailable):
+            fault, remedy = f"{connection} could not read its data", "check that storage from the server's host"
+        else:
+            fault = f"no answer from {connection}"
+            remedy = "check that `cellfeed serve` runs there with the same TLS settings"
+        if waited >= connection.retry_for:
+            raise Error(
+                f"{fault} within {connection.retry_for:g} s ({failure}); {remedy}, or raise Connection(retry_for=...)"
+            )
+        if waited > _QUIET_SECONDS and not self._warned:
+            self._warned = True
+            log.warning("cellfeed: %s (%s); trying for %g s", fault, failure, connection.retry_for)
+        pause = _PAUSE_SECONDS[min(rounds, len(_PAUSE_SECONDS)) - 1]
+        self._stop.wait(min(pause, connection.retry_for - waited))
 
 
 class Rpc:

@@ -6,6 +6,7 @@ import socket
 import tempfile
 import threading
 import time
+from contextlib import suppress
 from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
@@ -15,8 +16,8 @@ from cellfeed._certificates import KeyPair, self_signed
 from cellfeed._connection import Connection
 from cellfeed._local import local
 from cellfeed_proto import limits
-from cellfeed_proto.credentials import CERTIFICATE, KEY, write_private
 from cellfeed_proto.errors import Error, need
+from cellfeed_proto.files import CERTIFICATE, KEY, write_private
 
 ray = need("ray", "ray", "cellfeed.integrations.ray")
 __all__ = ["serve"]
@@ -79,6 +80,7 @@ class Replicas:
         self.address, self.actors = address, actors
 
     def close(self) -> None:
+        """Ends every replica for good."""
         for actor in self.actors:
             ray.kill(actor)
 
@@ -98,6 +100,17 @@ def _free_port(host: str) -> int:
         return probe.getsockname()[1]
 
 
+def _wait_for_port(address: str) -> None:
+    """A restarted replica's last server may have yet to notice that its parent is gone."""
+    host, _, port = address.rpartition(":")
+    for _ in range(20):
+        with suppress(OSError):
+            family = socket.AF_INET6 if ":" in host else socket.AF_INET
+            socket.create_server((host.strip("[]"), int(port)), family=family).close()
+            return
+        time.sleep(0.5)
+
+
 class _Replica:
     """The server is a child process, and each of the two ends when the other does."""
 
@@ -114,19 +127,16 @@ class _Replica:
             self._start(paths, options)
 
     def _start(self, paths: list[str], options: dict[str, Any]) -> None:
-        for _ in range(20):
-            try:
-                self._server, self._fault = local(*paths, **options), None
-                threading.Thread(target=self._end_with_server, daemon=True).start()
-                return
-            except Error as error:
-                self._fault = str(error)
-                if "in use" not in self._fault:
-                    return
-                time.sleep(0.5)  # The last incarnation's server has yet to notice that its parent is gone.
+        _wait_for_port(options["listen"])
+        try:
+            self._server = local(*paths, **options)
+        except Error as error:
+            self._fault = str(error)
+        else:
+            threading.Thread(target=self._end_with_server, daemon=True).start()
 
     def _end_with_server(self) -> None:
-        self._server._process.wait()
+        self._server.wait()
         os._exit(1)
 
     def fault(self) -> str | None:

@@ -5,18 +5,61 @@ times the cost. The client therefore passes `nontemporal=True`. The server reads
 None. A `scaling` of None likewise leaves the code for scaling out of the kernel.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from cellfeed_proto.native import Array, Pointer, at, is_float32, item_size, kernel, ptr, start_of
+from cellfeed_proto.native import Array, Pointer, as_element, at, is_float32, item_size, kernel, ptr, start_of
 from cellfeed_proto.rowcodec.forms import COLUMNS16, GAPS, HALVES, MAX_WIDTH, RUN, SMALL, TABLE, Section, sections
-from cellfeed_proto.rowcodec.lanes import prefetch
-from cellfeed_proto.rowcodec.lines import copy_nontemporal, fence, write_columns, write_halves
-from cellfeed_proto.rowcodec.scaling import LOOKED_UP, RowScaling, Scaling, fill_table, scale_row, scaled
+from cellfeed_proto.rowcodec.lanes import copy_nontemporal, fence, prefetch, write_columns, write_halves
 
+LOOKED_UP = 16  # Counts below this are nearly all of them, and are looked up.
 _TABLE_BYTES = 4 * LOOKED_UP
 _ROW_ITEM, _PATCH_ITEM = 8, 4
+
+
+class Scaling(NamedTuple):
+    factors: Array  # One for each row, never negative. Empty for no scaling.
+    log: bool
+
+
+class RowScaling(NamedTuple):
+    """One row's part. It holds no array, whose atomic reference count would stall non-temporal stores."""
+
+    applies: bool
+    factor: float
+    log: bool
+
+
+UNSCALED = Scaling(np.empty(0), False)
+
+
+@kernel
+def scaled(value: Any, factor: float, log: bool) -> Any:
+    return np.log1p(value * factor) if log else value * factor
+
+
+@kernel
+def fill_table(table: Pointer, factor: float, log: bool) -> None:
+    for count in range(1, LOOKED_UP):
+        table[count] = scaled(count, factor, log)
+
+
+@kernel
+def scale_row(values: Pointer, n: int, factor: float, log: bool, table: Pointer) -> bool:
+    """True if any value became zero. `table` is room for LOOKED_UP values."""
+    if log and n >= 2 * LOOKED_UP:
+        fill_table(table, factor, log)
+        for i in range(n):
+            count = np.int32(values[i]) if 1 <= values[i] < LOOKED_UP else np.int32(1)
+            values[i] = table[count] if count == values[i] else scaled(values[i], factor, log)
+    else:
+        for i in range(n):
+            values[i] = scaled(values[i], factor, log)
+    zeros = False
+    for i in range(n):
+        zeros |= values[i] == as_element(0, values)
+    return zeros
 
 
 class DecodeScratch(NamedTuple):

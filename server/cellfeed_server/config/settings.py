@@ -8,10 +8,9 @@ from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ByteSize, Field, ValidationError, model_validator
 
-from cellfeed_proto.credentials import CERTIFICATE, KEY, TOKENS
 from cellfeed_proto.errors import Error, nearest, short
+from cellfeed_proto.files import CERTIFICATE, KEY, TOKENS, read_text
 from cellfeed_proto.findings import check_codes
-from cellfeed_proto.text import read_text
 from cellfeed_server.config.options import SourceOptions, SourceSpec, Strict, listed
 from cellfeed_server.config.sheets import plain_header, read_sheet, typed
 from cellfeed_server.config.urls import is_url, split_secrets

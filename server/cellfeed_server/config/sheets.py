@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 import pyarrow.csv as pacsv
 
 from cellfeed_proto.errors import DataError, one_line, short
-from cellfeed_proto.text import read_text
+from cellfeed_proto.files import read_text
 from cellfeed_server.config.urls import is_url
 
 ROW_NUMBER_HEADERS = ("", "unnamed:_0", "__index_level_0__")

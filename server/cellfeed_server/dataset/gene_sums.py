@@ -11,7 +11,7 @@ import numpy as np
 
 from cellfeed_proto.moments import Moments
 from cellfeed_proto.native import Array, kernel, ptr
-from cellfeed_proto.rowcodec.scaling import LOOKED_UP, scale_row
+from cellfeed_proto.rowcodec.decoder import LOOKED_UP, scale_row
 from cellfeed_server.dataset.builds import BUILDS
 from cellfeed_server.dataset.dataset import JoinedLayer
 from cellfeed_server.dataset.lanes import LANES, RowRoom, row_edges, row_room, run_lanes, unpack_row

@@ -11,7 +11,7 @@ from typing import Any
 import grpc
 
 from cellfeed_proto.errors import Error, one_line
-from cellfeed_proto.text import read_text
+from cellfeed_proto.files import read_text
 from cellfeed_server.config.settings import ServerConfig
 from cellfeed_server.naming import naming
 from cellfeed_server.service.peers import SocketEnd

@@ -11,8 +11,8 @@ from urllib.parse import unquote
 
 import grpc
 
-from cellfeed_proto.credentials import own_token_file, write_private
 from cellfeed_proto.errors import Error
+from cellfeed_proto.files import own_token_file, write_private
 from cellfeed_server.service import access, peers
 from cellfeed_server.service.peers import SocketEnd
 from cellfeed_server.service.servicer import Service

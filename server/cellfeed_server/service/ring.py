@@ -18,7 +18,7 @@ from contextlib import ExitStack, contextmanager
 import pyarrow as pa
 
 from cellfeed_proto import frames
-from cellfeed_proto.neighbours import ADD_SEALS, SEAL_GROW, SEAL_SEAL, SEAL_SHRINK, host_identity
+from cellfeed_proto.channel import ADD_SEALS, SEAL_GROW, SEAL_SEAL, SEAL_SHRINK, host_identity
 from cellfeed_proto.v1 import feed_pb2 as pb
 from cellfeed_server.store import policy
 

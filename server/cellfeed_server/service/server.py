@@ -16,7 +16,7 @@ import uvloop
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from cellfeed_proto import limits, waiting
+from cellfeed_proto import limits
 from cellfeed_proto.channel import SERVER_OPTIONS, SERVICE
 from cellfeed_proto.errors import Error, need
 from cellfeed_proto.scheduling import schedule_as_batch
@@ -39,18 +39,21 @@ _TICK_SECONDS = 1.0
 _PROGRESS_SECONDS = 5.0
 
 
-def run(load: Callable[[], Config], parent: int | None, progress: ProgressBar) -> None:
+def run(load: Callable[[], Config], parent: int | None, progress: ProgressBar, ready: Callable[[], None]) -> None:
     """Serves until told to stop, or until process `parent` is no longer this one's parent."""
     host.tune_allocator()
     schedule_as_batch()
     # Arrow's own allocator would keep a second store of freed memory, outside the one that is tuned and trimmed.
     pa.set_memory_pool(pa.system_memory_pool())
-    uvloop.run(_Server(load, parent, progress).serve())
+    uvloop.run(_Server(load, parent, progress, ready).serve())
 
 
 class _Server:
-    def __init__(self, load: Callable[[], Config], parent: int | None, progress: ProgressBar) -> None:
+    def __init__(
+        self, load: Callable[[], Config], parent: int | None, progress: ProgressBar, ready: Callable[[], None]
+    ) -> None:
         self._load, self._parent, self._progress, self._config = load, parent, progress, load()
+        self._ready = ready
         settings = self._config.server
         tokens = access.first_tokens(settings)
         if settings.cache_size is not None and settings.cache_dir is None:
@@ -135,7 +138,7 @@ class _Server:
         for dataset in service.datasets.values():
             _log_dataset(dataset)
         log.info("serving", extra={"address": address, "memory": service.store.budget.limit, "metrics": metrics})
-        waiting.idle()
+        self._ready()
         print(f"listening on {address}", flush=True)
         if metrics:
             print(f"metrics on {metrics}", flush=True)

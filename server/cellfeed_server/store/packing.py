@@ -9,11 +9,12 @@ from cellfeed_proto.native import Array, Pointer, address, as_element, kernel, p
 from cellfeed_proto.rowcodec.decoder import decode_row, decode_rows, decode_scratch, divide_scratch
 from cellfeed_proto.rowcodec.encoder import MAX_HEADER, encode, encode_scratch
 from cellfeed_proto.rowcodec.forms import (
+    any_row_holds,
     carrier,
     count,
     count_rows,
+    sum_rows,
 )
-from cellfeed_proto.rowcodec.sums import any_row_holds, sum_rows
 from cellfeed_server.sources.anndata.r_missing import NA_INTEGER, NA_REMEDY
 from cellfeed_server.sources.base import CsrRows, Meter, UnreadRows
 from cellfeed_server.sources.chunk_reader import (

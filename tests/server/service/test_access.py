@@ -11,7 +11,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 import cellfeed
 from cellfeed import Connection, RemoteDataset
-from cellfeed._transport.authorities import default_authorities
+from cellfeed._transport.endpoints import default_authorities
 from cellfeed_proto.v1 import feed_pb2 as pb
 from tests import namespaces
 from tests.network import certificates

@@ -15,8 +15,8 @@ import pyarrow as pa
 import pytest
 
 from cellfeed import Connection, RemoteDataset
-from cellfeed._transport.shared_memory import RingReader
-from cellfeed_proto.neighbours import host_identity
+from cellfeed._transport.receiver import RingReader
+from cellfeed_proto.channel import host_identity
 from cellfeed_proto.v1 import feed_pb2 as pb
 from tests.network import Proxy
 from tests.support import Server, assert_rows, eventually, flat

@@ -1,5 +1,6 @@
 """An audit's numbers, under the keys that `--json` prints."""
 
+import re
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -12,21 +13,28 @@ import numpy as np
 import cellfeed
 from cellfeed import _checks as check
 from cellfeed import _query
-from cellfeed._cli.audit.columns import is_origin
-from cellfeed._cli.gene_list import read_gene_list
+from cellfeed._cli.options import read_gene_list
 from cellfeed._client import Client
 from cellfeed._connection import Connection
 from cellfeed._options import Order, Sequential, Shuffle, Split, Weighted
 from cellfeed._query import CellSelection, needs_matrix
-from cellfeed._transport.queries import prepare
+from cellfeed._transport.calls import prepare
 from cellfeed_proto.errors import Error, some
 from cellfeed_proto.findings import CODES, Finding, gathered
 from cellfeed_proto.native import Array
 from cellfeed_proto.v1 import feed_pb2 as pb
 
+LEAST_COVERAGE = 0.8
 _MOST_LABELS = 1_000
 _READ_CELLS = 1 << 16
 _ROWS, _DETECTED, _SOURCE = "feed_index", "feed_detected", "feed_source"
+# The name ends with the word or its id, so `donor_age` and `sample_type` are not origins.
+_ORIGIN = re.compile(
+    r"(donor|patient|subject|individual|participant|animal|mouse|sample|specimen|orig.ident)s?"
+    r"[ ._-]*(ids?|uuid|name|number)?$",
+    re.IGNORECASE,
+)
+_CELL_TYPE = re.compile(r"cell[ ._-]*(type|state|class|ontology)|cluster|leiden|louvain|annotation", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -249,3 +257,13 @@ def _overlap(pair: tuple[str, str], held: Mapping[str, Any]) -> dict[str, Any]:
     one, other = pair
     shared = {column: len(labels & held[other][column]) for column, labels in held[one].items()}
     return {"parts": pair, "labels": shared}
+
+
+def is_origin(column: str) -> bool:
+    """Whether it says whom or what sample a cell came from. Such a label belongs on one side of a split."""
+    return bool(_ORIGIN.search(column))
+
+
+def is_cell_type(column: str) -> bool:
+    """Such a label belongs on both sides."""
+    return bool(_CELL_TYPE.search(column))

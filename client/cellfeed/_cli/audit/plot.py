@@ -6,9 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from cellfeed._cli.audit.columns import is_cell_type, is_origin
-from cellfeed._cli.audit.findings import LEAST_COVERAGE
-from cellfeed._cli.audit.measure import Trial
+from cellfeed._cli.audit.measure import LEAST_COVERAGE, Trial, is_cell_type, is_origin
 from cellfeed_proto.errors import Error
 
 _MOST_BARS, _FEWEST_ROWS, _LONGEST_NAME = 20, 4, 36

@@ -12,9 +12,9 @@ from cellfeed._connection import Address, connection_of
 from cellfeed._dataset import InnerDataset, RemoteDataset
 from cellfeed._internals import internals
 from cellfeed._options import Labels, Sequential
-from cellfeed._preprocess.scale import Log1p, Normalize
 from cellfeed._query import SELECTION, needs_matrix
-from cellfeed._sources import given_sources
+from cellfeed._sources import KeptSources, given_sources
+from cellfeed._steps.scale import Log1p, Normalize
 from cellfeed.integrations.lightning import Options, RemoteDataModule, overridden
 from cellfeed_proto.errors import Error, need, some
 from cellfeed_proto.findings import CODES, Finding, Refused
@@ -25,11 +25,9 @@ from cellfeed_proto.scales import unfit_values
 scvi = need("scvi", "scvi", "ScviDataModule")
 import torch  # noqa: E402  (after the check that names the extra)
 
-from cellfeed.integrations._scvi_memory import in_memory  # noqa: E402
-from cellfeed.integrations._scvi_proteins import SOURCE, Proteins, add_proteins, short_panels, survey  # noqa: E402
-from cellfeed.integrations._scvi_registry import registry_of  # noqa: E402
-from cellfeed.integrations._scvi_setup import Keys, TrainedSetup  # noqa: E402
-from cellfeed.integrations._totalvi import TOTALVI  # noqa: E402
+from cellfeed.integrations.scvi._models import TOTALVI, in_memory  # noqa: E402
+from cellfeed.integrations.scvi._proteins import SOURCE, Proteins, add_proteins, short_panels, survey  # noqa: E402
+from cellfeed.integrations.scvi._registry import Keys, TrainedSetup, registry_of  # noqa: E402
 
 __all__ = ["TOTALVI", "ScviDataModule", "in_memory"]
 _PROTEIN_BATCH = 8_192
@@ -97,9 +95,14 @@ class ScviDataModule(RemoteDataModule):
         if trained is not None:
             keys = trained.complete(keys)
             self._take_matrix_of(trained, shared)
-        self._batch_key, self._labels_key, self._unlabeled, self._categorical, self._continuous = keys
+        self._batch_key = keys.batch_key
+        self._labels_key = keys.labels_key
+        self._unlabeled = keys.unlabeled_category
+        self._categorical = keys.categorical_covariate_keys
+        self._continuous = keys.continuous_covariate_keys
         self._mappings = self._find_mappings() if trained is None else trained.mappings
-        self.batch_labels, self.label_keys = (self._mappings.get(key or "", [0]) for key in keys[:2])
+        self.batch_labels = self._mappings.get(keys.batch_key or "", [0])
+        self.label_keys = self._mappings.get(keys.labels_key or "", [0])
         has_unlabeled = self._labels_key is not None and self._unlabeled in self.label_keys
         self._unlabeled_code = self.label_keys.index(self._unlabeled) if has_unlabeled else -1
         self._columns = self._coded_columns()
@@ -125,7 +128,8 @@ class ScviDataModule(RemoteDataModule):
         self.n_obs, self.n_vars = everything.n_cells, len(everything.genes)
         self.n_train, self.n_val = (self.streams[x].n_cells if x in self.streams else 0 for x in ("train", "val"))
         self.n_batch, self.n_labels, self.n_samples = len(self.batch_labels), len(self.label_keys), 1
-        self.n_labels -= self._unlabeled_code >= 0  # `load` sizes scANVI's classifier by this.
+        if self._unlabeled_code >= 0:
+            self.n_labels -= 1  # `load` sizes scANVI's classifier by this.
         self.n_continuous_cov = len(self._continuous)
         self.n_cats_per_cov = [len(self._mappings[name]) for name in self._categorical] or None
         layer = self._shared.get("layer", "X")
@@ -169,10 +173,8 @@ class ScviDataModule(RemoteDataModule):
         """The codes and the registry follow from the sources, so they are found again too."""
         keys, registry, streams, shared = self._setup
         earlier = self._earlier_sources(state_dict)
-        train = earlier.get("train")
-        whole = train and train.selecting(given_sources(shared.get("sources")).selected)
-        # In format 1, a stream with a list of its own saved only those sources, and not the module's.
-        if train is None or whole is None or ("sources" in streams["train"] and not train.selected):
+        whole = self._earlier_whole(earlier, state_dict["train"])
+        if whole is None:
             super()._return_to_sources(state_dict)
             return
         streams = dict(streams)
@@ -182,6 +184,20 @@ class ScviDataModule(RemoteDataModule):
         self._shared = {**shared, "sources": whole.saved()}
         vars(self).pop("labels_", None)
         self._set_up(keys, registry, streams, shared)
+
+    def _earlier_whole(self, earlier: Mapping[str, KeptSources | None], state: Options) -> KeptSources | None:
+        """The sources that the module itself had, or None if those that it has will do. `state` is that of train."""
+        _, _, streams, shared = self._setup
+        if (train := earlier.get("train")) is None:
+            return None
+        if train.selected or "sources" not in streams["train"]:
+            return train.selecting(given_sources(shared.get("sources")).selected)
+        # The checkpoint has only each stream's listed sources. If these together give other codes, it is refused.
+        options = {**self._shared, "sources": train.saved()}
+        then = self._inner_stream(options, batch_size=1, genes=options.get("genes"), unknown_genes="zero")
+        if then.genes == self._genes and state.get("labels") == self.streams["train"].state_dict().get("labels"):
+            return None
+        return KeptSources(sorted({name for sources in earlier.values() if sources for name in sources.ids}))
 
     @property
     def _conditions(self) -> list[str]:

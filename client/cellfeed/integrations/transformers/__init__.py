@@ -18,8 +18,8 @@ else:
     transformers = need("transformers", "transformers", "the Hugging Face Trainer")
     need("accelerate", "transformers", "the Hugging Face Trainer")
 
-from cellfeed.integrations._transformers_loaders import EvaluationLoader, InputNames, TrainingLoader
-from cellfeed.integrations._transformers_packing import PackingTrial
+from cellfeed.integrations.transformers._loaders import EvaluationLoader, InputNames, TrainingLoader
+from cellfeed.integrations.transformers._packing import PackingTrial
 
 __all__ = ["Trainer"]
 _STATE_FILE = "cellfeed_state.json"
@@ -136,9 +136,13 @@ class Trainer(transformers.Trainer):
         super()._save_checkpoint(model, trial)
 
     def _init_training_state(
-        self, max_steps: int, num_update_steps_per_epoch: int, num_train_epochs: int,
-        resume_from_checkpoint: str | None, trial: Any,
-    ) -> tuple[int, int]:  # fmt: skip
+        self,
+        max_steps: int,
+        num_update_steps_per_epoch: int,
+        num_train_epochs: int,
+        resume_from_checkpoint: str | None,
+        trial: Any,
+    ) -> tuple[int, int]:
         epoch, batches_done = super()._init_training_state(
             max_steps, num_update_steps_per_epoch, num_train_epochs, resume_from_checkpoint, trial
         )
@@ -151,9 +155,13 @@ class Trainer(transformers.Trainer):
         return dataloader if dataloader is self._training else super().get_resumed_dataloader(dataloader, num_batches)
 
     def evaluation_loop(
-        self, dataloader: Any, description: str, prediction_loss_only: bool | None = None,
-        ignore_keys: list[str] | None = None, metric_key_prefix: str = "eval",
-    ) -> Any:  # fmt: skip
+        self,
+        dataloader: Any,
+        description: str,
+        prediction_loss_only: bool | None = None,
+        ignore_keys: list[str] | None = None,
+        metric_key_prefix: str = "eval",
+    ) -> Any:
         arguments = dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix
         if not isinstance(dataloader, EvaluationLoader):
             return super().evaluation_loop(*arguments)

@@ -16,7 +16,7 @@ from accelerate.utils import recursively_apply
 from transformers import PreTrainedModel
 
 from cellfeed._batch.assembler import Batch
-from cellfeed.integrations._transformers_loaders import InputNames
+from cellfeed.integrations.transformers._loaders import InputNames
 from cellfeed_proto.findings import Finding
 
 # The largest differences that rounding explains, as shares of an output's norm.

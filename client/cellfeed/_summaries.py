@@ -1,9 +1,8 @@
-"""Highly variable genes by Seurat's two methods, with scanpy's conventions and column names.
+"""Gene statistics, pseudobulk and variable genes, from sums that the servers take."""
 
-Each batch gives a score for each gene, which is NaN where the batch's sources did not measure it.
-"""
-
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from functools import reduce
 from typing import Any
 
@@ -11,13 +10,20 @@ import numpy as np
 import pyarrow as pa
 
 from cellfeed import _checks as check
-from cellfeed._preprocess.scale import Normalize
-from cellfeed._summaries.sums import GroupSums, Summer
+from cellfeed._connection import Connection
+from cellfeed._steps.pipeline import Pipeline
+from cellfeed._steps.scale import Log1p, Normalize
+from cellfeed._terminal import progress
+from cellfeed._transport import calls
+from cellfeed._transport.calls import ask_in_parts, heed
+from cellfeed._transport.endpoints import Endpoint
+from cellfeed_proto import frames
 from cellfeed_proto.errors import Error, need, one_line, some
 from cellfeed_proto.findings import Finding
 from cellfeed_proto.moments import Moments
 from cellfeed_proto.native import Array
 from cellfeed_proto.scales import COUNTS, LINEAR, LOGS, unfit_values
+from cellfeed_proto.v1 import feed_pb2 as pb
 
 Columns = dict[str, Array]
 _BINS = 20
@@ -26,8 +32,124 @@ _FEWEST_IN_SPAN = 4  # A local parabola needs more genes than its three terms.
 _CEILINGS_A_PASS = 1 << 24  # They travel in one message.
 
 
-def method(flavor: str, n_top_genes: int, span: float) -> Callable[[Summer], pa.Table]:
-    """Checks the arguments before the server does any work."""
+@dataclass
+class GroupSums:
+    """All have a row for each group."""
+
+    labels: dict[str, pa.ChunkedArray]
+    cells: Array
+    measured: Array  # By gene, the cells that were measured for it.
+    sums: Array  # By gene; or for moments, by the fields of `Moments` and then by gene.
+
+    def moments(self, group: int) -> Moments:
+        """Without the zeros."""
+        return Moments(*self.sums[group])
+
+    def over_measured(self, group: int) -> Moments:
+        """With a zero for each other cell that was measured for the gene. A stored value shows that a cell was."""
+        stored = self.moments(group)
+        return stored.with_zeros(np.maximum(self.measured[group], stored.n))
+
+
+class Summer:
+    """Any number of passes over one query's cells, which fail if the data changes between them."""
+
+    def __init__(self, connection: Connection, query: pb.Query, prepared: pb.Prepared) -> None:
+        self._connection, self._query, self.prepared = connection, query, prepared
+        self.genes = pa.array(list(prepared.genes), pa.large_string())
+        self._told = set(map(Finding.of, prepared.findings))
+
+    def judge(self, own: Iterable[Finding] = ()) -> None:
+        """Call before the first pass, with the findings of whatever will use the sums."""
+        check.judge([*map(Finding.of, self.prepared.findings), *own], self.prepared.allowed, self.prepared.dataset)
+
+    def sum(self, title: str, moments: bool = True, **steps: Any) -> GroupSums:
+        """`steps` are fields of SumRequest."""
+        about = {"query": self._query, "digests": self.prepared.digests, "paging": self.prepared.paging}
+        reached, lock = dict[int, tuple[int, int]](), threading.Lock()
+
+        def ask(endpoint: Endpoint, part: pb.StreamRequest.Part, stop: threading.Event) -> list[pa.Table]:
+            request, pieces = pb.SumRequest(**about, part=part, moments=moments, **steps), []  # type: ignore[arg-type]
+            for reply in calls.replies(self._connection, endpoint, "Sum", request, pb.FetchResponse):
+                if stop.is_set():
+                    break
+                pieces += [frames.read_table(data)] if (data := reply.table) else []
+                with lock:
+                    heed(reply, self._told)
+                    reached[part.index] = reply.progress.done, reply.progress.total
+                    advance(*map(sum, zip(*reached.values(), strict=True)))
+            return pieces
+
+        with progress(title) as advance:
+            parts = ask_in_parts(self._connection, not self.prepared.paging, ask)
+        return reduce(_merged, (_read(pa.concat_tables(parts.pop(0)), moments) for _ in range(len(parts))))
+
+
+def _read(table: pa.Table, moments: bool) -> GroupSums:
+    def numbers(name: str, *shape: int) -> Array:
+        return np.concatenate([chunk.flatten().to_numpy() for chunk in table[name].chunks]).reshape(
+            len(table), *shape, -1
+        )
+
+    labels = {name.removeprefix("labels/"): table[name] for name in table.column_names if name.startswith("labels/")}
+    sums = numbers("sums", len(Moments._fields)) if moments else numbers("sums")
+    return GroupSums(labels, table["cells"].to_numpy().copy(), numbers("measured").astype(np.int64), sums)
+
+
+def _merged(total: GroupSums, part: GroupSums) -> GroupSums:
+    total.cells += part.cells
+    total.measured += part.measured
+    if total.sums.ndim == 2:
+        total.sums += part.sums
+    else:
+        for group in range(len(total.sums)):
+            total.sums[group] = total.moments(group).merged(part.moments(group))
+    return total
+
+
+def gene_stats(summer: Summer, measured_only: bool) -> pa.Table:
+    summer.judge()
+    found = summer.sum("gene statistics", ignore_presence=not measured_only)
+    stored = found.moments(0)
+    mean, variance = (
+        found.over_measured(0) if measured_only else stored.with_zeros(found.cells[0])
+    ).mean_and_variance()
+    columns = {"mean": mean, "variance": variance, "detected": stored.n.astype(np.int64), "measured": found.measured[0]}
+    return pa.table({"gene": summer.genes, **columns})
+
+
+def check_aggregate(by: Any, preprocess: Any) -> tuple[tuple[str, ...], Pipeline]:
+    columns = check.texts("by", by)
+    pipeline = Pipeline(preprocess, has_matrix=True)
+    if not columns or len(set(columns)) < len(columns) or "n_cells" in columns:
+        raise Error("by needs at least one obs column, each named once, and none named 'n_cells'")
+    if others := [type(step).__name__ for step in pipeline.steps if not isinstance(step, Normalize | Log1p)]:
+        raise Error(f"{others[0]} has no mean; aggregate takes only Normalize() and Log1p()")
+    return columns, pipeline
+
+
+def aggregate(summer: Summer, pipeline: Pipeline) -> Any:
+    anndata, pandas = (need(module, "server", "aggregate") for module in ("anndata", "pandas"))
+    summer.judge(pipeline.findings(summer.prepared.scales))
+    target_sum = pipeline.recipe.target_sum or 0
+    found = summer.sum("pseudobulk", moments=False, target_sum=target_sum, log1p=pipeline.recipe.log)
+    with np.errstate(invalid="ignore"):
+        found.sums /= found.measured
+    labels = {name: column.to_pylist() for name, column in found.labels.items()}
+    names = pandas.Index(["_".join(map(str, group)) for group in zip(*labels.values(), strict=True)], dtype=object)
+    obs = {name: pandas.Categorical(values) for name, values in labels.items()}
+    return anndata.AnnData(
+        found.sums,
+        obs=pandas.DataFrame({**obs, "n_cells": found.cells}, index=anndata.utils.make_index_unique(names)),
+        var=pandas.DataFrame(index=pandas.Index(summer.genes.to_pylist(), dtype=object)),
+    )
+
+
+def variable_genes(flavor: str, n_top_genes: int, span: float) -> Callable[[Summer], pa.Table]:
+    """Seurat's two methods, with scanpy's conventions. The arguments are checked before the server does any work.
+
+    Each batch gives a score for each gene, which is NaN where the batch's sources did not measure it.
+    """
     n_top = check.whole("n_top_genes", n_top_genes, 1)
     if not 0 < check.number("span", span) <= 1:
         raise Error(f"span={span} is wrong; give the share of genes in each local fit, above 0 and at most 1")

@@ -1,1 +1,0 @@
-"""Gene statistics, variable genes and pseudobulk, from sums that the servers take."""
