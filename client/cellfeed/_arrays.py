@@ -24,7 +24,9 @@ class _Allocation:
     __slots__ = ("memory", "size", "start")
 
     def __init__(self, memory: Array) -> None:
-        self.memory, self.start, self.size = memory, address(memory), len(memory)
+        self.memory = memory
+        self.start = address(memory)
+        self.size = len(memory)
 
 
 def _pageable(size: int) -> Array:
@@ -35,8 +37,10 @@ class BufferPool:
     """Spare allocations. It has no lock, since arrays die in any thread and at any moment: each list call is atomic."""
 
     # Arrays also die at exit, when a module's own names are gone.
-    _FEW, _MOST = 6, 64  # Allocations. A few are kept during a pass whatever their size.
-    _SPARE_BYTES, _KEPT_BYTES = 96 << 20, 48 << 20  # During a pass, and after it.
+    _FEW = 6  # Allocations, which are kept during a pass whatever their size.
+    _MOST = 64
+    _SPARE_BYTES = 96 << 20  # During a pass.
+    _KEPT_BYTES = 48 << 20  # After it.
 
     def __init__(self, allocate: Callable[[int], Array] = _pageable) -> None:
         self._allocate = allocate
@@ -75,7 +79,8 @@ class _Lease:
     __slots__ = ("__array_interface__", "_allocation", "_pool")
 
     def __init__(self, allocation: _Allocation, pool: BufferPool, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
-        self._allocation, self._pool = allocation, pool
+        self._allocation = allocation
+        self._pool = pool
         self.__array_interface__ = {
             "version": 3,
             "data": (allocation.start, False),
@@ -138,7 +143,8 @@ def unpack(
     entries, longest = _measure(addresses, sizes, indptr)
     if entries >= 0:
         matrix = Csr(indptr, buffers.empty((entries,), np.int32), buffers.empty((entries,), dtype))
-        like, scratch = np.empty(0, packed), decode_scratch(longest)
+        like = np.empty(0, packed)
+        scratch = decode_scratch(longest)
         sound, zeros = decode_rows(addresses, sizes, like, width, *matrix, scratch, by, nontemporal=True)
         if sound:
             return matrix.without_zeros() if zeros else matrix
@@ -188,7 +194,9 @@ def write_row(out: Pointer, row: int, width: int, source: Pointer) -> None:
 @kernel
 def _scatter(indptr: Array, all_columns: Array, all_values: Array, out: Array) -> None:
     memory = np.zeros(out.shape[1], out.dtype)
-    line, columns, values = ptr(memory, 0), ptr(all_columns, 0), ptr(all_values, 0)
+    line = ptr(memory, 0)
+    columns = ptr(all_columns, 0)
+    values = ptr(all_values, 0)
     for row in range(out.shape[0]):
         for i in range(indptr[row], indptr[row + 1]):
             line[columns[i]] = values[i]

@@ -100,7 +100,9 @@ def judge(found: Iterable[Finding], allow: Collection[str] = (), dataset: str | 
 
 def warn(message: str) -> None:
     """A warning that points at the caller's own line."""
-    frame, level = sys._getframe(), 1
+    frame = sys._getframe()
+    level = 1
     while frame.f_back is not None and frame.f_code.co_filename.startswith(_PACKAGE):
-        frame, level = frame.f_back, level + 1
+        frame = frame.f_back
+        level = level + 1
     warnings.warn(f"cellfeed: {message}", Warning, stacklevel=level)

@@ -66,7 +66,9 @@ class LocalServer:
         assert self._process.stdin is not None
         assert self._process.stdout is not None
         assert self._process.stderr is not None
-        self.pid, ready, early = self._process.pid, threading.Event(), deque[str](maxlen=200)
+        self.pid = self._process.pid
+        ready = threading.Event()
+        early = deque[str](maxlen=200)
         relay = threading.Thread(
             target=_relay, args=(self._process.stderr, ready, early), name="cellfeed-log", daemon=True
         )

@@ -20,7 +20,8 @@ def overlap(training: Any, evaluation: Any, names: str, or_else: str = "") -> It
 
     Two that both take all of one dataset claim to hold nothing out, and pass.
     """
-    train, other = internals(training), internals(evaluation)
+    train = internals(training)
+    other = internals(evaluation)
     same_data = train.name == other.name and train.fingerprint == other.fingerprint
     selects_cells = any(side.query().selection.ByteSize() for side in (train, other))
     allowed = "overlapping_streams" in (*train.allowed, *other.allowed)
@@ -34,7 +35,8 @@ def refuse_overlap_in_fit(stream: Any) -> None:
     if trainer is None or trainer.state.fn != "fit" or not trainer.enable_validation:
         return
     # Lightning sets each side up only when it first needs it, and until then has just what `fit` was given.
-    fit, validation = trainer.fit_loop, trainer.fit_loop.epoch_loop.val_loop
+    fit = trainer.fit_loop
+    validation = trainer.fit_loop.epoch_loop.val_loop
     for train in _streams_in([trainer.train_dataloader, fit._data_source.instance], stream):
         compared = _compared_in_fit.setdefault(train, WeakSet())
         for other in _streams_in([trainer.val_dataloaders, validation._data_source.instance], stream):
@@ -91,7 +93,8 @@ def _explained(train: Internals, other: Internals, cause: str, or_else: str) -> 
     if not _count(train, other, controls=False):
         remedy = "give each side its own with split=, or pass Controls(cross_split=True) to share them"
         return f"{cause}, as controls", remedy
-    one, two = train.options["split"], other.options["split"]
+    one = train.options["split"]
+    two = other.options["split"]
     unlike = [name for name in ("parts", "by", "seed") if one and two and getattr(one, name) != getattr(two, name)]
     if unlike:
         return f"{cause}, since their splits differ in {' and '.join(unlike)}", "let them differ only in name"

@@ -58,7 +58,8 @@ def find_rank(env: Mapping[str, str] = os.environ) -> tuple[int, int]:
         return distributed.get_rank(), distributed.get_world_size()
     remedy = "start torch.distributed first, set RANK and WORLD_SIZE, or pass rank= and world_size="
     if "RANK" in env or env.get("WORLD_SIZE", "1") != "1":
-        rank, world = env.get("RANK", ""), env.get("WORLD_SIZE", "")
+        rank = env.get("RANK", "")
+        world = env.get("WORLD_SIZE", "")
         if not (rank.isdecimal() and world.isdecimal() and int(rank) < int(world)):
             raise Error(f"RANK={rank!r} and WORLD_SIZE={world!r} do not name a rank; {remedy}")
         return int(rank), int(world)
@@ -176,7 +177,8 @@ def main_process() -> int:
 
 def main_process_life() -> str:
     """Its host, number and start: a container that is started again has the first two again."""
-    number, started = main_process(), ""
+    number = main_process()
+    started = ""
     with suppress(OSError):
         started = Path(f"/proc/{number}/stat").read_text().rpartition(")")[2].split()[19]
     return f"{socket.gethostname()[:150]}:{number}:{started}"

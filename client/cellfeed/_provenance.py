@@ -103,7 +103,8 @@ def other_split(saved: Mapping[str, Any], split: Split | None, prepared: pb.Prep
             cause = f"the record has no split and took every cell of this data, so {split.name!r} holds out none"
             yield Finding("other_split", cause, "train on one part of a split, or evaluate on other data", CELLS)
         return
-    now, then = _rule(split), _rule(trained)
+    now = _rule(split)
+    then = _rule(trained)
     if name := next((name for name in now if now[name] != then[name]), None):
         cause = (
             f"the split has {name}={short(getattr(split, name), 200)} and the record's has "

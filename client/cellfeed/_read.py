@@ -28,7 +28,9 @@ _NAME = "feed_name"
 _BATCH = 8_192
 _SHOWN_AS_THEY_ARE = ("misnamed_column", "mixed_kinds", "missing_numbers", "missing_labels")  # In a DataFrame.
 _DENSE_FEATURES = 300  # A large panel of antibodies.
-_BYTES_A_NAME, _BYTES_A_VALUE, _BYTES_A_COLUMN_INDEX = 80, 8, 4
+_BYTES_A_NAME = 80
+_BYTES_A_VALUE = 8
+_BYTES_A_COLUMN_INDEX = 4
 
 
 @dataclass(frozen=True)
@@ -153,7 +155,8 @@ def _refuse_too_much(connection: Connection, query: pb.Query, n_columns: int, as
 
 def _batches(cells: RemoteDataset) -> tuple[list[Any], Array]:
     """Each batch as AnnData, and all their row numbers."""
-    parts, rows = [], []
+    parts = []
+    rows = []
     with progress("reading") as advance:
         for batch in cells:
             parts.append(cells.to_anndata(batch))

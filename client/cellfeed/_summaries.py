@@ -55,7 +55,9 @@ class Summer:
     """Any number of passes over one query's cells, which fail if the data changes between them."""
 
     def __init__(self, connection: Connection, query: pb.Query, prepared: pb.Prepared) -> None:
-        self._connection, self._query, self.prepared = connection, query, prepared
+        self._connection = connection
+        self._query = query
+        self.prepared = prepared
         self.genes = pa.array(list(prepared.genes), pa.large_string())
         self._told = set(map(Finding.of, prepared.findings))
 
@@ -66,14 +68,17 @@ class Summer:
     def sum(self, title: str, moments: bool = True, **steps: Any) -> GroupSums:
         """`steps` are fields of SumRequest."""
         about = {"query": self._query, "digests": self.prepared.digests, "paging": self.prepared.paging}
-        reached, lock = dict[int, tuple[int, int]](), threading.Lock()
+        reached = dict[int, tuple[int, int]]()
+        lock = threading.Lock()
 
         def ask(endpoint: Endpoint, part: pb.StreamRequest.Part, stop: threading.Event) -> list[pa.Table]:
-            request, pieces = pb.SumRequest(**about, part=part, moments=moments, **steps), []  # type: ignore[arg-type]
+            request = pb.SumRequest(**about, part=part, moments=moments, **steps)  # type: ignore[arg-type]
+            pieces = []
             for reply in calls.replies(self._connection, endpoint, "Sum", request, pb.FetchResponse):
                 if stop.is_set():
                     break
-                pieces += [frames.read_table(data)] if (data := reply.table) else []
+                if data := reply.table:
+                    pieces.append(frames.read_table(data))
                 with lock:
                     heed(reply, self._told)
                     reached[part.index] = reply.progress.done, reply.progress.total
@@ -180,10 +185,8 @@ def _seurat_v3(summer: Summer, n_top: int, span: float, loess: Any) -> Columns:
     scores = _clipped_variances(summer, batches, expected) / expected
     ranks = np.argsort(np.argsort(-scores, kind="stable"))
     among_top = (ranks < n_top) & ~np.isnan(scores)
-    rank, n_batches = (
-        np.ma.median(np.ma.array(ranks.astype(float), mask=~among_top), 0).filled(np.nan),
-        among_top.sum(0),
-    )
+    rank = np.ma.median(np.ma.array(ranks.astype(float), mask=~among_top), 0).filled(np.nan)
+    n_batches = among_top.sum(0)
     means, variances = reduce(Moments.merged, batches).mean_and_variance()
     return {
         "highly_variable": _first(n_top, np.lexsort((-n_batches, rank)), n_batches > 0),
@@ -218,7 +221,8 @@ def _trend(batch: Moments, span: float, loess: Any, name: str) -> Array:
 
 def _clipped_variances(summer: Summer, batches: list[Moments], expected: Array) -> Array:
     """About the unclipped mean, with no value more than sqrt(n) expected deviations above it."""
-    variances, step = np.empty_like(expected), max(_CEILINGS_A_PASS // expected.shape[1], 1)
+    variances = np.empty_like(expected)
+    step = max(_CEILINGS_A_PASS // expected.shape[1], 1)
     for first in range(0, len(batches), step):
         own = batches[first : first + step]
         ceilings = np.array([batch.mean + np.sqrt(batch.n * expected[first + i]) for i, batch in enumerate(own)])
@@ -238,7 +242,8 @@ def _seurat(summer: Summer, n_top: int) -> Columns:
     found = summer.sum("variable genes", **steps)
     batches = (found.over_measured(number) for number in range(len(found.cells)))
     means, dispersions, scores, top = np.stack([_dispersions(b, n_top, bool(found.labels)) for b in batches], axis=1)
-    n_batches, score = top.sum(0).astype(np.int64), _mean_of_known(scores)
+    n_batches = top.sum(0).astype(np.int64)
+    score = _mean_of_known(scores)
     columns = {"means": _mean_of_known(means), "dispersions": _mean_of_known(dispersions), "dispersions_norm": score}
     if not found.labels:
         return {"highly_variable": n_batches > 0, **columns}
@@ -257,7 +262,8 @@ def _dispersions(batch: Moments, n_top: int, expressed_only: bool) -> Array:
     result[:3, ~np.isfinite(variance)] = np.nan
     used = np.isfinite(variance) & ((mean > 0) | (not expressed_only))
     if used.any():
-        mean, variance = np.where(mean == 0, _LEAST_MEAN, mean)[used], variance[used]
+        mean = np.where(mean == 0, _LEAST_MEAN, mean)[used]
+        variance = variance[used]
         dispersion = np.log(np.where(variance == 0, np.nan, variance) / mean)
         score = _standardised_in_bins(dispersion, np.log1p(mean))
         least = np.sort(score[~np.isnan(score)])[-n_top:].min(initial=np.inf)

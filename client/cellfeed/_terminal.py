@@ -18,7 +18,8 @@ TELL_PARENT = "CELLFEED_TELL_PARENT"
 COMPILING_BEGINS, COMPILING_ENDS = "cellfeed: compiling begins", "cellfeed: compiling ends"
 
 _STDERR = 2
-_QUIET_SECONDS, _TICK_SECONDS = 1.0, 0.2
+_QUIET_SECONDS = 1.0
+_TICK_SECONDS = 0.2
 _ERASE = "\x1b[K"
 _COMMAND = "command"
 
@@ -37,7 +38,9 @@ class _StatusLine:
         self.lock = threading.RLock()
         self.waits: dict[object, tuple[str, bool]] = {}
         self.pauses: set[object] = set()
-        self.quiet_since, self._drawn, self._watched = 0.0, False, False
+        self.quiet_since = 0.0
+        self._drawn = False
+        self._watched = False
 
     def begin(self, key: object, reason: str, urgent: bool) -> None:
         with self.lock:

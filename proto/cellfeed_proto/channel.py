@@ -36,8 +36,11 @@ SERVER_OPTIONS: Options = [
     ("grpc.so_reuseport", 0),
 ]
 # Linux's numbers. conda-forge's Python is built for an old libc, and so has no names for them.
-ADD_SEALS, GET_SEALS = 1033, 1034
-SEAL_SEAL, SEAL_SHRINK, SEAL_GROW = 1, 2, 4
+ADD_SEALS = 1033
+GET_SEALS = 1034
+SEAL_SEAL = 1
+SEAL_SHRINK = 2
+SEAL_GROW = 4
 
 
 def client_options(proxy: bool) -> Options:

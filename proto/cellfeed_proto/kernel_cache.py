@@ -47,7 +47,8 @@ def attach(dispatcher: Any) -> None:
     """Has a numba dispatcher use this cache, unless numba's private hooks are not as expected."""
     KERNELS.add(dispatcher)
     with _optional("use"):
-        hooks, function = dispatcher._cache, dispatcher.py_func
+        hooks = dispatcher._cache
+        function = dispatcher.py_func
         inspect.signature(hooks.load_overload).bind("signature", "context")
         inspect.signature(hooks.save_overload).bind("signature", "compiled")
         _keep_symbols_apart()
@@ -97,7 +98,8 @@ def _load(function: FunctionType, signature: Any, context: Any) -> Any:
                 if generation is _generation and not _is_trusted(os.fstat(file.fileno())):
                     continue
                 content = file.read()
-            checksum, payload = content[:_CHECKSUM_BYTES], content[_CHECKSUM_BYTES:]
+            checksum = content[:_CHECKSUM_BYTES]
+            payload = content[_CHECKSUM_BYTES:]
             if checksum == _checksum(path, payload):
                 start_runtime()
                 return numba.core.compiler.CompileResult._rebuild(context, *pickle.loads(payload))
@@ -202,7 +204,9 @@ def entry_key(function: FunctionType, signature: Any) -> str:
     That covers what the source's digest cannot: a constant from a module with no kernel, and a process that was
     already running when its files were replaced.
     """
-    packages, reached, parts = {package_of(function), _SHARED_PACKAGE}, [function], []
+    packages = {package_of(function), _SHARED_PACKAGE}
+    reached = [function]
+    parts = []
     for current in reached:
         parts.append((current.__module__, current.__qualname__, _describe((current.__code__, current.__defaults__))))
         for value in _named_values(current):
@@ -223,7 +227,8 @@ def _names(code: CodeType) -> Iterator[str]:
 
 def _named_values(function: FunctionType) -> Iterator[Any]:
     """The globals that a function may name, directly or through modules, and its closure."""
-    names, modules = sorted(set(_names(function.__code__))), [sys.modules[function.__module__]]
+    names = sorted(set(_names(function.__code__)))
+    modules = [sys.modules[function.__module__]]
     for module in modules:
         for value in map(vars(module).get, names):
             if isinstance(value, ModuleType) and value not in modules:

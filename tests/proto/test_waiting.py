@@ -8,7 +8,7 @@ from contextlib import suppress
 
 import pytest
 
-from cellfeed._terminal import waiting
+from cellfeed import _terminal as waiting
 
 TINY = "from cellfeed_proto.native import kernel\n\n@kernel\ndef double(x):\n    return 2 * x\n"
 # The second listener holds the compilation until the test has seen what it waits for.

@@ -117,7 +117,8 @@ class Assembler:
         self._pipeline = pipeline
         self._layout = layout
         self._paired = paired
-        self._width, self._length = len(prepared.genes), prepared.epoch_length
+        self._width = len(prepared.genes)
+        self._length = prepared.epoch_length
         self._keys = {prefix: key("preprocess", prefix, seed) for prefix in ("", frames.CONTROLS)}
         self._arrays = [field.name for field in prepared.fields if field.name.startswith("obsm/")]
         self._prefixes = ("", frames.CONTROLS) if paired else ("",)
@@ -135,10 +136,12 @@ class Assembler:
 
     def unpack(self, rows: Rows, buffers: Buffers) -> UnpackedBatch:
         """A step of its own, so that a frame in shared memory goes back to the server before the slower work."""
-        columns, matrices = rows.columns, {}
+        columns = rows.columns
+        matrices = {}
         for prefix in self._prefixes:
             for name, packed, working, dtype in self._matrices:
-                addresses, sizes = columns[ADDRESS + prefix + name], columns[SIZE + prefix + name]
+                addresses = columns[ADDRESS + prefix + name]
+                sizes = columns[SIZE + prefix + name]
                 unpacked = partial(unpack, addresses, sizes, packed, self._widths[name], working, buffers)
                 if name == "X":
                     totals = columns.get(prefix + TOTALS)

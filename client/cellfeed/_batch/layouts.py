@@ -105,7 +105,8 @@ class Layout:
         if self.name == "coo" and self.device is None:
             return _coo(self.array(matrix.coordinates(buffers)), self.array(matrix.values, dtype), shape)
         kind = np.int32 if len(matrix.values) < 2**31 else np.int64
-        indptr, columns = matrix.indptr.astype(kind), matrix.columns.astype(kind, copy=False)
+        indptr = matrix.indptr.astype(kind)
+        columns = matrix.columns.astype(kind, copy=False)
         if self.name == "scipy":
             from scipy import sparse
 
@@ -203,7 +204,8 @@ def _plain(value: Any) -> Any:
 
     if not hasattr(value, "detach"):
         return value
-    value, layout = value.detach().cpu(), str(value.layout)
+    layout = str(value.layout)
+    value = value.detach().cpu()
     if layout == "torch.strided":
         return (value.float() if str(value.dtype) == "torch.bfloat16" else value).numpy()
     value = value if layout == "torch.sparse_csr" else value.to_sparse_csr()
@@ -220,7 +222,8 @@ def as_anndata(
         raise Error("to_anndata needs a batch with its 'index'; pass one that no transform has reshaped")
     obs = {}
     for name, values in batch.get("obs", {}).items():
-        values, missing = _plain(values), _plain(batch.get("obs_missing", {}).get(name))
+        values = _plain(values)
+        missing = _plain(batch.get("obs_missing", {}).get(name))
         if name in categories:
             labels = categories[name]
             real = np.array([label is not None for label in labels] + [False])

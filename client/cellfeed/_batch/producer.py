@@ -82,7 +82,8 @@ class BatchProducer:
             return
         request = pb.StreamRequest.FromString(self.request)
         request.MergeFrom(pb.StreamRequest(epoch=epoch, runs=deal.runs(rank, steps), trainer=trainer))
-        pool, copies = self.layout.begin(worker_info() is not None), PendingCopies()
+        pool = self.layout.begin(worker_info() is not None)
+        copies = PendingCopies()
         receiver = Receiver(self.connection, request, self.reader, self.by_row, stats, self.sources)
         rows = _receive_all(receiver, (deal.bounds(step, rank) for step in steps))
         stages = partial(self._unpack, pool), partial(self._finish, epoch)
@@ -92,22 +93,26 @@ class BatchProducer:
             stack.callback(copies.finish)
             if ahead.depth:
                 prefetch = stack.enter_context(closing(Prefetch(rows, stages, ahead, receiver.cancel)))
-                take, threads = prefetch.__next__, prefetch.threads
+                take = prefetch.__next__
+                threads = prefetch.threads
             else:
-                take, threads = partial(next_result, stack.enter_context(closing(rows)), stages), []
+                take = partial(next_result, stack.enter_context(closing(rows)), stages)
+                threads = []
             first = partial(_take_first, take)
             for number in range(len(steps)):
                 yield self._hand_over(self._wait(take if number else first, len(threads) or 1, stats), receiver, copies)
 
     def _run_ahead(self, count: int, batch_size: int) -> "RunAhead":
-        depth, chosen = self.connection.prefetch, self.connection.threads
+        depth = self.connection.prefetch
+        chosen = self.connection.threads
         threads = chosen or min(own_cores(), _MOST_THREADS)
         if depth is None:
             depth = max(min(_PREFETCH_CELLS // batch_size, _MOST_PREFETCH), threads + 1)
         return RunAhead(count, depth, threads, 0 if chosen else _THREADED_BYTES)
 
     def _unpack(self, pool: BufferPool, rows: Rows) -> _Begun:
-        buffers, started = Buffers(pool), time.monotonic()
+        buffers = Buffers(pool)
+        started = time.monotonic()
         try:
             return _Begun(self.assembler.unpack(rows, buffers), buffers, started)
         except Error as error:
@@ -126,7 +131,8 @@ class BatchProducer:
     def _wait(self, take: Callable[[], _Made], threads: int, stats: Stats) -> Batch:
         stats.waiting_since = started = time.monotonic()
         batch, _, seconds = take()
-        stats.last, stats.waiting_since = time.monotonic(), None
+        stats.last = time.monotonic()
+        stats.waiting_since = None
         stats.waiting += stats.last - started
         stats.unpacking += seconds / threads
         stats.batches += 1
@@ -178,7 +184,11 @@ class Prefetch:
     def __init__(
         self, items: Generator[Any, None, None], stages: Stages, ahead: RunAhead, cancel: Callable[[], None]
     ) -> None:
-        self._items, self._stages, self._ahead, self._cancel, self._owner = items, stages, ahead, cancel, os.getpid()
+        self._items = items
+        self._stages = stages
+        self._ahead = ahead
+        self._cancel = cancel
+        self._owner = os.getpid()
         self._turn = threading.Lock()  # Guards `items`, `_begun` and `_outstanding`.
         self._begun = self._outstanding = self._delivered = self._result_bytes = 0
         self._finished: SimpleQueue[tuple[int, Any]] = SimpleQueue()  # Results and exceptions, with their numbers.
@@ -208,7 +218,8 @@ class Prefetch:
         """False once there is no more to do."""
         try:
             with self._turn:
-                number, self._begun = self._begun, self._begun + 1
+                number = self._begun
+                self._begun = self._begun + 1
                 self._ended |= number >= self._ahead.total
                 if number >= self._ahead.total or not self._wait_for_room():
                     return False

@@ -151,11 +151,14 @@ def bench(
         **cells.keywords(),
         **options,
     )
-    started, first, entries = time.monotonic(), 0.0, 0
+    started = time.monotonic()
+    first = 0.0
+    entries = 0
     with report.progress("measuring") as advance:
         for batch in stream:
             elapsed = time.monotonic() - started
-            first, entries = first or elapsed, entries + batch["X"].nnz
+            first = first or elapsed
+            entries = entries + batch["X"].nnz
             advance(int(elapsed), int(seconds))
             if elapsed >= seconds:
                 break
@@ -183,7 +186,9 @@ def credentials(folder: Path, hosts: tuple[str, ...]) -> None:
     The certificate is for this machine's name, loopback, and each HOST: any other name or IP address that trainers
     dial. Files that are already there are kept.
     """
-    tokens, certificate, key = folder / TOKENS, folder / CERTIFICATE, folder / KEY
+    tokens = folder / TOKENS
+    certificate = folder / CERTIFICATE
+    key = folder / KEY
     try:
         if not certificate.exists() and not key.exists():
             pair = self_signed([*hosts, socket.gethostname(), "localhost", "127.0.0.1", "::1"])

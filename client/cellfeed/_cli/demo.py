@@ -121,10 +121,13 @@ def _train(address: str, label: str, epochs: int, most_steps: int) -> None:
     torch.manual_seed(0)
     layers = torch.nn.Linear(len(cells.genes), 64), torch.nn.LayerNorm(64), torch.nn.ReLU()
     network = torch.nn.Sequential(*layers, torch.nn.Linear(64, len(cells.categories[label])))
-    model, optimizer = torch.nn.parallel.DistributedDataParallel(network), torch.optim.Adam(network.parameters(), 1e-3)
-    steps, lead = min(len(cells), most_steps), dist.get_rank() == 0
+    model = torch.nn.parallel.DistributedDataParallel(network)
+    optimizer = torch.optim.Adam(network.parameters(), 1e-3)
+    steps = min(len(cells), most_steps)
+    lead = dist.get_rank() == 0
     for epoch in range(epochs):
-        started, totals = time.perf_counter(), torch.zeros(2)
+        started = time.perf_counter()
+        totals = torch.zeros(2)
         with report.progress(f"epoch {epoch}", hidden=not lead) as advance:
             for step, batch in enumerate(islice(cells, steps), 1):
                 loss = torch.nn.functional.cross_entropy(model(batch["X"].nan_to_num_()), batch["obs"][label])
@@ -135,8 +138,10 @@ def _train(address: str, label: str, epochs: int, most_steps: int) -> None:
                 advance(step, steps)
         dist.all_reduce(totals)
         if lead:
-            seconds, stats = time.perf_counter() - started, cells.stats()
-            rate, waited = totals[1] / seconds, stats["wait_seconds"] / seconds
+            seconds = time.perf_counter() - started
+            stats = cells.stats()
+            rate = totals[1] / seconds
+            waited = stats["wait_seconds"] / seconds
             print(
                 f"epoch {epoch}: loss {totals[0] / totals[1]:.4f}, {rate:,.0f} cells/s, {waited:.0%} waiting for data",
                 flush=True,
@@ -146,7 +151,8 @@ def _train(address: str, label: str, epochs: int, most_steps: int) -> None:
 def _run_as_a_rank(address: str, label: str, epochs: str, steps: str, folder: str) -> None:
     import torch.distributed as dist
 
-    rank, world = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    rank = int(os.environ["RANK"])
+    world = int(os.environ["WORLD_SIZE"])
     with terminal.waiting("waiting for the other rank"):
         dist.init_process_group("gloo", f"file://{folder}/ranks", rank=rank, world_size=world)
     try:

@@ -20,7 +20,9 @@ if TYPE_CHECKING:
     from rich.table import Table
     from rich.text import Text
 
-_MOST_SOURCES, _MOST_ROWS, _MOST_FINDINGS = 20, 60, 30
+_MOST_SOURCES = 20
+_MOST_ROWS = 60
+_MOST_FINDINGS = 30
 _OVERLAP = (
     "overlap: the share of a source's genes that other sources have too, or of theirs if they have fewer. "
     "Sources with the same genes count as one."
@@ -62,7 +64,8 @@ def show_json(data: object) -> None:
 
 def show_description(data: dict[str, Any]) -> None:
     show(f"{data['name']}: {data['n_cells']:,} cells, {data['n_genes']:,} genes, fingerprint {data['fingerprint']}")
-    sources, total = data["sources"], len(data["sources"])
+    sources = data["sources"]
+    total = len(data["sources"])
     if total > _MOST_SOURCES:
         sources = sorted(sources, key=lambda source: source["gene_overlap"])[:_MOST_SOURCES]
     sections: dict[tuple[str, ...], list[tuple[Any, ...]]] = {

@@ -48,7 +48,8 @@ def running_fit() -> Fit | None:
     if "loops.fetchers" not in modules or "loops.evaluation_loop" in modules:
         return None
     loop = trainer.fit_loop
-    epochs, batches = loop.epoch_progress.current, loop.epoch_loop.batch_progress
+    epochs = loop.epoch_progress.current
+    batches = loop.epoch_loop.batch_progress
     between_epochs = epochs.processed == epochs.started and batches.is_last_batch
     return Fit(
         name=f"{id(trainer)} {trainer.ckpt_path}",

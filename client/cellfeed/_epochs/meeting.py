@@ -32,9 +32,11 @@ from cellfeed_proto.findings import Finding
 from cellfeed_proto.keyed import digest
 from cellfeed_proto.v1 import feed_pb2 as pb
 
-_WAIT_VARIABLE, _WAIT_SECONDS = "CELLFEED_RANK_WAIT", 90.0
+_WAIT_VARIABLE = "CELLFEED_RANK_WAIT"
+_WAIT_SECONDS = 90.0
 _DOUBT_SECONDS = 10.0  # For the true partner to show itself, if what looks like a wrong rank is another job's.
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.01, 1.0
+_FIRST_PAUSE = 0.01
+_LONGEST_PAUSE = 1.0
 _SECOND_CHECK = 64  # A pass may never end, so ranks that had not yet spoken are compared again at this batch.
 _POST_SECONDS = 5.0  # So often, a rank shows that it is taking batches.
 _STORE_TIMEOUT = timedelta(seconds=10)
@@ -94,7 +96,9 @@ class Meeting:
         return Board(tuple(address), self._request(position))
 
     def _settle(self, position: EpochPosition, ending: bool, needs_company: bool) -> None:
-        started, pause, patience = time.monotonic(), _FIRST_PAUSE, _patience()
+        started = time.monotonic()
+        pause = _FIRST_PAUSE
+        patience = _patience()
         while True:
             request = self._request(position)
             request.ending = ending
@@ -102,7 +106,8 @@ class Meeting:
                 if (posts := board.posts()) is None:
                     return
                 request.others.extend(posts)
-            replies, waited = self._ask(request), time.monotonic() - started
+            replies = self._ask(request)
+            waited = time.monotonic() - started
             if finding := self._finding(replies):
                 if finding.code == "lost_epoch" or waited >= min(_DOUBT_SECONDS, patience):
                     check.judge([finding], dataset=self.dataset)
@@ -136,7 +141,8 @@ class Meeting:
 
     def _request(self, position: EpochPosition) -> pb.MeetRequest:
         request = position.account()
-        trainer, request.dataset = request.trainer, self.dataset
+        trainer = request.trainer
+        request.dataset = self.dataset
         request.options.update(self.options)
         request.stream = digest(json.dumps(self.options, sort_keys=True))[:16]
         request.epochs_differ = self.epochs_differ
@@ -232,11 +238,13 @@ class Board:
 
     def post(self) -> None:
         """A rank has one key, with the latest word of each of its datasets. Its workers may write there at once."""
-        key, instance = self._posts_key(self.mine.trainer.rank), self.mine.trainer.instance
+        key = self._posts_key(self.mine.trainer.rank)
+        instance = self.mine.trainer.instance
         with suppress(RuntimeError):
             store = self._store()
             store.set(self._stream_key(self.mine.trainer.rank), "made")
-            found, wanted = _read(store, key), None
+            found = _read(store, key)
+            wanted = None
             while found != wanted:
                 kept = [said for said in _posts(found) if said.trainer.instance != instance]
                 wanted = pb.MeetRequest(others=[*kept, self.mine][-_KEPT_POSTS:]).SerializeToString()

@@ -21,7 +21,9 @@ class PassIterator:
     """Opens nothing and moves nothing before its first `next`. Dropping it ends the pass."""
 
     def __init__(self, position: EpochPosition, number: int, batches: Generator[Any, None, None]) -> None:
-        self._position, self._number, self._batches = position, number, batches
+        self._position = position
+        self._number = number
+        self._batches = batches
 
     def __iter__(self) -> "PassIterator":
         return self
@@ -68,7 +70,8 @@ class EpochSampler:
     """Stands where Lightning expects a sampler, to be told the epoch."""
 
     def __init__(self, position: EpochPosition, repeat: bool) -> None:
-        self._position, self._repeat = position, repeat
+        self._position = position
+        self._repeat = repeat
 
     def set_epoch(self, epoch: int) -> None:
         """An endless stream crosses several epochs inside one of the trainer's, so it keeps its own count."""

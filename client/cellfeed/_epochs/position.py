@@ -50,7 +50,9 @@ class EpochPosition:
     def __init__(
         self, dealer: Dealer, rank: tuple[int, int] | None, name: str, judge: Callable[[Iterable[Finding]], None]
     ) -> None:
-        self._name, self._user, self._judge = name, user_name(), judge
+        self._name = name
+        self._user = user_name()
+        self._judge = judge
         self._dealer = dealer
         self._length = dealer.length
         self._repeat = dealer.repeat
@@ -89,7 +91,8 @@ class EpochPosition:
         self._shared.follow(trainer)
 
     def _upcoming(self, state: dict[str, Any], iterator: int = -1) -> tuple[int, int]:
-        (epoch, position), finish = state["next"], state["finish"] or iterator == self._resumed
+        (epoch, position) = state["next"]
+        finish = state["finish"] or iterator == self._resumed
         return (epoch + 1, 0) if position == self._length and (self._repeat or not finish) else (epoch, position)
 
     def set_epoch(self, epoch: int) -> None:
@@ -114,7 +117,8 @@ class EpochPosition:
             if "start" not in record or [epoch, position] > record["start"]:
                 record.update(start=[epoch, position], first=next_worker)
                 state.update(next=[max(epoch + 1, state.get("chosen", 0)), 0], loaded=None)
-        self._yielded, self._next_worker = (epoch, position), next_worker
+        self._yielded = (epoch, position)
+        self._next_worker = next_worker
 
     def rewind(self) -> None:
         """Unlike `set_epoch(0)`, this drops a loaded position too."""
@@ -146,12 +150,14 @@ class EpochPosition:
             return self._iterators
         with self._shared.edit() as state:
             if "start" not in self._record(state, worker_info(), self._iterators):
-                self._yielded, self._next_worker = None, 0
+                self._yielded = None
+                self._next_worker = 0
         return self._iterators
 
     def _record(self, state: dict[str, Any], info: Any, iterator: int) -> dict[str, Any]:
         """This worker's pass. The seed alone would not name it: users reseed, and persistent workers keep theirs."""
-        mark, launch = [info.seed - info.id, iterator], self._shared.launch.number - info.id
+        mark = [info.seed - info.id, iterator]
+        launch = self._shared.launch.number - info.id
         for record in state["passes"]:
             if record["mark"] == mark and abs(record["launch"] - launch) < info.num_workers:
                 return record
@@ -187,8 +193,11 @@ class EpochPosition:
                 entry = {"number": state["begun"], "start": [epoch, position], "when": time.time(), **counts}
                 state["history"] = [*state["history"], entry][-limits.MEETING_PASSES :]
         first, stride = (0, 1) if info is None else ((info.id - record["first"]) % info.num_workers, info.num_workers)
-        self._yielded, self._left, self._batches = self._place(epoch, deal, 0), deal.steps, 0
-        self._next_worker, self._running = record["first"], iterator
+        self._yielded = self._place(epoch, deal, 0)
+        self._left = deal.steps
+        self._batches = 0
+        self._next_worker = record["first"]
+        self._running = iterator
         self._began_in = os.getpid()
         ahead = 0 if info is None else self._shared.launch.prefetch_factor * info.num_workers
         return Pass(epoch, deal, trainer, range(first, deal.steps, stride), record["number"], ahead, record["dropped"])
@@ -240,7 +249,8 @@ class EpochPosition:
         request.said_at = time.time()
         request.age_seconds = request.said_at - state["made"]
         for entry in state["history"]:
-            (epoch, start), least = entry["start"], entry["least"]
+            (epoch, start) = entry["start"]
+            least = entry["least"]
             past_a_peek = not is_peek(least) or entry["ended"]
             request.passes.add(epoch=epoch, start=start, least=least, most=entry["most"], past_a_peek=past_a_peek)
         return request
@@ -268,8 +278,10 @@ class EpochPosition:
         """Call before yielding the batch of `step`."""
         if current.dropped and step == current.dropped[1]:
             self._judge([_lost_after_a_few_batches(current.dropped[0])])
-        before, self._yielded = self._yielded, self._place(current.epoch, current.deal, step + 1)
-        self._left, self._batches = current.deal.steps - step - 1, self._batches + 1
+        before = self._yielded
+        self._yielded = self._place(current.epoch, current.deal, step + 1)
+        self._left = current.deal.steps - step - 1
+        self._batches = self._batches + 1
         if (info := worker_info()) is not None:
             self._next_worker = (info.id + 1) % info.num_workers
         if not current.steps.start:
@@ -280,7 +292,8 @@ class EpochPosition:
 
     def _count(self, current: Pass, step: int) -> None:
         """Shares bounds on the batches taken. It does so as the pass goes, since a worker may end at any time."""
-        made, ended = self._batches, step == current.steps[-1]
+        made = self._batches
+        ended = step == current.steps[-1]
         if made > _COUNTED_BATCHES and made.bit_count() > 1 and not ended:
             return
         most = made if made < _COUNTED_BATCHES else 2 * made

@@ -62,7 +62,8 @@ def changed_labels(state: Mapping[str, Any], marks: Mapping[str, str], columns: 
 
 def _recoded(state: Mapping[str, Any], marks: Mapping[str, str], columns: Sequence[BatchColumn]) -> list[str]:
     """The columns whose codes are not those of a state. Labels that were added at the end move no code."""
-    saved, found = state.get("labels"), []
+    saved = state.get("labels")
+    found = []
     for column in columns if isinstance(saved, Mapping) else ():
         then = str(state["labels"].get(column.name, marks.get(column.name)))
         if column.categories is not None and then != marks[column.name]:

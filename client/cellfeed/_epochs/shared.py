@@ -47,7 +47,8 @@ class SharedState:
         self._write({**state, "instance": int.from_bytes(os.urandom(7), "little"), "made": time.time()})
 
     def _attach(self, descriptor: int, owner: int) -> None:
-        self._descriptor, self._owner = descriptor, owner
+        self._descriptor = descriptor
+        self._owner = owner
         self._close = weakref.finalize(self, os.close, descriptor)
         self._close.atexit = False
         forks.SHARED_STATES.add(self)
@@ -136,7 +137,8 @@ class SharedState:
         return {"rank": self._given_rank, "shared": (handle, self._owner, self.launch)}
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
-        self._given_rank, self.launch = saved["rank"], Launch()
+        self._given_rank = saved["rank"]
+        self.launch = Launch()
         if "state" in saved:
             self._own(saved["state"])
         else:

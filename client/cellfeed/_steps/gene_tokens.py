@@ -84,9 +84,11 @@ class GeneTokeniser(Tokeniser):
         super().__init__(step.vocab, TokenIds(genes, ids, len(step.vocab), step.unknown))
 
     def tokenise(self, matrix: Csr, keys: Array, buffers: Buffers) -> tuple[dict[str, Array], TokenRows]:
-        step, ids = self._step, self.token_ids.ids
+        step = self._step
+        ids = self.token_ids.ids
         values = matrix.values if matrix.values.dtype.kind == "f" else matrix.values.astype(np.float64)
-        lengths, lead = np.diff(matrix.indptr), int(step.cls is not None)
+        lengths = np.diff(matrix.indptr)
+        lead = int(step.cls is not None)
         rows = TokenRows.of(lengths, lead, 0, step.max_length, step.padding)
         room = rows.width - lead
         if step.bins:
@@ -117,7 +119,8 @@ def _choose(
             other = i + below(key, i, n - i)
             chosen[i], chosen[other] = chosen[other], chosen[i]
         return
-    least, ties = ordered[n - room], 1
+    least = ordered[n - room]
+    ties = 1
     while ties < room and ordered[n - room + ties] == least:
         ties += 1
     kept = 0
@@ -134,20 +137,24 @@ def _quantiles(ordered: Pointer, n: int, edges: Pointer, n_edges: int) -> None:
     steps = n_edges - 1
     for k in range(n_edges):
         place, part = divmod(k * (n - 1), steps)
-        low, high = np.float64(ordered[place]), np.float64(ordered[min(place + 1, n - 1)])
+        low = np.float64(ordered[place])
+        high = np.float64(ordered[min(place + 1, n - 1)])
         edges[k] = low if low == high or part == 0 else low + (high - low) * part / steps
 
 
 @kernel
 def _edge_span(edges: Pointer, n_edges: int, value: float) -> int:
     """The number of edges at or below `value`, and above its 16 bits, the number that equal it."""
-    under, through, left = 0, 0, n_edges
+    under = 0
+    through = 0
+    left = n_edges
     while left > 1:
         half = left >> 1
         under += half * (edges[under + half - 1] < value)
         through += half * (edges[through + half - 1] <= value)
         left -= half
-    under, through = under + (edges[under] < value), through + (edges[through] <= value)
+    under = under + (edges[under] < value)
+    through = through + (edges[through] <= value)
     return (through - under) << 16 | through
 
 
@@ -165,7 +172,8 @@ def _bin(
         value = values[i]
         slot = slot_of(value)
         if seen[slot] != value:
-            seen[slot], found[slot] = value, _edge_span(edges, n_edges, np.float64(value))
+            seen[slot] = value
+            found[slot] = _edge_span(edges, n_edges, np.float64(value))
         spans[i] = found[slot]
     for i in range(count):  # A loop of its own, so that it is vectorised.
         span = np.int64(spans[i])
@@ -179,24 +187,36 @@ def _tokens(
     out_starts: Array, width: int, out_ids: Array, out_values: Array,
 ) -> None:  # fmt: skip
     n_edges = max(bins - 1, 0)
-    order, edges = np.empty(len(ids) + 1, np.int32), np.empty(n_edges)
-    seen, found = np.empty(SLOTS, data.dtype), np.empty(SLOTS + width, np.uint32)
-    id_line, value_line = np.full(width, cls, np.int64), np.full(width, pad_value, data.dtype)
-    chosen, token, row_ids, row_values = ptr(order, 0), ptr(ids, 0), ptr(id_line, lead), ptr(value_line, lead)
+    order = np.empty(len(ids) + 1, np.int32)
+    edges = np.empty(n_edges)
+    seen = np.empty(SLOTS, data.dtype)
+    found = np.empty(SLOTS + width, np.uint32)
+    id_line = np.full(width, cls, np.int64)
+    value_line = np.full(width, pad_value, data.dtype)
+    chosen = ptr(order, 0)
+    token = ptr(ids, 0)
+    row_ids = ptr(id_line, lead)
+    row_values = ptr(value_line, lead)
     for row in range(len(keys)):
-        n, genes, values = indptr[row + 1] - indptr[row], ptr(columns, indptr[row]), ptr(data, indptr[row])
-        count, ordered = min(n, width - lead), ptr(flat, starts[row])
+        n = indptr[row + 1] - indptr[row]
+        genes = ptr(columns, indptr[row])
+        values = ptr(data, indptr[row])
+        count = min(n, width - lead)
+        ordered = ptr(flat, starts[row])
         if count == n:
             for i in range(n):
-                row_ids[i], row_values[i] = token[genes[i]], values[i]
+                row_ids[i] = token[genes[i]]
+                row_values[i] = values[i]
         else:
             _choose(values, ordered, n, count, random, draw(keys[row], 0), chosen)
             for i in range(count):
-                row_ids[i], row_values[i] = token[genes[chosen[i]]], values[chosen[i]]
+                row_ids[i] = token[genes[chosen[i]]]
+                row_values[i] = values[chosen[i]]
         if bins and n:
             _quantiles(ordered, n, ptr(edges, 0), n_edges)
             _bin(row_values, count, ptr(edges, 0), n_edges, draw(keys[row], 1), ptr(seen, 0), ptr(found, 0))
-        start, owned = out_starts[row], out_starts[row + 1] - out_starts[row]
+        start = out_starts[row]
+        owned = out_starts[row + 1] - out_starts[row]
         fill(row_ids, count, owned - lead, pad)
         fill(row_values, count, owned - lead, pad_value)
         write_row(ptr(out_ids, start), 0, owned, ptr(id_line, 0))

@@ -67,7 +67,8 @@ class Mask(Step):
 
 class Masker:
     def __init__(self, step: Mask, tokeniser: Tokeniser) -> None:
-        self._step, self._gene_tokens = step, tokeniser.token_ids.distinct
+        self._step = step
+        self._gene_tokens = tokeniser.token_ids.distinct
         self._part = "values" if step.on == "values" else "gene_ids"
         self._filler = step.value if step.on == "values" else token_id("Mask(token=)", step.token, tokeniser.vocab)
         if step.on == "tokens" and self._filler in self._gene_tokens:
@@ -75,7 +76,8 @@ class Masker:
 
     def mask(self, tokens: dict[str, Array], rows: TokenRows, keys: Array, buffers: Buffers) -> None:
         """In place."""
-        step, hidden = self._step, tokens[self._part]
+        step = self._step
+        hidden = tokens[self._part]
         tokens["labels"] = labels = buffers.empty(hidden.shape, hidden.dtype)
         swapped = step.rate * (1 - step.unchanged)
         bounds = (step.rate * (1 - step.unchanged - step.random), swapped, step.rate)
@@ -91,11 +93,15 @@ def _mask(
 ) -> None:  # fmt: skip
     """A gene's one uniform draw decides its fate, by which of `filled` <= `swapped` <= `chosen` it is below."""
     for row in range(len(keys)):
-        first, count, key = starts[row] + leading, lengths[row] - leading - trailing, draw(keys[row], _CHOICE)
-        items, labels = ptr(data, first), ptr(all_labels, first)
+        first = starts[row] + leading
+        count = lengths[row] - leading - trailing
+        key = draw(keys[row], _CHOICE)
+        items = ptr(data, first)
+        labels = ptr(all_labels, first)
         fill(ptr(all_labels, 0), starts[row], first, _NO_LABEL)
         for i in range(count):
-            item, fate = items[i], uniform(key, i)
+            item = items[i]
+            fate = uniform(key, i)
             labels[i] = item if fate < chosen else np.int8(_NO_LABEL)
             items[i] = filler if fate < filled else item
         fill(ptr(all_labels, 0), first + count, starts[row + 1], _NO_LABEL)

@@ -62,7 +62,8 @@ def _one_hot(addresses: Array, sizes: Array, keys: Array, random: bool, bases: A
     for row in range(len(sizes)):
         slack = abs(sizes[row] - length)
         shift = below(keys[row], 0, slack + 1) if random else slack // 2
-        letters, first = at(addresses[row], np.uint8), shift if sizes[row] > length else -shift
+        letters = at(addresses[row], np.uint8)
+        first = shift if sizes[row] > length else -shift
         for i in range(length):
             letter = letters[first + i] if 0 <= first + i < sizes[row] else np.uint8(0)
             for base in range(4):

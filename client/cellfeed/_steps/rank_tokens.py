@@ -75,7 +75,8 @@ class _RankedGenes(NamedTuple):
 
 class RankTokeniser(Tokeniser):
     def __init__(self, step: RankTokens, genes: Sequence[str]) -> None:
-        vocab, aliases = step.vocab, step.aliases or {}
+        vocab = step.vocab
+        aliases = step.aliases or {}
         assert isinstance(vocab, dict)
         assert step.max_length is not None
         spelled = respelled_list(genes, [*vocab, *aliases])
@@ -92,7 +93,8 @@ class RankTokeniser(Tokeniser):
         pairs = np.column_stack((medians.astype(np.float64).view(np.int64), self.token_ids.ids))
         self._known = _RankedGenes(pairs, ranks.astype(np.uint64), tokens, rank_bits)
         self._ends = np.array([vocab["<cls>"], vocab["<eos>"]] if step.version == 2 else [], np.int64)
-        self._pad, self._step = vocab.get("<pad>", 0), step
+        self._pad = vocab.get("<pad>", 0)
+        self._step = step
 
     def findings(self, genes_are_chosen: bool) -> list[Finding]:
         """A rank means something only among all of a cell's genes."""
@@ -106,9 +108,11 @@ class RankTokeniser(Tokeniser):
         return [Finding("unmeasured_genes", cause, remedy, MATRIX)]
 
     def tokenise(self, matrix: Csr, keys: Array, buffers: Buffers) -> tuple[dict[str, Array], TokenRows]:
-        known, ends = self._known, self._ends
+        known = self._known
+        ends = self._ends
         refuse_negative(matrix.values, "RankTokens")
-        lengths, lead = np.diff(matrix.indptr), len(ends) // 2
+        lengths = np.diff(matrix.indptr)
+        lead = len(ends) // 2
         rows = TokenRows.of(lengths, lead, lead, self._step.max_length, self._step.padding)
         place_bits = max(int(lengths.max(initial=0)).bit_length(), UNSORTED_BITS)
         out = buffers.empty(rows.shape, np.int64)
@@ -119,14 +123,18 @@ class RankTokeniser(Tokeniser):
 @kernel
 def _rough_keys(scores: Pointer, n: int, place_bits: int, keys: Pointer) -> None:
     """Keys of 32 bits, each a rounded score and then a place in the row. The highest score gets the lowest key."""
-    low, high, shift = np.uint32(0xFFFFFFFF), np.uint32(0), 0
+    low = np.uint32(0xFFFFFFFF)
+    high = np.uint32(0)
+    shift = 0
     for i in range(n):
         keys[i] = np.float64(scores[i]).view(np.uint64) >> np.uint64(32)  # A positive float's bits sort as it does.
     for i in range(n):
-        low, high = min(low, keys[i]), max(high, keys[i])
+        low = min(low, keys[i])
+        high = max(high, keys[i])
     while n and (np.int64(high) - np.int64(low)) >> shift >> 32 - place_bits:
         shift += 1
-    down, up = np.uint32(shift & 31), np.uint32(place_bits & 31)
+    down = np.uint32(shift & 31)
+    up = np.uint32(place_bits & 31)
     for i in range(n):
         keys[i] = np.uint32(np.uint32(high - keys[i]) >> down) << up | np.uint32(i)
 
@@ -136,19 +144,33 @@ def _rank(
     indptr: Array, columns: Array, data: Array, known: _RankedGenes, place_bits: int, ends: Array, pad: int,
     out_starts: Array, width: int, out: Array,
 ) -> None:  # fmt: skip
-    lead, places = len(ends) // 2, (1 << place_bits) - 1
+    lead = len(ends) // 2
+    places = (1 << place_bits) - 1
     size = places + FIND_SLACK
-    narrow, wide = np.empty((2, size), np.uint32), np.empty(size + width, np.int64)
-    counters, exact, ties = np.empty(RADIX_COUNTERS, np.uint32), np.empty(size, np.uint64), np.empty(size, np.int32)
-    row_scores, flags = np.empty(size, np.float64), np.empty(size, np.uint8)
-    keys, spare, tokens, line = ptr(narrow, 0), ptr(narrow, size), ptr(wide, 0), ptr(wide, size)
-    pairs, scores, equals_next, ids = ptr(known.pairs, 0), ptr(row_scores, 0), ptr(flags, 0), ptr(line, lead)
+    narrow = np.empty((2, size), np.uint32)
+    wide = np.empty(size + width, np.int64)
+    counters = np.empty(RADIX_COUNTERS, np.uint32)
+    exact = np.empty(size, np.uint64)
+    ties = np.empty(size, np.int32)
+    row_scores = np.empty(size, np.float64)
+    flags = np.empty(size, np.uint8)
+    keys = ptr(narrow, 0)
+    spare = ptr(narrow, size)
+    tokens = ptr(wide, 0)
+    line = ptr(wide, size)
+    pairs = ptr(known.pairs, 0)
+    scores = ptr(row_scores, 0)
+    equals_next = ptr(flags, 0)
+    ids = ptr(line, lead)
     for row in range(len(indptr) - 1):
-        n, genes, values = indptr[row + 1] - indptr[row], ptr(columns, indptr[row]), ptr(data, indptr[row])
+        n = indptr[row + 1] - indptr[row]
+        genes = ptr(columns, indptr[row])
+        values = ptr(data, indptr[row])
         count = min(n, width - 2 * lead)
         for i in range(n):
             pair = ptr(pairs, 2 * np.int64(genes[i]))
-            scores[i], tokens[i] = np.int64(pair[0]).view(np.float64), pair[1]
+            scores[i] = np.int64(pair[0]).view(np.float64)
+            tokens[i] = pair[1]
         for i in range(n):
             scores[i] = values[i] / scores[i]
         _rough_keys(scores, n, place_bits, keys)
@@ -175,7 +197,8 @@ def _rank(
         owned = out_starts[row + 1] - out_starts[row]
         fill(ids, count, owned - lead, pad)
         if lead:
-            line[0], ids[count] = ends[0], ends[1]
+            line[0] = ends[0]
+            ids[count] = ends[1]
         write_row(ptr(out, out_starts[row]), 0, owned, line)
     fence()
     keep_alive((narrow, wide, counters, exact, ties, row_scores, flags))

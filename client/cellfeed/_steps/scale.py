@@ -62,7 +62,8 @@ def scale(matrix: Csr, by: Scaling, double: bool) -> Csr:
 
 @kernel
 def _scale(indptr: Array, data: Array, factors: Array, log: bool) -> bool:
-    table, zeros = np.empty(LOOKED_UP, data.dtype), False
+    table = np.empty(LOOKED_UP, data.dtype)
+    zeros = False
     for row in range(len(factors)):
         zeros |= scale_row(ptr(data, indptr[row]), indptr[row + 1] - indptr[row], factors[row], log, ptr(table, 0))
     return zeros

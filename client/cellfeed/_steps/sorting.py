@@ -27,12 +27,16 @@ def sorted_values(matrix: Csr, wanted: Array, buffers: Buffers) -> tuple[Array, 
 
 def _sort_in_bands(matrix: Csr, lengths: Array, buffers: Buffers) -> tuple[Array, Array]:
     """With NumPy's vector sort, over rows of like lengths that are padded to the same width."""
-    starts, widths = np.zeros(len(lengths), np.int64), np.zeros(len(lengths), np.int64)
-    bands, size, order = [], 0, np.argsort(lengths)
+    starts = np.zeros(len(lengths), np.int64)
+    widths = np.zeros(len(lengths), np.int64)
+    bands = []
+    size = 0
+    order = np.argsort(lengths)
     for rows in np.array_split(order[lengths[order] > 0], _BANDS):
         if len(rows):
             width = int(lengths[rows[-1]])
-            starts[rows], widths[rows] = size + np.arange(len(rows)) * width, width
+            starts[rows] = size + np.arange(len(rows)) * width
+            widths[rows] = width
             bands.append((size, len(rows), width))
             size += len(rows) * width
     flat = buffers.empty((size,), matrix.values.dtype)
@@ -46,7 +50,9 @@ def _sort_in_bands(matrix: Csr, lengths: Array, buffers: Buffers) -> tuple[Array
 def _lay_out(indptr: Array, values: Array, starts: Array, widths: Array, flat: Array) -> None:
     for row in range(len(starts)):
         if widths[row]:
-            n, source, target = indptr[row + 1] - indptr[row], ptr(values, indptr[row]), ptr(flat, starts[row])
+            n = indptr[row + 1] - indptr[row]
+            source = ptr(values, indptr[row])
+            target = ptr(flat, starts[row])
             for i in range(n):
                 target[i] = source[i] if source[i] == source[i] else -np.inf
             fill(target, n, widths[row], np.inf)
@@ -72,9 +78,13 @@ def _find(table: Pointer, value: float) -> int:
 def _sort_by_counting(indptr: Array, data: Array, wanted: Array, flat: Array) -> bool:
     """Counts, scaled or not, have few distinct values in a cell. False if a row has many, or a NaN."""
     memory = np.full(SLOTS, np.nan, data.dtype), np.zeros(SLOTS, np.int32), np.empty(_MOST_DISTINCT, data.dtype)
-    table, counts, distinct = ptr(memory[0], 0), ptr(memory[1], 0), ptr(memory[2], 0)
+    table = ptr(memory[0], 0)
+    counts = ptr(memory[1], 0)
+    distinct = ptr(memory[2], 0)
     for row in range(len(wanted)):
-        values, target, found = ptr(data, indptr[row]), ptr(flat, indptr[row]), 0
+        values = ptr(data, indptr[row])
+        target = ptr(flat, indptr[row])
+        found = 0
         for i in range(indptr[row + 1] - indptr[row] if wanted[row] else 0):
             value = values[i]
             slot = slot_of(value)
@@ -83,14 +93,16 @@ def _sort_by_counting(indptr: Array, data: Array, wanted: Array, flat: Array) ->
                 if not counts[slot]:
                     if found == _MOST_DISTINCT or value != value:
                         return False
-                    table[slot], distinct[found] = value, value
+                    table[slot] = value
+                    distinct[found] = value
                     found += 1
             counts[slot] += 1
         shell_sort(distinct, found)
         for i in range(found):
             slot = _find(table, distinct[i])
             fill(target, 0, np.int64(counts[slot]), distinct[i])
-            target, counts[slot] = ptr(target, counts[slot]), 0
+            target = ptr(target, counts[slot])
+            counts[slot] = 0
         if found:
             fill(table, 0, SLOTS, np.nan)
     keep_alive(memory)
@@ -103,7 +115,8 @@ def shell_sort(keys: Pointer, n: int) -> None:
     while gap > 1:
         gap = max(gap * 5 // 11, 1)
         for i in range(gap, n):
-            key, place = keys[i], i
+            key = keys[i]
+            place = i
             while place >= gap and keys[place - gap] > key:
                 keys[place] = keys[place - gap]
                 place -= gap
@@ -113,7 +126,8 @@ def shell_sort(keys: Pointer, n: int) -> None:
 @kernel
 def radix_sort(keys: Pointer, n: int, spare: Pointer, counters: Pointer) -> None:
     """A stable sort of uint32 `keys` by all but their UNSORTED_BITS lowest bits. `spare` is room for as many."""
-    low, high = counters, ptr(counters, _DIGITS)
+    low = counters
+    high = ptr(counters, _DIGITS)
     fill(counters, 0, RADIX_COUNTERS, 0)
     for i in range(n):
         key = np.int64(keys[i])

@@ -81,7 +81,8 @@ def _first_non_count(values: Array) -> int:
 @kernel
 def _gamma(key: np.uint64, shape: int) -> float:
     """By Marsaglia and Tsang's method, with normal draws by Box and Muller's."""
-    d, counter = shape - 1 / 3, 0
+    d = shape - 1 / 3
+    counter = 0
     while True:
         normal = math.sqrt(-2 * math.log(1 - uniform(key, counter))) * math.cos(math.tau * uniform(key, counter + 1))
         v = (1 + normal / math.sqrt(9 * d)) ** 3
@@ -93,15 +94,21 @@ def _gamma(key: np.uint64, shape: int) -> float:
 @kernel
 def _binomial(key: np.uint64, n: int, chance: float) -> int:
     """How many of n uniform draws are below `chance`. Their median has a beta distribution, and settles half."""
-    kept, counter = 0, _TOSSED
+    kept = 0
+    counter = _TOSSED
     while n > _TOSSED:
         half = (n + 1) // 2
-        lower, upper = _gamma(draw(key, counter), half), _gamma(draw(key, counter + 1), n + 1 - half)
-        median, counter = lower / (lower + upper), counter + 2
+        lower = _gamma(draw(key, counter), half)
+        upper = _gamma(draw(key, counter + 1), n + 1 - half)
+        median = lower / (lower + upper)
+        counter = counter + 2
         if median < chance:
-            kept, n, chance = kept + half, n - half, (chance - median) / (1 - median)
+            kept = kept + half
+            n = n - half
+            chance = (chance - median) / (1 - median)
         else:
-            n, chance = half - 1, chance / median
+            n = half - 1
+            chance = chance / median
     for i in range(n):
         kept += uniform(key, i) < chance
     return kept
@@ -109,15 +116,24 @@ def _binomial(key: np.uint64, n: int, chance: float) -> int:
 
 @kernel
 def _thin(indptr: Array, all_columns: Array, all_values: Array, chances: Array, keys: Array, totals: Array) -> int:
-    columns, values, kept, stop = ptr(all_columns, 0), ptr(all_values, 0), 0, 0
+    columns = ptr(all_columns, 0)
+    values = ptr(all_values, 0)
+    kept = 0
+    stop = 0
     for row in range(len(keys)):
-        start, stop, key = stop, indptr[row + 1], draw(keys[row], _GENES)
-        others, total = np.int64(totals[row]), 0
+        start = stop
+        stop = indptr[row + 1]
+        key = draw(keys[row], _GENES)
+        others = np.int64(totals[row])
+        total = 0
         for i in range(start, stop):
             count = np.int64(values[i])
             left = _binomial(draw(key, columns[i]), count, chances[row])
-            columns[kept], values[kept] = columns[i], left
-            kept, others, total = kept + (left > 0), others - count, total + left
+            columns[kept] = columns[i]
+            values[kept] = left
+            kept = kept + (left > 0)
+            others = others - count
+            total = total + left
         indptr[row + 1] = kept
         totals[row] = total + _binomial(draw(keys[row], _OTHER_GENES), max(others, 0), chances[row])
     return kept

@@ -12,7 +12,8 @@ from cellfeed_proto.findings import MATRIX, Finding
 from cellfeed_proto.native import Array, Pointer, kernel, ptr
 
 # A vocabulary may be a panel, or cover several species. One that matches less than this is a mistake.
-_FEW_OF_THE_SHORTER, _FEW_OF_THE_GENES = 0.2, 0.001
+_FEW_OF_THE_SHORTER = 0.2
+_FEW_OF_THE_GENES = 0.001
 _MOST_PACKED = 2**31 - 1  # Attention kernels take cu_seqlens as int32.
 Padding = Literal["longest", "max_length", "packed"]
 
@@ -48,12 +49,19 @@ class TokenIds:
 
 @kernel
 def _select(indptr: Array, all_columns: Array, all_values: Array, targets: Array) -> tuple[int, bool]:
-    columns, values, target = ptr(all_columns, 0), ptr(all_values, 0), ptr(targets, 0)
-    kept, stop, cancelled = 0, 0, False
+    columns = ptr(all_columns, 0)
+    values = ptr(all_values, 0)
+    target = ptr(targets, 0)
+    kept = 0
+    stop = 0
+    cancelled = False
     for row in range(len(indptr) - 1):
-        start, stop, first = stop, indptr[row + 1], kept
+        start = stop
+        stop = indptr[row + 1]
+        first = kept
         for i in range(start, stop):
-            column, value = target[columns[i]], values[i]
+            column = target[columns[i]]
+            value = values[i]
             if (column >= 0) & (column != columns[i]):
                 # A later copy of a gene joins the first, which keeps the row sorted.
                 place = first + np.searchsorted(all_columns[first:kept], column)
@@ -62,10 +70,13 @@ def _select(indptr: Array, all_columns: Array, all_values: Array, targets: Array
                     cancelled |= values[place] == 0
                     continue
                 for j in range(kept, place, -1):
-                    columns[j], values[j] = columns[j - 1], values[j - 1]
-                columns[place], values[place] = column, value
+                    columns[j] = columns[j - 1]
+                    values[j] = values[j - 1]
+                columns[place] = column
+                values[place] = value
             else:
-                columns[kept], values[kept] = column, value
+                columns[kept] = column
+                values[kept] = value
             kept += column >= 0
         indptr[row + 1] = kept
     return kept, cancelled

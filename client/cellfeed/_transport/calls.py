@@ -50,7 +50,9 @@ def ask_each(connection: Connection, ask: Callable[[Endpoint, int], Result], fir
     retries = Retries(connection)
     with waiting("waiting for the server"):
         while True:
-            answers, replicas, failures = {}, endpoints(connection), []
+            answers = {}
+            replicas = endpoints(connection)
+            failures = []
             for endpoint in replicas:
                 try:
                     answers[endpoint.target] = ask(endpoint, len(replicas))
@@ -71,17 +73,16 @@ def ask_in_parts(
     connection: Connection, by_row: bool, ask: Callable[[Endpoint, pb.StreamRequest.Part, threading.Event], Result]
 ) -> list[Result]:
     """Each part's answer, in order. A lost replica's part goes to the next. `ask` may give up once the event is set."""
-    replicas, stop = endpoints(connection), threading.Event()
+    replicas = endpoints(connection)
+    stop = threading.Event()
 
     def turns(index: int) -> Iterator[Endpoint]:
         while not stop.is_set():
             yield from replicas[index:] + replicas[:index]
 
     def answer(index: int) -> list[Result]:
-        part, retries = (
-            pb.StreamRequest.Part(index=index, count=len(replicas), by_row=by_row),
-            Retries(connection, stop),
-        )
+        part = pb.StreamRequest.Part(index=index, count=len(replicas), by_row=by_row)
+        retries = Retries(connection, stop)
         for endpoint in turns(index):
             try:
                 return [ask(endpoint, part, stop)]

@@ -94,7 +94,8 @@ def _own_token(connection: Connection) -> str | None:
 
 def default_authorities() -> bytes | None:
     """The system's, where OpenSSL looks for them, and gRPC's own, as PEM. gRPC alone would use only the latter."""
-    env, system = os.environ.get, ssl.get_default_verify_paths()
+    env = os.environ.get
+    system = ssl.get_default_verify_paths()
     files = [env("GRPC_DEFAULT_SSL_ROOTS_FILE_PATH", ""), env(system.openssl_cafile_env, system.openssl_cafile)]
     if not os.path.isfile(files[0]):
         files[0] = str(_GRPC_BUNDLE)

@@ -12,7 +12,8 @@ from typing import Any, Protocol
 from numba.core.compiler_lock import global_compiler_lock
 
 _GRPC_THREADS = ("grpc", "event_engine", "lifeguard")
-_GRPC_STOP_SECONDS, _POLL_SECONDS = 0.25, 0.002
+_GRPC_STOP_SECONDS = 0.25
+_POLL_SECONDS = 0.002
 
 
 class Closable(Protocol):

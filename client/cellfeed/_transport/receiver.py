@@ -56,14 +56,16 @@ class _Part:
     """One replica's share of the stream. Any replica can serve it, and its own is preferred for the cache's sake."""
 
     def __init__(self, index: int, retries: Retries) -> None:
-        self.index, self.retries = index, retries
+        self.index = index
+        self.retries = retries
         self.rpc: Rpc | None = None
         self.ring: RingReader | None = None
         self.through = 0
         self.pieces: deque[Rows] = deque()
         self.times = (0.0, 0.0)
         self.failovers = 0  # How far along the list of replicas it has moved from its own.
-        self.fail_back_at, self.fail_back_seconds = 0.0, _FAIL_BACK_SECONDS
+        self.fail_back_at = 0.0
+        self.fail_back_seconds = _FAIL_BACK_SECONDS
 
 
 class Receiver:
@@ -81,9 +83,13 @@ class Receiver:
         """`sources` may be many, so they are sent only once a server says that it serves others."""
         self._sources = sources
         request.can_list_sources = True
-        self._connection, self._request, self._reader, self._stats = connection, request, reader, stats
+        self._connection = connection
+        self._request = request
+        self._reader = reader
+        self._stats = stats
         _keep_freed_frames()
-        self._stop, self._by_row = threading.Event(), by_row
+        self._stop = threading.Event()
+        self._by_row = by_row
         self._endpoints = endpoints(connection)
         self._parts = [_Part(index, Retries(connection, self._stop)) for index in range(len(self._endpoints))]
         self.warnings: deque[str] = deque()
@@ -124,26 +130,30 @@ class Receiver:
         endpoint = self._endpoints[(part.index + part.failovers) % len(self._endpoints)]
         if self._connection.shared_memory and not (request.zstd or self._connection.proxy):
             request.neighbour.CopyFrom(introduction(endpoint))
-        part.rpc, part.times = Rpc(self._connection, endpoint, "Stream", request), (0.0, 0.0)
+        part.rpc = Rpc(self._connection, endpoint, "Stream", request)
+        part.times = (0.0, 0.0)
         if request.trainer.world_size:
             part.rpc.report = self._reporter(left=False)
 
     def _reporter(self, left: bool) -> Callable[[], pb.ReportRequest]:
         """It does not refer to this receiver, so a call's threads keep nothing of it alive."""
-        stats, request = self._stats, self._request
+        stats = self._stats
+        request = self._request
         about = {"dataset": request.query.dataset, "instance": request.trainer.instance, "epoch": request.epoch}
         return lambda: pb.ReportRequest(limit=stats.recent_limit(), reached=stats.reached, left=left, **about)  # type: ignore[arg-type]
 
     def _receive(self, part: _Part) -> None:
         if part.failovers and not part.retries.failures and time.monotonic() > part.fail_back_at:
             self._close_rpc(part)
-            part.failovers, part.fail_back_seconds = 0, part.fail_back_seconds * 2
+            part.failovers = 0
+            part.fail_back_seconds = part.fail_back_seconds * 2
         if part.rpc is None:
             self._open(part)
         assert part.rpc is not None
         if self._stop.is_set():
             raise PassClosed
-        target, started = part.rpc.endpoint.target, time.monotonic()
+        target = part.rpc.endpoint.target
+        started = time.monotonic()
         try:
             message = part.rpc.receive()
             if message is None:
@@ -156,10 +166,8 @@ class Receiver:
                 return
             self._stats.reconnects += 1
             self._endpoints = endpoints(self._connection)
-            part.failovers, part.fail_back_at = (
-                (part.failovers + 1) % len(self._endpoints),
-                time.monotonic() + part.fail_back_seconds,
-            )
+            part.failovers = (part.failovers + 1) % len(self._endpoints)
+            part.fail_back_at = time.monotonic() + part.fail_back_seconds
             part.retries.failed(failure, len(self._endpoints))
             return
         finally:
@@ -178,7 +186,8 @@ class Receiver:
             self._sources.pin(self._request.query)
             self._close_rpc(part)
             return
-        stats, times = self._stats, (response.times.storage, response.times.cpu)
+        stats = self._stats
+        times = (response.times.storage, response.times.cpu)
         stats.bytes += len(message)
         if times > part.times:
             stats.storage += (times[0] - part.times[0]) / len(self._parts)
@@ -192,7 +201,8 @@ class Receiver:
             if part.ring is None:
                 raise malformed("it lies in shared memory that this client does not have")
             frame = part.ring.frame(response.slot, len(part.pieces))
-            stats.bytes, stats.shared_bytes = stats.bytes + len(frame), stats.shared_bytes + len(frame)
+            stats.bytes = stats.bytes + len(frame)
+            stats.shared_bytes = stats.shared_bytes + len(frame)
         if len(frame):
             rows = self._reader.read(frame)
             positions = rows.columns["position"]
@@ -200,10 +210,14 @@ class Receiver:
                 raise malformed("its positions are out of order")
             part.pieces.append(rows)
         if response.through > part.through:
-            part.through, part.retries.failures = response.through, 0
+            part.through = response.through
+            part.retries.failures = 0
 
     def _close_rpc(self, part: _Part) -> None:
-        rpc, ring, part.rpc, part.ring = part.rpc, part.ring, None, None
+        rpc = part.rpc
+        ring = part.ring
+        part.rpc = None
+        part.ring = None
         if rpc is not None:
             rpc.close()
         if ring is not None:
@@ -236,8 +250,11 @@ class RingReader:
     """A slot goes back to the server when the last reference to its frame dies, in whichever thread."""
 
     def __init__(self, memory: mmap.mmap, pipe: int, slots: int) -> None:
-        self._memory, self._pipe, self._owner = pa.py_buffer(memory), pipe, os.getpid()
-        self._slots, self._slot_bytes = slots, len(memory) // slots
+        self._memory = pa.py_buffer(memory)
+        self._pipe = pipe
+        self._owner = os.getpid()
+        self._slots = slots
+        self._slot_bytes = len(memory) // slots
         self._closing = weakref.finalize(self, os.close, pipe)
         self._closing.atexit = False
         self._tell(*range(slots))
@@ -246,7 +263,8 @@ class RingReader:
     def attach(cls, offer: pb.StreamResponse.Ring) -> "RingReader | None":
         """None if this process may not open the ring. The server then keeps to the socket."""
         descriptors = f"/proc/{offer.pid}/fd"
-        memory, pipe = f"{descriptors}/{offer.memory}", f"{descriptors}/{offer.pipe}"
+        memory = f"{descriptors}/{offer.memory}"
+        pipe = f"{descriptors}/{offer.pipe}"
         try:
             if not 1 < offer.slots <= _MOST_SLOTS or not _is_a_ring(memory, pipe, offer.name):
                 return None
@@ -285,7 +303,8 @@ class _Loan:
     __slots__ = ("_ring", "_slot")
 
     def __init__(self, ring: RingReader, slot: int) -> None:
-        self._ring, self._slot = ring, slot
+        self._ring = ring
+        self._slot = slot
 
     def __del__(self) -> None:
         self._ring.give_back(self._slot)

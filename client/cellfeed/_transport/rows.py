@@ -48,7 +48,9 @@ class FrameReader:
         self, prepared: pb.Prepared, paired: bool, raw_text: Collection[str], strings: Collection[str]
     ) -> None:
         self._schema = frames.schema(list(prepared.fields), paired)
-        self._n_cells, self._raw_text, self._strings = prepared.dataset_cells, raw_text, strings
+        self._n_cells = prepared.dataset_cells
+        self._raw_text = raw_text
+        self._strings = strings
         self._prefixes = ("", frames.CONTROLS) if paired else ("",)
         self._fields = [
             (field.name, field.dtype, bool(field.packed), tuple(field.shape), field.nullable, len(field.selected) - 1)
@@ -67,7 +69,8 @@ class FrameReader:
         for prefix in self._prefixes:
             columns[prefix + "index"] = _within(_numbers(next(arrays), np.int64, False), 0, self._n_cells)
             for field, dtype, packed, shape, nullable, n_labels in self._fields:
-                name, array = prefix + field, next(arrays)
+                name = prefix + field
+                array = next(arrays)
                 if nullable:
                     columns[MISSING + name] = array.is_null().to_numpy(zero_copy_only=False)
                 elif array.null_count:

@@ -28,9 +28,11 @@ _TLS_FAULTS = (
 )  # fmt: skip
 _MEMORY_REMEDY = "raise this process's memory limit (ulimit -v), or lower batch_size or Connection(prefetch=...)"
 # A cancelled call ends at once, and a channel closes soon after, unless gRPC's polling thread has died.
-_CANCEL_SECONDS, _CLOSE_SECONDS = 1.0, 5.0
+_CANCEL_SECONDS = 1.0
+_CLOSE_SECONDS = 5.0
 _TURN_SECONDS = 0.05
-_LEAST_SILENCE_SECONDS, _MOST_SILENCE_SECONDS = 3 * HEARTBEAT_SECONDS, 10.0
+_LEAST_SILENCE_SECONDS = 3 * HEARTBEAT_SECONDS
+_MOST_SILENCE_SECONDS = 10.0
 
 
 class Unreachable(Exception):
@@ -53,8 +55,11 @@ class Retries:
     """Counts the failures since the last progress, and says when to give up."""
 
     def __init__(self, connection: Connection, stop: threading.Event | None = None) -> None:
-        self._connection, self._stop = connection, stop or threading.Event()
-        self.failures, self._since, self._warned = 0, 0.0, False
+        self._connection = connection
+        self._stop = stop or threading.Event()
+        self.failures = 0
+        self._since = 0.0
+        self._warned = False
 
     def failed(self, failure: Unreachable, replicas: int) -> None:
         """Raises once every replica has been tried and the time is up. Pauses after each round of them."""
@@ -66,9 +71,11 @@ class Retries:
         rounds, tried = divmod(self.failures, replicas)
         if tried:
             return
-        waited, connection = time.monotonic() - self._since, self._connection
+        waited = time.monotonic() - self._since
+        connection = self._connection
         if isinstance(failure, StorageUnavailable):
-            fault, remedy = f"{connection} could not read its data", "check that storage from the server's host"
+            fault = f"{connection} could not read its data"
+            remedy = "check that storage from the server's host"
         else:
             fault = f"no answer from {connection}"
             remedy = "check that `cellfeed serve` runs there with the same TLS settings"
@@ -95,7 +102,8 @@ class Rpc:
     def __init__(
         self, connection: Connection, endpoint: Endpoint, method: str, request: Message, streaming: bool = True
     ) -> None:
-        self.endpoint, self._metadata = endpoint, metadata(connection)
+        self.endpoint = endpoint
+        self._metadata = metadata(connection)
         payload = request.SerializeToString()
         limits.within("the request's size", len(payload), limits.MESSAGE_BYTES, "list fewer rows or genes")
         self._silence_limit = _silence_limit(connection.retry_for, streaming)

@@ -27,7 +27,8 @@ class Stats:
 
     def recent_limit(self) -> str:
         """Over the last few seconds."""
-        totals, mark = self._totals(time.monotonic()), self._mark
+        totals = self._totals(time.monotonic())
+        mark = self._mark
         if totals[0] - mark[0] > 5:
             self._mark = totals
         return self._limit(*(total - earlier for total, earlier in zip(totals, mark, strict=True)))

@@ -167,7 +167,8 @@ class RemoteDataModule(LightningDataModule):
 def overridden(shared: Options, own: Options) -> dict[str, Any]:
     """A stream's own `allow` adds to the shared one, and its list of sources selects among a shared state's."""
     options = {**shared, **own, "allow": [*check.allowed(shared.get("allow")), *check.allowed(own.get("allow"))]}
-    kept, listed = given_sources(shared.get("sources")), given_sources(own.get("sources"))
+    kept = given_sources(shared.get("sources"))
+    listed = given_sources(own.get("sources"))
     if kept.ids and listed.selected and not listed.ids and (both := kept.selecting(listed.selected)):
         options["sources"] = both.saved()
     return options
@@ -177,7 +178,8 @@ class _TrainersEpoch:
     """The number that Lightning gives a sampler runs ahead of its own epoch after a resume with `max_steps`."""
 
     def __init__(self, stream: RemoteDataset, trainer: Any) -> None:
-        self._stream, self._trainer = stream, trainer
+        self._stream = stream
+        self._trainer = trainer
 
     def set_epoch(self, epoch: int) -> None:
         self._stream.set_epoch(self._trainer.current_epoch)
@@ -185,7 +187,9 @@ class _TrainersEpoch:
 
 class _Loader:
     def __init__(self, stream: RemoteDataset, length: int, sampler: Any) -> None:
-        self.dataset, self._length, self.sampler = stream, length, sampler
+        self.dataset = stream
+        self._length = length
+        self.sampler = sampler
 
     def __len__(self) -> int:
         return self._length

@@ -53,7 +53,8 @@ def serve(
         pair = self_signed(node["NodeManagerAddress"] for node in nodes)
         tls = pair.certificate
     given = [str(path) if "://" in str(path) else os.path.abspath(os.path.expanduser(path)) for path in paths]
-    actors, addresses = [], []
+    actors = []
+    addresses = []
     for node in islice(cycle(nodes), count):
         # A restarted replica must come back where trainers know to find it.
         here = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
@@ -77,7 +78,8 @@ class Replicas:
     """Pass `address` to trainers. The replicas live until `close`, or until this object is dropped."""
 
     def __init__(self, address: Connection, actors: list[Any]) -> None:
-        self.address, self.actors = address, actors
+        self.address = address
+        self.actors = actors
 
     def close(self) -> None:
         """Ends every replica for good."""

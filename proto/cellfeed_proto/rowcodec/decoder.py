@@ -15,7 +15,8 @@ from cellfeed_proto.rowcodec.lanes import copy_nontemporal, fence, prefetch, wri
 
 LOOKED_UP = 16  # Counts below this are nearly all of them, and are looked up.
 _TABLE_BYTES = 4 * LOOKED_UP
-_ROW_ITEM, _PATCH_ITEM = 8, 4
+_ROW_ITEM = 8
+_PATCH_ITEM = 4
 
 
 class Scaling(NamedTuple):
@@ -77,7 +78,8 @@ def decode_scratch(longest: int) -> Array:
 
 @kernel
 def divide_scratch(memory: Array) -> DecodeScratch:
-    table, longest = start_of(memory), (len(memory) - _TABLE_BYTES) // (_ROW_ITEM + _PATCH_ITEM)
+    table = start_of(memory)
+    longest = (len(memory) - _TABLE_BYTES) // (_ROW_ITEM + _PATCH_ITEM)
     return DecodeScratch(table, table + _TABLE_BYTES, table + _TABLE_BYTES + _ROW_ITEM * longest)
 
 
@@ -90,15 +92,21 @@ def decode_rows(
 
     `like` is any array of the rows' carrier type, and `memory` is from `decode_scratch`. Only float32 may be scaled.
     """
-    packed, scratch, sound, zeros = ptr(like, 0), divide_scratch(memory), True, False
+    packed = ptr(like, 0)
+    scratch = divide_scratch(memory)
+    sound = True
+    zeros = False
     if scaling is not None:
-        applies, factors, log = len(scaling.factors) > 0, ptr(scaling.factors, 0), scaling.log
+        applies = len(scaling.factors) > 0
+        factors = ptr(scaling.factors, 0)
+        log = scaling.log
     for row in range(len(sizes)):
         if not sizes[row]:
             continue
         if row + 1 < len(sizes):
             prefetch(addresses[row + 1], sizes[row + 1])
-        row_columns, row_values = ptr(columns, indptr[row]), ptr(values, indptr[row])
+        row_columns = ptr(columns, indptr[row])
+        row_values = ptr(values, indptr[row])
         by = None if scaling is None else RowScaling(applies, factors[row] if applies else 1.0, log)
         sound, zero = decode_row(
             addresses[row], sizes[row], packed, width, row_columns, row_values, scratch, by, nontemporal
@@ -127,7 +135,8 @@ def decode_row(
     if value_section.form == HALVES and is_float32(values):
         return _decode_halves(value_section, n, start_of(values), scratch, scaling, nontemporal)
 
-    out, zeros = values if nontemporal is None else at(scratch.row, values), False
+    out = values if nontemporal is None else at(scratch.row, values)
+    zeros = False
     if not _read_values(value_section, n, like, out):
         return False, False
     if scaling is not None and scaling.applies:
@@ -162,11 +171,16 @@ def _decode_halves(
     scaling: RowScaling | None, nontemporal: bool | None,
 ) -> tuple[bool, bool]:  # fmt: skip
     """The usual case, counts to float32, which is unpacked and scaled in one pass."""
-    half, large, table, zeros = (n + 1) // 2, at(scratch.patches, np.float32), 0, False
+    half = (n + 1) // 2
+    large = at(scratch.patches, np.float32)
+    table = 0
+    zeros = False
     if not _put_large_values(section, n, large):
         return False, False
     if scaling is not None and scaling.applies:
-        table, factor, patches = scratch.table, scaling.factor, at(section.start + half, np.uint16)
+        table = scratch.table
+        factor = scaling.factor
+        patches = at(section.start + half, np.uint16)
         fill_table(at(table, np.float32), factor, scaling.log)
         zeros = at(table, np.float32)[1] == 0
         for i in range(section.extras):
@@ -180,7 +194,8 @@ def _decode_halves(
 @kernel
 def _add_wide_gaps(section: Section, n: int, gaps: Pointer) -> bool:
     """Adds the patches of a GAPS section to `gaps`. False if one is out of place, or their sum could overflow."""
-    patches, reach = at(section.start + n, np.uint16), 256 * n
+    patches = at(section.start + n, np.uint16)
+    reach = 256 * n
     for i in range(section.extras):
         if patches[2 * i] >= n:
             return False
@@ -225,7 +240,8 @@ def _read_columns(section: Section, n: int, columns: Pointer) -> bool:
 @kernel
 def _read_values(section: Section, n: int, like: Pointer, values: Pointer) -> bool:
     form, where, extras = section
-    octets, half = at(where, np.uint8), (n + 1) // 2
+    octets = at(where, np.uint8)
+    half = (n + 1) // 2
     if form == HALVES:
         for i in range(half):
             values[i] = np.int32(octets[i] & 15)
@@ -235,7 +251,8 @@ def _read_values(section: Section, n: int, like: Pointer, values: Pointer) -> bo
     if form == SMALL:
         for i in range(n):
             values[i] = np.int32(octets[i])
-        places, others = at(where + n, np.uint32), at(where + n + 4 * extras, like)
+        places = at(where + n, np.uint32)
+        others = at(where + n + 4 * extras, like)
         for i in range(extras):
             if places[i] >= n:
                 return False

@@ -64,11 +64,15 @@ def _put_columns(columns: Pointer, n: int, where: int, work: int) -> tuple[int, 
         return RUN, 0, where
     plain = 2 * n if last < 1 << 16 else 4 * n
     if n < 1 << 16 and last < 1 << 24:
-        gaps, is_wide, places = at(where, np.uint8), at(work, np.uint8), at(work + n + FIND_SLACK, np.int32)
-        gaps[0], is_wide[0] = np.uint8(columns[0]), np.uint8(columns[0] > 255)
+        gaps = at(where, np.uint8)
+        is_wide = at(work, np.uint8)
+        places = at(work + n + FIND_SLACK, np.int32)
+        gaps[0] = np.uint8(columns[0])
+        is_wide[0] = np.uint8(columns[0] > 255)
         for i in range(1, n):
             gap = np.int32(columns[i] - columns[i - 1] - 1)
-            gaps[i], is_wide[i] = np.uint8(gap), np.uint8(gap > np.int32(255))
+            gaps[i] = np.uint8(gap)
+            is_wide[i] = np.uint8(gap > np.int32(255))
         wide = find_outside(is_wide, n, 0, 0, places)
         if n + 4 * wide < plain:
             patches = at(where + n, np.uint16)
@@ -90,7 +94,8 @@ def _put_columns(columns: Pointer, n: int, where: int, work: int) -> tuple[int, 
 def _put_halves(values: Pointer, codes: Pointer, n: int, where: int, places: Pointer) -> int:
     """Writes values as half bytes, and gives the end; -1 if one is not a whole number that 16 bits hold."""
     half = (n + 1) // 2
-    octets, patches = at(where, np.uint8), at(where + half, np.uint16)
+    octets = at(where, np.uint8)
+    patches = at(where + half, np.uint16)
     large = find_outside(codes, n, 1, 15, places)
     for i in range(large):
         value = values[places[i]]
@@ -107,12 +112,15 @@ def _put_halves(values: Pointer, codes: Pointer, n: int, where: int, places: Poi
 def _put_values(values: Pointer, n: int, item: int, where: int, scratch: int) -> tuple[int, int, int]:
     """Writes the value section. Gives its form, its number of extras and its end."""
     work = scratch + _TABLE_BYTES
-    octets, codes, places = at(where, np.uint8), at(work, np.uint8), at(work + n + FIND_SLACK, np.int32)
+    octets = at(where, np.uint8)
+    codes = at(work, np.uint8)
+    places = at(work + n + FIND_SLACK, np.int32)
     # No stored value is zero, so a zero code marks one that a byte cannot hold.
     for i in range(n):
         small = _small(values[i], values)
         codes[i] = np.uint8(small if as_element(small, values) == values[i] else np.int32(0))
-    misfits, large = count_outside(codes, n, 1, 255), count_outside(codes, n, 1, 15)
+    misfits = count_outside(codes, n, 1, 255)
+    large = count_outside(codes, n, 1, 15)
     size = min(n + misfits * (4 + item), n * item)
 
     if n < 1 << 16 and (n + 1) // 2 + 4 * large < min(size, 3 * n // 2):
@@ -120,7 +128,8 @@ def _put_values(values: Pointer, n: int, item: int, where: int, scratch: int) ->
         if end >= 0:
             return HALVES, large, end
     if 2 * size > 3 * n:
-        table, slots = at(scratch, values), at(scratch + _TABLE_BYTES // 2, np.int16)
+        table = at(scratch, values)
+        slots = at(scratch + _TABLE_BYTES // 2, np.int16)
         distinct = _tabulate(values, n, table, octets, slots, min(256, (size - n - 1) // item))
         if distinct > 0:
             copy(where + n, scratch, distinct * item)
@@ -131,7 +140,8 @@ def _put_values(values: Pointer, n: int, item: int, where: int, scratch: int) ->
         return PLAIN, 0, where + size
     copy(where, work, n)
     for i in range(find_outside(codes, n, 1, 255, places)):
-        at(where + n, np.uint32)[i], at(where + n + 4 * misfits, values)[i] = places[i], values[places[i]]
+        at(where + n, np.uint32)[i] = places[i]
+        at(where + n + 4 * misfits, values)[i] = values[places[i]]
     return SMALL, misfits, where + size
 
 

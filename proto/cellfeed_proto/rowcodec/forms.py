@@ -59,8 +59,10 @@ class Section(NamedTuple):
 @kernel
 def sections(where: int, size: int, item: int, width: int) -> tuple[int, Section, Section]:
     """A row's number of entries, which is 0 if its sizes do not add up, and its columns and values."""
-    end, tag = where + size, np.int64(at(where, np.uint8)[0])
-    column_form, value_form = tag & 3, tag >> 2
+    end = where + size
+    tag = np.int64(at(where, np.uint8)[0])
+    column_form = tag & 3
+    value_form = tag >> 2
     n, where = _take_number(where + 1, end)
     wide, where = _take_number(where, end)
     extras, where = _take_number(where, end)
@@ -86,9 +88,13 @@ def count_rows(addresses: Array, sizes: Array, indptr: Array) -> bool:
 @kernel
 def _sum_values(section: Section, n: int, like: Array) -> float:
     form, where, extras = section
-    octets, half, small, total = at(where, np.uint8), (n + 1) // 2, np.int64(0), 0.0
+    octets = at(where, np.uint8)
+    half = (n + 1) // 2
+    small = np.int64(0)
+    total = 0.0
     if form == HALVES:
-        halves, patches = np.int32(0), at(where + half, np.uint16)
+        halves = np.int32(0)
+        patches = at(where + half, np.uint16)
         for i in range(half):
             halves = np.int32(halves + np.uint8((octets[i] & 15) + (octets[i] >> 4)))
         for i in range(extras):
@@ -123,11 +129,13 @@ def sum_rows(addresses: Array, sizes: Array, like: Array, sums: Array) -> None:
 @kernel
 def any_row_holds(addresses: Array, sizes: Array, wanted: Array) -> bool:
     """For one negative value of the rows' own type, so of a row of counts only the header is read."""
-    value, found = wanted[0], False
+    value = wanted[0]
+    found = False
     for row in range(len(addresses)):
         if sizes[row]:
             n, _, (form, where, extras) = sections(addresses[row], sizes[row], wanted.itemsize, MAX_WIDTH)
-            skipped, count = (n + 4 * extras, n, 0, 0)[form], (extras, extras, n, 0)[form]
+            skipped = (n + 4 * extras, n, 0, 0)[form]
+            count = (extras, extras, n, 0)[form]
             values = at(where + skipped, wanted)
             for i in range(count):
                 found |= values[i] == value

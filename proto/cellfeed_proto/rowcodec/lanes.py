@@ -44,7 +44,8 @@ def _outside(typing: Any, octets: Any, low: Any, high: Any, n: Any) -> Any:
 
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         where, *bounds, count = arguments
-        lanes, word = ir.VectorType(ir.IntType(8), 64), ir.IntType(64)
+        lanes = ir.VectorType(ir.IntType(8), 64)
+        word = ir.IntType(64)
         least, most = (broadcast(builder, builder.trunc(bound, lanes.element), 64) for bound in bounds)
         above = builder.sub(builder.load(builder.bitcast(where, lanes.as_pointer()), align=1), least)
         bits = builder.bitcast(builder.icmp_unsigned(">", above, builder.sub(most, least)), word)
@@ -165,7 +166,8 @@ def _column_lines(typing: Any, target: Any, gaps: Any, patches: Any, lines: Any,
 def write_columns(target: int, gaps: int, patches: int, n: int, nontemporal: bool | None) -> int:
     """Writes `n` int32 columns, and gives the last. The gap before each is a byte of `gaps` plus an int32 patch."""
     head = 0 if nontemporal is None else min(-target >> 2 & 15, n)
-    tail, column = n - (n - head) % 16, -1
+    tail = n - (n - head) % 16
+    column = -1
     for i in range(head):
         column += 1 + np.int64(at(gaps, np.uint8)[i]) + at(patches, np.int32)[i]
         at(target, np.int32)[i] = column
@@ -178,9 +180,11 @@ def write_columns(target: int, gaps: int, patches: int, n: int, nontemporal: boo
 
 def _look_up(builder: Any, table: Any, codes: Any) -> Any:
     """IR for eight of sixteen int32, by their codes. Written so that LLVM finds the processor's permutation."""
-    places, found = builder.and_(codes, _EIGHT([7] * 8)), []
+    places = builder.and_(codes, _EIGHT([7] * 8))
+    found = []
     for offset in (0, 32):
-        entries, lanes = _load(builder, builder.add(table, table.type(offset)), _EIGHT), _EIGHT(None)
+        entries = _load(builder, builder.add(table, table.type(offset)), _EIGHT)
+        lanes = _EIGHT(None)
         for lane in map(INT, range(8)):
             entry = builder.extract_element(entries, builder.extract_element(places, lane))
             lanes = builder.insert_element(lanes, entry, lane)
@@ -225,6 +229,7 @@ def write_halves(
         _halves_line(target + 4 * i, octets + i, shift, table, large + 4 * i, nontemporal)
     for start, stop in ((0, head), (tail, n)):
         for i in range(start, stop):
-            patch, code = at(large, np.float32)[i], np.int64(at(octets, np.uint8)[i]) >> shift & 15
+            patch = at(large, np.float32)[i]
+            code = np.int64(at(octets, np.uint8)[i]) >> shift & 15
             small = at(table, np.float32)[code] if table else np.float32(code)
             at(target, np.float32)[i] = patch if patch != 0 else small

@@ -19,7 +19,8 @@ _SHARE_TOLERANCE = 0.25  # Of a part's share or of the rest, whichever is smalle
 _LEAST_MIXING = 0.9  # Of a true shuffle's entropy.
 _NOISE_BITS = 0.1  # A column that is nearly all one label has a ratio that swings by chance.
 Entry = dict[str, Any]  # A finding, as `--json` prints it.
-_MOST_SHARES, _MOST_SOURCES = 12, 20
+_MOST_SHARES = 12
+_MOST_SOURCES = 20
 
 
 @remote

@@ -70,7 +70,8 @@ class DryRun:
     """`told` is what a trainer with the trial's options would be told. The numbers are taken despite it."""
 
     def __init__(self, connection: Connection, trial: Trial) -> None:
-        self._client, self._trial = Client(connection), trial
+        self._client = Client(connection)
+        self._trial = trial
         self.about = self._client.describe(trial.dataset)
         has_matrix = trial.layer != "X" or any(entry["name"] == "X" for entry in self.about["layers"])
         self.matrix = trial.layer if has_matrix else None
@@ -114,7 +115,8 @@ class DryRun:
         }
 
     def cells(self) -> dict[str, int]:
-        trial, size = self._trial, getattr(self.order, "size", 1)
+        trial = self._trial
+        size = getattr(self.order, "size", 1)
         steps = len(self._stream(order=self.order, world_size=trial.world_size, drop_last=trial.drop_last))
         length = len(self._stream(order=self.order, batch_size=size)) * size
         per_epoch = steps * trial.batch_size * trial.world_size if trial.drop_last else length
@@ -129,9 +131,13 @@ class DryRun:
 
     def batches(self) -> dict[str, Any]:
         """How well they are mixed, and how much they are padded."""
-        order, size, max_length = self.order, self._trial.batch_size, self._trial.max_length
-        streamed, shuffled = self._draw(order), self._draw(Shuffle(1))
-        draws, padding = {"streamed": streamed}, {}
+        order = self.order
+        size = self._trial.batch_size
+        max_length = self._trial.max_length
+        streamed = self._draw(order)
+        shuffled = self._draw(Shuffle(1))
+        draws = {"streamed": streamed}
+        padding = {}
         if isinstance(order, Shuffle) and order.bucket_by:
             draws["without buckets"] = self._draw(Shuffle(order.block_size, order.window))
         if self.matrix and (len(draws) > 1 or max_length):
@@ -206,7 +212,8 @@ class DryRun:
 
     def _draw(self, order: Order) -> dict[str, Array]:
         """The codes of an epoch's first batches, which between them are every rank's."""
-        most, batch_size = self._trial.most, self._trial.batch_size
+        most = self._trial.most
+        batch_size = self._trial.batch_size
         size = max(1, min(most, _READ_CELLS) // batch_size) * batch_size
         batches = list(islice(self._stream(obs=list(self._labels), order=order, batch_size=size), -(-most // size)))
         codes = {name: np.concatenate([batch["obs"][name] for batch in batches]) + 1 for name in self._labels}
@@ -224,7 +231,8 @@ def entropies(codes: Array, batch_size: int) -> Array:
 
 
 def _mixing(labels: list[Any], streamed: Array, shuffled: Array, batch_size: int) -> dict[str, Any]:
-    bits, ceiling = entropies(streamed, batch_size), float(entropies(shuffled, batch_size).mean())
+    bits = entropies(streamed, batch_size)
+    ceiling = float(entropies(shuffled, batch_size).mean())
     shares = [np.bincount(codes, minlength=len(labels) + 1) / len(codes) for codes in (shuffled, streamed)]
     return {
         "entropy": float(bits.mean()),

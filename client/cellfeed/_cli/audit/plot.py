@@ -9,8 +9,12 @@ import numpy as np
 from cellfeed._cli.audit.measure import LEAST_COVERAGE, Trial, is_cell_type, is_origin
 from cellfeed_proto.errors import Error
 
-_MOST_BARS, _FEWEST_ROWS, _LONGEST_NAME = 20, 4, 36
-_PANEL_INCHES, _ROW_INCHES, _MARGIN_INCHES = 6.5, 0.24, 1.5
+_MOST_BARS = 20
+_FEWEST_ROWS = 4
+_LONGEST_NAME = 36
+_PANEL_INCHES = 6.5
+_ROW_INCHES = 0.24
+_MARGIN_INCHES = 1.5
 _COLOURS = ("#1f6fb2", "#b4b4b4")  # What the stream gives, and what that is compared with.
 
 
@@ -94,7 +98,8 @@ def _genes(found: dict[str, Any]) -> _Panel | None:
 
 
 def _draw(axes: Any, panel: _Panel) -> None:
-    names, height = [*panel.bars][:_MOST_BARS], 0.8 / len(panel.series)
+    names = [*panel.bars][:_MOST_BARS]
+    height = 0.8 / len(panel.series)
     for place, label in enumerate(panel.series):
         centres = np.arange(len(names)) + (place + 0.5) * height - 0.4
         axes.barh(centres, [panel.bars[name][place] for name in names], height, label=label, color=_COLOURS[place])

@@ -125,9 +125,12 @@ class ScviDataModule(RemoteDataModule):
         if text := [name for name in self._continuous if name in everything.categories]:
             raise Error(f"{some(text)} holds labels, not numbers; pass it in categorical_covariate_keys")
         self._shared["sources"] = internals(everything).sources.saved()  # For the streams that are made later.
-        self.n_obs, self.n_vars = everything.n_cells, len(everything.genes)
+        self.n_obs = everything.n_cells
+        self.n_vars = len(everything.genes)
         self.n_train, self.n_val = (self.streams[x].n_cells if x in self.streams else 0 for x in ("train", "val"))
-        self.n_batch, self.n_labels, self.n_samples = len(self.batch_labels), len(self.label_keys), 1
+        self.n_batch = len(self.batch_labels)
+        self.n_labels = len(self.label_keys)
+        self.n_samples = 1
         if self._unlabeled_code >= 0:
             self.n_labels -= 1  # `load` sizes scANVI's classifier by this.
         self.n_continuous_cov = len(self._continuous)
@@ -259,7 +262,8 @@ class ScviDataModule(RemoteDataModule):
 
     def _unfit_values(self, stream: RemoteDataset) -> Iterator[Finding]:
         model = "totalVI" if self._proteins is not None else "scVI" if self._unlabeled is None else "scANVI"
-        layer, usual = internals(stream).options["layer"], self._shared.get("layer", "X")
+        layer = internals(stream).options["layer"]
+        usual = self._shared.get("layer", "X")
         yield from unfit_values(internals(stream).scales, model)
         steps = internals(stream).options["preprocess"]
         if scaling := [type(step).__name__ for step in steps if isinstance(step, Normalize | Log1p)]:
@@ -300,7 +304,8 @@ class ScviDataModule(RemoteDataModule):
         if not needs_matrix(selection.get("where")):
             selection = {**selection, "layer": None}
         stream = self._inner_stream(selection, batch_size=1 << 20, obs=[column])
-        name, batches = getattr(column, "column", column), list(stream)
+        name = getattr(column, "column", column)
+        batches = list(stream)
         values = np.concatenate([batch["obs"][name] for batch in batches])
         if name in stream.categories:
             return stream.categories[name], values
@@ -365,7 +370,8 @@ class ScviDataModule(RemoteDataModule):
         )
         if self._proteins is not None:
             proteins, batches = add_proteins(cells, self._proteins, parts, self._batch_key)
-            sources, ids = np.concatenate([part["obs"][SOURCE] for part in parts]), stream.categories[SOURCE]
+            sources = np.concatenate([part["obs"][SOURCE] for part in parts])
+            ids = stream.categories[SOURCE]
             found = short_panels(proteins, batches, sources, ids, partial(self._lacking, options))
             check.judge(found, dataset=internals(stream).name)
         return cells
@@ -380,7 +386,8 @@ class ScviDataModule(RemoteDataModule):
         return self._label_of(self._codes(self._columns[self._labels_key], self._shared)[1])
 
     def _tensors(self, batch: Mapping[str, Any]) -> dict[str, Any]:
-        obs, index = batch["obs"], batch["index"][:, None]
+        obs = batch["obs"]
+        index = batch["index"][:, None]
 
         def stacked(names: Sequence[str | None], kind: Any) -> Any:
             return torch.stack([obs[name].to(kind) for name in names], 1) if names and None not in names else None

@@ -92,7 +92,8 @@ def _described(registry: Any, datamodule: Any, options: Mapping[str, Any]) -> tu
     if registry is not None and registry.get("setup_method_name") != "setup_datamodule":
         proteins = TrainedSetup(registry).proteins
     else:
-        registry, proteins = getattr(datamodule, "registry", None), getattr(datamodule, "_proteins", None)
+        registry = getattr(datamodule, "registry", None)
+        proteins = getattr(datamodule, "_proteins", None)
     if proteins is None:
         raise Error("TOTALVI needs proteins to model; pass datamodule=ScviDataModule(..., proteins=...)")
     if not options.get("use_observed_lib_size", True):
@@ -113,11 +114,13 @@ def _stand_in(setup: TrainedSetup, proteins: Proteins) -> Any:
     sample = proteins.sample
     if sample is None:  # Twice, since scvi-tools cannot set up a single cell.
         sample = pd.concat([pd.DataFrame(proteins.measured)] * 2)
-    codes, counts = sample.index.to_numpy(), sample.to_numpy(np.float32, copy=True)
+    codes = sample.index.to_numpy()
+    counts = sample.to_numpy(np.float32, copy=True)
     unseen = proteins.measured & (sample.groupby(level=0).sum() == 0).to_numpy()
     counts[np.unique(codes, return_index=True)[1]] += unseen
 
-    n_cells, keys = len(codes), setup.keys
+    n_cells = len(codes)
+    keys = setup.keys
     obs = {name: [labels[0]] * n_cells for name, labels in setup.mappings.items()}
     obs |= {name: [0.0] * n_cells for name in keys.continuous_covariate_keys}
     if keys.batch_key is not None:
@@ -158,7 +161,8 @@ def in_memory(model: Any, adata: Any, *, allow: Sequence[str] = ()) -> Any:
         ordinary.module.load_state_dict(model.module.state_dict())
     ordinary.to_device(model.device)
     ordinary.module.eval()
-    ordinary.is_trained_, ordinary.history_ = model.is_trained_, copy.deepcopy(model.history_)
+    ordinary.is_trained_ = model.is_trained_
+    ordinary.history_ = copy.deepcopy(model.history_)
     return ordinary
 
 
@@ -223,7 +227,8 @@ def _are_whole(values: Any) -> bool:
 
 
 def _cells_for(setup: TrainedSetup, adata: Any) -> Any:
-    cells, keys = adata[:, _columns_of(setup.genes, adata.var_names)].copy(), setup.keys
+    cells = adata[:, _columns_of(setup.genes, adata.var_names)].copy()
+    keys = setup.keys
     if keys.labels_key is not None and keys.unlabeled_category is not None:
         labels = cells.obs.reindex(columns=[keys.labels_key])[keys.labels_key].astype(object)
         cells.obs[keys.labels_key] = labels.where(labels.notna(), keys.unlabeled_category).astype("category")
@@ -233,7 +238,8 @@ def _cells_for(setup: TrainedSetup, adata: Any) -> Any:
         if cells.obs[name].isna().any():
             raise Error(f"some cells of adata have no {name!r}; leave them out with where=")
     if setup.proteins is not None:
-        key, names = setup.proteins.modality, setup.proteins.names
+        key = setup.proteins.modality
+        names = setup.proteins.names
         if not set(names) <= set(getattr(cells.obsm.get(key), "columns", ())):
             raise Error(f"adata.obsm has no table {key!r} of the model's proteins; read it with the data module's read")
         cells.obsm[key] = cells.obsm[key][names]

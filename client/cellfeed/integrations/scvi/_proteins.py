@@ -61,8 +61,11 @@ def short_panels(
 
 def survey(stream: RemoteDataset, modality: str, batch_key: str | None, batches: list[Any]) -> Proteins:
     """One pass over the proteins. As in scvi-tools, a batch has measured those that it has any count of."""
-    names, random = stream.features[modality], np.random.default_rng(0)
-    totals, presence, sample = pd.DataFrame(), set(), None
+    names = stream.features[modality]
+    random = np.random.default_rng(0)
+    totals = pd.DataFrame()
+    presence = set()
+    sample = None
     for batch in stream:
         codes = batch["obs"][batch_key] if batch_key else np.zeros(len(batch["index"]), np.int64)
         counts = pd.DataFrame(batch["modalities"][modality].toarray(), index=codes)

@@ -167,7 +167,8 @@ class Trainer(transformers.Trainer):
             return super().evaluation_loop(*arguments)
         before: Any = self.gather_function, self.args.average_tokens_across_devices
         # Each rank's loss must be the mean of its own batch, for the loader to weigh.
-        self._evaluating, self.gather_function = dataloader, dataloader.gather
+        self._evaluating = dataloader
+        self.gather_function = dataloader.gather
         self.args.average_tokens_across_devices = False
         try:
             output = super().evaluation_loop(*arguments)

@@ -38,7 +38,8 @@ class InputNames(NamedTuple):
         """Models find the ends of packed cells from `position_ids`, and only if they get no attention mask."""
         if self.only_named and not self.named & {"position_ids", "cu_seqlens"}:
             raise Error("the model takes no position_ids, so packed cells would be read as one; use padding='longest'")
-        row, n_tokens = dict(batch), int(batch["cu_seqlens"][-1])
+        row = dict(batch)
+        n_tokens = int(batch["cu_seqlens"][-1])
         for name in _PER_TOKEN:
             if name in batch and batch[name].shape[:1] == (n_tokens,):  # Labels may be by cell instead.
                 row[name] = batch[name][None]
@@ -50,7 +51,8 @@ class InputNames(NamedTuple):
 
 class _TrainerLoader:
     def __init__(self, stream: RemoteDataset, names: InputNames, args: Any) -> None:
-        self._stream, self._names = stream, names
+        self._stream = stream
+        self._names = names
         self.dataset = range(
             internals(stream).position.dealer.length
         )  # The Trainer takes its length for the number of examples.
@@ -113,7 +115,8 @@ class EvaluationLoader(_TrainerLoader, DataLoaderStateMixin):
         self.given = stream
         stream = with_own_position(stream)  # The same dataset may be in the middle of a training epoch.
         super().__init__(stream, names, args)
-        self._accelerator, self.gradient_state = accelerator, accelerator.gradient_state
+        self._accelerator = accelerator
+        self.gradient_state = accelerator.gradient_state
         self._sorts = args.eval_do_concat_batches and not isinstance(internals(stream).options["order"], Sequential)
         self._batch: Batch = {}
         self._sizes: list[int] = []  # Of every rank's batch in this step.
@@ -122,7 +125,9 @@ class EvaluationLoader(_TrainerLoader, DataLoaderStateMixin):
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         self.rewind()
-        self._rows, self._losses, steps = [], [], len(self)
+        self._rows = []
+        self._losses = []
+        steps = len(self)
         self.begin()
         try:
             for step, batch in enumerate(self._batches, 1):
@@ -136,7 +141,8 @@ class EvaluationLoader(_TrainerLoader, DataLoaderStateMixin):
         if "index" not in batch:
             raise Error("the batch has no 'index', which evaluation needs to count cells; keep it in transform=")
         rows = batch["index"].to(self._accelerator.device)
-        self._batch, self._sizes = batch, self._accelerator.gather(rows.new_tensor([len(rows)])).tolist()
+        self._batch = batch
+        self._sizes = self._accelerator.gather(rows.new_tensor([len(rows)])).tolist()
         self._rows.append(self.gather(rows).cpu())
 
     def gather(self, outputs: Any) -> Any:

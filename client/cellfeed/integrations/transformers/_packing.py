@@ -20,7 +20,9 @@ from cellfeed.integrations.transformers._loaders import InputNames
 from cellfeed_proto.findings import Finding
 
 # The largest differences that rounding explains, as shares of an output's norm.
-_SAME_SHAPES, _OTHER_SHAPES, _OTHER_SHAPES_IN_HALF = 1e-5, 1e-2, 1e-1
+_SAME_SHAPES = 1e-5
+_OTHER_SHAPES = 1e-2
+_OTHER_SHAPES_IN_HALF = 1e-1
 _HALVES = (torch.float16, torch.bfloat16)
 Outputs = dict[Any, torch.Tensor]
 
@@ -46,7 +48,9 @@ class PackingTrial:
     """`prepare` moves inputs to the model's device. `mixed_precision` is whether its forward runs under autocast."""
 
     def __init__(self, model: Any, names: InputNames, prepare: Callable[[Any], Any], mixed_precision: bool) -> None:
-        self._model, self._names, self._prepare = model, names, prepare
+        self._model = model
+        self._names = names
+        self._prepare = prepare
         self._in_half = mixed_precision or any(weights.dtype in _HALVES for weights in model.parameters())
         # How many tokens share an expert changes its shapes, and so the roundings.
         self._has_experts = any("expert" in name for name, _ in model.named_parameters())
@@ -64,7 +68,8 @@ class PackingTrial:
         return []
 
     def _fault(self, batch: Batch, cell: _PackedCell) -> str | None:
-        inputs, alone = self._names.inputs(batch), self._alone(batch, cell)
+        inputs = self._names.inputs(batch)
+        alone = self._alone(batch, cell)
         try:
             packed, pools_all = self._watch(inputs, cell)
         except (RuntimeError, ValueError, IndexError) as error:
@@ -170,7 +175,8 @@ def _gap(one: Outputs, other: Outputs) -> float:
 
 @contextmanager
 def _same_random_states(device: torch.device) -> Iterator[None]:
-    of_python, of_numpy = random.getstate(), np.random.get_state()
+    of_python = random.getstate()
+    of_numpy = np.random.get_state()
     try:
         with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
             yield
