@@ -26,7 +26,7 @@ _UNREAD = ("feed_name", "feed_total", "feed_detected")  # The first is the index
 
 
 def connect(address: Address) -> "Client":
-    """A client for the server at `address`, once it has answered."""
+    """A client for the server at `address`, once it has answered: "host:port", a list of replicas, or a Connection."""
     return Client(connection_of(address))
 
 

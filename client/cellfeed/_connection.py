@@ -22,6 +22,7 @@ class Connection:
     A lost server is tried again for `retry_for` seconds. `prefetch` counts batches.
     `threads` unpack and preprocess them; the default suits the cores that this rank has.
     Frames from a server on this host come through shared memory, unless `shared_memory` is False.
+    `compression="zstd"` suits slow links. `proxy` is whether to obey `http_proxy` and the like.
     """
 
     address: str | Sequence[str]

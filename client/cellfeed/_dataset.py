@@ -80,6 +80,8 @@ class RemoteDataset(IterableDataset[Any]):
     In which form: the steps of `preprocess`, then `layout`, `dtype` and `device`, and last `transform(batch)`.
 
     `job` is a name for `cellfeed status`. `allow` lists the codes of findings to go on despite.
+
+    It has `n_cells`, `genes`, `features` (by modality) and `categories` (by coded column, its labels by code).
     """
 
     _record: Mapping[str, Any] | None = None  # The provenance that it was made from.

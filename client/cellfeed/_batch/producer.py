@@ -1,4 +1,4 @@
-"""From steps to finished batches: receive, assemble ahead in threads, and hand over in order."""
+"""From a rank's positions to finished batches: receive, assemble ahead in threads, and hand over in order."""
 
 import os
 import threading
@@ -32,11 +32,12 @@ _MOST_PREFETCH = 32  # Batches.
 _MOST_THREADS = 8  # By default. More would queue for the GIL.
 _THREADED_BYTES = 1 << 20  # A smaller batch is mostly Python's work, which threads only slow down.
 
+_MOST_BYTES = 160 << 20  # Of the batches that are made ahead.
+_CHECK_SECONDS = 1.0
+
+Stages = Sequence[Callable[[Any], Any]]
 
 show_compiling()
-_MOST_BYTES = 160 << 20
-_CHECK_SECONDS = 1.0
-Stages = Sequence[Callable[[Any], Any]]
 
 
 class _Begun(NamedTuple):
@@ -53,7 +54,7 @@ class _Made(NamedTuple):
 
 @dataclass
 class BatchProducer:
-    """All that is needed to turn steps into batches. It can be pickled, and holds no connection.
+    """All that is needed to turn a deal's steps into batches. It can be pickled, and holds no connection.
 
     Its generators keep no batch in a variable, so a batch's buffers are free as soon as the trainer drops it.
     """

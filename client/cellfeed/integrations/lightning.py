@@ -114,6 +114,7 @@ class RemoteDataModule(LightningDataModule):
         return self._stream("predict")
 
     def state_dict(self) -> dict[str, Any]:
+        """The state of `train`, and the sources of each stream that has other ones."""
         if "train" not in self.streams:
             return {}
         kept = {name: internals(stream).sources for name, stream in self.streams.items()}
