@@ -8,16 +8,14 @@ their parent, so the first of them to begin records the pass in the shared state
 import math
 import os
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
-from cellfeed._epochs import callers, lost
-from cellfeed._epochs.dealer import Dealer
-from cellfeed._epochs.ranks import user_name
+from cellfeed._deal import Deal, Dealer
+from cellfeed._epochs import callers
 from cellfeed._epochs.shared import SharedState
-from cellfeed._torch import worker_info
+from cellfeed._process import user_name, worker_info
 from cellfeed_proto import limits
-from cellfeed_proto.deal import Deal
 from cellfeed_proto.errors import Error
 from cellfeed_proto.findings import Finding, Refused
 from cellfeed_proto.v1 import feed_pb2 as pb
@@ -52,8 +50,12 @@ class EpochPosition:
     def __init__(
         self, dealer: Dealer, rank: tuple[int, int] | None, name: str, judge: Callable[[Iterable[Finding]], None]
     ) -> None:
-        self._name, self._user, self._judge = name, user_name(), judge
-        self._dealer, self._length, self._repeat = dealer, dealer.length, dealer.repeat
+        self._name = name
+        self._user = user_name()
+        self._judge = judge
+        self._dealer = dealer
+        self._length = dealer.length
+        self._repeat = dealer.repeat
         # "next" at the end of an epoch means the epoch after, unless "finish" asks for the empty rest of this one.
         place = {"next": [0, 0], "finish": False, "loaded": None, "last": None, "passes": []}
         # "history" has the latest of the "begun" passes, and how many batches of each the trainer took.
@@ -76,6 +78,10 @@ class EpochPosition:
         return tuple(state["rank"])
 
     @property
+    def dealer(self) -> Dealer:
+        return self._dealer
+
+    @property
     def rank_is_detected(self) -> bool:
         return not self._shared.rank_is_given
 
@@ -85,7 +91,8 @@ class EpochPosition:
         self._shared.follow(trainer)
 
     def _upcoming(self, state: dict[str, Any], iterator: int = -1) -> tuple[int, int]:
-        (epoch, position), finish = state["next"], state["finish"] or iterator == self._resumed
+        (epoch, position) = state["next"]
+        finish = state["finish"] or iterator == self._resumed
         return (epoch + 1, 0) if position == self._length and (self._repeat or not finish) else (epoch, position)
 
     def set_epoch(self, epoch: int) -> None:
@@ -110,9 +117,15 @@ class EpochPosition:
             if "start" not in record or [epoch, position] > record["start"]:
                 record.update(start=[epoch, position], first=next_worker)
                 state.update(next=[max(epoch + 1, state.get("chosen", 0)), 0], loaded=None)
-        self._yielded, self._next_worker = (epoch, position), next_worker
+        self._yielded = (epoch, position)
+        self._next_worker = next_worker
 
-    def upcoming(self, iterator: int) -> list[int]:
+    def rewind(self) -> None:
+        """Unlike `set_epoch(0)`, this drops a loaded position too."""
+        self.load(0, 0, None)
+
+    def upcoming(self, iterator: int = -1) -> list[int]:
+        """The epoch and position at which an iterator's pass would begin."""
         with self._shared.edit() as state:
             return list(self._upcoming(state, iterator))
 
@@ -137,12 +150,14 @@ class EpochPosition:
             return self._iterators
         with self._shared.edit() as state:
             if "start" not in self._record(state, worker_info(), self._iterators):
-                self._yielded, self._next_worker = None, 0
+                self._yielded = None
+                self._next_worker = 0
         return self._iterators
 
     def _record(self, state: dict[str, Any], info: Any, iterator: int) -> dict[str, Any]:
         """This worker's pass. The seed alone would not name it: users reseed, and persistent workers keep theirs."""
-        mark, launch = [info.seed - info.id, iterator], self._shared.launch.number - info.id
+        mark = [info.seed - info.id, iterator]
+        launch = self._shared.launch.number - info.id
         for record in state["passes"]:
             if record["mark"] == mark and abs(record["launch"] - launch) < info.num_workers:
                 return record
@@ -178,8 +193,11 @@ class EpochPosition:
                 entry = {"number": state["begun"], "start": [epoch, position], "when": time.time(), **counts}
                 state["history"] = [*state["history"], entry][-limits.MEETING_PASSES :]
         first, stride = (0, 1) if info is None else ((info.id - record["first"]) % info.num_workers, info.num_workers)
-        self._yielded, self._left, self._batches = self._place(epoch, deal, 0), deal.steps, 0
-        self._next_worker, self._running = record["first"], iterator
+        self._yielded = self._place(epoch, deal, 0)
+        self._left = deal.steps
+        self._batches = 0
+        self._next_worker = record["first"]
+        self._running = iterator
         self._began_in = os.getpid()
         ahead = 0 if info is None else self._shared.launch.prefetch_factor * info.num_workers
         return Pass(epoch, deal, trainer, range(first, deal.steps, stride), record["number"], ahead, record["dropped"])
@@ -194,7 +212,7 @@ class EpochPosition:
             return None
         epoch, position = left["start"]
         if is_peek(left["least"]):
-            self._judge([lost.after_a_peek(epoch)])
+            self._judge([_lost_after_a_peek(epoch)])
             return None
         reached = math.ceil(position / (self._dealer.batch_size * world)) + left["most"]
         step = min(2 * reached, self._dealer.deal(0, world).steps - 1)
@@ -210,7 +228,7 @@ class EpochPosition:
         chosen = state["told"] and state["last"] is None
         if not same_fit:
             if loaded or not (chosen and self._repeat):
-                self._judge(lost.under_lightning(fit, loaded, self._repeat))
+                self._judge(_lost_under_lightning(fit, loaded, self._repeat))
             if fit.epoch and not (loaded or chosen):
                 state["next"] = [fit.epoch, 0]
         elif earlier["epoch"] == fit.epoch and fit.starts_epoch and self._began_in != os.getpid() and not chosen:
@@ -231,7 +249,8 @@ class EpochPosition:
         request.said_at = time.time()
         request.age_seconds = request.said_at - state["made"]
         for entry in state["history"]:
-            (epoch, start), least = entry["start"], entry["least"]
+            (epoch, start) = entry["start"]
+            least = entry["least"]
             past_a_peek = not is_peek(least) or entry["ended"]
             request.passes.add(epoch=epoch, start=start, least=least, most=entry["most"], past_a_peek=past_a_peek)
         return request
@@ -258,9 +277,11 @@ class EpochPosition:
     def advance(self, current: Pass, step: int) -> None:
         """Call before yielding the batch of `step`."""
         if current.dropped and step == current.dropped[1]:
-            self._judge([lost.after_a_few_batches(current.dropped[0])])
-        before, self._yielded = self._yielded, self._place(current.epoch, current.deal, step + 1)
-        self._left, self._batches = current.deal.steps - step - 1, self._batches + 1
+            self._judge([_lost_after_a_few_batches(current.dropped[0])])
+        before = self._yielded
+        self._yielded = self._place(current.epoch, current.deal, step + 1)
+        self._left = current.deal.steps - step - 1
+        self._batches = self._batches + 1
         if (info := worker_info()) is not None:
             self._next_worker = (info.id + 1) % info.num_workers
         if not current.steps.start:
@@ -271,7 +292,8 @@ class EpochPosition:
 
     def _count(self, current: Pass, step: int) -> None:
         """Shares bounds on the batches taken. It does so as the pass goes, since a worker may end at any time."""
-        made, ended = self._batches, step == current.steps[-1]
+        made = self._batches
+        ended = step == current.steps[-1]
         if made > _COUNTED_BATCHES and made.bit_count() > 1 and not ended:
             return
         most = made if made < _COUNTED_BATCHES else 2 * made
@@ -325,3 +347,52 @@ def _left_resumption(state: dict[str, Any]) -> dict[str, Any] | None:
     if number == last["number"] and taken is not None and state["last"]["workers"]:
         last = {**last, "least": taken, "most": taken, "ended": taken >= last["steps"]}
     return last if last["start"][1] and not last["ended"] else None
+
+
+def _lost_after_a_peek(epoch: int) -> Finding:
+    return Finding(
+        "lost_epoch",
+        f"the pass that resumed epoch {epoch} was left after a peek, and this one would drop the rest of that epoch",
+        f"peek with batch_at, or call set_epoch({epoch}) to go back to the loaded state, or set_epoch({epoch + 1}) to "
+        "go on",
+    )
+
+
+def _lost_after_a_few_batches(epoch: int) -> Finding:
+    return Finding(
+        "lost_epoch",
+        f"the pass that resumed epoch {epoch} was left after a few batches, and this one goes much further, so the "
+        "rest of that epoch was dropped",
+        f"peek with batch_at, or load the state again after peeking, or call set_epoch({epoch + 1}) before this pass",
+    )
+
+
+def _lost_under_lightning(fit: callers.Fit, loaded: bool, repeat: bool) -> Iterator[Finding]:
+    """For the first pass of a run. `loaded` is whether it goes on from a state."""
+    if repeat and fit.resumed and not loaded:
+        yield Finding(
+            "lost_epoch",
+            "Lightning resumed, but the checkpoint does not say where this endless stream stood",
+            "train with RemoteDataModule, which saves that; for this checkpoint, choose an unused epoch with set_epoch",
+        )
+    elif fit.batches_done and not loaded:
+        done = fit.batches_done
+        yield Finding(
+            "lost_epoch",
+            f"Lightning resumed after {done:,} batches of epoch {fit.epoch}, but the dataset would start that epoch "
+            "again, since a DataLoader or other wrapper kept its position out of the checkpoint",
+            "train with RemoteDataModule or the bare RemoteDataset; for this checkpoint, on as many ranks as before, "
+            f"first call set_epoch({fit.epoch}) and load_state_dict(dataset.state_dict(steps_done={done}))",
+        )
+    elif fit.miscounts and not repeat:
+        yield Finding(
+            "lost_epoch",
+            f"with max_steps, Lightning would end epoch {fit.epoch} after one batch, since it resumed between epochs",
+            "give the Trainer max_epochs in place of max_steps, or train with RemoteDataModule",
+        )
+    elif repeat and fit.resumed and fit.reads_ahead:
+        yield Finding(
+            "lost_epoch",
+            "with repeat=True, Lightning reads a batch ahead, so the resumed run would skip that batch",
+            "train with RemoteDataModule, or give the Trainer a whole number as limit_train_batches",
+        )

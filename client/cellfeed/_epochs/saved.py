@@ -1,12 +1,15 @@
-"""Saved stream states. docs/reference.md describes the format."""
+"""Saved stream states: what a position is a position in, and whether a state is of this stream."""
 
 import json
 from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 from typing import Any
 
 from cellfeed import _checks as check
-from cellfeed._batch.columns import BatchColumn
-from cellfeed._options import Order, stored_fields
+from cellfeed import _migrations
+from cellfeed._batch.assembler import BatchColumn
+from cellfeed._deal import Dealer
+from cellfeed._options import Order
 from cellfeed._sources import KeptSources, resume_hint
 from cellfeed_proto import limits
 from cellfeed_proto.errors import Error, short
@@ -18,7 +21,7 @@ from cellfeed_proto.v1 import feed_pb2 as pb
 FORMAT = 1
 _MEANINGS = {
     "fingerprint": "the data (its fingerprint)",
-    "selection": "the selection (where, rows or split)",
+    "selection": "the selection (sources, where, rows or split)",
     "order": "the order",
     "sampling": "the values of the sampling columns",
     "seed": "the seed",
@@ -27,7 +30,7 @@ _MEANINGS = {
 
 def identity(prepared: pb.Prepared, order: Order, seed: int) -> dict[str, Any]:
     """What a position is a position in."""
-    described = json.loads(json.dumps({"kind": type(order).__name__, **stored_fields(order)}, default=stored_fields))
+    described = json.loads(json.dumps({"kind": type(order).__name__, **asdict(order)}))
     digests = prepared.digests
     return {
         "version": FORMAT,
@@ -59,7 +62,8 @@ def changed_labels(state: Mapping[str, Any], marks: Mapping[str, str], columns: 
 
 def _recoded(state: Mapping[str, Any], marks: Mapping[str, str], columns: Sequence[BatchColumn]) -> list[str]:
     """The columns whose codes are not those of a state. Labels that were added at the end move no code."""
-    saved, found = state.get("labels"), []
+    saved = state.get("labels")
+    found = []
     for column in columns if isinstance(saved, Mapping) else ():
         then = str(state["labels"].get(column.name, marks.get(column.name)))
         if column.categories is not None and then != marks[column.name]:
@@ -71,9 +75,11 @@ def _recoded(state: Mapping[str, Any], marks: Mapping[str, str], columns: Sequen
     return found
 
 
-def checked(
-    state: Any, mine: dict[str, Any], sources: KeptSources, length: int, unit: int
-) -> tuple[int, int, int | None]:
+def _may_be_sources(state: Mapping[str, Any], differing: list[str]) -> bool:
+    return "fingerprint" in differing or ("selection" in differing and state["sources"] is not None)
+
+
+def checked(state: Any, mine: dict[str, Any], sources: KeptSources, dealer: Dealer) -> tuple[int, int, int | None]:
     """A state's epoch, position and next worker, if it is a state of this stream."""
     if not isinstance(state, Mapping) or "version" not in state:
         raise Error(f"{short(state)} is not a stream state; pass what state_dict() returned")
@@ -83,6 +89,7 @@ def checked(
         )
     if lacking := [key for key in (*_MEANINGS, "epoch", "position") if key not in state]:
         raise Error(f"the state has no {lacking[0]!r}; pass what state_dict() returned, whole")
+    state = _migrations.current_state(state)
     differing = [key for key in _MEANINGS if state[key] != mine[key]]
     if differing:
         # Other cells or another order bring other sampling values with them.
@@ -90,11 +97,13 @@ def checked(
         found = "; ".join(
             f"{_MEANINGS[key]} was {short(state[key], 200)} and is {short(mine[key], 200)}" for key in shown
         )
-        hint = resume_hint(state, sources) if "fingerprint" in differing else ""
+        hint = resume_hint(state, sources) if _may_be_sources(state, differing) else ""
         remedy = f"{hint}Otherwise restore" if hint else "Restore"
         raise Error(f"the state is from another stream: {found}. {remedy} those, or start afresh with set_epoch")
-    position = check.whole("the state's position", state["position"], 0, length)
-    if position % unit:
-        raise Error(f"the state's position {position} is inside a set of {unit}; pass what state_dict() returned")
+    position = check.whole("the state's position", state["position"], 0, dealer.length)
+    if position % dealer.unit:
+        raise Error(
+            f"the state's position {position} is inside a set of {dealer.unit}; pass what state_dict() returned"
+        )
     worker = check.whole("the state's next_worker", state["next_worker"]) if "next_worker" in state else None
     return check.whole("the state's epoch", state["epoch"], 0, limits.EPOCHS), position, worker

@@ -1,29 +1,42 @@
-"""The rows of one pass, from one server or several, through any number of reconnections."""
+"""The rows of one pass, from one server or several, through any number of reconnections.
 
+They come over the socket, or through the ring of a server on this host. docs/protocol.md describes its handshake.
+"""
+
+import fcntl
+import functools
+import mmap
+import os
 import threading
 import time
+import weakref
 from collections import deque
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import cache
+from typing import Any
 
 import numpy as np
+import pyarrow as pa
 from google.protobuf.message import DecodeError
 
 from cellfeed._connection import Connection
 from cellfeed._sources import KeptSources
-from cellfeed._transport.endpoints import endpoints
-from cellfeed._transport.retries import ClosedForFork, Retries, Unreachable
+from cellfeed._transport.endpoints import Endpoint, endpoints
 from cellfeed._transport.rows import FrameReader, Rows, malformed
-from cellfeed._transport.rpc import Rpc
-from cellfeed._transport.shared_memory import RingReader, introduction
+from cellfeed._transport.rpc import ClosedForFork, Retries, Rpc, Unreachable
 from cellfeed._transport.stats import Stats
 from cellfeed_proto import frames
+from cellfeed_proto.channel import GET_SEALS, SEAL_SHRINK, host_identity
 from cellfeed_proto.errors import DataError
 from cellfeed_proto.findings import Finding
 from cellfeed_proto.v1 import feed_pb2 as pb
 
 _FAIL_BACK_SECONDS = 30.0  # Until a part tries its own replica again. The wait doubles each time.
 _HEAP_BLOCK_BYTES = 12 << 20  # A larger one saves a few more faults, but each thread's heap keeps up to twice its size.
+_MOST_SLOTS = 64
+_LEAVING = 255
+_SLOTS_LEFT_TO_THE_SERVER = 1
 
 
 @cache
@@ -43,29 +56,40 @@ class _Part:
     """One replica's share of the stream. Any replica can serve it, and its own is preferred for the cache's sake."""
 
     def __init__(self, index: int, retries: Retries) -> None:
-        self.index, self.retries = index, retries
+        self.index = index
+        self.retries = retries
         self.rpc: Rpc | None = None
         self.ring: RingReader | None = None
         self.through = 0
         self.pieces: deque[Rows] = deque()
         self.times = (0.0, 0.0)
         self.failovers = 0  # How far along the list of replicas it has moved from its own.
-        self.fail_back_at, self.fail_back_seconds = 0.0, _FAIL_BACK_SECONDS
+        self.fail_back_at = 0.0
+        self.fail_back_seconds = _FAIL_BACK_SECONDS
 
 
 class Receiver:
     """One thread calls `take` and `close`; any may call `cancel`."""
 
     def __init__(
-        self, connection: Connection, request: pb.StreamRequest, reader: FrameReader, by_row: bool, stats: Stats,
-        sources: KeptSources | None = None,
-    ) -> None:  # fmt: skip
+        self,
+        connection: Connection,
+        request: pb.StreamRequest,
+        reader: FrameReader,
+        by_row: bool,
+        stats: Stats,
+        sources: KeptSources,
+    ) -> None:
         """`sources` may be many, so they are sent only once a server says that it serves others."""
         self._sources = sources
-        request.can_list_sources = bool(sources and sources.marks)
-        self._connection, self._request, self._reader, self._stats = connection, request, reader, stats
+        request.can_list_sources = True
+        self._connection = connection
+        self._request = request
+        self._reader = reader
+        self._stats = stats
         _keep_freed_frames()
-        self._stop, self._by_row = threading.Event(), by_row
+        self._stop = threading.Event()
+        self._by_row = by_row
         self._endpoints = endpoints(connection)
         self._parts = [_Part(index, Retries(connection, self._stop)) for index in range(len(self._endpoints))]
         self.warnings: deque[str] = deque()
@@ -106,26 +130,30 @@ class Receiver:
         endpoint = self._endpoints[(part.index + part.failovers) % len(self._endpoints)]
         if self._connection.shared_memory and not (request.zstd or self._connection.proxy):
             request.neighbour.CopyFrom(introduction(endpoint))
-        part.rpc, part.times = Rpc(self._connection, endpoint, "Stream", request), (0.0, 0.0)
+        part.rpc = Rpc(self._connection, endpoint, "Stream", request)
+        part.times = (0.0, 0.0)
         if request.trainer.world_size:
             part.rpc.report = self._reporter(left=False)
 
     def _reporter(self, left: bool) -> Callable[[], pb.ReportRequest]:
         """It does not refer to this receiver, so a call's threads keep nothing of it alive."""
-        stats, request = self._stats, self._request
+        stats = self._stats
+        request = self._request
         about = {"dataset": request.query.dataset, "instance": request.trainer.instance, "epoch": request.epoch}
         return lambda: pb.ReportRequest(limit=stats.recent_limit(), reached=stats.reached, left=left, **about)  # type: ignore[arg-type]
 
     def _receive(self, part: _Part) -> None:
         if part.failovers and not part.retries.failures and time.monotonic() > part.fail_back_at:
             self._close_rpc(part)
-            part.failovers, part.fail_back_seconds = 0, part.fail_back_seconds * 2
+            part.failovers = 0
+            part.fail_back_seconds = part.fail_back_seconds * 2
         if part.rpc is None:
             self._open(part)
         assert part.rpc is not None
         if self._stop.is_set():
             raise PassClosed
-        target, started = part.rpc.endpoint.target, time.monotonic()
+        target = part.rpc.endpoint.target
+        started = time.monotonic()
         try:
             message = part.rpc.receive()
             if message is None:
@@ -138,10 +166,8 @@ class Receiver:
                 return
             self._stats.reconnects += 1
             self._endpoints = endpoints(self._connection)
-            part.failovers, part.fail_back_at = (
-                (part.failovers + 1) % len(self._endpoints),
-                time.monotonic() + part.fail_back_seconds,
-            )
+            part.failovers = (part.failovers + 1) % len(self._endpoints)
+            part.fail_back_at = time.monotonic() + part.fail_back_seconds
             part.retries.failed(failure, len(self._endpoints))
             return
         finally:
@@ -156,11 +182,12 @@ class Receiver:
             frame, response = frames.unwrap(message)
         except DecodeError:
             raise malformed("it is not a StreamResponse") from None
-        if response.wants_sources and self._sources is not None:
+        if response.wants_sources:
             self._sources.pin(self._request.query)
             self._close_rpc(part)
             return
-        stats, times = self._stats, (response.times.storage, response.times.cpu)
+        stats = self._stats
+        times = (response.times.storage, response.times.cpu)
         stats.bytes += len(message)
         if times > part.times:
             stats.storage += (times[0] - part.times[0]) / len(self._parts)
@@ -174,7 +201,8 @@ class Receiver:
             if part.ring is None:
                 raise malformed("it lies in shared memory that this client does not have")
             frame = part.ring.frame(response.slot, len(part.pieces))
-            stats.bytes, stats.shared_bytes = stats.bytes + len(frame), stats.shared_bytes + len(frame)
+            stats.bytes = stats.bytes + len(frame)
+            stats.shared_bytes = stats.shared_bytes + len(frame)
         if len(frame):
             rows = self._reader.read(frame)
             positions = rows.columns["position"]
@@ -182,10 +210,14 @@ class Receiver:
                 raise malformed("its positions are out of order")
             part.pieces.append(rows)
         if response.through > part.through:
-            part.through, part.retries.failures = response.through, 0
+            part.through = response.through
+            part.retries.failures = 0
 
     def _close_rpc(self, part: _Part) -> None:
-        rpc, ring, part.rpc, part.ring = part.rpc, part.ring, None, None
+        rpc = part.rpc
+        ring = part.ring
+        part.rpc = None
+        part.ring = None
         if rpc is not None:
             rpc.close()
         if ring is not None:
@@ -203,3 +235,82 @@ class Receiver:
                 part.rpc.last_report = self._reporter(left=True)()
             self._close_rpc(part)
             part.pieces.clear()
+
+
+def introduction(endpoint: Endpoint) -> pb.StreamRequest.Neighbour:
+    return pb.StreamRequest.Neighbour(host=_identity(os.geteuid()), port=int(endpoint.target.rpartition(":")[2]))
+
+
+@functools.cache
+def _identity(user: int) -> str:
+    return host_identity()
+
+
+class RingReader:
+    """A slot goes back to the server when the last reference to its frame dies, in whichever thread."""
+
+    def __init__(self, memory: mmap.mmap, pipe: int, slots: int) -> None:
+        self._memory = pa.py_buffer(memory)
+        self._pipe = pipe
+        self._owner = os.getpid()
+        self._slots = slots
+        self._slot_bytes = len(memory) // slots
+        self._closing = weakref.finalize(self, os.close, pipe)
+        self._closing.atexit = False
+        self._tell(*range(slots))
+
+    @classmethod
+    def attach(cls, offer: pb.StreamResponse.Ring) -> "RingReader | None":
+        """None if this process may not open the ring. The server then keeps to the socket."""
+        descriptors = f"/proc/{offer.pid}/fd"
+        memory = f"{descriptors}/{offer.memory}"
+        pipe = f"{descriptors}/{offer.pipe}"
+        try:
+            if not 1 < offer.slots <= _MOST_SLOTS or not _is_a_ring(memory, pipe, offer.name):
+                return None
+            with ExitStack() as stack:
+                stack.callback(os.close, opened := os.open(memory, os.O_RDONLY | os.O_CLOEXEC))
+                if not fcntl.fcntl(opened, GET_SEALS) & SEAL_SHRINK:
+                    return None  # A mapped file that is cut short kills its reader.
+                mapped = mmap.mmap(opened, 0, prot=mmap.PROT_READ)
+            # As a reader too, so that writing cannot fail once the server has gone.
+            return cls(mapped, os.open(pipe, os.O_RDWR | os.O_NONBLOCK | os.O_CLOEXEC), offer.slots)
+        except (OSError, ValueError):
+            return None
+
+    def frame(self, slot: pb.StreamResponse.Slot, frames_held: int) -> Any:
+        """A batch that spans many frames gets copies of the later ones, or it would wait for slots that it holds."""
+        if slot.number >= self._slots or not 0 < slot.size <= self._slot_bytes:
+            raise malformed("its place in shared memory is out of range")
+        start = self._memory.address + slot.number * self._slot_bytes
+        frame = pa.foreign_buffer(start, slot.size, _Loan(self, slot.number))
+        return frame if frames_held < self._slots - _SLOTS_LEFT_TO_THE_SERVER else frame.to_pybytes()
+
+    def give_back(self, slot: int) -> None:
+        self._tell(slot)
+
+    def leave(self) -> None:
+        """Wakes a server that waits for a slot, so that it sees the end of the call at once."""
+        self._tell(_LEAVING)
+
+    def _tell(self, *numbers: int) -> None:
+        # A forked child must leave its parent's slots alone. In a cycle, the pipe is closed before a pass is ended.
+        if os.getpid() == self._owner and self._closing.alive:
+            os.write(self._pipe, bytes(numbers))
+
+
+class _Loan:
+    __slots__ = ("_ring", "_slot")
+
+    def __init__(self, ring: RingReader, slot: int) -> None:
+        self._ring = ring
+        self._slot = slot
+
+    def __del__(self) -> None:
+        self._ring.give_back(self._slot)
+
+
+def _is_a_ring(memory: str, pipe: str, name: str) -> bool:
+    """An offer must not make this process open any other file, or write to one."""
+    named = name.startswith("cellfeed-") and os.readlink(memory) == f"/memfd:{name} (deleted)"
+    return named and os.readlink(pipe).startswith("pipe:")

@@ -5,18 +5,62 @@ times the cost. The client therefore passes `nontemporal=True`. The server reads
 None. A `scaling` of None likewise leaves the code for scaling out of the kernel.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from cellfeed_proto.native import Array, Pointer, at, is_float32, item_size, kernel, ptr, start_of
+from cellfeed_proto.native import Array, Pointer, as_element, at, is_float32, item_size, kernel, ptr, start_of
 from cellfeed_proto.rowcodec.forms import COLUMNS16, GAPS, HALVES, MAX_WIDTH, RUN, SMALL, TABLE, Section, sections
-from cellfeed_proto.rowcodec.lanes import prefetch
-from cellfeed_proto.rowcodec.lines import copy_nontemporal, fence, write_columns, write_halves
-from cellfeed_proto.rowcodec.scaling import LOOKED_UP, RowScaling, Scaling, fill_table, scale_row, scaled
+from cellfeed_proto.rowcodec.lanes import copy_nontemporal, fence, prefetch, write_columns, write_halves
 
+LOOKED_UP = 16  # Counts below this are nearly all of them, and are looked up.
 _TABLE_BYTES = 4 * LOOKED_UP
-_ROW_ITEM, _PATCH_ITEM = 8, 4
+_ROW_ITEM = 8
+_PATCH_ITEM = 4
+
+
+class Scaling(NamedTuple):
+    factors: Array  # One for each row, never negative. Empty for no scaling.
+    log: bool
+
+
+class RowScaling(NamedTuple):
+    """One row's part. It holds no array, whose atomic reference count would stall non-temporal stores."""
+
+    applies: bool
+    factor: float
+    log: bool
+
+
+UNSCALED = Scaling(np.empty(0), False)
+
+
+@kernel
+def scaled(value: Any, factor: float, log: bool) -> Any:
+    return np.log1p(value * factor) if log else value * factor
+
+
+@kernel
+def fill_table(table: Pointer, factor: float, log: bool) -> None:
+    for count in range(1, LOOKED_UP):
+        table[count] = scaled(count, factor, log)
+
+
+@kernel
+def scale_row(values: Pointer, n: int, factor: float, log: bool, table: Pointer) -> bool:
+    """True if any value became zero. `table` is room for LOOKED_UP values."""
+    if log and n >= 2 * LOOKED_UP:
+        fill_table(table, factor, log)
+        for i in range(n):
+            count = np.int32(values[i]) if 1 <= values[i] < LOOKED_UP else np.int32(1)
+            values[i] = table[count] if count == values[i] else scaled(values[i], factor, log)
+    else:
+        for i in range(n):
+            values[i] = scaled(values[i], factor, log)
+    zeros = False
+    for i in range(n):
+        zeros |= values[i] == as_element(0, values)
+    return zeros
 
 
 class DecodeScratch(NamedTuple):
@@ -34,7 +78,8 @@ def decode_scratch(longest: int) -> Array:
 
 @kernel
 def divide_scratch(memory: Array) -> DecodeScratch:
-    table, longest = start_of(memory), (len(memory) - _TABLE_BYTES) // (_ROW_ITEM + _PATCH_ITEM)
+    table = start_of(memory)
+    longest = (len(memory) - _TABLE_BYTES) // (_ROW_ITEM + _PATCH_ITEM)
     return DecodeScratch(table, table + _TABLE_BYTES, table + _TABLE_BYTES + _ROW_ITEM * longest)
 
 
@@ -47,15 +92,21 @@ def decode_rows(
 
     `like` is any array of the rows' carrier type, and `memory` is from `decode_scratch`. Only float32 may be scaled.
     """
-    packed, scratch, sound, zeros = ptr(like, 0), divide_scratch(memory), True, False
+    packed = ptr(like, 0)
+    scratch = divide_scratch(memory)
+    sound = True
+    zeros = False
     if scaling is not None:
-        applies, factors, log = len(scaling.factors) > 0, ptr(scaling.factors, 0), scaling.log
+        applies = len(scaling.factors) > 0
+        factors = ptr(scaling.factors, 0)
+        log = scaling.log
     for row in range(len(sizes)):
         if not sizes[row]:
             continue
         if row + 1 < len(sizes):
             prefetch(addresses[row + 1], sizes[row + 1])
-        row_columns, row_values = ptr(columns, indptr[row]), ptr(values, indptr[row])
+        row_columns = ptr(columns, indptr[row])
+        row_values = ptr(values, indptr[row])
         by = None if scaling is None else RowScaling(applies, factors[row] if applies else 1.0, log)
         sound, zero = decode_row(
             addresses[row], sizes[row], packed, width, row_columns, row_values, scratch, by, nontemporal
@@ -84,7 +135,8 @@ def decode_row(
     if value_section.form == HALVES and is_float32(values):
         return _decode_halves(value_section, n, start_of(values), scratch, scaling, nontemporal)
 
-    out, zeros = values if nontemporal is None else at(scratch.row, values), False
+    out = values if nontemporal is None else at(scratch.row, values)
+    zeros = False
     if not _read_values(value_section, n, like, out):
         return False, False
     if scaling is not None and scaling.applies:
@@ -119,11 +171,16 @@ def _decode_halves(
     scaling: RowScaling | None, nontemporal: bool | None,
 ) -> tuple[bool, bool]:  # fmt: skip
     """The usual case, counts to float32, which is unpacked and scaled in one pass."""
-    half, large, table, zeros = (n + 1) // 2, at(scratch.patches, np.float32), 0, False
+    half = (n + 1) // 2
+    large = at(scratch.patches, np.float32)
+    table = 0
+    zeros = False
     if not _put_large_values(section, n, large):
         return False, False
     if scaling is not None and scaling.applies:
-        table, factor, patches = scratch.table, scaling.factor, at(section.start + half, np.uint16)
+        table = scratch.table
+        factor = scaling.factor
+        patches = at(section.start + half, np.uint16)
         fill_table(at(table, np.float32), factor, scaling.log)
         zeros = at(table, np.float32)[1] == 0
         for i in range(section.extras):
@@ -137,7 +194,8 @@ def _decode_halves(
 @kernel
 def _add_wide_gaps(section: Section, n: int, gaps: Pointer) -> bool:
     """Adds the patches of a GAPS section to `gaps`. False if one is out of place, or their sum could overflow."""
-    patches, reach = at(section.start + n, np.uint16), 256 * n
+    patches = at(section.start + n, np.uint16)
+    reach = 256 * n
     for i in range(section.extras):
         if patches[2 * i] >= n:
             return False
@@ -182,7 +240,8 @@ def _read_columns(section: Section, n: int, columns: Pointer) -> bool:
 @kernel
 def _read_values(section: Section, n: int, like: Pointer, values: Pointer) -> bool:
     form, where, extras = section
-    octets, half = at(where, np.uint8), (n + 1) // 2
+    octets = at(where, np.uint8)
+    half = (n + 1) // 2
     if form == HALVES:
         for i in range(half):
             values[i] = np.int32(octets[i] & 15)
@@ -192,7 +251,8 @@ def _read_values(section: Section, n: int, like: Pointer, values: Pointer) -> bo
     if form == SMALL:
         for i in range(n):
             values[i] = np.int32(octets[i])
-        places, others = at(where + n, np.uint32), at(where + n + 4 * extras, like)
+        places = at(where + n, np.uint32)
+        others = at(where + n + 4 * extras, like)
         for i in range(extras):
             if places[i] >= n:
                 return False

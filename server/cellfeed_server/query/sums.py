@@ -16,7 +16,7 @@ import pyarrow as pa
 from cellfeed_proto.errors import DataError, Error, Exhausted, Unavailable, some
 from cellfeed_proto.moments import Moments
 from cellfeed_proto.native import Array, kernel, ptr
-from cellfeed_proto.rowcodec.scaling import LOOKED_UP, scale_row
+from cellfeed_proto.rowcodec.decoder import LOOKED_UP, scale_row
 from cellfeed_proto.v1 import feed_pb2 as pb
 from cellfeed_server.arrow import as_text, places
 from cellfeed_server.builds import BUILDS

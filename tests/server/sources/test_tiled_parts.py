@@ -5,7 +5,6 @@ import pytest
 from scipy import sparse as sparse_matrices
 
 from cellfeed_server.config.options import SourceSpec
-from cellfeed_server.dataset.members import open_member
 from cellfeed_server.sources.formats.tiledb import tiled
 from tests.server.sources.opened import gaps, open_member, opened
 from tests.server.sources.writers import write

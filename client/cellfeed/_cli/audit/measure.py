@@ -1,5 +1,6 @@
 """An audit's numbers, under the keys that `--json` prints."""
 
+import re
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -10,50 +11,67 @@ import click
 import numpy as np
 
 import cellfeed
+from cellfeed import _checks as check
 from cellfeed import _query
-from cellfeed._cli.audit.columns import is_origin
-from cellfeed._cli.gene_list import read_gene_list
+from cellfeed._cli.options import read_gene_list
 from cellfeed._client import Client
 from cellfeed._connection import Connection
 from cellfeed._options import Order, Sequential, Shuffle, Split, Weighted
-from cellfeed._query import needs_matrix
-from cellfeed._transport.queries import prepare
+from cellfeed._query import CellSelection, needs_matrix
+from cellfeed._transport.calls import prepare
 from cellfeed_proto.errors import Error, some
 from cellfeed_proto.findings import CODES, Finding, gathered
 from cellfeed_proto.native import Array
 from cellfeed_proto.v1 import feed_pb2 as pb
 
+LEAST_COVERAGE = 0.8
 _MOST_LABELS = 1_000
 _READ_CELLS = 1 << 16
 _ROWS, _DETECTED, _SOURCE = "feed_index", "feed_detected", "feed_source"
+# The name ends with the word or its id, so `donor_age` and `sample_type` are not origins.
+_ORIGIN = re.compile(
+    r"(donor|patient|subject|individual|participant|animal|mouse|sample|specimen|orig.ident)s?"
+    r"[ ._-]*(ids?|uuid|name|number)?$",
+    re.IGNORECASE,
+)
+_CELL_TYPE = re.compile(r"cell[ ._-]*(type|state|class|ontology)|cluster|leiden|louvain|annotation", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
 class Trial:
-    """The stream to try out, as the command line gives it. Of `splits`, the first is streamed."""
+    """The stream to try out, as the command line gives it."""
 
     dataset: str | None
     layer: str
-    where: str | None
+    cells: CellSelection
     order: Order
     columns: tuple[str, ...]
     batch_size: int
     world_size: int
     drop_last: bool
     seed: int
-    splits: Mapping[str, Split]
-    split_by: tuple[str, ...]
     genes: str | None
     most: int
     max_length: int | None
     allow: tuple[str, ...]
+
+    @property
+    def splits(self) -> dict[str, Split]:
+        """Each part of the split. The first is streamed."""
+        split = self.cells.split
+        return {} if split is None else {name: replace(split, name=name) for name in split.parts}
+
+    @property
+    def split_by(self) -> tuple[str, ...]:
+        return () if self.cells.split is None else check.texts("by", self.cells.split.by)
 
 
 class DryRun:
     """`told` is what a trainer with the trial's options would be told. The numbers are taken despite it."""
 
     def __init__(self, connection: Connection, trial: Trial) -> None:
-        self._client, self._trial = Client(connection), trial
+        self._client = Client(connection)
+        self._trial = trial
         self.about = self._client.describe(trial.dataset)
         has_matrix = trial.layer != "X" or any(entry["name"] == "X" for entry in self.about["layers"])
         self.matrix = trial.layer if has_matrix else None
@@ -80,7 +98,7 @@ class DryRun:
 
     def _trainers_query(self, split: Split | None) -> pb.Query:
         trial = self._trial
-        query = _query.query(trial.dataset, self.matrix, trial.where, None, split, self._genes, trial.allow)
+        query = _query.query(trial.dataset, self.matrix, replace(trial.cells, split=split), self._genes, trial.allow)
         _query.set_order(query, trial.order, trial.seed)
         query.obs.extend(trial.columns)
         query.zero_unknown_genes = True
@@ -97,7 +115,8 @@ class DryRun:
         }
 
     def cells(self) -> dict[str, int]:
-        trial, size = self._trial, getattr(self.order, "size", 1)
+        trial = self._trial
+        size = getattr(self.order, "size", 1)
         steps = len(self._stream(order=self.order, world_size=trial.world_size, drop_last=trial.drop_last))
         length = len(self._stream(order=self.order, batch_size=size)) * size
         per_epoch = steps * trial.batch_size * trial.world_size if trial.drop_last else length
@@ -112,9 +131,13 @@ class DryRun:
 
     def batches(self) -> dict[str, Any]:
         """How well they are mixed, and how much they are padded."""
-        order, size, max_length = self.order, self._trial.batch_size, self._trial.max_length
-        streamed, shuffled = self._draw(order), self._draw(Shuffle(1))
-        draws, padding = {"streamed": streamed}, {}
+        order = self.order
+        size = self._trial.batch_size
+        max_length = self._trial.max_length
+        streamed = self._draw(order)
+        shuffled = self._draw(Shuffle(1))
+        draws = {"streamed": streamed}
+        padding = {}
         if isinstance(order, Shuffle) and order.bucket_by:
             draws["without buckets"] = self._draw(Shuffle(order.block_size, order.window))
         if self.matrix and (len(draws) > 1 or max_length):
@@ -148,11 +171,13 @@ class DryRun:
         }
 
     def coverage(self) -> dict[str, float]:
-        """The share of the genes that each source has, for the sources with a cell that passes the filter."""
+        """The share of the genes that each source has, for the sources with a selected cell in any part."""
         genes = self._genes
         stream = self._stream(layer=self.matrix, genes=genes, unknown_genes="zero", obs=[_SOURCE], order=Sequential())
         sources = stream.categories[_SOURCE]
-        passing = set(self._obs([_SOURCE])[_SOURCE].unique().to_pylist() if self._trial.where else sources)
+        cells = self._trial.cells
+        narrows = cells.sources or cells.where or cells.rows
+        passing = set(self._obs([_SOURCE])[_SOURCE].unique().to_pylist() if narrows else sources)
         measured = stream.measured[[source in passing for source in sources]]
         if genes is not None and (absent := np.array(stream.genes)[~measured.any(0)].tolist()):
             click.echo(f"warning: no selected source has {some(absent)}", err=True)
@@ -167,17 +192,16 @@ class DryRun:
             "rank": 0,
             "world_size": 1,
             "allow": self._despite,
-            "split": next(iter(trial.splits.values()), None),
-            "layer": self.matrix if needs_matrix(trial.where) or needs_matrix(bucket_by) else None,
+            "seed": trial.seed,
+            "layout": "scipy",
+            **trial.cells.keywords(),
+            "layer": self.matrix if needs_matrix(trial.cells.where) or needs_matrix(bucket_by) else None,
         }
-        return cellfeed.RemoteDataset(
-            self._client.connection, trial.dataset, where=trial.where, seed=trial.seed, layout="scipy",
-            **{**defaults, **options},
-        )  # fmt: skip
+        return cellfeed.RemoteDataset(self._client.connection, trial.dataset, **{**defaults, **options})
 
     def _obs(self, columns: list[str], split: Split | None = None) -> Any:
-        dataset, where = self._trial.dataset, self._trial.where
-        return self._client.obs(dataset, columns, where=where, split=split, layer=self.matrix, allow=self._despite)
+        cells = replace(self._trial.cells, split=split).keywords()
+        return self._client.obs(self._trial.dataset, columns, **cells, layer=self.matrix, allow=self._despite)
 
     def _settled(self, order: Order) -> Order:
         """With the numbers that `auto` chooses."""
@@ -188,7 +212,8 @@ class DryRun:
 
     def _draw(self, order: Order) -> dict[str, Array]:
         """The codes of an epoch's first batches, which between them are every rank's."""
-        most, batch_size = self._trial.most, self._trial.batch_size
+        most = self._trial.most
+        batch_size = self._trial.batch_size
         size = max(1, min(most, _READ_CELLS) // batch_size) * batch_size
         batches = list(islice(self._stream(obs=list(self._labels), order=order, batch_size=size), -(-most // size)))
         codes = {name: np.concatenate([batch["obs"][name] for batch in batches]) + 1 for name in self._labels}
@@ -206,7 +231,8 @@ def entropies(codes: Array, batch_size: int) -> Array:
 
 
 def _mixing(labels: list[Any], streamed: Array, shuffled: Array, batch_size: int) -> dict[str, Any]:
-    bits, ceiling = entropies(streamed, batch_size), float(entropies(shuffled, batch_size).mean())
+    bits = entropies(streamed, batch_size)
+    ceiling = float(entropies(shuffled, batch_size).mean())
     shares = [np.bincount(codes, minlength=len(labels) + 1) / len(codes) for codes in (shuffled, streamed)]
     return {
         "entropy": float(bits.mean()),
@@ -239,3 +265,13 @@ def _overlap(pair: tuple[str, str], held: Mapping[str, Any]) -> dict[str, Any]:
     one, other = pair
     shared = {column: len(labels & held[other][column]) for column, labels in held[one].items()}
     return {"parts": pair, "labels": shared}
+
+
+def is_origin(column: str) -> bool:
+    """Whether it says whom or what sample a cell came from. Such a label belongs on one side of a split."""
+    return bool(_ORIGIN.search(column))
+
+
+def is_cell_type(column: str) -> bool:
+    """Such a label belongs on both sides."""
+    return bool(_CELL_TYPE.search(column))

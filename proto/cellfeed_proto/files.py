@@ -1,0 +1,45 @@
+"""Small files that both sides open: users' text, however it was saved, and tokens and certificates."""
+
+import codecs
+import os
+from pathlib import Path
+from urllib.parse import quote
+
+import pyarrow as pa
+
+from cellfeed_proto.errors import DataError
+
+# In a folder that `cellfeed credentials` made.
+TOKENS, CERTIFICATE, KEY = "tokens", "tls.crt", "tls.key"
+
+
+def own_token_file(address: str) -> Path:
+    """Where a server leaves a token for its own user, on a system that cannot say which user a connection is from."""
+    return Path(os.path.expanduser("~"), ".cache", "cellfeed", f"token-{quote(address, safe='')}")
+
+
+def write_private(path: Path, text: str) -> None:
+    """Makes a new file, which no other user can ever have opened."""
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with open(path, "x", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+        file.write(text)
+
+
+def read_text(path: str) -> str:
+    """A file's text, whatever its encoding, with plain line ends."""
+    try:
+        with open(path, "rb") as file:
+            data = file.read()
+    except OSError as error:
+        raise DataError(f"it cannot be opened ({error.strerror}); check the path") from None
+    if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+        raise DataError("it is a spreadsheet's own format; save it as CSV")
+    if data.startswith(b"\x1f\x8b"):
+        data = pa.input_stream(pa.py_buffer(data), compression="gzip").read()
+    try:
+        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+    except UnicodeDecodeError:
+        text = data.decode("cp1252", errors="replace")
+    if "\0" in text:
+        raise DataError("it is not text, or is UTF-16 with no byte-order mark; save it as UTF-8")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
