@@ -1,4 +1,4 @@
-"""`python -m benchmarks [SUITE]...` runs suites, stores their figures in results.json and writes them into the docs."""
+"""`python -m benchmarks [SUITE]...` runs suites, prints their tables, and updates results.json and the docs."""
 
 import argparse
 import json
@@ -18,10 +18,11 @@ def machine() -> str:
 
 
 def measure(name: str) -> None:
-    figures = suite(name).run()
+    figures = {"machine": machine(), **suite(name).run()}
     print(name, json.dumps(figures, indent=1))
-    results = load_results() | {name: {"machine": machine(), **figures}}
-    RESULTS.write_text(json.dumps(results, indent=1) + "\n")
+    print(*docs.suite_table(name, figures), sep="\n\n", flush=True)
+    if name not in docs.UNPUBLISHED:
+        RESULTS.write_text(json.dumps(load_results() | {name: figures}, indent=1) + "\n")
 
 
 def write_docs(results: Figures) -> None:

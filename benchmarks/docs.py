@@ -10,7 +10,10 @@ from benchmarks.suites import SUITES, suite
 
 PAGES = [ROOT / "README.md", ROOT / "docs" / "performance.md", ROOT / "docs" / "deployment.md"]
 REGION = re.compile(r"<!-- figures: (\w+) -->\n.*?<!-- end -->", re.DOTALL)
-LINK_BYTES_A_SECOND, DEFAULT_WINDOW = 10e9 / 8, 65_536
+# These suites serve work on cellfeed itself. Their tables are printed, and no page shows them.
+UNPUBLISHED = ("checks", "chunks", "release")
+LINK_BYTES_A_SECOND = 10e9 / 8
+DEFAULT_WINDOW = 65_536
 
 
 def sizing(limits: Figures, scale: Figures) -> list[str]:
@@ -43,7 +46,7 @@ def suite_table(name: str, figures: Figures) -> list[str]:
 
 # For each region, what writes it and the suites whose figures it takes.
 WRITERS = {
-    **{name: (partial(suite_table, name), [name]) for name in SUITES},
+    **{name: (partial(suite_table, name), [name]) for name in SUITES if name not in UNPUBLISHED},
     "headline": (lambda figures: suite("peers").headline(figures), ["peers"]),
     "sizing": (sizing, ["limits", "scale"]),
 }

@@ -9,9 +9,13 @@ def test_the_docs_are_written_from_the_results():
         assert page.read_text() == text, f"{page.name} is out of date; run `python -m benchmarks --docs`"
 
 
-def test_each_suite_has_one_region():
+def test_each_published_suite_has_one_region():
     regions = [name for page in docs.PAGES for name in docs.REGION.findall(page.read_text())]
     assert sorted(regions) == sorted(docs.WRITERS)
+
+
+def test_every_region_has_figures():
+    assert {name for _, needed in docs.WRITERS.values() for name in needed} <= set(load_results())
 
 
 def test_a_new_result_reaches_its_table():
