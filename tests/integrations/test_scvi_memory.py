@@ -30,8 +30,11 @@ def test_a_streamed_model_does_differential_expression_and_maps_a_query(atlas, t
     ordinary.save("model")
     query = client.read(where="donor == 'D3'", layer="spliced", genes=genes)
     mapped = scvi.model.SCVI.load_query_data(query, "model")
+    mapped.is_trained_ = True  # Until it trains on the query, it must embed the reference's cells as before.
+    np.testing.assert_allclose(mapped.get_latent_representation(ordinary.adata.copy()), streamed, atol=1e-5)
     mapped.train(max_epochs=1, **QUIET)
     assert mapped.summary_stats.n_batch == data.n_batch + 1
+    assert mapped.get_latent_representation().shape == (query.n_obs, streamed.shape[1])
     # Mapping adds weights for the new batch, and moves the reference's cells a little.
     moved = mapped.get_latent_representation(ordinary.adata.copy())
     np.testing.assert_allclose(moved, streamed, atol=0.05)
