@@ -19,10 +19,14 @@ WORDS = st.sampled_from(
     ["", "X", "spliced", "kind", "depth", "age", "note", "dna", "pca", "feed_total", "feed_name", "g00001", "a", "../x"]
 )
 FILTERS = st.sampled_from(["", "depth > 500", "kind == 'T'", "note == None", "kind > 3", "(", "age"])
+SOURCES = st.sampled_from(["part0.h5ad", "part1.h5ad", "part2.h5ad", "", "part9.h5ad"])
 
 
-def messages(descriptor, within=()):
-    """Any message of a type, with values that come close to making sense. One that holds its like does so once."""
+def messages(descriptor, named, within=()):
+    """Any message of a type, with values that come close to making sense. One that holds its like does so once.
+
+    `named` has the values of some fields, by name.
+    """
     if within.count(descriptor) > 1:
         return st.just({})
 
@@ -30,10 +34,12 @@ def messages(descriptor, within=()):
         if field.message_type is not None and field.message_type.GetOptions().map_entry:
             return st.dictionaries(WORDS, values(field.message_type.fields_by_name["value"]), max_size=2)
         if field.message_type is not None:
-            one = messages(field.message_type, (*within, descriptor))
+            one = messages(field.message_type, named, (*within, descriptor))
+        elif field.name in named:
+            one = named[field.name]
         else:
             one = {
-                field.TYPE_STRING: {"where": FILTERS, "dataset": st.just("")}.get(field.name, WORDS),
+                field.TYPE_STRING: WORDS,
                 field.TYPE_BOOL: st.booleans(),
                 field.TYPE_DOUBLE: st.sampled_from([0, 0.5, 1, -1, float("nan"), float("inf")]),
                 field.TYPE_BYTES: st.binary(max_size=9)
@@ -59,10 +65,35 @@ def channel(atlas):
         assert_rows([whole(server.address)[1]], atlas.cells.X)
 
 
-def ask(channel, method, data):
+@pytest.fixture(scope="module")
+def prepared(channel):
+    replies = ask(channel, "Prepare", pb.PrepareRequest(query=SOUND.query).SerializeToString(), most=None)
+    return pb.PrepareResponse.FromString(replies[-1]).prepared
+
+
+@pytest.fixture(scope="module")
+def named(prepared):
+    """For the fields that random values would never get past: true ones, and ones that are nearly so."""
+
+    def whole_or_cut(value):
+        return st.just(value) | st.integers(0, len(value)).map(lambda size: value[:size]) | st.just(value[::-1])
+
+    return {
+        "where": FILTERS,
+        "dataset": st.just(""),
+        "sources": SOURCES,
+        "kept_sources": SOURCES,
+        "kept_marks": whole_or_cut(prepared.source_marks),
+        "numberings": whole_or_cut(prepared.numbering),
+        "ceilings": st.builds(np.full, st.sampled_from([1, 300, 900]), st.floats()).map(np.ndarray.tobytes),
+    }
+
+
+def ask(channel, method, data, most=3):
+    """The first replies, or the text of a refusal."""
     call = channel.unary_stream(f"/cellfeed.v1.Feed/{method}")(data, timeout=60)
     try:
-        return list(islice(call, 3))
+        return list(islice(call, most))
     except grpc.RpcError as error:
         assert error.code().name in ("INVALID_ARGUMENT", "NOT_FOUND", "RESOURCE_EXHAUSTED", "FAILED_PRECONDITION"), (
             error
@@ -72,11 +103,11 @@ def ask(channel, method, data):
         call.cancel()
 
 
-@pytest.mark.xdist_group("malformed")
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["Stream", "Prepare", "Fetch", "Warm", "Sum", "Overlap", "Meet", "Report"])
 @settings(max_examples=250)
 @given(data=st.data())
-def test_a_malformed_request_gets_an_answer_or_a_refusal(channel, method, data):
+def test_a_malformed_request_gets_an_answer_or_a_refusal(channel, named, method, data):
     kind = getattr(pb, f"{method}Request")
     queries = [field.name for field in kind.DESCRIPTOR.fields if field.message_type is pb.Query.DESCRIPTOR]
     request = kind(**dict.fromkeys(queries, SOUND.query))
@@ -85,13 +116,12 @@ def test_a_malformed_request_gets_an_answer_or_a_refusal(channel, method, data):
     target = request
     for name in filter(None, path.split(".")):
         target = getattr(target, name)
-    target.MergeFrom(type(target)(**data.draw(messages(target.DESCRIPTOR))))
+    target.MergeFrom(type(target)(**data.draw(messages(target.DESCRIPTOR, named))))
     if method == "Stream" and not request.runs:
         request.runs.extend(SOUND.runs)
     ask(channel, method, request.SerializeToString() + data.draw(st.just(b"") | st.just(b"") | st.binary(max_size=6)))
 
 
-@pytest.mark.xdist_group("malformed")
 @pytest.mark.parametrize(
     "change",
     [
@@ -109,7 +139,56 @@ def test_a_request_past_a_limit_is_refused(channel, change):
     )
 
 
-@pytest.mark.xdist_group("malformed")
+@pytest.mark.parametrize("method", ["Prepare", "Stream", "Fetch", "Warm", "Sum", "Overlap"])
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"selection": {"sources": ["part9.h5ad"]}},
+        {"selection": {"sources": [""]}},
+        {"kept_sources": ["part9.h5ad"]},
+        {"kept_sources": ["part0.h5ad", "part0.h5ad"]},
+        {"kept_sources": ["part0.h5ad"], "kept_marks": b"abc"},
+        {"kept_sources": ["part0.h5ad"], "selection": {"sources": ["part2.h5ad"]}},
+    ],
+)
+def test_every_call_refuses_sources_that_make_no_sense(channel, method, change):
+    def is_refused(query):
+        query.MergeFrom(SOUND.query)
+        fields = {"Stream": {"query": query, "runs": SOUND.runs}, "Overlap": {"one": SOUND.query, "other": query}}
+        request = getattr(pb, f"{method}Request")(**fields.get(method, {"query": query}))
+        return isinstance(ask(channel, method, request.SerializeToString(), most=None), str)
+
+    assert is_refused(pb.Query(**change))
+    assert not is_refused(pb.Query(kept_sources=["part0.h5ad", "part2.h5ad"], selection={"sources": ["part2.h5ad"]}))
+
+
+@pytest.mark.parametrize("numbering", ["", "x", "-1:", "9" * 5_000])
+def test_rows_of_a_numbering_that_makes_no_sense_are_refused(channel, numbering):
+    query = pb.Query(selection={"rows": np.int64([3]).tobytes()}, numberings=[numbering])
+    query.MergeFrom(SOUND.query)
+    assert "renumbered_rows" in ask(channel, "Sum", pb.SumRequest(query=query).SerializeToString(), most=None)
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"query": {}}, "need a layer"),
+        ({"query": {"layer": "X", "labels": ["note"]}}, "no 'note' to group by"),
+        ({"target_sum": -1}, "finite target_sum"),
+        ({"target_sum": float("nan")}, "finite target_sum"),
+        ({"ceilings": b"abc"}, "ceilings does not fit"),
+        ({"ceilings": bytes(8 * 300), "first_group": 2**64 - 1}, "ceilings does not fit"),
+        ({"digests": {"data": "0"}}, "has changed"),
+        ({"part": {"count": limits.REPLICAS + 1}}, "past the limit"),
+    ],
+)
+def test_sums_that_make_no_sense_are_refused(channel, change, cause):
+    request = pb.SumRequest(**{"query": {"layer": "X"}, **change})
+    request.query.order.CopyFrom(SOUND.query.order)
+    assert cause in ask(channel, "Sum", request.SerializeToString(), most=None)
+
+
+@pytest.mark.slow
 def test_a_damaged_frame_gives_an_error_or_a_valid_batch(channel):
     replies = {}
 
