@@ -4,20 +4,21 @@ VENV := .venv
 NEWEST := $(VENV)-newest
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+# These folders have targets of their own.
+LEAVE_OUT := $(addprefix --ignore tests/,releases integrations install deploy)
 # Handed to the shell as a variable, so that a path's own characters are never read as shell syntax.
 export DATA
 
-.PHONY: demo test test-sources test-releases test-integrations test-newest test-install test-deploy lint bench proto
+.PHONY: demo test test-slow test-releases test-integrations test-newest test-install test-deploy lint bench proto
 
 demo: $(VENV)/demo.ok  ## Train on generated data, or on DATA=path
 	$(BIN)/cellfeed demo $${DATA:+"$$DATA"}
 
-test: $(VENV)/dev.ok
-	$(BIN)/pytest -n 2 --dist loadgroup --ignore tests/integrations --ignore tests/install --ignore tests/deploy \
-		--ignore tests/releases --ignore tests/server/sources
+test: $(VENV)/dev.ok  ## The client, the server and every format
+	$(BIN)/pytest -n 2 --dist loadgroup $(LEAVE_OUT) -m "not slow"
 
-test-sources: $(VENV)/dev.ok  ## Every format, its faults, and the public files
-	$(BIN)/pytest -n 2 --dist loadgroup tests/server/sources
+test-slow: $(VENV)/dev.ok  ## Soak and fuzz tests, and the docs' code
+	$(BIN)/pytest -n 2 --dist loadgroup $(LEAVE_OUT) -m slow
 
 test-releases: $(VENV)/dev.ok  ## Each release, from git history, against today's code
 	$(BIN)/pytest tests/releases

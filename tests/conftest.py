@@ -1,3 +1,4 @@
+import gc
 import itertools
 import os
 from types import SimpleNamespace
@@ -18,6 +19,8 @@ os.environ.update(
 )
 for name in ("RANK", "WORLD_SIZE", "CELLFEED_TOKEN", "CELLFEED_TOKENS"):
     os.environ.pop(name, None)
+# Without bytecode on disk, each new interpreter would compile cellfeed again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -27,7 +30,23 @@ settings.load_profile("seeded")
 WHY_ABSENT = "{} is not installed: it does not work with pandas 3"
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Collecting imports the libraries. Their objects stay, so the garbage collector need never walk them."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+@pytest.hookimpl(tryfirst=True)  # Before xdist reads the groups.
 def pytest_collection_modifyitems(items):
+    """A file's tests go to one worker, so that its servers and data are made once."""
+    for item in items:
+        if item.get_closest_marker("xdist_group") is None:
+            item.add_marker(pytest.mark.xdist_group(item.path.stem))
     for item, (word, library) in itertools.product(items, ABSENT.items()):
         if word in item.name.lower():
             item.add_marker(pytest.mark.skip(reason=WHY_ABSENT.format(library)))

@@ -16,10 +16,10 @@ from contextlib import contextmanager
 from pathlib import Path
 
 _PR_SET_CHILD_SUBREAPER = 36
-# What a template runs. numba imports half of itself at the first compilation, or the first load from the cache.
-NUMBA = "import numba; numba.njit(lambda x: x + 1)(1)"
-SERVER = f"{NUMBA}; import cellfeed._cli, cellfeed_server.cli, cellfeed_server.service.server, hdf5plugin, pandas"
-CLIENT = f"{NUMBA}; import cellfeed._cli, cellfeed._client, cellfeed._dataset"
+# What a template has imported. Each is a function of tests/template.py.
+NUMBA = "import_numba"
+SERVER = "import_server"
+CLIENT = "import_client"
 
 
 @functools.cache
@@ -68,6 +68,11 @@ class Forked(subprocess.Popen):
         os.close(tell)
         os.close(adopted)
         self._close_pipe_fds(*pipes)
+
+
+def python(imports, program, *arguments, **options):
+    """Starts `python -c program`."""
+    return Forked(imports, [sys.executable, "-c", program, *arguments], **options)
 
 
 def run_forked(imports, command, timeout, **options):

@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import traceback
 import warnings
 from contextlib import contextmanager
 from functools import partial
@@ -90,6 +91,13 @@ def flat(batches):
     return [row for batch in indices(batches) for row in batch]
 
 
+def _same_arrays(one, other):
+    """A quick proof that two CSR matrices are equal. Equal ones may still be stored differently."""
+    if not one.format == other.format == "csr":
+        return False
+    return all(np.array_equal(getattr(one, part), getattr(other, part)) for part in ("indptr", "indices", "data"))
+
+
 def assert_rows(batches, matrix):
     """Checks every batch against the source, and returns their row numbers."""
     seen = []
@@ -97,7 +105,7 @@ def assert_rows(batches, matrix):
         rows = np.asarray(batch["index"])
         if sparse.issparse(batch["X"]) and sparse.issparse(matrix):
             assert batch["X"].shape == (len(rows), matrix.shape[1])
-            assert (batch["X"] != matrix[rows]).nnz == 0
+            assert _same_arrays(batch["X"], expected := matrix[rows]) or (batch["X"] != expected).nnz == 0
         else:
             np.testing.assert_array_equal(dense(batch["X"]), dense(matrix[rows]))
         seen.append(rows.tolist())
@@ -127,6 +135,17 @@ def told(*patterns):
     assert all(any(re.search(pattern, message) for message in messages) for pattern in patterns), messages
 
 
+@contextmanager
+def fails(match):
+    """The block raises a `cellfeed.Error`, and then lets go of any DataLoader that it was reading.
+
+    An error's frames form a cycle, and a loader that is collected in a cycle waits 5 s for each of its workers.
+    """
+    with pytest.raises(cellfeed.Error, match=match) as caught:
+        yield
+    traceback.clear_frames(caught.tb)
+
+
 def run(*arguments, **options):
     """The `cellfeed` command. Any option of `subprocess.run`, such as `env`, gives it a new interpreter."""
     command = [sys.executable, "-m", "cellfeed", *map(str, arguments)]
@@ -135,10 +154,14 @@ def run(*arguments, **options):
     return forks.run_forked(forks.SERVER if {"serve", "inspect"} & set(command[3:4]) else forks.CLIENT, command, 200)
 
 
-def torchrun(ranks, script, *arguments, **options):
-    command = [sys.executable, "-m", "torch.distributed.run", "--nnodes=1", f"--nproc-per-node={ranks}"]
-    command += ["--master-addr=127.0.0.1", f"--master-port={free_port()}", str(script), *map(str, arguments)]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=220, **options)
+def torchrun(ranks, script, *arguments, forked=False, **options):
+    """Each rank is a new interpreter, unless `forked` makes it a copy of the launcher, which has done its imports."""
+    launcher = "from torch.distributed.run import main; main()"
+    command = [sys.executable, "-c", launcher, "--nnodes=1", f"--nproc-per-node={ranks}"]
+    command += ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    if forked:
+        command += ["--run-path", "--start-method=fork"]
+    result = forks.run_forked(forks.CLIENT, [*command, str(script), *map(str, arguments)], 220, **options)
     assert result.returncode == 0, result.stderr[-4000:]
     return result
 
@@ -153,7 +176,7 @@ def eventually(condition, seconds=30):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.1)
+        time.sleep(0.02)
     return result
 
 
@@ -206,7 +229,10 @@ class Server:
     def counters(self, **connection):
         return cellfeed.connect(cellfeed.Connection(self.address, **connection)).status()["counters"]
 
-    def reload(self):
+    def reload(self, datasets=None):
+        """Sends SIGHUP and waits for its effect. With `datasets`, those replace the config file's."""
+        if datasets is not None:
+            self.config.write_text(toml(datasets))
         before = self.log.count('"event": "reloaded"')
         self.process.send_signal(signal.SIGHUP)
         eventually(lambda: self.log.count('"event": "reloaded"') > before)

@@ -13,6 +13,38 @@ import sys
 _MOST_REQUEST_BYTES = 1 << 20
 
 
+def import_numba():
+    """numba imports half of itself at the first compilation, or the first load from the cache."""
+    import numba
+
+    numba.njit(lambda x: x + 1)(1)
+
+
+def import_commands():
+    import_numba()
+    import grpc._channel  # noqa: F401
+    import rich.progress  # noqa: F401
+    import scipy.sparse  # noqa: F401
+
+    from cellfeed._cli import main  # noqa: F401
+
+
+def import_server():
+    import_commands()
+    import hdf5plugin  # noqa: F401
+    import pandas  # noqa: F401
+
+    from cellfeed_server.cli import serve  # noqa: F401
+    from cellfeed_server.service.server import run  # noqa: F401
+
+
+def import_client():
+    import_commands()
+    import torch.distributed.run  # noqa: F401
+
+    from cellfeed import RemoteDataset, connect  # noqa: F401
+
+
 def fork_on_request(requests):
     """Returns only in a copy, with the request. A copy's parent exits at once, so that the asker adopts it."""
     while True:
@@ -65,7 +97,7 @@ def run(arguments):
 
 if __name__ == "__main__":
     gc.disable()
-    exec(sys.argv[2], {})
+    globals()[sys.argv[2]]()
     gc.freeze()
     gc.enable()
     request, descriptors = fork_on_request(socket.socket(fileno=int(sys.argv[1])))

@@ -139,7 +139,7 @@ def test_overflow_raises_and_stored_types_are_widened_for_torch(tmp_path):
     cells.X = np.array([[0, 65_535, 1]] * 3, np.uint16)
     cells.layers["tiny"] = np.array([[1e-60, 0.5, 1]] * 3)
     cells.write_h5ad(tmp_path / "a.h5ad")
-    with cellfeed.local(tmp_path) as server:
+    with Server(tmp_path) as server:
         assert whole(server.address)[1]["X"].dtype == np.uint16
         assert whole(server.address, layout="csr")[1]["X"].dtype == torch.int32
         assert whole(server.address, layer="tiny", dtype="float32")[1]["X"].nnz == 6
@@ -209,7 +209,7 @@ def test_provenance_gives_the_same_columns_and_codes_on_other_data(atlas, tmp_pa
     assert (record["fingerprint"], record["options"]["where"]) == (trained.state_dict()["fingerprint"], "depth > 3")
     other = make_cells(30, genes=[f"g{i:05}" for i in range(20)][::-1], density=0.9, kind=["T", "new", "NK"] * 10)
     other.write_h5ad(tmp_path / "other.h5ad")
-    with cellfeed.local(tmp_path) as server, pytest.warns(UserWarning) as caught:
+    with Server(tmp_path) as server, pytest.warns(UserWarning) as caught:
         (batch,) = RemoteDataset.from_provenance(server.address, record)
     assert batch["obs"]["kind"].tolist() == [2, -1, 1] * 10
     np.testing.assert_allclose(

@@ -1,12 +1,13 @@
 """A thread that dies of a MemoryError must not leave the trainer waiting."""
 
-import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from cellfeed._transport.prefetch import Prefetch, RunAhead
+from tests import forks
 
 PROGRAM = """
 import os, sys, threading
@@ -36,10 +37,9 @@ def dataset(prefetch):
     return cellfeed.RemoteDataset(connection, batch_size=100, layout="scipy", repeat=True)
 
 failed = threading.Event()
-for prefetch in (2, 0):
-    batches = iter(dataset(prefetch))
-    next(batches)
-    after_failure_of(_channel, "_handle_event", lambda: all(batches))  # It runs in gRPC's polling thread.
+batches = iter(dataset(int(sys.argv[2])))
+next(batches)
+after_failure_of(_channel, "_handle_event", lambda: all(batches))  # It runs in gRPC's polling thread.
 after_failure_of(_channel._MultiThreadedRendezvous, "_next", lambda: dataset(0))
 after_failure_of(_channel, "_run_channel_spin_thread", lambda: dataset(0))
 
@@ -51,12 +51,17 @@ _channel._handle_event = fail  # Closing the call at exit kills the thread, if n
 
 
 def test_a_dead_grpc_thread_is_an_error_and_the_process_still_exits(atlas):
-    result = subprocess.run([sys.executable, "-c", PROGRAM, atlas.address], capture_output=True, text=True, timeout=120)
-    assert result.returncode == 0, result.stderr
-    assert "channel_spin" in result.stderr
-    *errors, unstarted, served = result.stdout.splitlines()
-    assert len(errors) == 3 and all(line.startswith("Error") and "ulimit -v" in line for line in errors)
-    assert (unstarted.strip(), served) == ("MemoryError", "100")
+    def run(prefetch):
+        return forks.run_forked(forks.CLIENT, [sys.executable, "-c", PROGRAM, atlas.address, str(prefetch)], 120)
+
+    with ThreadPoolExecutor(2) as pool:  # Each spends its time waiting for the dead thread.
+        results = list(pool.map(run, (2, 0)))
+    for result in results:
+        assert result.returncode == 0, result.stderr
+        assert "channel_spin" in result.stderr
+        *errors, unstarted, served = result.stdout.splitlines()
+        assert len(errors) == 2 and all(line.startswith("Error") and "ulimit -v" in line for line in errors)
+        assert (unstarted.strip(), served) == ("MemoryError", "100")
 
 
 def test_a_prefetch_thread_that_dies_without_a_word_is_an_error(monkeypatch):

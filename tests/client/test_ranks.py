@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 import cellfeed
 from cellfeed import RemoteDataset, Sequential, Shuffle
-from tests.support import Server, eventually, flat, indices, torchrun
+from tests.support import Server, eventually, fails, flat, indices, torchrun
 
 EVERY_CELL = list(range(1003))
 
@@ -50,7 +50,7 @@ def with_workers(cells, workers):
 def test_a_peek_on_one_rank_is_refused(atlas, taken, workers, read):
     first, second = (with_workers(cells, workers) for cells in pair(atlas))
     list(islice(first, taken))
-    with pytest.raises(cellfeed.Error, match=r"(?s)rank 0 is on epoch 1.*batch_at.*ranks_disagree"):
+    with fails(r"(?s)rank 0 is on epoch 1.*batch_at.*ranks_disagree"):
         read(first, second)
 
 
@@ -76,7 +76,7 @@ def test_a_peek_on_one_rank_does_no_harm_in_stored_order(atlas):
 def test_a_state_that_one_rank_loads_is_refused(atlas):
     first, second = pair(atlas)
     first.load_state_dict(first.state_dict(steps_done=4))
-    with pytest.raises(cellfeed.Error, match="rank 0 is on epoch 0 from position 200"):
+    with fails("rank 0 is on epoch 0 from position 200"):
         one_by_one(first, second)
 
 
@@ -91,7 +91,7 @@ def test_a_state_that_one_rank_loads_is_refused(atlas):
 )
 def test_ranks_with_other_options_are_refused(atlas, change, named):
     ranks = [stream(atlas, rank=0, world_size=2), stream(atlas, rank=1, world_size=2, **change)]
-    with pytest.raises(cellfeed.Error, match=f"(?s)ranks 1 and 0 differ in {named}.*ranks_disagree"):
+    with fails(f"(?s)ranks 1 and 0 differ in {named}.*ranks_disagree"):
         one_by_one(*ranks)
 
 
@@ -99,7 +99,7 @@ def test_ranks_with_no_job_name_are_compared_only_if_they_live_at_the_same_time(
     monkeypatch.delenv("MASTER_ADDR")
     for rank in (0, 1):
         flat(stream(atlas, rank=rank, world_size=7, seed=rank))
-    with pytest.raises(cellfeed.Error, match="differ in seed"):
+    with fails("differ in seed"):
         one_by_one(*(stream(atlas, rank=rank, world_size=7, seed=rank) for rank in (3, 4)))
 
 
@@ -108,7 +108,7 @@ def test_a_dataset_that_was_made_only_for_its_genes_excuses_no_rank(atlas, worke
     for rank in (0, 1):
         assert stream(atlas, rank=rank, world_size=2).genes
     ranks = [with_workers(stream(atlas, rank=rank, world_size=2, seed=rank), workers) for rank in (0, 1)]
-    with pytest.raises(cellfeed.Error, match="differ in seed"):
+    with fails("differ in seed"):
         one_by_one(*ranks)
 
 
@@ -123,7 +123,7 @@ def test_a_rank_may_have_read_and_dropped_the_stream_that_another_is_on(atlas, w
 
 
 def test_a_refused_job_runs_once_it_is_mended_or_allowed(atlas):
-    with pytest.raises(cellfeed.Error, match="seed"):
+    with fails("seed"):
         one_by_one(*(stream(atlas, rank=rank, world_size=2, seed=rank) for rank in (0, 1)))
     assert sorted(row for rank in (1, 0) for row in flat(stream(atlas, rank=rank, world_size=2, seed=5))) == EVERY_CELL
     meant = [stream(atlas, rank=rank, world_size=2, seed=7 + rank, allow=["ranks_disagree"]) for rank in (0, 1)]
@@ -181,7 +181,7 @@ def test_a_rank_may_run_many_epochs_ahead(atlas):
 def test_a_task_of_mpirun_needs_its_rank(atlas, monkeypatch, variables):
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
-    with pytest.raises(cellfeed.Error, match=r"mpirun.*rank= and world_size="):
+    with fails(r"mpirun.*rank= and world_size="):
         flat(stream(atlas))
     assert sorted(one_by_one(*pair(atlas))) == EVERY_CELL
 
@@ -209,7 +209,7 @@ def test_a_pass_that_no_other_rank_begins_is_refused(atlas, detected, workers):
     first, second = detected(atlas, order=Sequential())
     first = with_workers(first, workers)
     for _ in range(2):
-        with pytest.raises(cellfeed.Error, match=r"(?s)rank 0 of 2.*rank=0, world_size=1.*lone_rank"):
+        with fails(r"(?s)rank 0 of 2.*rank=0, world_size=1.*lone_rank"):
             flat(first)
         assert sorted(one_by_one(second, first)) == EVERY_CELL
     assert sorted(flat(stream(atlas, rank=0, world_size=1))) == EVERY_CELL
@@ -222,7 +222,7 @@ def test_a_pass_of_one_batch_needs_company_each_time_but_a_peek_at_it_uses_none_
         seen = flat(second)
         next(iter(first))
         assert sorted(seen + flat(first)) == EVERY_CELL
-    with pytest.raises(cellfeed.Error, match="lone_rank"):
+    with fails("lone_rank"):
         flat(first)
 
 
@@ -289,7 +289,7 @@ dist.barrier()
 def test_under_torchrun_only_wrong_passes_are_refused(atlas, tmp_path):
     (tmp_path / "job.py").write_text(JOB)
     with Server(atlas.folder) as one, Server(atlas.folder) as other:
-        torchrun(2, tmp_path / "job.py", atlas.address, one.address, other.address, tmp_path)
+        torchrun(2, tmp_path / "job.py", atlas.address, one.address, other.address, tmp_path, forked=True)
     first, second = (json.loads((tmp_path / f"{rank}.json").read_text()) for rank in (0, 1))
     assert "lone_rank" in first["alone"] and "ranks_disagree" in second["seeds"]
     assert first["apart"] + second["apart"] == first["together"] + second["together"] == 1003
@@ -340,7 +340,7 @@ if __name__ == "__main__":
 @pytest.mark.parametrize("method", ["env://", "file://{}/store"])
 def test_ranks_with_servers_of_their_own_check_each_other_through_torch(atlas, tmp_path, method):
     (tmp_path / "job.py").write_text(OWN_SERVERS)
-    torchrun(2, tmp_path / "job.py", atlas.folder, tmp_path, method.format(tmp_path))
+    torchrun(2, tmp_path / "job.py", atlas.folder, tmp_path, method.format(tmp_path), forked=True)
     first, second = (json.loads((tmp_path / f"{rank}.json").read_text()) for rank in (0, 1))
     for name in ("plain", "fork", "spawn", "named apart", "afterwards"):
         assert sorted(first[name] + second[name]) == EVERY_CELL, name
@@ -357,7 +357,7 @@ def test_a_peek_after_resuming_does_not_drop_the_epoch(atlas, workers):
     epochs, loader = [indices(unbroken) for _ in range(2)], with_workers(resumed, workers)
     resumed.load_state_dict(state)
     next(iter(loader))
-    with pytest.raises(cellfeed.Error, match=r"(?s)left after a peek.*set_epoch\(0\).*lost_epoch"):
+    with fails(r"(?s)left after a peek.*set_epoch\(0\).*lost_epoch"):
         next(iter(loader))
     resumed.set_epoch(0)
     assert [indices(loader), indices(loader)] == [epochs[0][3:], epochs[1]]
@@ -377,7 +377,7 @@ def resumed_at(atlas, step, **loading):
 def test_a_few_batches_after_resuming_do_not_drop_the_epoch(atlas, step, workers):
     loader, _ = resumed_at(atlas, step, num_workers=workers)
     list(islice(loader, 4))
-    with pytest.raises(cellfeed.Error, match=r"(?s)after a few batches.*set_epoch\(1\).*lost_epoch"):
+    with fails(r"(?s)after a few batches.*set_epoch\(1\).*lost_epoch"):
         flat(loader)
 
 
@@ -397,7 +397,7 @@ def test_workers_that_make_the_whole_rest_ahead_do_not_hide_a_peek(atlas):
         eventually(lambda: loader.dataset._position.account().passes[-1].past_a_peek)  # The last batch is made.
 
     peek(iter(loader))
-    with pytest.raises(cellfeed.Error, match="left after a peek"):
+    with fails("left after a peek"):
         flat(loader)
     loader.dataset.set_epoch(0)
     assert [indices(loader), indices(loader)] == [epochs[0][35:], epochs[1]]
@@ -426,7 +426,7 @@ def two_epochs(make, **options):
 
 @pytest.mark.parametrize(("workers", "persistent"), [(1, False), (2, True)])
 def test_a_dataset_that_a_worker_makes_anew_is_refused_when_it_would_repeat_an_epoch(atlas, workers, persistent):
-    with pytest.raises(cellfeed.Error, match=r"(?s)inside a DataLoader worker.*lost_epoch"):
+    with fails(r"(?s)inside a DataLoader worker.*lost_epoch"):
         two_epochs(lambda _: stream(atlas, seed=40 + workers), num_workers=workers, persistent_workers=persistent)
 
 
@@ -445,7 +445,7 @@ def test_a_worker_may_make_a_dataset_whose_epochs_come_right(atlas):
 
 def test_drop_last_must_leave_every_rank_a_batch(atlas):
     for use in (len, lambda cells: next(iter(cells))):
-        with pytest.raises(cellfeed.Error, match=r"drop_last leaves no batch.*each of 2 ranks"):
+        with fails(r"drop_last leaves no batch.*each of 2 ranks"):
             use(stream(atlas, batch_size=600, drop_last=True, rank=0, world_size=2))
     cells = stream(atlas, batch_size=600, drop_last=True)
     assert len(flat(cells)) == 600

@@ -10,7 +10,7 @@ import torch
 import cellfeed
 from cellfeed import GeneTokens, Labels, Log1p, Normalize, OneHot, RemoteDataset, Sequential, Shuffle, Text, Weighted
 from tests.server.sources.writers import write
-from tests.support import assert_rows, flat, make_cells
+from tests.support import Server, assert_rows, flat, make_cells
 
 
 def test_a_multi_file_token_stream(tmp_path):
@@ -71,7 +71,7 @@ def test_genome_sequences_from_hdf5_tables(tmp_path):
     for name, part in (("b.h5", table[20:]), ("a.h5", table[:20])):
         with h5py.File(tmp_path / name, "w") as file:
             file.update({key: values.to_numpy("S" if values.dtype == object else None) for key, values in part.items()})
-    with cellfeed.local(tmp_path) as server:
+    with Server(tmp_path) as server:
         options = {"layer": None, "obs": [Text("chrom"), Text("sequence"), "start", "target"]}
         (batch,) = RemoteDataset(
             server.address,
@@ -93,7 +93,7 @@ def test_genome_sequences_from_hdf5_tables(tmp_path):
 
 def test_soma_minibatches_and_io_batches(tmp_path):
     cells = make_cells(512, genes=2_100, density=0.001)
-    with cellfeed.local(write("soma", cells, tmp_path / "store")["path"]) as server:
+    with Server(write("soma", cells, tmp_path / "store")["path"]) as server:
         options = {"obs": ["kind", "soma_joinid"], "layout": "scipy"}
         minibatches = RemoteDataset(server.address, batch_size=100, order=Sequential(), where="depth < 900", **options)
         frames = [minibatches.to_anndata(batch) for batch in minibatches]

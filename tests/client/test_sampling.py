@@ -8,7 +8,7 @@ from scipy import stats
 import cellfeed
 from cellfeed import Controls, Grouped, RemoteDataset, Split, Weighted
 from tests.server.checks.refusals import refused
-from tests.support import assert_rows, flat, run, whole
+from tests.support import Server, assert_rows, flat, run, whole
 
 SHARES = {"train": 0.6, "val": 0.3, "test": 0.1}
 
@@ -23,7 +23,7 @@ def names(address, split, **options):
 
 def test_parts_are_disjoint_and_complete_and_stay_when_files_are_added(atlas):
     by_donor = {"train": 0.5, "val": 0.5}
-    with cellfeed.local(atlas.folder / "part2.h5ad") as fewer:
+    with Server(atlas.folder / "part2.h5ad") as fewer:
         for shares, by in ((SHARES, "feed_cell"), (by_donor, "donor")):
             parts = {name: names(atlas.address, Split(name, shares, by)) for name in shares}
             assert sorted(name for part in parts.values() for name in part) == sorted(atlas.cells.obs_names)

@@ -1,6 +1,5 @@
 import json
 import multiprocessing
-import subprocess
 import sys
 from itertools import islice
 
@@ -10,7 +9,8 @@ from torch.utils.data import DataLoader
 
 import cellfeed
 from cellfeed import RemoteDataset
-from tests.support import assert_rows, flat, indices, torchrun
+from tests import forks
+from tests.support import assert_rows, fails, flat, indices, torchrun
 
 
 def dataset(atlas, **options):
@@ -66,7 +66,7 @@ def test_the_parent_of_workers_cannot_guess_their_position(atlas):
 
 @pytest.mark.parametrize("workers", [0, 1])
 def test_a_dataloader_that_would_batch_again_is_refused(atlas, workers):
-    with pytest.raises(cellfeed.Error, match="batch_size=None"):
+    with fails("batch_size=None"):
         next(iter(DataLoader(dataset(atlas, layout="dense"), num_workers=workers)))
 
 
@@ -116,4 +116,5 @@ connection = cellfeed.Connection({atlas.address!r}, prefetch={prefetch})
 batches = iter(cellfeed.RemoteDataset(connection, batch_size=8, layout="scipy", repeat=True))
 print(len(next(batches)["index"]))
 """
-    assert subprocess.run([sys.executable, "-c", program], capture_output=True, timeout=60, check=True).stdout == b"8\n"
+    result = forks.run_forked(forks.CLIENT, [sys.executable, "-c", program], 60)
+    assert (result.returncode, result.stdout) == (0, "8\n")

@@ -30,6 +30,7 @@ def blocks(page, language):
 WITH_PYTHON = [page for page in PAGES if blocks(page, "python") and page.name != "tutorial.md"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", WITH_PYTHON, ids=lambda page: page.name)
 def test_a_pages_python_runs(lab, tmp_path, page):
     for name in ("data", "sequences.h5"):

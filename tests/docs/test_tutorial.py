@@ -17,6 +17,7 @@ def steady(outputs):
     return {command: VARYING.sub("#", output).split() for command, output in outputs.items()}
 
 
+@pytest.mark.slow
 def test_the_tutorial(tmp_path):
     folder, printed = tmp_path / "tutorial", tutorial.outputs(tutorial.follow(tmp_path))
     shown = tutorial.outputs(tutorial.PAGE.read_text())

@@ -134,7 +134,7 @@ def test_ordinary_unions_and_what_an_option_asks_for_are_served(address, name, o
 
 
 def test_public_samples_that_kept_other_genes_are_served():
-    with cellfeed.local(public("more/mtx_geo_prefixed")) as server, told():
+    with Server(public("more/mtx_geo_prefixed")) as server, told():
         assert len(whole(server.address)[1]["index"]) == 2_000
 
 

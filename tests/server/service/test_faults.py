@@ -3,7 +3,6 @@
 import json
 import signal
 import subprocess
-import sys
 import time
 import urllib.request
 from itertools import islice
@@ -18,6 +17,7 @@ import cellfeed
 from cellfeed import Connection, RemoteDataset, Shuffle
 from cellfeed_proto.v1 import feed_pb2 as pb
 from cellfeed_server.service.metrics import COUNTERS, GAUGES
+from tests import forks
 from tests.network import Proxy
 from tests.support import Server, assert_rows, eventually, indices, run, toml, write_files
 
@@ -89,7 +89,7 @@ print([batch["index"].tolist() for batch in itertools.islice(batches, 299)])
 def test_a_frozen_trainer_holds_up_nobody_and_a_dead_one_is_forgotten(large, undisturbed):
     with Server(large.folder, memory="12MiB") as server:
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-        frozen, doomed = (subprocess.Popen([sys.executable, "-c", TRAINER, server.address], **pipes) for _ in range(2))
+        frozen, doomed = (forks.python(forks.CLIENT, TRAINER, server.address, **pipes) for _ in range(2))
         with frozen, doomed:
             head = [json.loads(frozen.stdout.readline())]
             doomed.stdout.readline()
@@ -103,6 +103,7 @@ def test_a_frozen_trainer_holds_up_nobody_and_a_dead_one_is_forgotten(large, und
         eventually(lambda: (counters := server.counters())["streams"] == counters["reserved_bytes"] == 0)
 
 
+@pytest.mark.slow
 def test_a_thousand_abandoned_streams_leave_nothing_behind(large):
     def abandon(address, seeds):
         for seed in seeds:

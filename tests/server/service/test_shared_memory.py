@@ -18,6 +18,7 @@ from cellfeed import Connection, RemoteDataset
 from cellfeed._transport.shared_memory import RingReader
 from cellfeed_proto.neighbours import host_identity
 from cellfeed_proto.v1 import feed_pb2 as pb
+from tests import forks
 from tests.network import Proxy
 from tests.support import Server, assert_rows, eventually, flat
 
@@ -48,8 +49,10 @@ def rings(pid="self"):
 
 
 def trainer(address, *prefix):
-    command = [*prefix, sys.executable, "-c", TRAINER, address]
-    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    if prefix:
+        return subprocess.Popen([*prefix, sys.executable, "-c", TRAINER, address], **pipes)
+    return forks.python(forks.CLIENT, TRAINER, address, **pipes)
 
 
 @pytest.mark.parametrize("batch_size", [100, 5_000, 40_000])
