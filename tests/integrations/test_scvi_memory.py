@@ -9,8 +9,8 @@ pytestmark = [pytest.mark.xdist_group("scvi"), pytest.mark.filterwarnings("ignor
 
 def test_a_streamed_model_does_differential_expression_and_maps_a_query(atlas, tmp_path, monkeypatch):
     import scvi
-
     from cellfeed.integrations._scvi_memory import in_memory
+
     from cellfeed.integrations.scvi import ScviDataModule
 
     monkeypatch.chdir(tmp_path)
@@ -31,8 +31,11 @@ def test_a_streamed_model_does_differential_expression_and_maps_a_query(atlas, t
     ordinary.save("model")
     query = client.read(where="donor == 'D3'", layer="spliced", genes=genes)
     mapped = scvi.model.SCVI.load_query_data(query, "model")
+    mapped.is_trained_ = True  # Until it trains on the query, it must embed the reference's cells as before.
+    np.testing.assert_allclose(mapped.get_latent_representation(ordinary.adata.copy()), streamed, atol=1e-5)
     mapped.train(max_epochs=1, **QUIET)
     assert mapped.summary_stats.n_batch == data.n_batch + 1
+    assert mapped.get_latent_representation().shape == (query.n_obs, streamed.shape[1])
     # Mapping adds weights for the new batch, and moves the reference's cells a little.
     moved = mapped.get_latent_representation(ordinary.adata.copy())
     np.testing.assert_allclose(moved, streamed, atol=0.05)
@@ -51,8 +54,8 @@ def test_a_streamed_model_does_differential_expression_and_maps_a_query(atlas, t
 @pytest.mark.parametrize(("labels", "where"), [("note", None), ("note", "note != None"), ("kind", "kind == 'T'")])
 def test_scanvi_predicts_in_memory_as_it_does_from_a_stream(atlas, labels, where):
     import scvi
-
     from cellfeed.integrations._scvi_memory import in_memory
+
     from cellfeed.integrations.scvi import ScviDataModule
 
     client = cellfeed.connect(atlas.address)
