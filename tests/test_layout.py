@@ -13,7 +13,7 @@ PACKAGES = {"cellfeed": "client", "cellfeed_server": "server", "cellfeed_proto":
 # A folder may import those before it in its list, directly or through other modules, and none after it.
 LAYERS = {
     "cellfeed": ["_transport", "_steps", "_batch", "_epochs", "integrations", "_cli"],
-    "cellfeed_server": ["config", "sources", "plan", "store", "dataset", "query", "checks", "service"],
+    "cellfeed_server": ["config", "sources", "plan", "store", "catalog", "dataset", "query", "checks", "service"],
     "cellfeed_proto": ["v1", "rowcodec"],
 }
 
@@ -78,6 +78,30 @@ def test_the_client_and_the_server_import_only_the_shared_package(imports):
 def test_no_folder_is_in_an_import_cycle(modules, imports):
     for parent in sorted({module[:-2] for module in modules}):
         TopologicalSorter(graph_of(parent, imports)).prepare()  # Its CycleError names the cycle.
+
+
+def test_no_module_is_in_an_import_cycle(imports):
+    graph = defaultdict(set)
+    for importer, imported in imports:
+        graph[importer] |= {imported} - {importer}
+    TopologicalSorter(graph).prepare()
+
+
+def test_no_class_skips_the_constructor_of_its_parent(modules):
+    classes = {
+        node.name: node for tree in modules.values() for node in ast.walk(tree) if isinstance(node, ast.ClassDef)
+    }
+
+    def constructor(node):
+        return next((item for item in node.body if getattr(item, "name", "") == "__init__"), None)
+
+    def inherits_one(node):
+        parents = [classes[name] for name in map(ast.unparse, node.bases) if name in classes]
+        return any(constructor(parent) or inherits_one(parent) for parent in parents)
+
+    heirs = [node for node in classes.values() if constructor(node) and inherits_one(node)]
+    assert heirs
+    assert [node.name for node in heirs if "super().__init__(" not in ast.unparse(constructor(node))] == []
 
 
 @pytest.mark.parametrize("package", PACKAGES)

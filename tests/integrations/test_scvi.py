@@ -215,8 +215,8 @@ def scaled(tmp_path_factory):
 
 def test_scvi_is_fed_only_counts(scaled):
     import scvi
-
     from cellfeed.integrations._scvi_memory import in_memory
+
     from cellfeed.integrations.scvi import ScviDataModule
 
     for options in ({}, {"train": None}):

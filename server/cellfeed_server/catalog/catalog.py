@@ -10,7 +10,7 @@ from cellfeed_proto.findings import CELLS, Finding
 from cellfeed_server.catalog.ids import SourceId, path_ids, path_parts, shortest_ids
 from cellfeed_server.catalog.openers import open_records
 from cellfeed_server.catalog.opening import resampled
-from cellfeed_server.catalog.record import SourceRecord, Usage
+from cellfeed_server.catalog.record import SourceRecord, SourceUse
 from cellfeed_server.config.options import SourceSpec
 from cellfeed_server.config.settings import DatasetConfig
 from cellfeed_server.sources.discovery.discover import expand, lacks_its_tables
@@ -42,7 +42,7 @@ class Catalog:
     """The sources of one dataset through all of its reloads. One that has not changed keeps its record."""
 
     def __init__(self, store: Store) -> None:
-        self.usage = Usage()
+        self.usage = SourceUse()
         self._store = store
         self._records: WeakValueDictionary[tuple[str, int], SourceRecord] = WeakValueDictionary()
 

@@ -23,7 +23,7 @@ from cellfeed_server.store.disk import file_name
 
 
 @dataclass(eq=False)
-class Usage:
+class SourceUse:
     """What reading some sources has come to so far."""
 
     meter: Meter = field(default_factory=Meter)
@@ -40,7 +40,7 @@ class Reader:
     def __init__(self, open_source: Callable[[], Source], check: Callable[[], None], findings: Findings) -> None:
         self.check = check
         self.findings = findings  # Reading may add to them.
-        self.usage = Usage()
+        self.usage = SourceUse()
         self._open_source = open_source
         self._source: Source | None = None
         self._paged: dict[tuple[Subject, float], Any] = {}
@@ -60,7 +60,7 @@ class Reader:
     def is_open(self) -> bool:
         return self._source is not None
 
-    def report_to(self, usage: Usage) -> None:
+    def report_to(self, usage: SourceUse) -> None:
         self.usage = usage
         self.findings.on_new = usage.count_finding
         if self._source is not None:

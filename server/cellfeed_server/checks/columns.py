@@ -15,7 +15,7 @@ from cellfeed_server.dataset.dataset import Dataset
 from cellfeed_server.dataset.members import Member
 from cellfeed_server.dataset.obs import BUILT_IN
 from cellfeed_server.query.selection import Selector
-from cellfeed_server.work import slabs
+from cellfeed_server.work import Work, slabs
 
 _PRIMARY = "is_primary_data"
 
@@ -80,13 +80,13 @@ def _count(marked: Array, rows: list[Array] | None) -> int:
     return sum(int(np.count_nonzero(marked[part[slab]])) for part in rows for slab in slabs(len(part)))
 
 
-def census_duplicates(reach: Reach, selector: Selector) -> Iterator[Finding]:
+def census_duplicates(reach: Reach, work: Work) -> Iterator[Finding]:
     """A study's own file has the column too, but its other copies are in files that may not be served."""
     if _PRIMARY not in reach.dataset.obs.names or any(_PRIMARY in test.columns for test in reach.filters):
         return
     if not (holders := [member for member in reach.members if _holds_many_studies(member)]):
         return
-    column = selector.labels(_PRIMARY)
+    column = reach.dataset.labels(_PRIMARY, None, work)
     assert column.labels is not None
     code = max(find([False, "False"], column.labels))
     secondary = np.zeros(len(column.values), np.bool_)

@@ -15,11 +15,11 @@ from cellfeed_server.catalog.features import GENES
 from cellfeed_server.checks import columns, copies, genes, values
 from cellfeed_server.checks.gene_keys import gene_tables
 from cellfeed_server.checks.reach import Reach
+from cellfeed_server.checks.review import CHECKS
 from cellfeed_server.dataset.columns import common_type
 from cellfeed_server.dataset.dataset import Dataset
 from cellfeed_server.dataset.obs import BUILT_IN
 from cellfeed_server.dataset.options import matches, unused_relabels
-from cellfeed_server.query.selection import Selector
 from cellfeed_server.sources.base import RNA
 from cellfeed_server.work import Work
 
@@ -74,19 +74,19 @@ def _about_all_cells(dataset: Dataset, description: pb.DescribeResponse, scales:
     for member in dataset.members_with_findings():
         yield from (replace(finding, sources=(member.id,)) for finding in member.findings)
     yield from copies.in_dataset(dataset, _LARGEST_PASS, Work())
-    yield from columns.census_duplicates(Reach(dataset, None, members), Selector(dataset, None, Work()))
-    if "X" in dataset.layers:
+    layers = ["X"] if "X" in dataset.layers else []
+    reach = Reach(dataset, None, members, layers=layers, modalities=list(dataset.modalities))
+    checked = [finding for check in CHECKS for finding in check(reach, Work())]
+    yield from checked
+    if layers:
         axis = dataset.layers["X"].axis
-        mixed, unlike = list(values.mixed(scales)), list(genes.unlike(dataset, dataset.layers["X"], members))
-        yield from mixed or values.counts_elsewhere(scales)
-        yield from unlike
-        if not any(finding.is_refusal for finding in unlike):
+        yield from list(values.mixed(scales)) or values.counts_elsewhere(scales)
+        if all(finding.code != "unlike_genes" for finding in checked):
             yield from genes.unmeasured(dataset, "X", members, axis.names)
         if axis.identical and (twice := repeated(axis.names)):
             cause = f"several columns are named {some(twice)}, and stay apart unless genes= asks for them"
             yield Finding("repeated_genes", cause)
     for name in dataset.modalities:
-        yield from values.mixed_in_modality(name, members)
         if name not in (GENES, RNA):
             yield from genes.unmeasured_features(dataset, pb.Query.Modality(name=name), members)
     for name, others in columns.alike_columns(dataset, description.columns).items():

@@ -1,6 +1,6 @@
-"""Every check of a query, in one place. A new check is a function that yields findings, and a line in here."""
+"""Every check of a query, in one place. A new check is a function that yields findings, and a line in `CHECKS`."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from cellfeed_proto import limits
@@ -45,25 +45,24 @@ def allowed_codes(dataset: Dataset, query: pb.Query) -> frozenset[str]:
 
 
 def review_stream(resolved: Resolved, query: pb.Query, work: Work) -> Review:
-    """It is shared by queries that differ only in their seed."""
+    """All but the check of its numberings is shared by queries that differ only in their seed."""
     dataset = resolved.dataset
 
     def build() -> Review:
-        reach, allowed = Reach.of(dataset, query, resolved.served), allowed_codes(dataset, query)
+        reach = Reach.of(dataset, query, resolved.served)
+        allowed = allowed_codes(dataset, query)
         selector = Selector(dataset, layer_of(query), work)
         found = [*resolved.findings, *_about_filters(reach, selector, query.selection)]
+        found += (finding for check in CHECKS for finding in check(reach, work))
         scales = {name: values.scales(dataset, name, reach.members, work) for name in reach.layers}
         for name in reach.layers:
             found += values.mixed(scales[name])
-            found += genes.unlike(dataset, dataset.layer(name), reach.members)
             found += genes.unmeasured(dataset, name, reach.members, resolved.genes.names)
         for asked in query.modalities:
-            found += values.mixed_in_modality(asked.name, reach.members)
             found += genes.unmeasured_features(dataset, asked, reach.members)
         found += columns.absent(reach)
         found += _about_relabels(reach, work)
         found += columns.misread(reach, selector, query.obs)
-        found += columns.census_duplicates(reach, selector)
         found += _unstable_ids(reach, query.selection.split)
         if "same_cells" not in allowed:
             found += copies.in_selection(selector, resolved.selections)
@@ -153,3 +152,21 @@ def _unstable_ids(reach: Reach, split: pb.Split) -> Iterator[Finding]:
                 "give one PATH that holds all sources, with ids = 'path'; or give each an id",
                 sources=grown,
             )
+
+
+def _unlike_genes(reach: Reach, work: Work) -> Iterator[Finding]:
+    for name in reach.layers:
+        yield from genes.unlike(reach.dataset, reach.dataset.layer(name), reach.members)
+
+
+def _mixed_modalities(reach: Reach, work: Work) -> Iterator[Finding]:
+    for name in reach.modalities:
+        yield from values.mixed_in_modality(name, reach.members)
+
+
+# Those that need only what a query touches. `describe` makes them too.
+CHECKS: list[Callable[[Reach, Work], Iterable[Finding]]] = [
+    _unlike_genes,
+    _mixed_modalities,
+    columns.census_duplicates,
+]

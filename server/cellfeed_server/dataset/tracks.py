@@ -17,7 +17,7 @@ from cellfeed_proto.native import Array
 from cellfeed_proto.rowcodec.encoder import MAX_HEADER
 from cellfeed_proto.rowcodec.forms import carrier
 from cellfeed_server.arrow import text_digest
-from cellfeed_server.catalog.record import Usage
+from cellfeed_server.catalog.record import SourceUse
 from cellfeed_server.dataset.members import Member
 from cellfeed_server.dataset.packings import TOTAL_BYTES, KnownPackings, OtherPackings, Packing, SameFiles, with_totals
 from cellfeed_server.migrations import unlike_old_numbers, unlike_old_texts
@@ -41,7 +41,7 @@ class Caches:
     """What all the datasets that have been served under one name share, so that caches and counts outlive growth."""
 
     store: Store
-    usage: Usage
+    usage: SourceUse
     tally: Tally
     packings: KnownPackings
     most_kept_bytes: int  # Of one dataset's idle results.
