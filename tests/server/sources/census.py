@@ -19,9 +19,11 @@ def write_census(root, x, dataset_of_cell, measured, tile=TILE):
         config = {"tiledb": {"create": {"dims": dims, "capacity": 65_536, "allows_duplicates": True}}}
         array = parent.add_new_sparse_ndarray(name, type=kind, shape=shape, platform_config=config)
         places = {"soma_dim_0": rows.astype(np.int64), "soma_dim_1": columns.astype(np.int64)}
-        array.write(pa.table({**places, "soma_data": values}))
+        # With one tile of genes, entries by row are in the array's own order, and sorting them would take seconds.
+        how = soma.TileDBWriteOptions(sort_coords=shape[1] > tile)
+        array.write(pa.table({**places, "soma_data": values}), platform_config=how)
 
-    ids, entries = np.array(["mouse", *(f"study-{9 - i}" for i in range(len(measured)))]), x.tocoo()
+    ids, entries = np.array(["mouse", *(f"study-{9 - i}" for i in range(len(measured)))]), x.sorted_indices().tocoo()
     with soma.Collection.create(str(root)) as census:
         table(census.add_new_collection("census_info"), "datasets", dataset_id=ids)
         organisms = census.add_new_collection("census_data")

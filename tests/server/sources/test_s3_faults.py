@@ -5,6 +5,7 @@ import json
 import os
 import threading
 from contextlib import closing, contextmanager
+from datetime import timedelta
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
@@ -15,6 +16,7 @@ from cellfeed_proto.errors import DataError, Unavailable
 from cellfeed_server.config.options import SourceOptions, SourceSpec
 from cellfeed_server.dataset.members import open_member
 from cellfeed_server.naming import naming
+from cellfeed_server.sources.storage import buckets
 from cellfeed_server.sources.storage.buckets import BucketFolder
 from tests.server.sources.test_stores import s3  # noqa: F401  (a fixture)
 from tests.server.sources.writers import write
@@ -106,7 +108,9 @@ def test_a_pass_outlasts_a_slowdown_and_names_it_when_it_does_not(tmp_path, fron
         assert assert_rows(batches, cells.X) == [list(range(100))]
 
 
-def test_only_faults_that_may_pass_are_unavailable(tmp_path, front):
+def test_only_faults_that_may_pass_are_unavailable(tmp_path, front, monkeypatch):
+    brief = timedelta(milliseconds=2)
+    monkeypatch.setitem(buckets._RETRIES, "backoff", {"init_backoff": brief, "max_backoff": 2 * brief, "base": 2})
     for kind in ("zarr2", "soma"):
         source = upload(front, kind, make_cells(40), tmp_path) | {"tiledb_config": UNCACHED}
         member = open_member(SourceSpec(**source), kind, 2, None, {})

@@ -13,14 +13,13 @@ from cellfeed_server.config.options import SourceSpec
 from cellfeed_server.sources.discovery.discover import expand
 from tests.server.sources.gene_major_writers import write_market
 from tests.server.sources.opened import matrix, opened
-from tests.server.sources.writers import write
+from tests.server.sources.writers import consolidate, write
 from tests.support import Server, assert_rows, make_cells, run, usable, whole
 
 SECRET = "a-secret-that-must-not-be-shown"
 
 
 def test_a_soma_store_is_a_snapshot_that_survives_consolidation(tmp_path):
-    import tiledb
     import tiledbsoma
 
     cells = make_cells(50)
@@ -39,8 +38,7 @@ def test_a_soma_store_is_a_snapshot_that_survives_consolidation(tmp_path):
     datasets = {name: {"sources": [source]} for name in ("now", "unread")}
     with Server(datasets={**datasets, "early": {"sources": [{**source, "timestamp": early}]}}) as server:
         assert_rows([whole(server.address, "early")[1]], first)
-        tiledb.consolidate(uri)
-        tiledb.vacuum(uri)
+        consolidate(uri)
         assert_rows([whole(server.address, "unread")[1]], later)
         set_value(21, 888)
         assert_rows([whole(server.address, "now")[1]], later)
@@ -59,8 +57,7 @@ def test_a_dense_array_merged_with_later_writes_is_an_error_and_never_other_rows
         time.sleep(0.01)
         with tiledb.open(uri, "w") as array:
             array[:] = {"counts": np.ones(cells.shape, np.float32), "other": np.ones(cells.shape, np.int8)}
-        tiledb.consolidate(uri)
-        tiledb.vacuum(uri)
+        consolidate(uri)
         with pytest.raises(cellfeed.Error, match="deleted or replaced"):
             whole(server.address)
 
@@ -76,7 +73,7 @@ def s3(moto):
     return client, f"http://127.0.0.1:{port}", {"AWS_ACCESS_KEY_ID": "an-access-key", "AWS_SECRET_ACCESS_KEY": SECRET}
 
 
-def test_stores_are_read_from_s3_and_credentials_stay_on_the_server(tmp_path, s3):
+def test_stores_are_read_from_s3_and_credentials_stay_on_the_server(tmp_path, s3, monkeypatch):
     client, endpoint, env = s3
     cells, kinds = make_cells(120, genes=2_100, density=0.02), usable(["soma", "tiledb", "zarr3-sharded"])
     sources = {kind: {**write(kind, cells, tmp_path / kind), "path": f"s3://cells/lab/{kind}"} for kind in kinds}
@@ -85,7 +82,11 @@ def test_stores_are_read_from_s3_and_credentials_stay_on_the_server(tmp_path, s3
             client.upload_file(str(path), "cells", f"lab/{path.relative_to(tmp_path)}")
     datasets = {kind: {"sources": [source], "s3_endpoint": endpoint} for kind, source in sources.items()}
     datasets["glob"] = {"paths": ["s3://cells/lab/[sz]*"], "s3_endpoint": endpoint}
-    with Server(datasets=datasets, env=env, log_level="debug") as server:
+    with monkeypatch.context() as only_the_server:
+        for name, value in env.items():
+            only_the_server.setenv(name, value)
+        server = Server(datasets=datasets, log_level="debug")
+    with server:
         for kind in kinds:
             rows = assert_rows(cellfeed.RemoteDataset(server.address, kind, batch_size=50, layout="scipy"), cells.X)
             assert sorted(np.concatenate(rows)) == list(range(120))

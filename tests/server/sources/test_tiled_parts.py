@@ -8,7 +8,7 @@ from cellfeed_server.config.options import SourceSpec
 from cellfeed_server.dataset.members import open_member
 from cellfeed_server.sources.formats.tiledb import tiled
 from tests.server.sources.opened import gaps, opened
-from tests.server.sources.writers import write
+from tests.server.sources.writers import consolidate, write
 from tests.support import make_cells
 
 
@@ -49,7 +49,6 @@ def test_a_soma_store_with_its_own_id_columns_is_named_by_them(tmp_path, how):
 
 
 def test_cells_appended_to_a_soma_store_without_a_layer_are_told_and_empty_cells_are_not(tmp_path):
-    import tiledb
 
     first, path = make_cells(40, density=0.5), tmp_path / "store"
     first.X.data[first.X.indptr[-4] :] = 0
@@ -68,8 +67,7 @@ def test_cells_appended_to_a_soma_store_without_a_layer_are_told_and_empty_cells
     append(path, with_counts(make_cells(40, seed=3, density=0.5)))
     assert "no entries for 42 cells (rows '40-81')" in told(path)["layer", "counts"]
     for array in ("obs", "ms/RNA/X/counts"):
-        tiledb.consolidate(str(path / array))
-        tiledb.vacuum(str(path / array))
+        consolidate(str(path / array))
     found = told(path)
     assert "rows '37-81'" in found["layer", "counts"]  # The empty cells beside the gap can no longer be told from it.
     assert ("layer", "X") not in found

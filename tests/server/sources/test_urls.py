@@ -52,7 +52,7 @@ def shuffled(address, dataset=None):
     return cellfeed.RemoteDataset(address, dataset, batch_size=128, order=order, layout="scipy", obs=["kind"])
 
 
-def test_a_file_gives_the_same_batches_by_path_and_by_every_scheme(web, tmp_path, cells, s3):  # noqa: F811
+def test_a_file_gives_the_same_batches_by_path_and_by_every_scheme(web, tmp_path, cells, s3, monkeypatch):  # noqa: F811
     (client, endpoint, env), folder = s3, tmp_path / "cells" / "a"
     folder.mkdir(parents=True)
     cells.write_h5ad(folder / "x.h5ad", compression="gzip")
@@ -68,7 +68,9 @@ def test_a_file_gives_the_same_batches_by_path_and_by_every_scheme(web, tmp_path
         "gs": {"path": "gs://cells/a/x.h5ad", "requester_pays": "lab-7"},
     }
     datasets = {name: {"sources": [source]} for name, source in sources.items()}
-    with Server(datasets=datasets, env={**env, "STORAGE_EMULATOR_HOST": web.url}) as server:
+    for name, value in {**env, "STORAGE_EMULATOR_HOST": web.url}.items():
+        monkeypatch.setenv(name, value)
+    with Server(datasets=datasets) as server:
         feeds = [shuffled(server.address, name) for name in sources]
         orders = [assert_rows(feed, cells.X) for feed in feeds]
         assert all(order == orders[0] for order in orders) and sorted(np.concatenate(orders[0])) == list(range(3_000))

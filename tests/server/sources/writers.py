@@ -108,6 +108,14 @@ def tile_array(is_sparse):
     return write
 
 
+def consolidate(uri):
+    """Merges a TileDB array's fragments, and removes the old ones. Its default buffers take seconds to clear."""
+    import tiledb
+
+    tiledb.consolidate(uri, config=tiledb.Config({"sm.mem.total_budget": str(64 << 20)}))
+    tiledb.vacuum(uri)
+
+
 def cellarr(cells, path):
     import cellarr as library
 

@@ -13,6 +13,8 @@ from cellfeed_server.sources.storage.clouds import gcs_store, s3_store
 from cellfeed_server.sources.storage.faults import passing_faults
 from cellfeed_server.sources.storage.files import FileStatus, Folder
 
+_RETRIES: dict[str, Any] = {"max_retries": 5, "retry_timeout": timedelta(seconds=60)}
+
 
 def split_bucket(url: str) -> tuple[str, str]:
     """The bucket's own URL, and the key within it."""
@@ -36,8 +38,7 @@ def object_stamp(size: int, tag: str) -> str:
 class BucketFolder(Folder):
     def __init__(self, url: str, options: SourceOptions) -> None:
         bucket, prefix = split_bucket(url)
-        retries = {"max_retries": 5, "retry_timeout": timedelta(seconds=60)}
-        self._store = bucket_store(bucket, options, {}, prefix=prefix or None, retry_config=retries)
+        self._store = bucket_store(bucket, options, {}, prefix=prefix or None, retry_config=_RETRIES)
 
     @passing_faults()
     def entries(self) -> tuple[list[str], list[str]]:
