@@ -152,8 +152,10 @@ class SharedWindows:
         """Where each stream stands, and each rank that has none."""
         streaming = {reader.rank for reader in self._readers}
         resting = [self._finished[rank] for rank in self._finished.keys() - streaming]
-        unseen = len(streaming) + len(resting) < self._world_size
-        return sorted([*(reader.position for reader in self._readers), *resting, *[0] * unseen])
+        positions = [*(reader.position for reader in self._readers), *resting]
+        if len(streaming) + len(resting) < self._world_size:
+            positions.append(0)  # A rank that has not yet come.
+        return sorted(positions)
 
     def _awaited(self, load: _Load) -> bool:
         """Whether a rank has yet to reach a window that would be costly to load again."""

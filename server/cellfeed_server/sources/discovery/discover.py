@@ -245,7 +245,7 @@ def _store_kind(folder: Folder) -> str | None:
 
 
 @contextmanager
-def opening(spec: SourceSpec, findings: NotesOfVersion | None = None) -> Iterator[Source]:
+def opening(spec: SourceSpec, notes: NotesOfVersion | None = None) -> Iterator[Source]:
     """The source at a path. Small reads are cheap inside the block, and the source outlives it."""
     if is_parquet(spec.path):
         yield parquet_source(spec)
@@ -256,7 +256,7 @@ def opening(spec: SourceSpec, findings: NotesOfVersion | None = None) -> Iterato
         yield open_matrix_market(spec)
         return
     if is_url(spec.path) and (found := _remote_file(spec)) is not None:
-        with opening_remote(*found, spec, findings) as source:
+        with opening_remote(*found, spec, notes) as source:
             yield source
         return
     path, group = (spec.path, "") if is_url(spec.path) else split_at_file(spec.path)

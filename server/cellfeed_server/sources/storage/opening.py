@@ -10,7 +10,7 @@ from cellfeed_server.sources.storage.files import Folder, LocalFolder, ZipFolder
 from cellfeed_server.sources.storage.ranged import LocalFile, RangedFile
 
 Opened = TypeVar("Opened")
-Opener = Callable[[str, SourceSpec], Opened]  # `open_file`, or something that fails as it does.
+FileOpener = Callable[[str, SourceSpec], Opened]  # `open_file`, or something that fails as it does.
 
 
 def open_file(path: str, options: SourceOptions) -> RangedFile:

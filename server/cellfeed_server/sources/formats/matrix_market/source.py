@@ -27,7 +27,7 @@ from cellfeed_server.sources.formats.matrix_market.names import (
     table_among,
     usual_names,
 )
-from cellfeed_server.sources.storage.opening import Opened, Opener, open_file, open_folder
+from cellfeed_server.sources.storage.opening import FileOpener, Opened, open_file, open_folder
 from cellfeed_server.sources.storage.ranged import RangedFile
 
 Table = tuple[RangedFile, pa.Array]  # With its lines.
@@ -81,7 +81,7 @@ def open_matrix_market(spec: SourceSpec) -> Source:
     return Source("mtx", obs, layers, {}, files.version, files.check, file.meter, findings, files=local, stamps=stamps)
 
 
-def tables_beside(path: str, spec: SourceSpec, opener: Opener[Opened]) -> list[Opened]:
+def tables_beside(path: str, spec: SourceSpec, opener: FileOpener[Opened]) -> list[Opened]:
     """A matrix's barcodes and features."""
     names = _names_beside(path, spec)
     return [_open_table(path, names, kind, spec, opener) for kind in (BARCODES, FEATURES)]
@@ -100,7 +100,7 @@ def _names_beside(path: str, spec: SourceSpec) -> tuple[str, ...] | None:
 
 
 def _open_table(
-    matrix_path: str, names: tuple[str, ...] | None, kind: TableKind, spec: SourceSpec, opener: Opener[Opened]
+    matrix_path: str, names: tuple[str, ...] | None, kind: TableKind, spec: SourceSpec, opener: FileOpener[Opened]
 ) -> Opened:
     folder, matrix = posixpath.split(matrix_path)
     usual = usual_names(matrix, kind)

@@ -17,7 +17,7 @@ from cellfeed_server.config.options import SourceSpec, is_url
 from cellfeed_server.naming import naming
 from cellfeed_server.sources.base import MemoryTable
 from cellfeed_server.sources.formats.parquet.file import CellColumns, RowGroups, is_text, plain_type
-from cellfeed_server.sources.storage.opening import Opened, Opener, open_file
+from cellfeed_server.sources.storage.opening import FileOpener, Opened, open_file
 from cellfeed_server.sources.storage.ranged import RangedFile
 
 _TABLE = "gene_metadata.parquet"
@@ -95,18 +95,18 @@ def gene_table(spec: SourceSpec, columns: CellColumns) -> tuple[GeneTable, Range
         return _read(file, spec.token_column, columns), file
 
 
-def find_gene_table(spec: SourceSpec, opener: Opener[Opened]) -> Opened:
+def find_gene_table(spec: SourceSpec, opener: FileOpener[Opened]) -> Opened:
     return _beside(spec, opener) if spec.gene_table is None else _named(spec, spec.gene_table, opener)
 
 
-def _named(spec: SourceSpec, path: str, opener: Opener[Opened]) -> Opened:
+def _named(spec: SourceSpec, path: str, opener: FileOpener[Opened]) -> Opened:
     own = SourceSpec.model_validate({**spec.model_dump(), "path": path})  # A signed URL has secrets of its own.
     with suppress(FileNotFoundError):
         return opener(own.path if is_url(own.path) else os.path.expanduser(own.path), own)
     raise DataError(f"its gene table {own.path} does not exist; check gene_table")
 
 
-def _beside(spec: SourceSpec, opener: Opener[Opened]) -> Opened:
+def _beside(spec: SourceSpec, opener: FileOpener[Opened]) -> Opened:
     """Links are not followed: in Hugging Face's cache, each file is a link to a nameless blob."""
     folder = posixpath.dirname(spec.path if is_url(spec.path) else os.path.abspath(spec.path))
     places = [f"{folder}/metadata/{_TABLE}", f"{folder}/{_TABLE}"]
