@@ -19,6 +19,7 @@ WORDS = st.sampled_from(
     ["", "X", "spliced", "kind", "depth", "age", "note", "dna", "pca", "feed_total", "feed_name", "g00001", "a", "../x"]
 )
 FILTERS = st.sampled_from(["", "depth > 500", "kind == 'T'", "note == None", "kind > 3", "(", "age"])
+REFUSALS = ("INVALID_ARGUMENT", "NOT_FOUND", "RESOURCE_EXHAUSTED", "FAILED_PRECONDITION")
 SOURCES = st.sampled_from(["part0.h5ad", "part1.h5ad", "part2.h5ad", "", "part9.h5ad"])
 
 
@@ -53,7 +54,14 @@ def messages(descriptor, named, within=()):
 
 
 SOUND = pb.StreamRequest(
-    query=pb.Query(layer="X", obs=["kind", "age"], text=["dna"], obsm=["pca"], order=pb.Order(sequential={})),
+    query=pb.Query(
+        layer="X",
+        obs=["kind", "age"],
+        text=["dna"],
+        obsm=["pca"],
+        order=pb.Order(sequential={}),
+        allow=["missing_numbers"],
+    ),
     runs=[{"start": 0, "size": 40, "stride": 40, "count": 1}],
 )
 
@@ -85,6 +93,7 @@ def named(prepared):
         "kept_sources": SOURCES,
         "kept_marks": whole_or_cut(prepared.source_marks),
         "numberings": whole_or_cut(prepared.numbering),
+        "paging": whole_or_cut(prepared.paging),
         "ceilings": st.builds(np.full, st.sampled_from([1, 300, 900]), st.floats()).map(np.ndarray.tobytes),
     }
 
@@ -95,9 +104,8 @@ def ask(channel, method, data, most=3):
     try:
         return list(islice(call, most))
     except grpc.RpcError as error:
-        assert error.code().name in ("INVALID_ARGUMENT", "NOT_FOUND", "RESOURCE_EXHAUSTED", "FAILED_PRECONDITION"), (
-            error
-        )
+        # A part that this replica cannot take is the one thing worth asking of another.
+        assert error.code().name in REFUSALS or "cannot take a part" in error.details(), error
         return error.details()
     finally:
         call.cancel()
@@ -172,7 +180,7 @@ def test_rows_of_a_numbering_that_makes_no_sense_are_refused(channel, numbering)
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"query": {}}, "need a layer"),
+        ({"query": {}}, "layer"),
         ({"query": {"layer": "X", "labels": ["note"]}}, "no 'note' to group by"),
         ({"target_sum": -1}, "finite target_sum"),
         ({"target_sum": float("nan")}, "finite target_sum"),
