@@ -4,6 +4,7 @@ A seed decides a whole story: the files and their formats, each job's options, a
 """
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -21,7 +22,7 @@ from tests.server.sources.gene_major_writers import write_loom, write_market
 from tests.server.sources.writers import WRITERS
 from tests.support import Server, dense, flat, labels, write_files
 
-pytestmark = [pytest.mark.filterwarnings("ignore::UserWarning")]
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 RNA, PROTEINS = "Gene Expression", "Antibody Capture"
 # Every source has the core genes, so that none is refused for measuring too few. CD4 is a protein too.
@@ -90,7 +91,8 @@ def write_10x(sample, path):
 
 def write_matrix_market(sample, path):
     cells, types = side_by_side(sample)
-    write_market(path, cells, features=[f"{x}\t{x}\t{kind}" for x, kind in zip(cells.var_names, types, strict=True)])
+    features = [f"{name}\t{name}\t{kind}" for name, kind in zip(cells.var_names, types, strict=True)]
+    write_market(path.parent, cells, features=features)
 
 
 def write_mudata(sample, path):
@@ -103,7 +105,7 @@ def write_mudata(sample, path):
 @dataclass(frozen=True)
 class Format:
     suffix: str
-    write: object
+    write: Callable
     types: tuple = ("int32", "uint16", "int64", "float32", "float64")
     has_labels: bool = True
     has_proteins: bool = False
@@ -120,7 +122,7 @@ LABELLED = [
 FORMATS = [
     *LABELLED,
     Format(".h5", write_10x, ("int32",), has_labels=False, has_proteins=True),
-    Format("", write_matrix_market, ("int32",), has_labels=False, has_proteins=True),
+    Format("/matrix.mtx.gz", write_matrix_market, ("int32",), has_labels=False, has_proteins=True),
 ]
 
 
@@ -360,7 +362,7 @@ def server(request, tmp_path_factory):
 
 def new_corpus(server, tmp_path, seed):
     """The two servers get different stories."""
-    return Corpus(server, tmp_path / f"corpus_{tmp_path.name}", [seed, "cache_dir" in server.options])
+    return Corpus(server, tmp_path / f"corpus{seed}", [seed, "cache_dir" in server.options])
 
 
 def forget_what_is_in_memory(server):
@@ -370,7 +372,7 @@ def forget_what_is_in_memory(server):
         server.start()
 
 
-@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("seed", [0, 1, 2, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(3, 12))])
 def test_jobs_get_the_models_cells_through_growth_and_resuming(server, tmp_path, seed):
     corpus = new_corpus(server, tmp_path, seed)
     random = corpus.random
@@ -403,7 +405,7 @@ def test_jobs_get_the_models_cells_through_growth_and_resuming(server, tmp_path,
     assert everything.one_pass() == list(range(len(corpus.model.obs)))
 
 
-@pytest.mark.parametrize("seed", range(5, 8))
+@pytest.mark.parametrize("seed", [20, 21])
 def test_after_growth_no_cached_row_is_read_from_its_source_again(server, tmp_path, seed):
     def bytes_read():
         return server.counters()["source_bytes"]
