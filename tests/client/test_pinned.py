@@ -12,7 +12,6 @@ from scipy import sparse
 from cellfeed import Controls, GeneTokens, Grouped, RemoteDataset, Sequential, Shuffle, Split, Weighted
 from tests.support import Server, flat
 
-pytestmark = pytest.mark.xdist_group("pinned")
 STORED = Path(__file__).with_name("pinned_v1.json")
 STREAMS = {
     "shuffle": {"order": Shuffle(4, 16)},

@@ -8,8 +8,6 @@ import cellfeed
 from cellfeed import GeneTokens, Log1p, Normalize, OneHot, RankTokens, RemoteDataset
 from tests.support import Server, public, whole
 
-pytestmark = pytest.mark.xdist_group("preprocess")
-
 
 @pytest.fixture(scope="module")
 def real():

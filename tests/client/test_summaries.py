@@ -8,8 +8,6 @@ import cellfeed
 from tests.server.checks.refusals import refused
 from tests.support import Server, free_port, make_cells, public
 
-pytestmark = pytest.mark.xdist_group("summaries")
-
 
 @pytest.fixture(scope="module")
 def colon():

@@ -9,8 +9,6 @@ from cellfeed import GeneTokens, Log1p, Normalize, RemoteDataset, Sequential, Th
 from tests.server.checks.refusals import refused
 from tests.support import Server, whole
 
-pytestmark = pytest.mark.xdist_group("thinning")
-
 COUNTS, CELLS, UNLIKELY = [1, 3, 64, 65, 1_000, 50_000], 4_000, 1e-3
 GENES = [f"n{count}" for count in COUNTS]
 

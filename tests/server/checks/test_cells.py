@@ -10,7 +10,6 @@ from tests.server.checks.refusals import Shelf, refused, sample
 from tests.server.sources.census import write_census
 from tests.support import Server, flat, labels, told, whole
 
-pytestmark = pytest.mark.xdist_group("cells")
 STAGES = ["E7.5", "E9.5", "E10.5", "E12.5"]
 PARTS = {"train": 0.8, "val": 0.2}
 SCREEN = {

@@ -12,7 +12,6 @@ from cellfeed._overlap import overlap
 from tests.server.checks.refusals import Shelf, normalised, refused, sample, with_values
 from tests.support import Server, told, whole
 
-pytestmark = pytest.mark.xdist_group("copies")
 LARGE = 15_000  # Cells in a part. Three such sources are too many to hash.
 
 

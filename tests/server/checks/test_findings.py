@@ -30,7 +30,6 @@ from tests.server.checks.refusals import refused
 from tests.server.sources.writers import write
 from tests.support import Server, labels, make_cells, run, told, whole
 
-pytestmark = pytest.mark.xdist_group("warnings")
 DOSES = [0.1, 0.5, 1e-7]
 HALVES = {"train": 0.5, "val": 0.5}
 

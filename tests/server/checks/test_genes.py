@@ -9,7 +9,6 @@ from cellfeed import GeneTokens, RankTokens, RemoteDataset
 from tests.server.checks.refusals import IDS, SYMBOLS, Shelf, refused, sample
 from tests.support import Server, dense, public, told, whole
 
-pytestmark = pytest.mark.xdist_group("genes")
 PROTEINS = "Antibody Capture"
 PARTS = [sample(seed=seed) for seed in range(4)]
 TRUTH = np.vstack([part.X.toarray() for part in PARTS])

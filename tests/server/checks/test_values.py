@@ -9,8 +9,6 @@ from cellfeed_server.dataset.scale import judge_rows
 from tests.server.checks.refusals import Shelf, normalised, refused, sample, with_values
 from tests.support import Server, dense, told, whole
 
-pytestmark = pytest.mark.xdist_group("values")
-
 
 def forms(seed):
     cells, random = sample(seed=seed), np.random.default_rng(seed)

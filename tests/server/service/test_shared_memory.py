@@ -22,7 +22,6 @@ from tests import forks
 from tests.network import Proxy
 from tests.support import Server, assert_rows, eventually, flat
 
-pytestmark = pytest.mark.xdist_group("shared memory")
 TRAINER = """
 import sys, cellfeed
 cells = cellfeed.RemoteDataset(sys.argv[1], batch_size=512, layout="scipy")
