@@ -7,8 +7,6 @@ from scipy import sparse as sparse_matrices
 from cellfeed_server.config.options import SourceSpec
 from cellfeed_server.sources.formats.tiledb import tiled
 from tests.server.sources.opened import gaps, open_member, opened
-from tests.server.sources.writers import write
-from tests.server.sources.opened import gaps, opened
 from tests.server.sources.writers import consolidate, write
 from tests.support import make_cells
 
