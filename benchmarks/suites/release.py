@@ -9,7 +9,7 @@ from benchmarks import data
 from benchmarks.harness import ROOT, WORK, Figures, Trial, alternate, call, ratio, start, trial
 from benchmarks.markdown import grid, median_of, rate, times
 from benchmarks.suites.sampling import ORDERS
-from benchmarks.trials.warm import cases
+from benchmarks.trials.warm import PASSES, cases
 from tests.releases.trees import RELEASES, importing, unpacked
 
 
@@ -50,7 +50,7 @@ def compare(trials: dict[str, dict[str, Trial]]) -> Figures:
 
 def run() -> Figures:
     sides = {"release": importing(unpacked(RELEASES[-1], WORK / "releases")), "today": importing(ROOT)}
-    names = list(cases([str(gene) for gene in range(2_000)]))
+    names = [*cases([str(gene) for gene in range(2_000)]), *PASSES]
     with ExitStack() as stack:
         processes = {
             side: stack.enter_context(start("warm", env=env, path=data.plain())) for side, env in sides.items()

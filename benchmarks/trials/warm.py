@@ -2,6 +2,9 @@
 
 import json
 import sys
+import time
+from collections.abc import Callable
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -11,6 +14,14 @@ from benchmarks.trials import timed
 from benchmarks.trials.transport import check_transport, connection
 
 TOKENS = 2_048
+_FIRST_GENES = count(0, 13)  # A share is kept, so each is of other genes.
+PASSES: dict[str, Callable[[Any, list[str]], Any]] = {
+    "share": lambda client, genes: client.obs(
+        columns=["plate"], where=f"share({genes[next(_FIRST_GENES) :][:13]}) < 0.2"
+    ),
+    "gene statistics": lambda client, genes: client.gene_stats(),
+    "aggregate": lambda client, genes: client.aggregate(by="cell_type"),
+}
 
 
 def random_genes(genes: list[str]) -> list[str]:
@@ -43,8 +54,17 @@ def cases(genes: list[str]) -> dict[str, tuple[int, dict[str, Any]]]:
 
 def run(path: str) -> None:
     with cellfeed.local(path) as server:
-        known, streams = cases(cellfeed.connect(server.address).var()["feed_gene"].to_pylist()), {}
+        client = cellfeed.connect(server.address)
+        genes = client.var()["feed_gene"].to_pylist()
+        n_cells = client.datasets()[0]["n_cells"]
+        known = cases(genes)
+        streams = {}
         for name in map(str.strip, sys.stdin):
+            if name in PASSES:
+                started = time.perf_counter()
+                PASSES[name](client, genes)
+                print(json.dumps({"cells_per_second": n_cells / (time.perf_counter() - started)}), flush=True)
+                continue
             most, options = known[name]
             if name not in streams:
                 options = {"batch_size": 512, "obs": ["cell_type"], "repeat": True, **options}
