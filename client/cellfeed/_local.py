@@ -83,9 +83,7 @@ class LocalServer:
             line = next((line for line in self._process.stdout if line.startswith("listening on ")), None)
             if line is None:
                 self.close()
-                cause = (
-                    early[-1].strip().removeprefix("error: ") if early else f"exit status {self._process.returncode}"
-                )
+                cause = early[-1].strip() if early else f"exit status {self._process.returncode}"
                 raise Error(f"the server did not start: {cause}")
         except BaseException:
             self.close()

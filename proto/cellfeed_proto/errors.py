@@ -38,6 +38,10 @@ class Unavailable(Error):
     """A fault that may pass, such as storage that is busy. The client asks again for as long as `retry_for` allows."""
 
 
+class StorageFault(Unavailable):
+    """The server is up, and cannot read a source for now."""
+
+
 def short(value: object, limit: int = 80) -> str:
     """`repr`, cut to a length that suits a message."""
     text = repr(value)

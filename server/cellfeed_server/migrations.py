@@ -23,6 +23,11 @@ def upgraded_datasets(config: dict[str, Any]) -> dict[str, Any]:
     return {name: {"ids": "name", **options} for name, options in datasets.items()}
 
 
+def had_names_for_ids(options: dict[str, Any]) -> bool:
+    """For a state that lists no marks, from the options that are set for its dataset. The default was then "name"."""
+    return bool(options.get("ids", "name") == "name")
+
+
 def id_in_its_job(saved_id: str, folders: int) -> str:
     """A state may list a source under a longer id than its job knew it by. Its mark says by how many folders."""
     return saved_id.split("/", folders)[-1]

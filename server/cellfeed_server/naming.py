@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from cellfeed_proto.errors import DataError, Error, Unavailable, one_line
+from cellfeed_proto.errors import DataError, Error, StorageFault, one_line
 
 # What a network file system or a mounted bucket gives while its server is busy or out of reach.
 _PASSING_ERRORS = {errno.EAGAIN, errno.ECONNABORTED, errno.ECONNRESET, errno.ESTALE, errno.ETIMEDOUT}
@@ -26,7 +26,7 @@ def explain(error: Exception) -> Error:
     if isinstance(error, MemoryError):
         return DataError("reading it needs more memory than there is; it may be damaged")
     if isinstance(error, OSError) and error.errno in _PASSING_ERRORS:
-        return Unavailable(f"its storage is unavailable: {os.strerror(error.errno)}")
+        return StorageFault(f"its storage is unavailable: {os.strerror(error.errno)}")
     if not isinstance(error, Error):
         error = DataError(f"cannot be read ({one_line(error)}); check that it is whole and readable")
     text = str(error)

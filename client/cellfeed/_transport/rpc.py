@@ -15,7 +15,7 @@ from cellfeed._connection import Connection
 from cellfeed._transport import forks
 from cellfeed._transport.endpoints import Endpoint, metadata, open_channel
 from cellfeed_proto import limits
-from cellfeed_proto.channel import HEARTBEAT_SECONDS, SERVICE
+from cellfeed_proto.channel import FAULT, HEARTBEAT_SECONDS, SERVICE
 from cellfeed_proto.errors import Error
 
 log = logging.getLogger("cellfeed")
@@ -128,8 +128,8 @@ class Rpc:
                 raise
 
     def _read_ahead(self) -> None:
-        """Queues each reply, and then None or a failure's code and details."""
-        end: tuple[str, str] | None = ("CANCELLED", "")
+        """Queues each reply, and then None or a failure's code, details and perhaps kind of fault."""
+        end: tuple[str, ...] | None = ("CANCELLED", "")
         try:
             for reply in self._replies or ():
                 self._read.put(reply)
@@ -138,7 +138,7 @@ class Rpc:
                     return
             end = None
         except grpc.RpcError as error:
-            end = error.code().name, error.details() or ""
+            end = error.code().name, error.details() or "", dict(error.trailing_metadata() or ()).get(FAULT, "")
             # The error is the call itself. Its traceback is a cycle that would keep gRPC running past a fork.
             error.__traceback__ = None
         except MemoryError:
@@ -189,15 +189,15 @@ class Rpc:
             return None
         raise self._failure(*reply)
 
-    def _failure(self, code: str, details: str) -> Exception:
+    def _failure(self, code: str, details: str, fault: str = "") -> Exception:
         """Unreachable if asking again may help, and otherwise Error."""
-        if any(fault in details for fault in _TLS_FAULTS):
+        if any(words in details for words in _TLS_FAULTS):
             return Error(
                 f"{self.endpoint.target}: TLS failed ({details[-200:]}); check tls= against the server's certificate"
             )
-        if code == "UNAVAILABLE" and "its storage is unavailable" in details:
+        if fault == "storage":
             return StorageUnavailable(details, time.monotonic())
-        if code in _RETRYABLE and not details.startswith("the server met"):
+        if code in _RETRYABLE and fault != "internal":
             return Unreachable(details.rpartition("last error: ")[2][-200:] or code, time.monotonic())
         if code == "UNIMPLEMENTED":
             details = "it does not know this call; check that it is a cellfeed server, and upgrade it"

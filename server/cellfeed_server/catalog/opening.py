@@ -64,6 +64,7 @@ def open_record(
                 arrays={name: _array_facts(source, name) for name in source.obsm},
                 runs=runs,
                 names_digest="",
+                ends_digest="",
                 reader=Reader.of(source),
                 watch=watch,
             )
@@ -74,7 +75,7 @@ def open_record(
             }
             matrices |= _modalities(record.reader, matrices.get(X), spec, known, budget)
     source.meter.total = 0
-    return replace(record, matrices=matrices, names_digest=survey.names_digest)
+    return replace(record, matrices=matrices, names_digest=survey.names_digest, ends_digest=survey.ends_digest)
 
 
 def resampled(record: SourceRecord, runs: int, disk: Disk | None) -> SourceRecord:
@@ -171,8 +172,8 @@ def _recalled(record: SourceRecord, layers: list[str], disk: Disk | None, take: 
     if disk is None:
         return take()
     name = learnt_name(record.place, record.version, record.cache_file("survey", str(record.runs), *layers))
-    names_digest, samples = Learnt(disk, name, "").fact(take)
-    return Survey(names_digest, {layer: Sample(*sample) for layer, sample in samples.items()})
+    names_digest, ends_digest, samples = Learnt(disk, name, "").fact(take)
+    return Survey(names_digest, ends_digest, {layer: Sample(*sample) for layer, sample in samples.items()})
 
 
 def _leave_out_huge_chunks(source: Source, layers: dict[str, Layer], budget: float) -> None:

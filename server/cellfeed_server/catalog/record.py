@@ -189,7 +189,8 @@ class SourceRecord:
     matrices: dict[Subject, View]
     arrays: dict[str, ArrayFacts]
     runs: int  # Of rows and of names that were sampled.
-    names_digest: str  # Of the sampled names.
+    names_digest: str  # This and the next are as in `Survey`.
+    ends_digest: str
     reader: Reader
     watch: Watch | None  # For local files.
 

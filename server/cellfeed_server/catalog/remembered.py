@@ -103,6 +103,7 @@ class Remembered:
             },
             runs=self._runs,
             names_digest=plain["names"],
+            ends_digest=plain["ends"],
             reader=reader,
             watch=None if local is None else Watch(local, seen),
         )
@@ -160,6 +161,7 @@ def _plain(record: SourceRecord) -> dict[str, Any]:
         "arrays": [(name, shape, kind.str, chunk) for name, (shape, kind, chunk) in record.arrays.items()],
         "findings": [recorded(finding) for finding in record.reader.findings],
         "names": record.names_digest,
+        "ends": record.ends_digest,
     }
 
 

@@ -40,6 +40,7 @@ class Sample(NamedTuple):
 
 class Survey(NamedTuple):
     names_digest: str
+    ends_digest: str  # Of the first and last names, which are sampled in a dataset of any size.
     samples: dict[str, Sample]  # By layer.
 
 
@@ -61,12 +62,15 @@ def take_survey(source: Source, layers: dict[str, Layer], runs: int) -> Survey:
     n = source.obs.length
     starts, rows = _sample_starts(n, runs), sample_rows(n, runs)
     names = [text_digest(source.obs.read(None, start, min(start + _SAMPLE_RUN, n)).array) for start in starts.tolist()]
+    ends = digest(*names[:1], *names[-1:])
     if n and not layers:
         # Without a matrix, the columns are the data.
         names += [text_digest(source.obs.read(name, n // 2, min(n // 2 + 64, n)).array) for name in source.obs.columns]
         names += [digest(array.take(rows)) for array in source.obsm.values()]
     samples = {matrix: sample_matrix(matrix, rows) for matrix in {layer.matrix for layer in layers.values()}}
-    return Survey(digest(*names, *source.reading), {name: samples[layer.matrix] for name, layer in layers.items()})
+    return Survey(
+        digest(*names, *source.reading), ends, {name: samples[layer.matrix] for name, layer in layers.items()}
+    )
 
 
 def sample_matrix(matrix: Matrix, rows: Array) -> Sample:

@@ -116,7 +116,8 @@ class Dataset:
         return numbering == self.numbering or (count.isdecimal() and numbering == self._numbering_of(int(count)))
 
     def _numbering_of(self, count: int) -> str:
-        return f"{count}:{digest(repr([(member.id, member.n_cells) for member in self.members[:count]]))}"
+        sources = [(member.id, member.n_cells, member.record.ends_digest) for member in self.members[:count]]
+        return f"{count}:{digest(repr(sources))}"
 
     def check(self, streaming: bool = False) -> None:
         """Raises if a source has changed, or has been touched."""

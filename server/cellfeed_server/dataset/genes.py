@@ -46,8 +46,8 @@ class Axis:
         return respelled(wanted, self.names)
 
     def columns(self, genes: Genes) -> Array:
-        """The stored column of each of a member's genes."""
-        if self.identical:
+        """The stored column of each of a source's genes, or -1. It may be a source that came later."""
+        if genes.names.equals(self.stored):
             return np.arange(len(genes.names), dtype=np.int32)
         return places(self.spelled(genes), self.stored)
 

@@ -15,7 +15,7 @@ from cellfeed_proto.findings import Finding, Subject
 from cellfeed_proto.frames import record_addresses
 from cellfeed_proto.keyed import draw, hash_bytes
 from cellfeed_proto.native import Array, kernel
-from cellfeed_server.arrow import as_text, is_number, places, spelled_as_numbers
+from cellfeed_server.arrow import as_text, is_number, places, spelled_as_numbers, text_digest
 from cellfeed_server.builds import BUILDS
 from cellfeed_server.catalog.names import Match, match_of
 from cellfeed_server.config.options import is_url, split_secrets
@@ -54,6 +54,14 @@ class Annotations:
     def of_cells(self, spans: list[slice]) -> "Annotations":
         """For a dataset of some of the cells."""
         return replace(self, rows=np.concatenate([self.rows[span] for span in spans]))
+
+    def gives_the_same_as(self, other: "Annotations") -> bool:
+        def digests(table: Annotations) -> dict[str, str]:
+            return {name: text_digest(column) for name, column in table.data.items()}
+
+        return self.version == other.version or (
+            np.array_equal(self.rows, other.rows) and digests(self) == digests(other)
+        )
 
     def unlisted(self, rows: list[Array] | None) -> int:
         """How many cells in some lists of rows (None for all cells) have no row in the table."""

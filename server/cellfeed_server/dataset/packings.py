@@ -44,8 +44,9 @@ class Packing:
     wanted: pa.Array | None = None  # The genes that rows are cut to, if they are.
 
     @property
-    def key(self) -> tuple[str, str]:
-        return self.axis.digest, str(self.dtype)
+    def key(self) -> tuple[str, str, bool]:
+        """Packings with one key put any source's genes in the same columns."""
+        return self.axis.digest, str(self.dtype), self.axis.drops_versions
 
     @property
     def width(self) -> int:
@@ -66,12 +67,16 @@ class Packing:
         view = member.matrices[self.name]
         name = self.name.name if self.name.kind == "layer" else f"{self.name.kind}\0{self.name.name}"
         unlike_old = unlike_old_numbers(member.facts.format, view.facts.dtype)
-        whole = member.record.cache_file("matrix", name, view.genes.digest, *self.key, *unlike_old)
+        whole = member.record.cache_file(
+            "matrix", name, view.genes.digest, self.axis.digest, str(self.dtype), *unlike_old
+        )
         return whole if self.wanted is None else member.record.cache_file("genes", whole, self._cut_digest)
 
     def repacking(self, other: "Packing", genes: Genes) -> Repack | None:
         """From the other's rows of a member with these genes. None if it left out or summed some that this one has."""
-        theirs = other.cut[other.axis.columns(genes)]
+        if ((stored := other.axis.columns(genes)) < 0).any():
+            return None
+        theirs = other.cut[stored]
         ours = self.cut[self.axis.columns(genes)]
         mapping = np.full(other.width + 1, -1, np.int32)
         mapping[theirs] = ours
@@ -154,7 +159,7 @@ class OtherPackings(SameFiles):
         self._own = own
         self._members = members
         self._known = known
-        self._alike: dict[tuple[str, str], Packing] = {}  # Cut to the same genes as its own.
+        self._alike: dict[tuple[str, str, bool], Packing] = {}  # Cut to the same genes as its own.
         self._repackings: dict[tuple[Packing, str], Repack | None] = {}
 
     def _others(self) -> list[Packing]:

@@ -3,6 +3,7 @@
 All of them are made by the same call, from members. This module does the reading that comes before that.
 """
 
+import math
 import threading
 import time
 from collections.abc import Collection, Sequence
@@ -25,7 +26,7 @@ from cellfeed_server.dataset.obs import BUILT_IN, NAME, SOURCE
 from cellfeed_server.dataset.options import unused_options
 from cellfeed_server.dataset.packings import KnownPackings
 from cellfeed_server.dataset.tracks import Caches
-from cellfeed_server.migrations import id_in_its_job
+from cellfeed_server.migrations import had_names_for_ids, id_in_its_job
 from cellfeed_server.naming import naming
 from cellfeed_server.sources.base import RNA, changed
 from cellfeed_server.store.store import Store
@@ -44,6 +45,7 @@ class _Earlier:
     dataset: Dataset
     key: str
     used: float = field(default_factory=time.monotonic)
+    swept: float = -math.inf
     tracks: list[Track] = field(default_factory=list)  # Kept, with their pages, once it has let go of its results.
 
 
@@ -110,6 +112,10 @@ class Served:
             for member in self.dataset.members:
                 with naming(member.id):
                     if contents.get(member.id) != _content(member):
+                        raise changed("was changed or replaced")
+            for before, now in zip(self.dataset.parts.tables, dataset.parts.tables, strict=True):
+                with naming(before.name):
+                    if not before.gives_the_same_as(now):
                         raise changed("was changed or replaced")
             return self._serve(self.config, dataset, found)
 
@@ -216,8 +222,7 @@ class Served:
                 raise Error(f"sources= lists {short(whole.members[number].id)} twice; list each source once")
             found[number] = member
         found = dict(sorted(found.items()))
-        if marks is None and (self.config.ids == "name" or "ids" not in self.config.model_fields_set):
-            # Only states from before ids could be paths have no marks.
+        if marks is None and had_names_for_ids(self.config.model_dump(include={"ids"}, exclude_unset=True)):
             short_ids = shortest_ids([member.spec for member in found.values()])
             found = {number: _known_as(found[number], name) for number, name in zip(found, short_ids, strict=True)}
         if len({member.id for member in found.values()}) < len(found):
@@ -264,7 +269,10 @@ class Served:
         for one in idle[:_MOST_IDLE]:
             if one.dataset.versions.isdisjoint(self.dataset.versions):
                 gone.append(one)
-            elif now - one.used > IDLE_SECONDS:
+            elif now - max(one.used, one.swept) > IDLE_SECONDS:
+                one.swept = now
+                for track in one.dataset.every_track():
+                    store.drop_copied(track)
                 one.tracks = [track for track in one.dataset.every_track() if store.has_pages(track)]
                 while one.dataset.results.free_one():
                     pass

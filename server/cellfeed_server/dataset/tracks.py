@@ -115,7 +115,9 @@ def _empty_rows(member: Member, own: Packing) -> Segment:
         empty = CsrRows(np.zeros(len(rows) + 1, np.int64), np.empty(0, np.int32), np.empty(0, own.dtype))
         return packing.pack(empty, own.width, None, own.width, own.dtype)
 
-    return Segment(member.n_cells, read, member.record.cache_file("empty rows", *own.key), MAX_HEADER)
+    return Segment(
+        member.n_cells, read, member.record.cache_file("empty rows", own.axis.digest, str(own.dtype)), MAX_HEADER
+    )
 
 
 @dataclass(slots=True)

@@ -77,7 +77,6 @@ class StreamMeter:
         return Traffic(self.cells, self.bytes, *self._seconds(time.monotonic()))
 
 
-@dataclass(eq=False)
 class Progress:
     """How far a job's trainer has come, by its own reports. Positions count on from the start of epoch 0."""
 
@@ -130,6 +129,7 @@ class Progress:
         return "idle" if still and self.limit in ("trainer", "") else "running"
 
 
+@dataclass(eq=False)
 class JobRecord:
     """The streams that share windows, as status shows them. It outlasts them for a moment, to span epochs."""
 

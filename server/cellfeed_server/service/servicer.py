@@ -12,8 +12,19 @@ import grpc
 from google.protobuf.message import DecodeError
 
 from cellfeed_proto import frames, limits
-from cellfeed_proto.channel import PROTOCOL, SERVICE
-from cellfeed_proto.errors import DataError, Denied, Error, Exhausted, NotFound, Unavailable, nearest, short, some
+from cellfeed_proto.channel import FAULT, PROTOCOL, SERVICE
+from cellfeed_proto.errors import (
+    DataError,
+    Denied,
+    Error,
+    Exhausted,
+    NotFound,
+    StorageFault,
+    Unavailable,
+    nearest,
+    short,
+    some,
+)
 from cellfeed_proto.findings import check_codes, refuse
 from cellfeed_proto.v1 import feed_pb2 as pb
 from cellfeed_server.checks.describe import describe
@@ -113,9 +124,12 @@ class Service:
         except DecodeError:
             code, message = grpc.StatusCode.INVALID_ARGUMENT, f"the request is not a {method.input_type.name}"
         except Error as error:
+            if isinstance(error, StorageFault):
+                context.set_trailing_metadata([(FAULT, "storage")])
             code, message = next(code for kind, code in _CODES if isinstance(error, kind)), str(error)
         except Exception:
             log.exception("internal error", extra={"call": method.name})
+            context.set_trailing_metadata([(FAULT, "internal")])
             code, message = grpc.StatusCode.INTERNAL, "the server met an internal error; its log has the details"
         message = message.encode(errors="replace")[:_STATUS_BYTES].decode(errors="ignore")
         if code != grpc.StatusCode.UNAVAILABLE:

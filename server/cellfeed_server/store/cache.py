@@ -44,11 +44,11 @@ class PageTable:
             if left <= 0 or not self.cached_bytes or used_before < 0:
                 break
             step = slice(self._hand, self._hand + _SWEEP_PAGES)
-            self._remove(budget, self._hand + policy.victims(self.sizes[step], self.last_used[step], left, used_before))
+            self.remove(budget, self._hand + policy.victims(self.sizes[step], self.last_used[step], left, used_before))
             self._hand = step.stop if step.stop < len(self.pages) else 0
         return before - self.cached_bytes
 
-    def _remove(self, budget: Budget, numbers: Array) -> None:
+    def remove(self, budget: Budget, numbers: Array) -> None:
         for page in self.pages[numbers]:
             budget.mark_evicted(page.grant)
         self.cached_bytes -= int(self.sizes[numbers].sum())

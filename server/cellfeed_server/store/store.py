@@ -18,6 +18,7 @@ from cellfeed_server.store.disk import Disk
 from cellfeed_server.store.loader import DiskTrust, RowLoader, Task
 from cellfeed_server.store.page import Arena
 from cellfeed_server.store.pinned import Damaged, PinnedRows
+from cellfeed_server.store.policy import Place
 from cellfeed_server.store.records import Records
 from cellfeed_server.store.track import Lender, Segment, Track
 
@@ -73,6 +74,15 @@ class Store:
         for track in tracks:
             with self.budget.lock:
                 self._cache.clear(track)
+
+    def drop_copied(self, track: Track) -> None:
+        """Evicts those of its pages whose rows it could borrow from RAM."""
+        with self.budget.lock:
+            table = self._cache.table(track)
+        cached = np.flatnonzero(table.addresses)
+        copied = cached[track.lent_from(cached) == Place.RAM]
+        with self.budget.lock:
+            table.remove(self.budget, copied[table.addresses[copied] != 0])
 
     def has_pages(self, track: Track) -> bool:
         with self.budget.lock:

@@ -66,6 +66,8 @@ class Lab:
 
     def expected(self, dataset, genes):
         parts = [self.files[member.id].to_df() for member in dataset.members]
+        if dataset.layer("X").axis.drops_versions:
+            parts = [part.rename(columns=lambda gene: gene.partition(".")[0]) for part in parts]
         summed = [part.T.groupby(level=0).sum().T.reindex(columns=genes, fill_value=0) for part in parts]
         return np.concatenate(summed), np.concatenate([part.sum(axis=1) for part in parts])
 
@@ -143,6 +145,66 @@ def test_genes_that_were_summed_are_not_taken_for_genes_that_are_apart(lab):
     track = lab.keeping_to(before).matrix_track(before.layer("X"))
     (records,) = before.store.scan(track, None, threading.Event())
     assert (sparse.csr_matrix(packing.unpack(records, 3, np.float32)[::-1], (40, 3)) != cells.X).nnz == 0
+
+
+def ensembl(number, version):
+    return f"ENSG{number:011}{version}"
+
+
+# Lists that give equal unions in several ways: sorted or not, whole or a part, and with versions or none.
+LISTS = [
+    [ensembl(i, "") for i in range(8)],
+    [ensembl(i, "") for i in range(7, -1, -1)],
+    [ensembl(i, "") for i in (5, 1, 3)],
+    [ensembl(i, ".1") for i in range(8)],
+    [ensembl(i, ".2") for i in (7, 0, 2)],
+    [ensembl(i, "") for i in (9, 0, 1)],
+]
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_borrowed_rows_are_on_the_right_genes_whatever_was_served_before(lab, seed):
+    random = np.random.default_rng(seed)
+    disk = bool(seed % 2)
+    datasets = []
+    for number, genes in enumerate([0, *random.integers(len(LISTS), size=4)]):
+        cells = with_type(make_cells(40, LISTS[genes], number, 0.7), random.choice(["int32", "float32"], p=[0.1, 0.9]))
+        lab.add(f"{random.choice(['a', 'z'])}{number}.h5ad", cells)
+        datasets.append(lab.start(disk=disk) if not number or (disk and random.random() < 0.5) else lab.reload())
+        for place in random.integers(len(datasets), size=2):
+            lab.read(lab.keeping_to(datasets[place]))
+    lab.read(datasets[-1])
+
+
+def test_idle_datasets_give_up_the_pages_that_the_served_one_has_too(lab):
+    lab.add("b.h5ad", make_cells(640, GENES, 1))
+    lab.read(dataset := lab.start())
+    size = dataset.store.budget.cached
+    for number in range(3):
+        lab.add(f"a{number}.h5ad", make_cells(1, ["a", *GENES][number % 2 :], number + 2, density=0.5))
+        lab.read(dataset := lab.reload())
+    assert dataset.store.budget.cached > 3 * size
+    assert lab.served.drop_idle(set(), time.monotonic() + 2 * IDLE_SECONDS)
+    assert dataset.store.budget.cached < 1.5 * size
+    assert lab.read(dataset) == (0, 0)
+
+
+def test_a_touched_source_does_not_bring_in_an_edited_table(lab, tmp_path):
+    def touch():
+        (lab.folder / "b.h5ad").chmod(0o600)
+        table.chmod(0o600)
+        with pytest.raises(Error, match="being opened again"):
+            lab.served.dataset.check()
+
+    lab.add("b.h5ad", make_cells(2))
+    (table := tmp_path / "calls.csv").write_text("cell,call\nc0-0,x\nc0-1,y\n")
+    lab.start(obs_file=[str(table)])
+    touch()
+    assert lab.served.reopen()
+    table.write_text("cell,call\nc0-0,y\nc0-1,x\n")
+    touch()
+    with pytest.raises(Error, match=r"calls\.csv: it was changed"):
+        lab.served.reopen()
 
 
 def test_arrays_and_names_outlive_growth(lab):
@@ -231,6 +293,9 @@ def test_rows_keep_their_numbering_only_while_sources_are_added_at_the_end(lab):
     numbering = lab.start().numbering
     lab.add("c.h5ad", make_cells(5, seed=1))
     assert lab.reload().keeps(numbering)
+    lab.add("b.h5ad", make_cells(5)[::-1].copy())
+    assert not lab.reload().keeps(numbering)
+    numbering = lab.served.dataset.numbering
     lab.add("a.h5ad", make_cells(5, seed=2))
     assert not lab.reload().keeps(numbering)
     assert not any(map(lab.served.dataset.keeps, ["", "9" * 5_000, "-1:x", "\u0663:x"]))

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from cellfeed_proto.errors import DataError, Error, Unavailable, one_line
+from cellfeed_proto.errors import DataError, Error, StorageFault, one_line
 
 # obstore and TileDB give a fault's kind only in its text.
 _STATUS = re.compile(r"(?:status code:|HTTP Response Code:|with status) (\d{3})\b")
@@ -44,7 +44,7 @@ def passing_faults() -> Iterator[None]:
         raise
     except Exception as error:
         if cause := _passing_cause(str(error)):
-            raise Unavailable(f"its storage is unavailable: {cause}") from None
+            raise StorageFault(f"its storage is unavailable: {cause}") from None
         raise
 
 
