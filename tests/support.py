@@ -22,6 +22,7 @@ from scipy import sparse
 
 import cellfeed
 from cellfeed._local import serve_arguments
+from cellfeed._transport.numberings import forget
 from tests import forks
 
 ROOT = Path(__file__).parent.parent
@@ -217,6 +218,8 @@ class Server:
             self.process = self._popen(command, stdout=subprocess.PIPE, stderr=log, text=True, env=self._env)
         line = self.process.stdout.readline()
         assert line.startswith("listening on "), self.log
+        if self.options["listen"].endswith(":0"):
+            forget(line.split()[-1])  # An earlier test's server may have had the port.
         self.address = self.options["listen"] = line.split()[-1]
         if "metrics" in self.options:
             self.metrics = self.process.stdout.readline().split()[-1]

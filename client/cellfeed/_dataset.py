@@ -148,6 +148,8 @@ class RemoteDataset(IterableDataset[Any]):
             order = replace(order, block_size=prepared.shuffle.block_size, window=prepared.shuffle.window)
             _query.set_order(query, order, seed)
         self._sources = given_sources(sources).settled(prepared)
+        if query.kept_sources:
+            self._sources.pin(query)
         self._identity = saved.identity(prepared, order, seed)
         self._allowed = (*query.allow, *prepared.allowed)
         self._options: dict[str, Any] = {

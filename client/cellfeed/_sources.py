@@ -35,8 +35,8 @@ class KeptSources:
     selected: tuple[str, ...] = ()
 
     def settled(self, prepared: pb.Prepared) -> "KeptSources":
-        """Keeps to the sources that are served now, unless it keeps to others already."""
-        return self if self.ids else replace(self, ids=list(prepared.sources), marks=prepared.source_marks)
+        """Keeps to the sources that are served now, unless it has the marks of others already."""
+        return self if self.marks else replace(self, ids=list(prepared.sources), marks=prepared.source_marks)
 
     def pin(self, query: pb.Query) -> None:
         query.kept_sources[:] = self.ids
@@ -50,8 +50,9 @@ class KeptSources:
         found = list(map(self._places_of, listed))
         if not all(found):
             return None
-        # A list of them all selects nothing, and may not spell them as they are spelled when served alone.
-        takes_all = len(set(listed)) == len(set().union(*found)) == len(self.ids)
+        # A list of them all selects nothing. But a longer id may be a newer namesake's, which only the server can tell.
+        is_sure = all(name in self._places or self._places.keys().isdisjoint(endings([name])) for name in listed)
+        takes_all = is_sure and len(set(listed)) == len(set().union(*found)) == len(self.ids)
         return replace(self, selected=() if takes_all and not self.selected else listed)
 
     def only_selected(self) -> "KeptSources":

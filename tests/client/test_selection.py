@@ -113,7 +113,7 @@ def test_ids_with_no_marks_are_as_if_served_alone(samples):
     alone = job(samples, sources=dict.fromkeys(LIST), obs=["kind"])
     assert (alone.n_cells, len(alone.genes), alone.categories["kind"]) == (400, 59, ["B", "NK", "T"])
     assert sorted(flat(alone)) == list(range(400))
-    assert saved(alone)["sources"] == dict.fromkeys(LIST)
+    assert set(saved(alone)["sources"]) == set(LIST) and all(saved(alone)["sources"].values())
     assert len(cellfeed.connect(samples.address).var(sources=saved(alone)["sources"])) == 59
 
 

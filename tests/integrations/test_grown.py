@@ -1,5 +1,7 @@
 """The data modules resume by themselves on a dataset that has grown."""
 
+import gc
+
 import numpy as np
 import pytest
 
@@ -148,3 +150,72 @@ def test_scvis_module_reads_its_own_rna_and_proteins_through_growth(tmp_path, so
         assert_reads(module.read(sources=["b.h5ad"]), ["b.h5ad"])
         assert_reads(module.read(rows=range(40, 80)), ["c.h5ad"])
         assert "lot" not in module.read().obs
+
+
+def grown(tmp_path, server, name="a.h5ad"):
+    (tmp_path / "data" / name).parent.mkdir(exist_ok=True)
+    add_file(tmp_path / "data" / name)
+    server.reload()
+
+
+def test_rows_that_are_looked_up_anew_are_not_applied_to_a_checkpoints_sources(tmp_path):
+    from cellfeed.integrations.lightning import RemoteDataModule
+
+    def module(rows):
+        train = {"sources": ["part0.h5ad"]}
+        return RemoteDataModule(
+            server.address, batch_size=50, obs=["feed_name"], train=train, val={"rows": rows}, **PANEL
+        )
+
+    def held_out():
+        return cellfeed.connect(server.address).obs(sources=["part1.h5ad"])["feed_index"].to_numpy()[:20]
+
+    cells = write_files(tmp_path / "data", [200, 100])
+    with Server(tmp_path / "data") as server:
+        state = module(then := held_out()).state_dict()
+        grown(tmp_path, server)
+        gc.collect()
+        with pytest.raises(cellfeed.Error, match="renumbered_rows"):
+            module(held_out()).load_state_dict(state)
+        gc.collect()
+        held_out()
+        resumed = RemoteDataModule(
+            server.address, batch_size=50, obs=["feed_name"], train={"sources": ["part0.h5ad"]}, val={"rows": then},
+            allow=[*PANEL["allow"], "overlapping_streams"],
+        )  # fmt: skip
+        resumed.load_state_dict(state)
+        assert next(iter(resumed.streams["val"]))["obs"]["feed_name"] == list(cells.obs_names[200:220])
+
+
+def test_a_shared_state_gives_no_stream_other_codes_or_trains_list(tmp_path):
+    from cellfeed.integrations.lightning import RemoteDataModule
+
+    def module(**options):
+        return RemoteDataModule(server.address, batch_size=50, obs=["kind"], **options, **PANEL)
+
+    write_files(tmp_path / "data", [200, 100])
+    parts = {
+        name: {"split": cellfeed.Split(name, {"train": 0.5, "val": 0.5}, "feed_name")} for name in ("train", "val")
+    }
+    with Server(tmp_path / "data") as server:
+        first = module(train={"sources": ["part0.h5ad"], **parts["train"]}, val=parts["val"])
+        state = first.state_dict()
+        grown(tmp_path, server)
+        with pytest.raises(cellfeed.Error, match="val lists sources that were added since the checkpoint"):
+            module(sources=state["train"]["sources"], val={"sources": ["a.h5ad"]})
+        resumed = module(sources=state["train"]["sources"], **parts)
+        resumed.load_state_dict(state)
+        assert flat(resumed.streams["val"]) == flat(first.streams["val"])
+
+
+def test_a_new_namesake_is_not_taken_for_a_source_of_a_state(tmp_path):
+    from cellfeed.integrations.lightning import RemoteDataModule
+
+    write_files(tmp_path / "data", [70])
+    with Server(tmp_path / "data") as server:
+        job = cellfeed.RemoteDataset(server.address, batch_size=50, sources=dict.fromkeys(["part0.h5ad"]))
+        grown(tmp_path, server, "lab2/part0.h5ad")
+        assert sorted(flat(job)) == list(range(70))
+        sources = job.state_dict()["sources"]
+        with pytest.raises(cellfeed.Error, match=r"'lab2/part0.h5ad' is not served"):
+            RemoteDataModule(server.address, batch_size=50, sources=sources, val={"sources": ["lab2/part0.h5ad"]})

@@ -14,6 +14,8 @@ TINY = "from cellfeed_proto.native import kernel\n\n@kernel\ndef double(x):\n   
 # The second listener holds the compilation until the test has seen what it waits for.
 COMPILE = """
 import sys, tiny
+from cellfeed import _terminal
+_terminal.show_compiling()
 from numba.core import event
 class Hold(event.Listener):
     def on_start(self, event): sys.stdin.read()
@@ -23,7 +25,7 @@ print(tiny.double(21))
 """
 COMMAND = """
 import sys
-from cellfeed_proto import waiting
+from cellfeed import _terminal as waiting
 with waiting.command():
     sys.stdin.read()
     print("done", file=sys.stderr)

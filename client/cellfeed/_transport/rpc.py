@@ -110,7 +110,7 @@ class Rpc:
         self._closed = threading.Event()
         self.report: Callable[[], Message | None] = lambda: None
         self.last_report: Message | None = None  # Sent as the call closes.
-        self._read: SimpleQueue[bytes | tuple[str, str] | None] = SimpleQueue()
+        self._read: SimpleQueue[bytes | tuple[str, ...] | None] = SimpleQueue()
         self._wanted: SimpleQueue[bool] = SimpleQueue()
         self._channel: Any = None
         self._replies: Any = None

@@ -46,8 +46,7 @@ class RemoteDataModule(LightningDataModule):
         self._address = address
         self._dataset = dataset
         self._open_streams({"train": train, "val": val, "test": test, "predict": predict}, shared)
-        if "train" in self.streams:
-            internals(self.streams["train"]).judge([found for name in self.streams for found in self._overlap(name)])
+        self._refuse_shared_cells()
         self._resumed: Mapping[str, Any] | None = None
 
     def _open_streams(self, streams: Mapping[str, Options | None], shared: Options) -> None:
@@ -61,6 +60,11 @@ class RemoteDataModule(LightningDataModule):
         self.streams = {
             name: RemoteDataset(self._address, self._dataset, **options) for name, options in self._options.items()
         }
+        self._refuse_other_columns()
+
+    def _refuse_shared_cells(self) -> None:
+        if "train" in self.streams:
+            internals(self.streams["train"]).judge([found for name in self.streams for found in self._overlap(name)])
 
     def _overlap(self, name: str) -> Iterator[Finding]:
         if name in ("val", "test") and "train" in self.streams:
@@ -119,50 +123,82 @@ class RemoteDataModule(LightningDataModule):
             return {}
         kept = {name: internals(stream).sources for name, stream in self.streams.items()}
         others = {name: sources.saved() for name, sources in kept.items() if sources != kept["train"]}
-        return {"train": self.streams["train"].state_dict(), **({"sources": others} if others else {})}
+        state = {"train": self.streams["train"].state_dict(), "sources": others, "rows": self._listed_rows()}
+        return {key: value for key, value in state.items() if value}
+
+    def _listed_rows(self) -> dict[str, str]:
+        """A hash of the row numbers of each other stream that lists some. That of train is in its state."""
+        listing = (name for name, options in self._options.items() if options.get("rows") is not None)
+        return {name: self.streams[name].state_dict()["selection"] for name in listing if name != "train"}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Only fitting restores the position, so a checkpoint can be tested on other data."""
         fitting = self.trainer is None or self.trainer.state.fn in (None, "fit")
         if fitting and "train" in state_dict:
             if "train" in self.streams:
-                self._return_to_sources(state_dict)
+                self._resume_streams(state_dict)
             self._stream("train").load_state_dict(state_dict["train"])
             self._resumed = state_dict["train"]
 
+    def _resume_streams(self, state_dict: Mapping[str, Any]) -> None:
+        streams = dict(self.streams)
+        options = self._options
+        self._return_to_sources(state_dict)
+        if self.streams == streams:
+            return
+        for name, rows in self._listed_rows().items():
+            if rows != state_dict.get("rows", {}).get(name):
+                # These rows may be today's. Now that earlier ones are held, this is refused if that makes a difference.
+                RemoteDataset(self._address, self._dataset, **options[name])
+        self._refuse_other_columns()
+        self._refuse_shared_cells()
+
     def _return_to_sources(self, state_dict: Mapping[str, Any]) -> None:
         """Makes anew each stream whose sources are not the checkpoint's."""
-        before = self.streams["train"]
         for name, sources in self._earlier_sources(state_dict).items():
-            if sources is None:
-                self._refuse_other_columns(name, before)
-            else:
+            if sources is not None:
                 options = {**self._options[name], "sources": sources.saved()}
                 self.streams[name] = RemoteDataset(self._address, self._dataset, **options)
 
     def _earlier_sources(self, state_dict: Mapping[str, Any]) -> dict[str, KeptSources | None]:
         """For each stream that must change, the checkpoint's sources with its own list; None if that has newer ones.
 
-        A stream that was given a state's sources keeps them.
+        A stream that was given a state's sources keeps them, unless those are train's, which stand for the checkpoint.
         """
         found = {}
+        trained = state_dict["train"].get("sources")
         for name, options in self._options.items():
-            saved = state_dict.get("sources", {}).get(name, state_dict["train"].get("sources"))
+            saved = state_dict.get("sources", {}).get(name, trained)
             given = given_sources(options.get("sources"))
-            if saved is not None and not given.ids:
-                earlier = given_sources(saved).selecting(given.selected)
-                if earlier is None or not earlier.is_like(internals(self.streams[name]).sources):
-                    found[name] = earlier
+            if saved is None or (given.ids and not given.is_like(given_sources(trained))):
+                continue
+            earlier = given_sources(saved) if given.ids else given_sources(saved).selecting(given.selected)
+            if earlier is None or not earlier.is_like(internals(self.streams[name]).sources):
+                found[name] = earlier
         return found
 
-    def _refuse_other_columns(self, name: str, train_as_served: RemoteDataset) -> None:
-        """For a stream that stays on the dataset as it is served now, while training has gone back."""
-        train = self.streams["train"]
-        if (train.genes, train.categories) != (train_as_served.genes, train_as_served.categories):
-            raise Error(
-                f"{name} lists sources that were added since the checkpoint, so its genes or label codes would not be "
-                "those of training; give the module genes= and Labels(...), or leave those sources out while fitting"
+    def _refuse_other_columns(self) -> None:
+        """For a stream that is on the dataset as it is served now, while training has gone back."""
+        if (train := self.streams.get("train")) is None:
+            return
+        for name, stream in self.streams.items():
+            options = self._options[name]
+            if (
+                given_sources(options.get("sources")).ids
+                or internals(stream).fingerprint == internals(train).fingerprint
+            ):
+                continue
+            takes_all_genes = options.get("genes") is None and options.get("layer") == self._options["train"].get(
+                "layer"
             )
+            recoded = any(
+                labels != train.categories.get(column, labels) for column, labels in stream.categories.items()
+            )
+            if recoded or (takes_all_genes and stream.genes != train.genes):
+                raise Error(
+                    f"{name} lists sources that were added since the checkpoint, so its genes or label codes would not "
+                    "be those of training; give the module genes= and Labels(...), or leave them out while fitting"
+                )
 
 
 def overridden(shared: Options, own: Options) -> dict[str, Any]:

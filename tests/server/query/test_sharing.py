@@ -36,7 +36,7 @@ def opened(folder, store):
 
 
 def resolved(dataset, order=None, seed=0, where=None, split=None, rows=None, **fields):
-    query = _query.query(None, "X", where, rows, split)
+    query = _query.query(None, "X", _query.CellSelection(None, where, rows, split))
     _query.set_order(query, order or cellfeed.Sequential(), seed)
     query.MergeFrom(pb.Query(**fields))
     return resolve(dataset, query, Work())
