@@ -55,7 +55,7 @@ def some(random, choices, least=1):
 
 
 @dataclass(frozen=True)
-class Sample:
+class Written:
     """What one source holds. Each table has a row for each cell, under its name."""
 
     id: str
@@ -160,7 +160,7 @@ class Corpus:
             place = Path(folder, f"more{number}{form.suffix}")
         cells = pd.Index([f"s{number}_{cell}" for cell in range(self.random.integers(15, 40))], dtype=object)
         dtype = pick(self.random, form.types)
-        sample = Sample(
+        sample = Written(
             id=str(place),
             rna=draw_counts(self.random, cells, genes, dtype),
             proteins=draw_counts(self.random, cells, panel, dtype) if form.has_proteins else None,
@@ -182,7 +182,7 @@ class Corpus:
 
     def reload(self):
         self.server.reload({self.folder.name: {"paths": [self.folder], "ids": "path"}})
-        self.model = Model.of(self.samples)
+        self.model = Expected.of(self.samples)
 
     def part_of_each_cell(self, number):
         """The model cannot hash. So it asks, and checks that each cell has one part and has never had another."""
@@ -209,7 +209,7 @@ def joined(tables):
 
 
 @dataclass(frozen=True)
-class Model:
+class Expected:
     """A dataset as it is served at one time. Each table has the dataset's rows, in order."""
 
     samples: list
@@ -227,7 +227,7 @@ class Model:
         panels = [sample.proteins for sample in samples if sample.proteins is not None]
         proteins = joined(panels) if panels else None
         obs["has_proteins"] = obs.index.isin(proteins.index if panels else [])
-        return Model(samples, obs, rna, proteins.reindex(rna.index, fill_value=0) if panels else None)
+        return Expected(samples, obs, rna, proteins.reindex(rna.index, fill_value=0) if panels else None)
 
     @property
     def ids(self):
