@@ -30,8 +30,6 @@ def test_a_streamed_model_does_differential_expression_and_maps_a_query(atlas, t
     ordinary.save("model")
     query = client.read(where="donor == 'D3'", layer="spliced", genes=genes)
     mapped = scvi.model.SCVI.load_query_data(query, "model")
-    mapped.is_trained_ = True  # Until it trains on the query, it must embed the reference's cells as before.
-    np.testing.assert_allclose(mapped.get_latent_representation(ordinary.adata.copy()), streamed, atol=1e-5)
     mapped.train(max_epochs=1, **QUIET)
     assert mapped.summary_stats.n_batch == data.n_batch + 1
     assert mapped.get_latent_representation().shape == (query.n_obs, streamed.shape[1])
@@ -48,6 +46,29 @@ def test_a_streamed_model_does_differential_expression_and_maps_a_query(atlas, t
     ]:
         with pytest.raises(cellfeed.Error, match=words):
             in_memory(model, wrong)
+
+
+# scvi-tools puts a new batch's weights last, so that those of any categorical covariates shift by one, in any model.
+@pytest.mark.parametrize(("donor", "keys"), [("D3", {"batch_key": "donor"}), ("D1", KEYS)])
+def test_until_it_trains_on_a_query_a_model_embeds_the_references_cells_as_before(atlas, tmp_path, donor, keys):
+    import scvi
+
+    from cellfeed.integrations.scvi import ScviDataModule, in_memory
+
+    scvi.settings.seed = 0
+    client, genes = cellfeed.connect(atlas.address), list(atlas.cells.var_names[:-21:-1])
+    data = ScviDataModule(atlas.address, genes=genes, layer="spliced", where="donor != 'D3'", **keys)
+    model = scvi.model.SCVI(registry=data.registry, n_hidden=8, encode_covariates=True)
+    model.train(max_epochs=1, datamodule=data, **QUIET)
+    streamed = model.get_latent_representation(dataloader=data.inference_dataloader(where="donor == 'D2'"))
+    ordinary = in_memory(model, client.read(where="donor == 'D2'", layer="spliced"))
+    ordinary.save(tmp_path / "model")
+
+    query = client.read(where=f"donor == '{donor}'", layer="spliced", genes=genes)
+    mapped = scvi.model.SCVI.load_query_data(query, str(tmp_path / "model"))
+    assert mapped.summary_stats.n_batch == data.n_batch + (donor == "D3")
+    mapped.is_trained_ = True
+    np.testing.assert_allclose(mapped.get_latent_representation(ordinary.adata.copy()), streamed, atol=1e-5)
 
 
 @pytest.mark.parametrize(("labels", "where"), [("note", None), ("note", "note != None"), ("kind", "kind == 'T'")])
