@@ -121,7 +121,7 @@ def test_a_source_that_lacks_most_of_the_genes_is_refused(address, name, options
         ("panel alone", {}),
         ("panel", {"genes": SYMBOLS[:40]}),
         ("panel", {"where": "feed_source == '0'"}),
-        ("panel", {"sources": ["1"]}),
+        ("panel", {"sources": {"1": None}}),
         ("panel alone", {"genes": SYMBOLS, "unknown_genes": "zero"}),
         ("panels", {"modalities": {PROTEINS: ["CD3"]}}),
         ("panels", {"modalities": [PROTEINS], "where": "feed_source != '1'"}),

@@ -64,7 +64,7 @@ def test_a_corpus_of_public_files_equals_anndatas(tmp_path):
         cells, batch = whole(server.address, obs=["cell_type", "species", "study", "feed_total"])
         found = cellfeed.connect(server.address).describe()["matches"]
         _, older = whole(server.address, where="age != None and age >= 21")
-        alone, part = whole(server.address, sources=[paths[4].name], obs=["species", "study"])
+        alone, part = whole(server.address, sources={paths[4].name: None}, obs=["species", "study"])
     assert list(alone.genes) == list(parts[4].var_names) and (part["X"] != parts[4].X).nnz == 0
     assert alone.categories["species"][0] == "mouse" and set(labels(alone, part, "study")) == {None}
     assert list(cells.genes) == sorted(expected.var_names)

@@ -59,11 +59,11 @@ def test_proteins_are_joined_by_name_and_stay_apart_from_genes(panels):
     assert converted.uns["features"] == cells.features
 
 
-def test_an_intersection_and_a_subset_of_sources_have_their_own_features(panels):
+def test_an_intersection_and_sources_served_alone_have_their_own_features(panels):
     cells, batch = whole(panels.address, "shared", modalities=[ANTIBODIES], layer=None)
     assert cells.features == {ANTIBODIES: ["CD4"]}
     np.testing.assert_array_equal(dense(batch["modalities"][ANTIBODIES]), panels.proteins[:, [1]])
-    cells, batch = whole(panels.address, "all", modalities=[ANTIBODIES], sources=["c.h5ad"])
+    cells, batch = whole(panels.address, "all", modalities=[ANTIBODIES], sources={"c.h5ad": None})
     assert cells.features == {ANTIBODIES: ["IgG", "CD4"]}
     np.testing.assert_array_equal(dense(batch["modalities"][ANTIBODIES]), panels.proteins[50:, [2, 1]])
 
@@ -77,7 +77,7 @@ def test_the_option_modality_chooses_x(panels):
 
 
 def test_provenance_pins_the_features(panels):
-    trained, _ = whole(panels.address, "all", modalities=[ANTIBODIES], sources=["c.h5ad"])
+    trained, _ = whole(panels.address, "all", modalities=[ANTIBODIES], sources={"c.h5ad": None})
     record = json.loads(json.dumps(trained.provenance()))
     with refused(*UNEVEN):
         RemoteDataset.from_provenance(panels.address, record, "all")

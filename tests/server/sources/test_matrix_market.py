@@ -192,7 +192,7 @@ def test_a_table_that_is_changed_cut_short_or_missing_is_named(tmp_path):
     member, barcodes = opened(path := write_market(tmp_path, CELLS)), tmp_path / V3_NAMES[1]
     barcodes.write_bytes(barcodes.read_bytes()[:-9])
     with pytest.raises(DataError, match=r"barcodes\.tsv\.gz: it was changed"):
-        member.check()
+        member.record.check()
     with pytest.raises(DataError, match=r"barcodes\.tsv\.gz: it is cut short"):
         opened(path)
     barcodes.unlink()

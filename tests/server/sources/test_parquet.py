@@ -147,9 +147,9 @@ def test_what_decides_the_rows_is_in_the_cache_names_and_the_fingerprint(tmp_pat
         for ids in ([1, 3, 4], [2, 3, 4])
     ]
     changes = [{}, {"value_column": "others"}, {"marker_token": 9}, {"gene_table": tables[1]}]
-    members = [opened(path, **{**OWN, "gene_table": tables[0], **change}) for change in changes]
-    for mark in (lambda one: one.cache_file("matrix"), lambda one: one.names_digest, lambda one: one.version):
-        assert len(set(map(mark, members))) == len(changes)
+    records = [opened(path, **{**OWN, "gene_table": tables[0], **change}).record for change in changes]
+    for mark in (lambda one: one.cache_file("matrix"), lambda one: one.names_digest, lambda one: one.identity):
+        assert len(set(map(mark, records))) == len(changes)
 
 
 @pytest.mark.parametrize(

@@ -143,7 +143,7 @@ def test_a_store_of_too_many_files_to_list_for_each_job_still_gives_no_rewritten
     member = opened(path)
     np.testing.assert_array_equal(matrix(member), cells.X.toarray())
     os.utime(path / "X/data/3", ns=(0, 0))
-    member.check()  # No listing is due.
+    member.record.check()  # No listing is due.
     with pytest.raises(DataError, match="was changed or replaced"):
         matrix(member)
 

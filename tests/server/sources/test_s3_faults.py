@@ -119,8 +119,8 @@ def test_only_faults_that_may_pass_are_unavailable(tmp_path, front, monkeypatch)
                 member.layers["X"].matrix.read(np.arange(40))
     for fault, error in ((429, Unavailable), (403, DataError)):
         with failing(front, fault), pytest.raises(error), naming("source"):
-            member.check()
-    member.check()
+            member.record.check()
+    member.record.check()
 
 
 def test_a_role_of_a_pod_or_task_needs_no_instance_lookup(tmp_path, front, monkeypatch):

@@ -71,6 +71,6 @@ def test_presence_follows_the_genes_asked_for(census):
 
 def test_other_data_has_no_presence_and_keeps_small_blocks(atlas):
     cells = RemoteDataset(atlas.address, batch_size=64, order=Shuffle("auto"), layer=None)
-    assert cells.state_dict()["order"] == {"kind": "Shuffle", "block_size": 64, "window": 65_536}
+    assert cells.state_dict()["order"] == {"kind": "Shuffle", **vars(cellfeed.Shuffle(64, 65_536))}
     with pytest.raises(cellfeed.Error, match="no source has a Census's presence matrix"):
         _ = RemoteDataset(atlas.address, batch_size=64).presence
