@@ -33,6 +33,7 @@ def import_server():
     import_commands()
     import hdf5plugin  # noqa: F401
     import pandas  # noqa: F401
+    import zarr  # noqa: F401
 
     from cellfeed_server.cli import serve  # noqa: F401
     from cellfeed_server.service.server import run  # noqa: F401

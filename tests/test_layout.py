@@ -19,8 +19,9 @@ LAYERS = {
 
 
 def parsed(folder):
-    paths = (path for path in sorted((ROOT / folder).rglob("*.py")) if not path.stem.endswith("_pb2"))
-    return {path: ast.parse(path.read_text()) for path in paths if not path.is_relative_to(BENCHMARK_DATA)}
+    tops = [path for path in (ROOT / folder).iterdir() if path != BENCHMARK_DATA]
+    paths = sorted(path for top in tops for path in [top, *top.rglob("*.py")] if path.suffix == ".py")
+    return {path: ast.parse(path.read_text()) for path in paths if not path.stem.endswith("_pb2")}
 
 
 @pytest.fixture(scope="module")

@@ -9,7 +9,7 @@ from typing import Any
 
 import cellfeed
 from benchmarks import data, query_data
-from benchmarks.harness import WORK, Figures, alternate, medians
+from benchmarks.harness import WORK, Figures, medians
 from benchmarks.markdown import grid, median_of, rate, times
 from benchmarks.suites.queries import Usage, job, served
 from benchmarks.suites.variants import warm
@@ -58,7 +58,7 @@ def one_growth() -> dict[str, Figures]:
                 "A new job, warm": warm(server.address),
                 "The same, with rows mapped as they are sent": warm(server.address, genes=[*new.genes[1:], _NEW_GENE]),
             }
-            return found | alternate(trials, 1)
+            return found | {name: one() for name, one in trials.items()}
 
 
 def leave_one_out(how: str) -> Figures:

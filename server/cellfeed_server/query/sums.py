@@ -1,7 +1,7 @@
 """Each gene's sums over groups of the selected cells: one replica's part of gene statistics or of a pseudobulk.
 
-Where there are few groups, each has several accumulators, so that its rows can go to several threads. A row's
-accumulator depends on its number alone, so the sums are the same to the last bit on any number of cores.
+Where there are few groups, each has an accumulator for every thread. A row's accumulator depends on its number alone,
+and not on what is cached, so a server gives the same sums to the last bit each time.
 """
 
 import math
@@ -33,7 +33,6 @@ _REPLY_NUMBERS = 1 << 17  # In one message, unless one group has more.
 _STUDY = "dataset_id"
 _MOST_COMBINATIONS = 1 << 62
 _MOMENTS = 4  # The number of values; the first of them; and the sum and the squares about that one.
-_ACCUMULATORS = 8  # For a group, at most.
 _ACCUMULATOR_BYTES = 64 << 20  # A group has several only while all take less than this.
 _STRIPE = 256  # Neighbouring rows that go to one accumulator.
 
@@ -200,7 +199,7 @@ def _empty_table(n_groups: int, n_genes: int, moments: bool, work: Work) -> Arra
     """By group, accumulator and gene; then the sum, or the moments."""
     depth = _MOMENTS if moments else 1
     size = 8 * depth * n_groups * n_genes
-    each = min(max(_ACCUMULATOR_BYTES // max(size, 1), 1), _ACCUMULATORS)
+    each = min(max(_ACCUMULATOR_BYTES // max(size, 1), 1), WORKERS)
     with BUILDS.turn(f"summing {n_genes:,} genes in {n_groups:,} groups", size * each, work):
         return np.full((n_groups, each, n_genes, depth), 0.0)
 

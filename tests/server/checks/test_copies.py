@@ -1,8 +1,10 @@
 """Cells that two sources hold are found by their content, and cells that only look alike are served."""
 
 import re
+import shutil
 
 import anndata
+import h5py
 import numpy as np
 import pytest
 
@@ -124,8 +126,15 @@ def test_copies_among_the_controls_are_refused(address):
 
 def test_a_merge_is_found_among_over_a_thousand_files(tmp_path):
     cells = sample(1_050 * 6)
-    for number in range(1_050):
-        cells[6 * number : 6 * number + 6].write_h5ad(tmp_path / f"{number:04}.h5ad")
+    cells[:6].write_h5ad(first := tmp_path / "0000.h5ad")
+    for number in range(1, 1_050):  # anndata would take many times as long.
+        own = slice(6 * number, 6 * number + 6)
+        part = cells.X[own]
+        with h5py.File(shutil.copy(first, tmp_path / f"{number:04}.h5ad"), "r+") as file:
+            file["obs/_index"][:] = cells.obs_names[own].tolist()
+            for name in ("data", "indices", "indptr"):
+                del file["X"][name]
+                file["X"][name] = getattr(part, name)
     renamed(cells).write_h5ad(tmp_path / "all.h5ad")
     with Server(tmp_path) as server:
         with refused("same_cells", match="all.h5ad"):

@@ -100,7 +100,11 @@ def test_a_wrong_request_is_refused(panels, modalities, cause):
 
 
 def test_read_gives_them_as_obsm(panels):
-    cells = cellfeed.connect(panels.address).read("all", rows=[60, 35, 2], modalities=[ANTIBODIES], allow=UNEVEN)
+    client = cellfeed.connect(panels.address)
+    sources = RemoteDataset(panels.address, "all", batch_size=1).state_dict()[
+        "sources"
+    ]  # Other tests number otherwise.
+    cells = client.read("all", sources=sources, rows=[60, 35, 2], modalities=[ANTIBODIES], allow=UNEVEN)
     np.testing.assert_array_equal(dense(cells.obsm[ANTIBODIES]), panels.proteins[[60, 35, 2]])
     assert cells.obs[f"has_{ANTIBODIES}"].tolist() == [True, False, True]
 
