@@ -215,9 +215,8 @@ def scaled(tmp_path_factory):
 
 def test_scvi_is_fed_only_counts(scaled):
     import scvi
-    from cellfeed.integrations._scvi_memory import in_memory
 
-    from cellfeed.integrations.scvi import ScviDataModule
+    from cellfeed.integrations.scvi import ScviDataModule, in_memory
 
     for options in ({}, {"train": None}):
         with pytest.raises(cellfeed.Error, match=r"scVI needs counts.*holds logs.*layer='counts'.*\n.*not_counts"):

@@ -9,9 +9,8 @@ pytestmark = [pytest.mark.xdist_group("scvi"), pytest.mark.filterwarnings("ignor
 
 def test_a_streamed_model_does_differential_expression_and_maps_a_query(atlas, tmp_path, monkeypatch):
     import scvi
-    from cellfeed.integrations._scvi_memory import in_memory
 
-    from cellfeed.integrations.scvi import ScviDataModule
+    from cellfeed.integrations.scvi import ScviDataModule, in_memory
 
     monkeypatch.chdir(tmp_path)
     scvi.settings.seed = 0
@@ -75,9 +74,8 @@ def test_until_it_trains_on_a_query_a_model_embeds_the_references_cells_as_befor
 @pytest.mark.parametrize(("labels", "where"), [("note", None), ("note", "note != None"), ("kind", "kind == 'T'")])
 def test_scanvi_predicts_in_memory_as_it_does_from_a_stream(atlas, labels, where):
     import scvi
-    from cellfeed.integrations._scvi_memory import in_memory
 
-    from cellfeed.integrations.scvi import ScviDataModule
+    from cellfeed.integrations.scvi import ScviDataModule, in_memory
 
     client = cellfeed.connect(atlas.address)
     data = ScviDataModule(atlas.address, batch_key="donor", labels_key=labels, unlabeled_category="unknown")

@@ -16,10 +16,8 @@ PANELS = {"full": range(12), "none": range(0), "short": range(2, 12)}
 def test_totalvi_trains_saves_and_embeds_as_it_does_in_memory(tmp_path, monkeypatch):
     import scanpy
     import scvi
-    from cellfeed.integrations._scvi_memory import in_memory
-    from cellfeed.integrations._totalvi import TOTALVI
 
-    from cellfeed.integrations.scvi import ScviDataModule
+    from cellfeed.integrations.scvi import TOTALVI, ScviDataModule, in_memory
 
     monkeypatch.chdir(tmp_path)
     path = public("tenx_v3_pbmc_citeseq.h5")
@@ -74,10 +72,8 @@ def panels(tmp_path_factory):
 
 def test_proteins_that_were_not_measured_are_not_in_the_loss(panels, tmp_path, monkeypatch):
     import scvi
-    from cellfeed.integrations._scvi_memory import in_memory
-    from cellfeed.integrations._totalvi import TOTALVI
 
-    from cellfeed.integrations.scvi import ScviDataModule
+    from cellfeed.integrations.scvi import TOTALVI, ScviDataModule, in_memory
 
     monkeypatch.chdir(tmp_path)
     splits = {
