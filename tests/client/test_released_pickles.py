@@ -49,8 +49,9 @@ def test_options_that_a_release_pickled_load_equal_to_new_ones(release, tmp_path
     assert all(type(option) is getattr(cellfeed, type(option).__name__) for option in loaded)
 
 
+# torch comes first: conda-forge's needs a newer libstdc++ than the system's, which a wheel from PyPI would load.
 DATASET = """
-import cellfeed, itertools, pickle, sys
+import torch, cellfeed, itertools, pickle, sys
 with cellfeed.local(sys.argv[1]) as server:
     cells = cellfeed.RemoteDataset(server.address, batch_size=100, layout="numpy")
     list(itertools.islice(cells, 3))
