@@ -60,6 +60,11 @@ _SERVER_OPTIONS: list[tuple[str, str, dict[str, Any]]] = [
     ("--memory", "For cache, windows and frames. [default: half of what is allowed]", {"metavar": "SIZE"}),
     ("--cache-dir", "A folder on local disk for the second cache level.", {"metavar": "DIR"}),
     ("--cache-size", "Its limit. [default: half of the free disk]", {"metavar": "SIZE"}),
+    (
+        "--scratch-size",
+        "With no --cache-dir, the limit of the rows kept in TMPDIR. [default: half of the free disk]",
+        {"metavar": "SIZE"},
+    ),
     ("--threads", "Reads at a time for one job. [default: cores + 1]", {"metavar": "N"}),
     ("--metrics", "Serve Prometheus metrics over HTTP.", {"metavar": "[HOST:]PORT"}),
     ("--health", "Serve health checks alone on a second port, with no TLS.", {"metavar": "[HOST:]PORT"}),

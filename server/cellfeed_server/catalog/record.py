@@ -19,7 +19,7 @@ from cellfeed_server.config.options import SourceSpec, is_url
 from cellfeed_server.sources.base import Layer, Matrix, Meter, Source, SourceTable, Stored
 from cellfeed_server.sources.findings import Findings
 from cellfeed_server.sources.matrices.scratch import Unchunked, band_fits_a_page
-from cellfeed_server.store.disk import file_name
+from cellfeed_server.store.level import file_name
 
 
 @dataclass(eq=False)

@@ -103,6 +103,7 @@ class ServerConfig(Strict):
     memory: ByteSize | None = Field(default=None, ge=1 << 20)
     cache_dir: str | None = None
     cache_size: ByteSize | None = None
+    scratch_size: ByteSize | None = None
     threads: int | None = Field(default=None, ge=1, le=256)
     metrics: str | None = None
     health: str | None = None
@@ -149,7 +150,8 @@ def validated(model: type[Model], data: Any, where: str) -> Model:
         raise Error(f"{where}: unknown key {name!r}; {nearest(location[-1], owner.model_fields)}")
     if problem["type"] == "missing":
         raise Error(f"{where}: {name!r} is missing; every source needs one")
-    hint = "; give a size of 1MiB or more, such as 8GiB" if location[-1:] in (["memory"], ["cache_size"]) else ""
+    is_size = location[-1:] in (["memory"], ["cache_size"], ["scratch_size"])
+    hint = "; give a size of 1MiB or more, such as 8GiB" if is_size else ""
     given = split_secrets(problem["input"])[0] if isinstance(problem["input"], str) else problem["input"]
     shown = "" if "tiledb_config" in location or isinstance(given, dict | list) else f" = {short(given)}"
     raise Error(f"{where}: {name or 'the entry'}{shown} is wrong: {problem['msg'].lower()}{hint}")

@@ -170,7 +170,8 @@ class OtherPackings(SameFiles):
         return [self._alike[other.key] for other in others]
 
     def is_possible(self, track: Track) -> bool:
-        return super().is_possible(track) or (self.store.disk is not None and bool(self._others()))
+        level = self.store.level
+        return super().is_possible(track) or (level is not None and not level.is_empty and bool(self._others()))
 
     def lenders(self, track: Track, segment: int) -> list[Lender]:
         found = super().lenders(track, segment)

@@ -160,7 +160,7 @@ class GeneSubset:
         if self.is_measured or track.segments[number].read is None:
             return
         rows = np.arange(row, min(row + _MEASURED_ROWS, track.segment_starts[number + 1]))
-        if store.disk is not None and (records := store.disk.read(track, rows)) is not None:
+        if store.level is not None and (records := store.level.read(track, rows)) is not None:
             track.note_size(number, records)
         else:
             track.read(number, rows)

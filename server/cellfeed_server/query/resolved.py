@@ -1,4 +1,4 @@
-"""A query, resolved against a dataset: all that a stream needs, its replicas' parts, and what it will read."""
+"""A query, resolved against a dataset: all that a stream needs, and its replicas' parts."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -6,12 +6,11 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-import numpy as np
 import pyarrow as pa
 
 from cellfeed_proto import frames, limits
 from cellfeed_proto.channel import PROTOCOL
-from cellfeed_proto.errors import Error, size_text
+from cellfeed_proto.errors import Error
 from cellfeed_proto.findings import Finding
 from cellfeed_proto.keyed import digest
 from cellfeed_proto.native import Array
@@ -22,15 +21,13 @@ from cellfeed_server.plan import Plan
 from cellfeed_server.query.fields import Field, Fields, choose_fields
 from cellfeed_server.query.genes import GeneChoice, choose_genes
 from cellfeed_server.query.orders import plan_order
+from cellfeed_server.query.reads import Reads
 from cellfeed_server.query.selection import Selection, Selector, rows_of
-from cellfeed_server.store import policy
 from cellfeed_server.store.track import Track
 from cellfeed_server.work import Work
 
 _STRIPE_PAGES = 16
 _STRIPE_ROWS = 16_384
-_WARN_AT_FACTOR = 2.0
-_SAMPLED_WINDOWS, _SAMPLED_POSITIONS = 64, 1 << 17
 
 
 @contextmanager
@@ -68,6 +65,7 @@ class Resolved:
     genes: GeneChoice
     fields: list[Field]
     tracks: list[Track]
+    reads: Reads
     findings: list[Finding]
     digests: dict[str, str]
     schema: pa.Schema
@@ -113,7 +111,7 @@ class Resolved:
         prepared = pb.Prepared.FromString(self.about + self.genes.prepared)
         prepared.source_marks = self.dataset.source_marks
         prepared.numbering = self.dataset.numbering
-        prepared.read_factor, advice = _predict_reads(self, max(replicas, 1))
+        prepared.read_factor, advice = self.reads.predict(self.row_bytes, max(replicas, 1))
         prepared.findings.extend(finding.message() for finding in advice)
         return prepared
 
@@ -174,6 +172,7 @@ def _resolve(dataset: Dataset, query: pb.Query, seedless: str, work: Work) -> Re
         genes=chosen.genes,
         fields=chosen.fields,
         tracks=chosen.tracks,
+        reads=Reads(dataset.store, planned.plan, chosen.tracks, rows_of(*selections)),
         findings=findings,
         digests=digests,
         schema=frames.schema(list(about.fields), len(selections) > 1),
@@ -202,37 +201,3 @@ def falls_to(part: pb.StreamRequest.Part, tracks: Sequence[Track], n_cells: int,
         units, total, stripe = rows.astype("int64"), n_cells, _STRIPE_ROWS
     stripes = part.count * max(1, total // (stripe * part.count))
     return units * stripes // total % part.count == part.index
-
-
-def _predict_reads(query: Resolved, replicas: int) -> tuple[float, list[Finding]]:
-    """Source bytes read in a first epoch over those of one pass, by the store's policy; and advice, if many."""
-    if not query.tracks:
-        return 1.0, []
-    store = query.dataset.store
-    track = query.tracks[0]
-    rows = query.selection.sorted
-    disk = store.disk.limit if store.disk is not None and not store.disk.paused else 0
-    pages = np.arange(track.n_pages) if rows is None else track.pages_holding(rows)
-    needed = int(track.page_bytes(pages).sum()) // replicas
-    size, cached = policy.forecast(store.budget.limit, disk, needed, query.plan.window_rows, query.row_bytes / replicas)
-    if cached >= 1:
-        return 1.0, []
-    factor = cached + (1 - cached) * _uncached_factor(track, query.plan, rows, size)
-    if factor < _WARN_AT_FACTOR:
-        return factor, []
-    chunk = max(round(segment.chunk_rows) for segment in track.segments)
-    cause = (
-        f"each epoch will read the source about {factor:.1f} times over: its chunks hold up to {chunk:,} rows and the "
-        f"server cannot cache its {size_text(needed)}"
-    )
-    remedy = 'give the server more --memory or a --cache-dir, or use Shuffle("auto"), with a smaller window if need be'
-    return factor, [Finding("repeated_reads", cause, remedy)]
-
-
-def _uncached_factor(track: Track, plan: Plan, rows: Array | None, size: int) -> float:
-    """From the chunks that the first few windows of `size` positions touch."""
-    starts = range(0, plan.length, size)[: min(max(1, _SAMPLED_POSITIONS // size), _SAMPLED_WINDOWS)]
-    windows = [plan.rows(0, start, min(start + size, plan.length)) for start in starts]
-    touched = sum(track.chunk_rows_touched(np.unique(window)) for window in windows)
-    one_pass = track.n_rows if rows is None else track.chunk_rows_touched(rows)
-    return touched * plan.length / sum(window.shape[1] for window in windows) / one_pass

@@ -32,6 +32,8 @@ from cellfeed_server.service.housekeeping import Housekeeper
 from cellfeed_server.service.servicer import Service
 from cellfeed_server.sources.formats.tiledb.tiled import allow_reads
 from cellfeed_server.store.disk import Disk
+from cellfeed_server.store.level import DiskLevel
+from cellfeed_server.store.scratch_rows import ScratchRows
 from cellfeed_server.store.store import Store
 
 log = logging.getLogger("cellfeed")
@@ -60,13 +62,15 @@ class _Server:
         tokens = access.first_tokens(settings)
         if settings.cache_size is not None and settings.cache_dir is None:
             raise Error("--cache-size limits the disk cache; give its folder with --cache-dir")
+        if settings.scratch_size is not None and settings.cache_dir is not None:
+            raise Error("--scratch-size is for a server with no --cache-dir; limit the disk cache with --cache-size")
         access.check_listen(settings, tokens)
         self._credentials = access.credentials(settings)
-        disk = None
+        level: DiskLevel = ScratchRows(settings.scratch_size)
         if settings.cache_dir is not None:
             size = host.default_cache_size(settings.cache_dir) if settings.cache_size is None else settings.cache_size
-            disk = Disk(settings.cache_dir, int(size))
-        self._service = Service(Store(int(settings.memory or host.default_memory()), disk, settings.threads), tokens)
+            level = Disk(settings.cache_dir, int(size))
+        self._service = Service(Store(int(settings.memory or host.default_memory()), level, settings.threads), tokens)
         allow_reads(self._service.store.threads, self._service.store.budget.limit)
         self._housekeeper = Housekeeper(self._service)
 

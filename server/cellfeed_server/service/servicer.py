@@ -341,13 +341,15 @@ class Service:
                 "streams": streams[name],
             }
             yield from ((metric, name, value) for metric, value in values.items())
-        budget, disk = self.store.budget, self.store.disk
+        store = self.store
+        budget, disk = store.budget, store.disk
         yield from [
             ("memory_limit_bytes", None, budget.limit),
             ("ram_cache_bytes", None, budget.cached),
             ("reserved_bytes", None, budget.for_streams),
             ("disk_cache_bytes", None, disk.used if disk else 0),
             ("disk_cache_limit_bytes", None, disk.limit if disk else 0),
-            ("disk_cache_faults", None, disk.faults if disk else 0),
+            ("disk_cache_faults", None, store.level.faults if store.level else 0),
+            ("scratch_bytes", None, store.scratch.used if store.scratch else 0),
             ("errors", None, self.errors),
         ]

@@ -12,6 +12,7 @@ import traceback
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -23,7 +24,8 @@ from cellfeed_server.service.host import THREADS
 from cellfeed_server.store import policy
 from cellfeed_server.store.budget import NoRoom, Use
 from cellfeed_server.store.loader import DiskTrust
-from cellfeed_server.store.track import Tally
+from cellfeed_server.store.pinned import PinnedRows
+from cellfeed_server.store.track import Tally, Track
 
 _INDEX_BYTES = 16  # For each row of a window.
 _INDEX_BYTES_A_TRACK = 32
@@ -45,13 +47,14 @@ class Attempt(NamedTuple):
     trust: DiskTrust
     force: bool  # Whether to load it whatever the budget.
     stop: threading.Event  # Set once nobody waits for it.
+    stride: int | None = None  # The size of the windows in which the job walks its epoch. None for a lone request.
 
 
 class Window:
     """Making one blocks. It raises NoRoom if the rows do not fit, unless forced. It never changes afterwards."""
 
     def __init__(self, query: Resolved, part: pb.StreamRequest.Part, attempt: Attempt) -> None:
-        bounds, trust, force, stop = attempt
+        bounds, trust, force, stop, stride = attempt
         query.dataset.check(streaming=True)
         store = query.dataset.store
         size = bounds.stop - bounds.start
@@ -65,10 +68,12 @@ class Window:
         if part.count > 1:
             self.places = np.flatnonzero(falls_to(part, query.tracks, query.dataset.n_cells, self.rows[0]))
             self.rows = np.ascontiguousarray(self.rows[:, self.places])
-        self.pinned = {
-            track: store.pin(track, self.rows.reshape(-1), stop, trust, force=force, with_totals=track in query.summed)
-            for track in (query.tracks if self.rows.size else ())
-        }
+        self.pinned: dict[Track, PinnedRows] = {}
+        pin = partial(store.pin, rows=self.rows.reshape(-1), stop=stop, trust=trust, force=force)
+        replicas = max(part.count, 1)
+        for track in query.tracks if self.rows.size else ():
+            is_reread = stride is not None and query.reads.calls_for_scratch(track, stride, query.row_bytes, replicas)
+            self.pinned[track] = pin(track, with_totals=track in query.summed, is_reread=is_reread)
         self.row_bytes = query.row_bytes  # The estimate improves as rows are read.
 
     @property
@@ -190,12 +195,15 @@ class SharedWindows:
         load.readers += 1
         return load
 
+    def _size(self, halvings: int) -> int:
+        return -(-self._query.plan.window_rows >> halvings)
+
     def _bounds(self, position: int, halvings: int) -> Bounds:
         length = self._query.plan.length
         whole = self._query.plan.window_rows
         epoch_start = position - position % length
         first = position - (position - epoch_start) % whole
-        size = -(-whole >> halvings)
+        size = self._size(halvings)
         start = position - (position - first) % size
         bounds = Bounds(start, min(start + size, first + whole, epoch_start + length))
         return (
@@ -216,8 +224,9 @@ class SharedWindows:
     ) -> Window | None:
         for halvings, bounds in choices:
             force = bounds.stop - bounds.start <= least_rows
+            stride = self._size(halvings) if self._extent is None else None
             try:
-                window = Window(self._query, self._part, Attempt(bounds, trust, force, stop))
+                window = Window(self._query, self._part, Attempt(bounds, trust, force, stop, stride))
             except NoRoom:
                 continue
             except Exception as error:

@@ -136,6 +136,10 @@ class Budget:
             self._peak = self.for_streams
             self._peak_at = now
 
+    @property
+    def share_of_a_job(self) -> int:
+        return self.limit // max(self._jobs, 1)
+
     def count_jobs(self, jobs: int) -> None:
         self._jobs = jobs
 

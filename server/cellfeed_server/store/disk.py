@@ -7,11 +7,9 @@ a counter file, from which each leases room a large piece at a time.
 
 import fcntl
 import json
-import logging
 import os
 import threading
 import time
-import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -20,20 +18,16 @@ from typing import Any
 
 import numpy as np
 
-from cellfeed_proto.errors import one_line
 from cellfeed_proto.keyed import digest
-from cellfeed_proto.native import Array, address
-from cellfeed_server.sources.base import offsets_of, runs
+from cellfeed_proto.native import Array
 from cellfeed_server.store import disk_rows, private
 from cellfeed_server.store.disk_rows import ENTRY, HEADER, Files
+from cellfeed_server.store.level import DiskLevel, entry_runs, file_name, version_name
 from cellfeed_server.store.records import Records
 from cellfeed_server.store.track import Track
 
-log = logging.getLogger("cellfeed")
-_PAUSE_SECONDS = 30.0
 _IN_USE_SECONDS = 60.0
 _LEASE_SHARE, _LARGEST_LEASE = 1 / 64, 256 << 20
-_LONGEST_READ = 1 << 30
 _LEDGER = "ledger"
 _RECORD = "place-record"
 _LEARNT = ".learnt"
@@ -41,11 +35,6 @@ _LEARNT = ".learnt"
 _LEARNT_SHARE, _LARGEST_LEARNT = 1 / 10, 1 << 30
 _SWEEP_SECONDS, _SWEEP_REST = 5.0, 20  # Sweeps are so many seconds apart, or so many times as long as one takes.
 _TOUCH_SECONDS, _FEWEST_TOUCHED = _IN_USE_SECONDS / 3, 1_000
-
-
-def file_name(place: str, version: str, content: str) -> str:
-    """Files with the same place and another version are stale."""
-    return f"{digest(place)}-{digest(version)}-{digest(content)}"
 
 
 def record_name(place: str) -> str:
@@ -57,19 +46,20 @@ def learnt_name(place: str, version: str, content: str) -> str:
     return file_name(place, version, content) + _LEARNT
 
 
-class Disk:
+class Disk(DiskLevel):
+    title = "the disk cache"
+    keeps_everything = True
+
     def __init__(self, folder: str, limit: int) -> None:
-        self.folder, self.limit = os.path.join(os.path.abspath(folder), f"v{disk_rows.FORMAT}"), limit
+        super().__init__(os.path.join(os.path.abspath(folder), f"v{disk_rows.FORMAT}"))
+        self.limit = limit
         self._counted = 0  # By all servers, leases included, when the counter was last read.
         self._leased, self._lease_lock = 0, threading.Lock()
-        self.faults = 0
         self._versions: set[str] = set()
-        self._paused_until = self._next_sweep = self._round_began = -float("inf")
+        self._next_sweep = self._round_began = -float("inf")
         self._learnt_bytes = 0  # At the last sweep.
         self._round: list[str] = []  # Files in use, of which the first `_touched` have had their times renewed.
         self._touched = 0
-        self._files: weakref.WeakKeyDictionary[Track, Files] = weakref.WeakKeyDictionary()
-        self._files_lock = threading.Lock()
         private.refuse_another_users(self.folder)
         with self._tolerant():
             private.make_folder(self.folder)
@@ -84,18 +74,8 @@ class Disk:
         return self._counted - self._leased
 
     @property
-    def paused(self) -> bool:
-        return time.monotonic() < self._paused_until
-
-    @contextmanager
-    def _tolerant(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            self.faults += 1
-            if not self.paused:
-                log.warning("the disk cache cannot be written", extra={"folder": self.folder, "cause": one_line(error)})
-            self._paused_until = time.monotonic() + _PAUSE_SECONDS
+    def is_empty(self) -> bool:
+        return False  # Another server may write to it at any time.
 
     @contextmanager
     def _counter(self) -> Iterator[None]:
@@ -148,7 +128,7 @@ class Disk:
 
     def holds(self, place: str, version: str) -> bool:
         """Whether there were files of this version when the folder was last listed."""
-        return f"{digest(place)}-{digest(version)}" in self._versions
+        return version_name(place, version) in self._versions
 
     def drop_stale(self, current: list[tuple[str, str]]) -> None:
         """Removes the files of earlier versions of these (place, version) pairs."""
@@ -162,7 +142,6 @@ class Disk:
             self._sweep(stale)
 
     def room(self, wanted: int) -> int:
-        """Bytes that may be written, after removing files that no stream is using if `wanted` calls for it."""
         if self.paused:
             return 0
         with self._tolerant():
@@ -180,11 +159,6 @@ class Disk:
             return self.limit - self.used
         return 0
 
-    def _files_in_use(self) -> set[str]:
-        with self._files_lock:
-            tracks = [track for track in self._files if track.users]
-        return {segment.file for track in tracks for segment in track.segments if segment.file}
-
     def files(self, track: Track) -> Files:
         if track not in self._files:
             names = [segment.file for segment in track.segments]
@@ -195,7 +169,6 @@ class Disk:
         return self._files[track]
 
     def touch(self, name: str) -> bool:
-        """Marks a file as in use. False if it is not there."""
         with suppress(OSError):
             os.utime(os.path.join(self.folder, name))
             return True
@@ -212,45 +185,10 @@ class Disk:
             self._touched += len(due)
         return due
 
-    def look_up(self, track: Track, rows: Array, prefetch: bool = False) -> Array:
-        """The entries of ascending rows."""
-        files, entries = self.files(track), np.zeros(len(rows), ENTRY)
-        disk_rows.look_up(files.paths, files.starts, rows, entries, prefetch)
-        # A damaged entry must not claim more memory than any row of this track could need.
-        entries[entries["size"] > (1 << 20) + 1000 * track.total_bytes // max(track.n_rows, 1)] = 0
-        return entries
-
-    def look_up_for_reading(self, track: Track, rows: Array) -> Array:
-        """`look_up`, and the system starts to read the rows."""
-        return self.look_up(track, rows, prefetch=True)
-
-    def look_up_verified(self, track: Track, rows: Array) -> Array:
-        """`look_up`, where a row that fails its checksum is absent."""
-        entries = self.look_up_for_reading(track, rows)
-        found, scratch = np.flatnonzero(entries["offset"]), np.empty(int(entries["size"].max()), np.uint8)
-        entries[found[~self.read_into(track, rows[found], entries[found], np.full(len(found), address(scratch)))]] = 0
-        return entries
-
-    def read_into(self, track: Track, rows: Array, entries: Array, targets: Array) -> Array:
-        """Reads ascending rows to their addresses. True for each one that is sound."""
-        good = np.empty(len(rows), np.bool_)
-        disk_rows.read_rows(*self._files[track], rows, entries, targets, good)
-        self.faults += not good.all()
-        return good
-
-    def read(self, track: Track, rows: Array) -> Records | None:
-        """Ascending rows, if all are there and sound."""
-        entries = self.look_up(track, rows)
-        offsets = offsets_of(entries["size"])
-        if not entries["offset"].all() or offsets[-1] > _LONGEST_READ:
-            return None
-        data = np.empty(offsets[-1], np.uint8)
-        return (
-            Records(offsets, data) if self.read_into(track, rows, entries, address(data) + offsets[:-1]).all() else None
-        )
+    def _heads(self, track: Track, rows: Array) -> Array:
+        return np.full(len(track.segments), len(HEADER))
 
     def write(self, track: Track, segment: int, rows: Array, records: Records) -> None:
-        """Stores ascending rows of one segment, numbered as in the dataset, if there is room."""
         offsets, rows = records.offsets, rows - track.segment_starts[segment]
         body, entries = records.data[offsets[0] : offsets[-1]], np.empty(len(rows), ENTRY)
         path, file_key = os.path.join(self.folder, track.segments[segment].file), self.files(track).keys[segment]
@@ -261,10 +199,8 @@ class Disk:
                 disk_rows.describe(file_key, rows, offsets, records.data, _append(path, body.data), entries)
                 with _opened(path, 0) as descriptor:
                     _write(descriptor, HEADER, 0)
-                    done = 0
-                    for first, end in zip(*(edges.tolist() for edges in runs(rows)), strict=True):
-                        _write(descriptor, entries[done : done + end - first].tobytes(), disk_rows.data_start(first))
-                        done += end - first
+                    for first, run in entry_runs(rows, entries):
+                        _write(descriptor, run.tobytes(), disk_rows.data_start(first))
 
     def _start_file(self, path: str, data_start: int) -> bool:
         """Makes a file long enough for its entries, once. False if there is no room."""

@@ -3,6 +3,8 @@
 A file holds one source's share of one track: a 64-byte header, a 16-byte entry for each row, then records in the order
 they were written. An entry is the record's offset (0 if absent), size and checksum. The checksum is keyed on the
 file's name and the row's number, so no damage and no mix-up of files can pass one row off as another.
+
+In scratch, the entries and records of all such files lie in one open file, from whose start their offsets count.
 """
 
 import os
@@ -28,12 +30,21 @@ class Files(NamedTuple):
     paths: Array  # A zero-terminated path for each segment.
     keys: Array
     starts: Array  # Each segment's first row.
+    shared: int = -1  # The descriptor of a file that holds them all, in place of `paths`.
 
     @classmethod
     def of(cls, folder: str, names: list[str], starts: Array) -> "Files":
         paths = [os.fsencode(os.path.join(folder, name)) for name in names]
         table = np.array(paths, f"S{max(map(len, paths)) + 1}").view(np.uint8).reshape(len(paths), -1)
-        return cls(table, np.array([key("rows", FORMAT, name) for name in names], np.uint64), starts)
+        return cls(table, _keys(names), starts)
+
+    @classmethod
+    def within(cls, descriptor: int, names: list[str], starts: Array) -> "Files":
+        return cls(np.empty((0, 1), np.uint8), _keys(names), starts, descriptor)
+
+
+def _keys(names: list[str]) -> Array:
+    return np.array([key("rows", FORMAT, name) for name in names], np.uint64)
 
 
 def data_start(n_rows: int) -> int:
@@ -56,15 +67,22 @@ def describe(file_key: np.uint64, rows: Array, offsets: Array, data: Array, plac
 
 
 @kernel
-def _switch(paths: Array, descriptor: int, segment: int) -> int:
+def _switch(paths: Array, shared: int, descriptor: int, segment: int) -> int:
+    if shared >= 0:
+        return shared
     if descriptor >= 0:
         c_close(descriptor)
     return c_open(start_of(paths) + segment * paths.shape[1], 0) if segment >= 0 else -1
 
 
 @kernel
-def look_up(paths: Array, starts: Array, rows: Array, entries: Array, prefetch: bool) -> None:
-    """Fills the zeroed entries of ascending rows, and can ask the system to start reading their records."""
+def look_up(
+    paths: Array, starts: Array, shared: int, heads: Array, rows: Array, entries: Array, prefetch: bool
+) -> None:
+    """Fills the zeroed entries of ascending rows, and can ask the system to start reading their records.
+
+    `heads` has the offset of each segment's first entry, or -1 if it has none.
+    """
     block = np.empty(_BLOCK, entries.dtype)
     descriptor = -1
     segment = -1
@@ -77,16 +95,16 @@ def look_up(paths: Array, starts: Array, rows: Array, entries: Array, prefetch: 
             if prefetch and high > low:
                 will_need(descriptor, low, high - low)
             segment = np.searchsorted(starts, rows[i], side="right") - 1 if i < len(rows) else -1
-            descriptor = _switch(paths, descriptor, segment)
+            descriptor = _switch(paths, shared, descriptor, segment)
             loaded = -1
             low = 0
             high = 0
-        if descriptor < 0:
+        if segment < 0 or descriptor < 0 or heads[segment] < 0:
             continue
         row = rows[i] - starts[segment]
         if row // _BLOCK != loaded:
             n = min(_BLOCK, starts[segment + 1] - starts[segment] - row // _BLOCK * _BLOCK)
-            if not read_fully(descriptor, start_of(block), 16 * n, _HEAD + row // _BLOCK * _BLOCK * 16):
+            if not read_fully(descriptor, start_of(block), 16 * n, heads[segment] + row // _BLOCK * _BLOCK * 16):
                 loaded = -1
                 continue
             loaded = row // _BLOCK
@@ -102,7 +120,7 @@ def look_up(paths: Array, starts: Array, rows: Array, entries: Array, prefetch: 
 
 @kernel
 def read_rows(
-    paths: Array, keys: Array, starts: Array, rows: Array, entries: Array, targets: Array, good: Array
+    paths: Array, keys: Array, starts: Array, shared: int, rows: Array, entries: Array, targets: Array, good: Array
 ) -> None:
     """Reads ascending rows to their addresses, and marks those that match their checksums."""
     descriptor = -1
@@ -111,7 +129,7 @@ def read_rows(
     while i < len(rows):
         if rows[i] >= starts[segment + 1]:
             segment = np.searchsorted(starts, rows[i], side="right") - 1
-            descriptor = _switch(paths, descriptor, segment)
+            descriptor = _switch(paths, shared, descriptor, segment)
         # Neighbours in the file that are also neighbours in memory take one read.
         stop = i + 1
         size = np.int64(entries[i]["size"])
@@ -125,4 +143,4 @@ def read_rows(
             entry = entries[j]
             good[j] = whole and _checksum(keys[segment], row, targets[j], np.int64(entry["size"])) == entry["checksum"]
         i = stop
-    _switch(paths, descriptor, -1)
+    _switch(paths, shared, descriptor, -1)

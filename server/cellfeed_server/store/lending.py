@@ -7,7 +7,7 @@ import numpy as np
 from cellfeed_proto.native import Array
 from cellfeed_server.store.budget import Budget
 from cellfeed_server.store.cache import COPIED, PageTable
-from cellfeed_server.store.disk import Disk
+from cellfeed_server.store.level import DiskLevel
 from cellfeed_server.store.page import locate
 from cellfeed_server.store.pinned import PinnedRows
 from cellfeed_server.store.policy import Place
@@ -42,6 +42,6 @@ def from_ram(budget: Budget, track: Track, table: PageTable, segment: int) -> Le
     return Lender(Place.RAM, has, read)
 
 
-def from_disk(disk: Disk, segment: Segment) -> Lender:
+def from_disk(disk: DiskLevel, segment: Segment) -> Lender:
     track = Track([segment])  # The disk cache knows files by track.
     return Lender(Place.DISK, lambda rows: disk.look_up(track, rows)["offset"] != 0, partial(disk.read, track))

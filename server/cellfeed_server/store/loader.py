@@ -14,8 +14,8 @@ from cellfeed_server.sources.base import expand_ranges
 from cellfeed_server.store import policy
 from cellfeed_server.store.budget import Budget, NoRoom, Use
 from cellfeed_server.store.cache import PageCache, PageTable
-from cellfeed_server.store.disk import Disk
 from cellfeed_server.store.disk_rows import ENTRY
+from cellfeed_server.store.level import DiskLevel
 from cellfeed_server.store.page import Arena, Page, locate
 from cellfeed_server.store.pinned import PinnedRows
 from cellfeed_server.store.policy import Place
@@ -47,7 +47,7 @@ class RowLoader:
         self,
         cache: PageCache,
         arena: Arena,
-        disk: Disk | None,
+        disk: DiskLevel | None,
         track: Track,
         rows: Array,
         trust: DiskTrust,
@@ -81,14 +81,14 @@ class RowLoader:
         slots = np.flatnonzero(marked_pages[self._page_of_slot])
         return slots[np.argsort(self._pinned.rows[slots])]
 
-    def claim(self, force: bool, admit: bool = True) -> None:
+    def claim(self, force: bool, admit: bool = True, is_reread: bool = False) -> None:
         """Gives each page its place. Unless `force`, raises NoRoom in place of going over the budget.
 
-        Without `admit`, nothing is added to either cache.
+        Without `admit`, nothing is added to either cache. Scratch takes rows only if `is_reread`.
         """
         if not self._addresses.all():
             self._on_disk = self._find_on_disk(self._addresses == 0)
-            disk_room = self._disk_room() if admit else 0
+            disk_room = self._disk_room(is_reread) if admit else 0
             with self._budget.lock:
                 self._take_new_pages()
                 unclaimed = (self._addresses == 0) & ~self._join_loads()
@@ -105,7 +105,7 @@ class RowLoader:
 
     def _find_on_disk(self, marked_pages: Array) -> Array:
         """Records the entries of the rows in some pages, and marks the pages that have all of theirs."""
-        if self._disk is None or not marked_pages.any():
+        if self._disk is None or self._disk.is_empty or not marked_pages.any():
             return np.zeros_like(marked_pages)
         slots = self._slots(marked_pages)
         pinned = self._pinned
@@ -118,9 +118,11 @@ class RowLoader:
         complete[self._page_of_slot[slots[entries["offset"] == 0]]] = False
         return complete
 
-    def _disk_room(self) -> int:
+    def _disk_room(self, is_reread: bool) -> int:
         unread = self._numbers[(self._addresses == 0) & ~self._on_disk]
         if self._disk is None or self._trust >= DiskTrust.READ_ONLY or not len(unread):
+            return 0
+        if not (is_reread or self._disk.keeps_everything):
             return 0
         return self._disk.room(int(self._track.page_bytes(unread).sum()))
 
@@ -240,7 +242,7 @@ class PageLoad:
         self.loaded: Future[dict[int, Page]] = Future()
         table.loading.update(dict.fromkeys(numbers.tolist(), self))
 
-    def run(self, arena: Arena, disk: Disk | None, write: bool) -> None:
+    def run(self, arena: Arena, disk: DiskLevel | None, write: bool) -> None:
         if not self._first_caller.acquire(blocking=False):
             return
         try:
@@ -252,7 +254,7 @@ class PageLoad:
         self._finish(pages)
         self.loaded.set_result(pages)
 
-    def _read(self, arena: Arena, disk: Disk | None, write: bool) -> dict[int, Page]:
+    def _read(self, arena: Arena, disk: DiskLevel | None, write: bool) -> dict[int, Page]:
         track = self._track
         if not self._to_ram.any() and (disk is None or disk.paused):
             return {}
@@ -262,7 +264,7 @@ class PageLoad:
         records = disk.read(track, rows) if disk is not None else None
         if records is None:
             records = track.read(self.segment, rows)
-            if write and disk is not None:
+            if write and disk is not None and (disk.keeps_everything or not self._to_ram.all()):
                 disk.write(track, self.segment, rows, records)
         parts = _parts(track.with_totals(records) if self._to_ram.any() else records, ends - firsts)
         listed = zip(self._numbers.tolist(), self._to_ram.tolist(), parts, strict=True)

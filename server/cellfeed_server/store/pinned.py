@@ -6,7 +6,7 @@ import numpy as np
 
 from cellfeed_proto.native import Array, address, brief_kernel, copy, kernel
 from cellfeed_proto.rowcodec.lanes import prefetch
-from cellfeed_server.store.disk import Disk
+from cellfeed_server.store.level import DiskLevel
 from cellfeed_server.store.records import Records
 from cellfeed_server.store.track import Tally, Track
 
@@ -18,7 +18,7 @@ class Damaged(Exception):
 class PinnedRows:
     """Slot i holds `rows[i]`, for as long as this object lives. Any number of threads may gather."""
 
-    def __init__(self, track: Track, rows: Array, disk: Disk | None, with_totals: bool) -> None:
+    def __init__(self, track: Track, rows: Array, disk: DiskLevel | None, with_totals: bool) -> None:
         self.track = track
         self.rows = rows
         self._disk = disk

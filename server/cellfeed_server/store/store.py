@@ -15,11 +15,13 @@ from cellfeed_server.store import lending
 from cellfeed_server.store.budget import NoRoom
 from cellfeed_server.store.cache import PageCache
 from cellfeed_server.store.disk import Disk
+from cellfeed_server.store.level import DiskLevel
 from cellfeed_server.store.loader import DiskTrust, RowLoader, Task
 from cellfeed_server.store.page import Arena
 from cellfeed_server.store.pinned import Damaged, PinnedRows
 from cellfeed_server.store.policy import Place
 from cellfeed_server.store.records import Records
+from cellfeed_server.store.scratch_rows import ScratchRows
 from cellfeed_server.store.track import Lender, Segment, Track
 
 _MOST_THREADS = 64
@@ -38,8 +40,14 @@ class Cancelled(Exception):
 
 
 class Store:
-    def __init__(self, memory: int, disk: Disk | None = None, threads: int | None = None) -> None:
-        self._cache, self._arena, self.disk = PageCache(memory), Arena(), disk
+    """Rows that RAM cannot hold go to `level`. That is either `disk`, which also outlives the server, or `scratch`."""
+
+    def __init__(self, memory: int, level: DiskLevel | None = None, threads: int | None = None) -> None:
+        self._cache = PageCache(memory)
+        self._arena = Arena()
+        self.level = level
+        self.disk = level if isinstance(level, Disk) else None
+        self.scratch = level if isinstance(level, ScratchRows) else None
         self.budget = self._cache.budget
         self.threads = threads or min(CORES + 1, _MOST_THREADS)
         self.passes = threading.Semaphore(max(min(self.threads, memory // _BUDGET_A_PASS), _FEWEST_PASSES))
@@ -98,18 +106,21 @@ class Store:
             kin = [(other, table) for other, table in self._cache.kin(track) if file in other.segment_of]
         found = [lending.from_ram(self.budget, other, table, other.segment_of[file]) for other, table in kin]
         own = track.segments[segment]
-        if self.disk is not None and file != own.file and self.disk.touch(file):
-            found.append(lending.from_disk(self.disk, replace(own, file=file)))
+        if self.level is not None and file != own.file and self.level.touch(file):
+            found.append(lending.from_disk(self.level, replace(own, file=file)))
         return found + [kept() for other, _ in kin if (kept := other.segments[other.segment_of[file]].kept)]
 
     def pin(
         self, track: Track, rows: Array, stop: threading.Event, trust: DiskTrust = DiskTrust.FULL, *,
-        force: bool = False, with_totals: bool = False,
+        force: bool = False, with_totals: bool = False, is_reread: bool = False,
     ) -> PinnedRows:  # fmt: skip
-        """Makes int64 rows ready, in any order and with any repeats. Unless `force`, it may raise NoRoom."""
+        """Makes int64 rows ready, in any order and with any repeats. Unless `force`, it may raise NoRoom.
+
+        `is_reread` says that the caller would read their chunks again and again, so that scratch should keep them.
+        """
         while True:
-            loader = RowLoader(self._cache, self._arena, self.disk, track, rows, trust, with_totals)
-            loader.claim(force)
+            loader = RowLoader(self._cache, self._arena, self.level, track, rows, trust, with_totals)
+            loader.claim(force, is_reread=is_reread)
             self._prepare(segments := loader.segments_to_read(), stop)
             self._run(loader.tasks(), stop, self._remote_readers if any(s.remote for s in segments) else None)
             while wait([load.loaded for load in loader.loads], _POLL_SECONDS).not_done:
@@ -125,7 +136,7 @@ class Store:
     def read_through(self, track: Track, rows: Array, admit: bool) -> Records:
         """A few rows with their totals, from wherever they are. It waits for no reading thread, so one may call it."""
         for trust in DiskTrust:
-            loader = RowLoader(self._cache, self._arena, self.disk, track, rows, trust, with_totals=True)
+            loader = RowLoader(self._cache, self._arena, self.level, track, rows, trust, with_totals=True)
             loader.claim(force=True, admit=admit)
             for segment in loader.segments_to_read():
                 segment.prepare()
@@ -209,8 +220,8 @@ class Store:
         with self.budget.lock:
             table = self._cache.table(track)
         found = table.addresses[track.pages_of(rows)] != 0
-        if self.disk is not None:
-            found |= self.disk.look_up(track, rows.astype(np.int64))["offset"] != 0
+        if self.level is not None:
+            found |= self.level.look_up(track, rows.astype(np.int64))["offset"] != 0
         return int(found.sum())
 
 

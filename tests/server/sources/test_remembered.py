@@ -20,7 +20,8 @@ from cellfeed_server.catalog import remembered
 from cellfeed_server.checks.describe import describe
 from cellfeed_server.service import server as server_module
 from cellfeed_server.sources.discovery.discover import opening
-from cellfeed_server.store.disk import Disk, file_name, learnt_name
+from cellfeed_server.store.disk import Disk, learnt_name
+from cellfeed_server.store.level import file_name
 from cellfeed_server.store.store import Store
 from cellfeed_server.work import Work
 from tests.server.sources.opened import matrix, open_dataset

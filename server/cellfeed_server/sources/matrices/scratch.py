@@ -6,12 +6,15 @@ One such layout is chunks that are too large to decode again for each page. They
 import math
 import mmap
 import os
+import shutil
 import tempfile
 import threading
 import weakref
 from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import cache
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -26,6 +29,35 @@ _MOST_CHUNK_ENTRIES = 8_000_000  # Of a sparse matrix's arrays. A page has no mo
 _MOST_BAND_ENTRIES = 6_000_000  # Making a page of a band takes 16 bytes an entry.
 _MOST_BAND_ROWS = 1 << 16  # No page has more.
 _MOST_CHUNK_BYTES = 64 << 20  # Each reading thread may hold one.
+_IN_MEMORY = {"tmpfs", "ramfs", "devtmpfs", "hugetlbfs", "rootfs"}
+_LASTING_FOLDER = "/var/tmp"
+
+
+def folder() -> str:
+    """TMPDIR. Without one it is /tmp, or /var/tmp on the systems that keep /tmp in memory."""
+    usual = tempfile.gettempdir()
+    is_chosen = usual != "/tmp" or "TMPDIR" in os.environ
+    if not is_chosen and _is_in_memory(usual) and os.access(_LASTING_FOLDER, os.W_OK):
+        return usual if _is_in_memory(_LASTING_FOLDER) else _LASTING_FOLDER
+    return usual
+
+
+def free_disk() -> int:
+    """The bytes that are free for scratch. A file system in memory has none."""
+    with suppress(OSError):
+        return 0 if _is_in_memory(folder()) else shutil.disk_usage(folder()).free
+    return 0
+
+
+@cache
+def _is_in_memory(path: str) -> bool:
+    with suppress(OSError):
+        device = os.stat(path).st_dev
+        for mount in Path("/proc/self/mountinfo").read_text(errors="replace").splitlines():
+            place, _, kind = mount.partition(" - ")
+            if place.split()[2] == f"{os.major(device)}:{os.minor(device)}":
+                return kind.split()[0] in _IN_MEMORY
+    return False
 
 
 class _ScratchFile:
@@ -35,8 +67,8 @@ class _ScratchFile:
     _making = threading.Lock()
 
     def __init__(self) -> None:
-        self.descriptor, name = tempfile.mkstemp(prefix="cellfeed-")
-        os.unlink(name)
+        with tempfile.TemporaryFile(prefix="cellfeed-", dir=folder()) as file:
+            self.descriptor = os.dup(file.fileno())
         weakref.finalize(self, os.close, self.descriptor)
         self._end = 0
         self._gaps: dict[int, int] = {}  # From each free extent's start to its stop.
@@ -89,7 +121,8 @@ class _ScratchFile:
         high = self._remove_gap(stop) if stop in self._gaps else stop
         if high == self._end:
             self._end = low
-            os.ftruncate(self.descriptor, low)
+            with suppress(OSError):  # Where the room before it is not yet written, this grows the file.
+                os.ftruncate(self.descriptor, low)
             return
         self._gaps[low] = high
         self._gap_before[high] = low
@@ -102,12 +135,13 @@ class _ScratchFile:
 
 
 class Scratch:
-    """`size` bytes in TMPDIR, which are given back when the last reference goes."""
+    """`size` bytes in `folder()`, which are given back when the last reference goes."""
 
     def __init__(self, size: int) -> None:
         self._file = _ScratchFile.shared()
         self.start, stop = self._file.take(size)
-        self._size = size
+        self.size = size
+        self.descriptor = self._file.descriptor
         weakref.finalize(self, self._file.release, self.start, stop).atexit = False
 
     def __getstate__(self) -> None:
@@ -115,7 +149,7 @@ class Scratch:
 
     def write(self, entries: Array, offset: int) -> None:
         data = np.ascontiguousarray(entries).reshape(-1).view(np.uint8).data
-        if offset + len(data) > self._size:  # The room after it is another source's.
+        if offset + len(data) > self.size:  # The room after it is another source's.
             raise DataError("it grew while it was being copied; open it again when it is whole")
         try:
             while data:
@@ -123,9 +157,7 @@ class Scratch:
                 data = data[written:]
                 offset = offset + written
         except OSError:
-            raise Exhausted(
-                f"no room in {tempfile.gettempdir()} to copy it by rows; set TMPDIR to a larger disk"
-            ) from None
+            raise Exhausted(f"no room in {folder()} to copy it by rows; set TMPDIR to a larger disk") from None
 
     def read(self, dtype: np.dtype[Any], starts: Array, stops: Array, offset: int = 0) -> Array:
         """Ranges of the entries that were written from `offset` on, end to end."""
@@ -135,24 +167,35 @@ class Scratch:
         targets = address(entries) + places[:-1] * item
         sources = self.start + offset + starts * item
         if not read_pieces(self._file.descriptor, targets, (stops - starts) * item, sources):
-            raise DataError(f"its copy in {tempfile.gettempdir()} cannot be read; restart the server")
+            raise DataError(f"its copy in {folder()} cannot be read; restart the server")
         return entries
 
 
 class GrowingScratch:
-    """Scratch room of a size that is not known beforehand. A place is an offset in the file that all copies share."""
+    """Scratch room of a size that is not known beforehand. A place is an offset in the file that all copies share.
 
-    __slots__ = ("_extents",)
+    It grows by at least `step` bytes at a time, which take no disk until they are written. Any thread may append.
+    """
 
-    def __init__(self) -> None:
+    __slots__ = ("_extents", "_filled", "_lock", "_step")
+
+    def __init__(self, step: int = 0) -> None:
+        self._step = step
         self._extents: list[Scratch] = []
+        self._filled = 0  # Of the last extent.
+        self._lock = threading.Lock()
 
     def append(self, data: Array) -> int:
         """Gives the place of its first byte."""
-        extent = Scratch(data.nbytes)
-        extent.write(data, 0)
-        self._extents.append(extent)
-        return extent.start
+        with self._lock:
+            if not self._extents or self._filled + data.nbytes > self._extents[-1].size:
+                self._extents.append(Scratch(max(data.nbytes, self._step)))
+                self._filled = 0
+            extent = self._extents[-1]
+            offset = self._filled
+            self._filled += data.nbytes
+        extent.write(data, offset)
+        return extent.start + offset
 
     def read(self, starts: Array, stops: Array) -> Array:
         """The bytes of ranges of places, end to end."""
