@@ -5,6 +5,9 @@ from benchmarks.harness import Figures, alternate, best, once, ratio, trial
 from benchmarks.markdown import grid, median_of, rate, spread, times
 from benchmarks.suites.sampling import ORDERS
 
+_ROOMY = "shuffle, with room"
+_NO_SCRATCH = "shuffle, `--scratch-size 0`"
+
 
 def run() -> Figures:
     store = data.soma()
@@ -15,25 +18,43 @@ def run() -> Figures:
     )
     cases["tiledbsoma-ml"] |= {"settings": settings, **once("soma", dict)}
     tenth = {"memory": data.packed_bytes() * data.SOMA_FILES // data.FILES // 10}
-    cold = {
-        name: trial("ours", path=store, server=tenth, order=order, most=4_096 if name != "sequential" else None)
-        for name, order in ORDERS.items()
-    }
+    orders = {**ORDERS, "shuffle": ("Shuffle",)}
+    short = alternate(
+        {
+            _ROOMY: trial("ours", path=store, order=orders["shuffle"]),
+            **{name: trial("ours", path=store, server=tenth, order=order) for name, order in orders.items()},
+            _NO_SCRATCH: trial(
+                "ours", path=store, server={**tenth, "scratch_size": 0}, order=orders["shuffle"], most=4_096
+            ),
+        },
+        3,
+    )
     return {
         "cases": cases,
         "ratio": ratio(cases, "cellfeed", "tiledbsoma-ml"),
-        "first_epoch_with_a_tenth_cached": alternate(cold, 1),
+        "first_epoch_with_a_tenth_cached": short,
+        "tenth_over_room": ratio(short, "shuffle", _ROOMY),
     }
 
 
 def table(figures: Figures) -> list[str]:
     cases, small = figures["cases"], figures["first_epoch_with_a_tenth_cached"]
     peer = cases["tiledbsoma-ml"]
-    rows = [[name, spread(case), f"{case['server_peak_mb']:,.0f}"] for name, case in small.items()]
+    roomy = small[_ROOMY]
+    rows = [
+        [
+            name,
+            spread(case),
+            f"{case['cells_per_second'] / roomy['cells_per_second']:.0%}",
+            times(case["source_mb"] / roomy["source_mb"]),
+            f"{case['server_peak_mb']:,.0f}",
+        ]
+        for name, case in small.items()
+    ]
     return [
         f"Ingestion takes {peer['conversion_seconds']:.0f} s. A first shuffled epoch runs at "
         f"{rate(cases['cellfeed']['cells_per_second'])} cells/s, {times(figures['ratio'])} tiledbsoma-ml at its best "
         f"chunk size ({peer['settings']['chunk']:,} rows). {median_of(cases)}",
-        grid(["Order, with a tenth cached", "Cells/s", "Server peak, MB"], rows),
+        grid(["First epoch", "Cells/s", "Share of the first", "Bytes read, over the first", "Server peak, MB"], rows),
         median_of(small),
     ]

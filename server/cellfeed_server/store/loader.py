@@ -152,11 +152,15 @@ class RowLoader:
         self._in_window[missing] = places == Place.WINDOW
         self._window_room = budget.ask(Use.WINDOWS, int(demand.wanted_bytes[places == Place.WINDOW].sum()), force)
         to_ram = places == Place.RAM
+        # Where RAM overflows, the pages that it does take may soon be evicted, so scratch keeps those too.
+        overflows = bool(((places == Place.DISK) & ~demand.on_disk).any())
+        is_written = self._disk is not None and (overflows or self._disk.keeps_everything)
         # Pages from the disk cache and from the source are loaded apart, so that neither makes the other be read.
         for chosen in (to_ram & demand.on_disk, (places != Place.WINDOW) & ~demand.on_disk):
             for part in self._runs_of_pages(np.flatnonzero(chosen), numbers):
                 estimate = int(demand.page_bytes[part] @ to_ram[part])
-                self.loads.append(PageLoad(track, self._table, numbers[part], to_ram[part], estimate, budget))
+                load = PageLoad(track, self._table, numbers[part], to_ram[part], is_written, estimate, budget)
+                self.loads.append(load)
 
     def _runs_of_pages(self, chosen: Array, numbers: Array) -> list[Array]:
         """Pages are read several at a time. That spares Python, and a chunk between neighbours is decoded once."""
@@ -229,12 +233,20 @@ class PageLoad:
     """
 
     def __init__(
-        self, track: Track, table: PageTable, numbers: Array, to_ram: Array, estimate: int, budget: Budget
+        self,
+        track: Track,
+        table: PageTable,
+        numbers: Array,
+        to_ram: Array,
+        to_disk: bool,
+        estimate: int,
+        budget: Budget,
     ) -> None:
         self._track = track
         self._table = table
         self._numbers = numbers
         self._to_ram = to_ram
+        self._to_disk = to_disk
         self._budget = budget
         self._estimate = budget.charge(Use.CACHE, estimate)
         self._first_caller = threading.Lock()
@@ -264,7 +276,7 @@ class PageLoad:
         records = disk.read(track, rows) if disk is not None else None
         if records is None:
             records = track.read(self.segment, rows)
-            if write and disk is not None and (disk.keeps_everything or not self._to_ram.all()):
+            if write and self._to_disk and disk is not None:
                 disk.write(track, self.segment, rows, records)
         parts = _parts(track.with_totals(records) if self._to_ram.any() else records, ends - firsts)
         listed = zip(self._numbers.tolist(), self._to_ram.tolist(), parts, strict=True)

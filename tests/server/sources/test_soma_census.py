@@ -9,7 +9,7 @@ import pytest
 import cellfeed
 from cellfeed import RemoteDataset, Shuffle
 from tests.server.sources.census import write_census
-from tests.support import Server, assert_rows, counts, indices, run
+from tests.support import Server, assert_rows, counts, indices, run, told
 
 pytestmark = pytest.mark.xdist_group("census")
 CELLS, GENES, TILE = 150_001, 400, 512
@@ -42,6 +42,7 @@ def test_auto_reads_each_tile_about_once_from_a_store_ten_times_the_memory(censu
     seen = np.concatenate(assert_rows(stream(census, where=where), census.x))
     assert sorted(seen) == [row for row in range(CELLS) if row % 3 or not where]
     assert census.server.counters()["source_bytes"] - before < (1.25 if where else 1.2) * one_pass
+    assert census.server.counters()["scratch_bytes"] == 0
 
 
 def test_states_and_provenance_hold_the_numbers_chosen(census):
@@ -55,9 +56,14 @@ def test_states_and_provenance_hold_the_numbers_chosen(census):
     assert stream(census, order=Shuffle("auto", 2_048)).state_dict()["order"] == {**order, "window": 2_048}
 
 
-def test_the_default_shuffle_warns_and_audit_shows_what_auto_chooses(census):
-    with pytest.warns(cellfeed.Warning, match=r'times over.*Shuffle\("auto"\)'):
+def test_the_default_shuffle_warns_with_no_scratch_and_audit_shows_what_auto_chooses(census):
+    with told():
         stream(census, order=Shuffle())
+    with (
+        Server(census.human, memory=2 * census.x.nnz // 10, scratch_size=0) as server,
+        pytest.warns(cellfeed.Warning, match=r'times over.*Shuffle\("auto"\)'),
+    ):
+        stream(server, order=Shuffle())
     found = json.loads(run("audit", census.address, "--block-size", "auto", "--json").stdout)
     assert f"block_size={TILE}," in found["order"] and found["labels"]["dataset_id"]["entropy_ratio"] < 0.99
 

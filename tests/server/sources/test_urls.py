@@ -193,7 +193,7 @@ def after_requests(count, action, fault):
 @pytest.mark.filterwarnings("ignore:.*times over")
 def test_faults_that_pass_change_no_batch_and_a_replaced_file_is_named(web, tmp_path, cells):
     cells.write_h5ad(tmp_path / "x.h5ad", compression="gzip")
-    with Server(f"{web.url}/x.h5ad?sig={SECRET}", memory="1MiB") as server:
+    with Server(f"{web.url}/x.h5ad?sig={SECRET}", memory="1MiB", scratch_size=0) as server:
         expected = assert_rows(shuffled(server.address), cells.X)
         web.fault = itertools.cycle([503, None, None, CUT_BODY, *[None] * 9, NO_ANSWER, *[None] * 40]).__next__
         assert assert_rows(shuffled(server.address), cells.X) == expected

@@ -117,7 +117,7 @@ def test_the_predicted_read_factor_is_near_the_measured_one(tmp_path, block_size
         for name in ("data", "indices"):
             file["X"].create_dataset(name, data=file["X"].pop(name)[:], chunks=(90_000,), compression="lzf")
         stored = sum(file["X"][name].id.get_storage_size() for name in ("data", "indices"))
-    with Server(tmp_path, memory="2MiB") as server:
+    with Server(tmp_path, memory="2MiB", scratch_size=0) as server:
         with pytest.warns(UserWarning, match=r"times over.*--cache-dir") as caught:
             cells = stream(server, order=Shuffle(block_size, 1024))
         list(cells)
