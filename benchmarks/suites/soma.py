@@ -1,5 +1,7 @@
 """A default-ingested SOMA store, beside tiledbsoma-ml."""
 
+from functools import partial
+
 from benchmarks import data
 from benchmarks.harness import Figures, alternate, best, once, ratio, trial
 from benchmarks.markdown import grid, median_of, rate, spread, times
@@ -17,24 +19,22 @@ def run() -> Figures:
         {"cellfeed": trial("ours", path=store), "tiledbsoma-ml": trial("peer_soma", store=store, **settings)}
     )
     cases["tiledbsoma-ml"] |= {"settings": settings, **once("soma", dict)}
+    return {"cases": cases, "ratio": ratio(cases, "cellfeed", "tiledbsoma-ml"), **with_a_tenth_of_the_memory()}
+
+
+def with_a_tenth_of_the_memory() -> Figures:
+    """First epochs with no --cache-dir. The shuffle is the default one."""
+    ours = partial(trial, "ours", path=data.soma(), order=("Shuffle",))
     tenth = {"memory": data.packed_bytes() * data.SOMA_FILES // data.FILES // 10}
-    orders = {**ORDERS, "shuffle": ("Shuffle",)}
-    short = alternate(
+    cases = alternate(
         {
-            _ROOMY: trial("ours", path=store, order=orders["shuffle"]),
-            **{name: trial("ours", path=store, server=tenth, order=order) for name, order in orders.items()},
-            _NO_SCRATCH: trial(
-                "ours", path=store, server={**tenth, "scratch_size": 0}, order=orders["shuffle"], most=4_096
-            ),
-        },
-        3,
+            _ROOMY: ours(),
+            "shuffle": ours(server=tenth),
+            **{name: ours(server=tenth, order=ORDERS[name]) for name in ("sequential", "balanced", "grouped")},
+            _NO_SCRATCH: ours(server={**tenth, "scratch_size": 0}, most=4_096),
+        }
     )
-    return {
-        "cases": cases,
-        "ratio": ratio(cases, "cellfeed", "tiledbsoma-ml"),
-        "first_epoch_with_a_tenth_cached": short,
-        "tenth_over_room": ratio(short, "shuffle", _ROOMY),
-    }
+    return {"first_epoch_with_a_tenth_cached": cases, "tenth_over_room": ratio(cases, "shuffle", _ROOMY)}
 
 
 def table(figures: Figures) -> list[str]:
