@@ -13,7 +13,6 @@ import numpy as np
 
 from cellfeed import _checks as check
 from cellfeed import _migrations, _provenance, _query
-from cellfeed._arrays import Buffers
 from cellfeed._batch.assembler import Assembler, Batch, BatchColumn, Wanted, field_name, wanted_columns
 from cellfeed._batch.layouts import Layout, as_anndata, quietly
 from cellfeed._batch.producer import BatchProducer
@@ -217,7 +216,7 @@ class RemoteDataset(IterableDataset[Any]):
         )
         assembler = Assembler(prepared, self._columns, pipeline, form, query.seed, paired, set_size)
         # Loads the kernels here, once, and not in every forked worker.
-        quietly(lambda: assembler.batch(Rows.merged([reader.empty()], False), 0, Buffers()))
+        quietly(lambda: assembler.rehearse(Rows.merged([reader.empty()], False)))
         request = pb.StreamRequest(query=query, digests=prepared.digests, zstd=connection.compression == "zstd")
         return BatchProducer(
             name=self._name,

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from cellfeed._batch.producer import Prefetch, RunAhead
+from cellfeed._batch.prefetch import Ahead, Prefetch
 from tests import forks
 
 PROGRAM = """
@@ -67,4 +67,4 @@ def test_a_dead_grpc_thread_is_an_error_and_the_process_still_exits(atlas):
 def test_a_prefetch_thread_that_dies_without_a_word_is_an_error(monkeypatch):
     monkeypatch.setattr(Prefetch, "_run", lambda self: None)
     with pytest.raises(MemoryError, match="prefetch thread"):
-        next(Prefetch(iter(()), (), RunAhead(1, 2), threading.Event().set))
+        next(Prefetch(iter(()), (), Ahead(2), threading.Event().set))

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 from cellfeed import Connection, GeneTokens, Log1p, RemoteDataset
-from cellfeed._arrays import BufferPool, Buffers
 from cellfeed._batch.layouts import PendingCopies
-from cellfeed._batch.producer import Prefetch, RunAhead
+from cellfeed._batch.prefetch import Ahead, Prefetch
+from cellfeed._memory import BufferPool, Buffers
 from cellfeed._process import quotas, rank_cores
 from cellfeed_proto.native import address
 from tests.support import Server, eventually
@@ -64,7 +64,7 @@ def test_a_failure_comes_after_the_slower_results_before_it():
         assert number != 3 or failed.wait(30)
         return sized(number)
 
-    with closing(Prefetch((n for n in range(99)), [work], RunAhead(99, 8, 4), lambda: None)) as results:
+    with closing(Prefetch((n for n in range(99)), [work], Ahead(8, 4), lambda: None)) as results:
         assert [next(results).number for _ in range(4)] == [0, 1, 2, 3]
         with pytest.raises(ValueError, match="4"):
             next(results)
@@ -77,7 +77,7 @@ def test_a_failure_comes_after_the_slower_results_before_it():
 def test_threads_and_run_ahead_suit_the_size_of_results(nbytes, made, threads):
     begun = []
     stages = [lambda number: begun.append(number) or sized(number, nbytes)]
-    with closing(Prefetch((n for n in range(99)), stages, RunAhead(99, 9, 8, 1 << 20), lambda: None)) as results:
+    with closing(Prefetch((n for n in range(99)), stages, Ahead(9, 8, 1 << 20), lambda: None)) as results:
         eventually(lambda: len(begun) >= made)
     assert (len(begun), len(results.threads)) == (made, threads)
 

@@ -4,7 +4,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import sparse
 
-from cellfeed._arrays import Buffers, unpack
+from cellfeed._arrays import unpack
+from cellfeed._memory import Buffers
 from cellfeed_proto.errors import Error
 from cellfeed_proto.native import address
 from cellfeed_proto.rowcodec.decoder import Scaling

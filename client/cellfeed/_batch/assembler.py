@@ -1,4 +1,7 @@
-"""Makes batches of received rows: their matrices, through the steps, and their obs columns."""
+"""Makes batches of received rows: their matrices, through the steps, and their obs columns.
+
+It works on a run of batches at once, since Python's share of the work is much the same for any number of cells.
+"""
 
 from collections.abc import Sequence
 from functools import partial
@@ -7,8 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cellfeed import _checks as check
-from cellfeed._arrays import Buffers, Csr, cast, unpack
-from cellfeed._batch.layouts import Layout
+from cellfeed._arrays import Csr, cast, unpack
+from cellfeed._batch.layouts import Layout, Part
+from cellfeed._memory import Buffers, Cut
 from cellfeed._options import Labels, Text
 from cellfeed._steps import TOTALS
 from cellfeed._steps.pipeline import Pipeline
@@ -24,6 +28,7 @@ from cellfeed_proto.v1 import feed_pb2 as pb
 Wanted = str | Labels | Text
 _DENSE_IDS = 1 << 24
 Batch = dict[str, Any]
+Run = dict[str, Any]  # Has a batch's keys, with a `Part` in place of each array.
 _PER_CELL = key("preprocess", "per cell")
 
 
@@ -91,9 +96,14 @@ class BatchColumn(NamedTuple):
         return column._replace(categories=categories, ids=table, unknown=unknown, findings=tuple(findings))
 
 
-class UnpackedBatch(NamedTuple):
-    """A batch that needs its frames no longer."""
+def batch_of(run: Run, number: int) -> Batch:
+    return {name: batch_of(part, number) if type(part) is dict else part(number) for name, part in run.items()}
 
+
+class UnpackedRun(NamedTuple):
+    """A run that needs its frames no longer."""
+
+    cells: Cut
     columns: dict[str, Array]
     matrices: dict[str, Csr]
     rows: Rows | None  # Kept only for steps that read the frames' text.
@@ -131,10 +141,12 @@ class Assembler:
                 direct = dtype == "float32" and field.packed.startswith("int")
                 self._matrices.append((field.name, field.packed, "float32" if direct else field.packed, dtype))
 
-    def batch(self, rows: Rows, epoch: int, buffers: Buffers) -> Batch:
-        return self.finish(self.unpack(rows, buffers), epoch, buffers)
+    def rehearse(self, no_rows: Rows) -> None:
+        """Loads or compiles the kernels."""
+        buffers = Buffers()
+        batch_of(self.finish(self.unpack(no_rows, Cut.whole(0), buffers), 0, buffers), 0)
 
-    def unpack(self, rows: Rows, buffers: Buffers) -> UnpackedBatch:
+    def unpack(self, rows: Rows, cells: Cut, buffers: Buffers) -> UnpackedRun:
         """A step of its own, so that a frame in shared memory goes back to the server before the slower work."""
         columns = rows.columns
         matrices = {}
@@ -148,37 +160,37 @@ class Assembler:
                     matrices[prefix + name] = self._pipeline.matrix(unpacked, totals, len(sizes), working, dtype)
                 else:
                     matrices[prefix + name] = unpacked()
-        return UnpackedBatch(columns, matrices, rows if self._pipeline.recipe.from_text else None)
+        return UnpackedRun(cells, columns, matrices, rows if self._pipeline.recipe.from_text else None)
 
-    def finish(self, unpacked: UnpackedBatch, epoch: int, buffers: Buffers) -> Batch:
-        batch = self._cells(unpacked, "", epoch, buffers)
+    def finish(self, unpacked: UnpackedRun, epoch: int, buffers: Buffers) -> Run:
+        run = self._cells(unpacked, "", epoch, buffers)
         if self._set_size is not None:
-            batch["resampled"] = self._layout.array(_repeats(unpacked.columns["index"], self._set_size))
+            repeats = _repeats(unpacked.columns["index"], self._set_size)
+            run["resampled"] = self._layout.array(repeats, unpacked.cells, buffers)
         if self._paired:
-            batch["controls"] = self._cells(unpacked, frames.CONTROLS, epoch, buffers)
-        return batch
+            run["controls"] = self._cells(unpacked, frames.CONTROLS, epoch, buffers)
+        return run
 
-    def _cells(self, unpacked: UnpackedBatch, prefix: str, epoch: int, buffers: Buffers) -> Batch:
-        layout = self._layout
+    def _cells(self, unpacked: UnpackedRun, prefix: str, epoch: int, buffers: Buffers) -> Run:
+        by_cell = partial(self._layout.array, cut=unpacked.cells, buffers=buffers)
         columns = unpacked.columns
         keys = self._random_keys(columns, prefix, epoch)
-        batch = self._matrix_parts(unpacked, prefix, keys, buffers)
+        run = self._matrix_parts(unpacked, prefix, keys, buffers)
         for name, encode in self._pipeline.recipe.from_text.items():
             parts = encode(columns[ADDRESS + prefix + name], columns[SIZE + prefix + name], keys, buffers)
-            batch.update((part, layout.array(values)) for part, values in parts.items())
+            run.update((part, by_cell(values)) for part, values in parts.items())
         if self._arrays:
-            batch["obsm"] = {name.removeprefix("obsm/"): layout.array(columns[prefix + name]) for name in self._arrays}
+            run["obsm"] = {name.removeprefix("obsm/"): by_cell(columns[prefix + name]) for name in self._arrays}
 
-        batch["obs"] = {}
+        run["obs"] = {}
         for column in self._columns:
             values = columns[prefix + column.field]
             values = values if column.ids is None else column.ids[values]
-            batch["obs"][column.name] = values.tolist() if column.is_text else layout.array(values)
+            run["obs"][column.name] = _texts(values, unpacked.cells) if column.is_text else by_cell(values)
             if column.nullable:
-                missing = layout.array(columns[MISSING + prefix + column.field])
-                batch.setdefault("obs_missing", {})[column.name] = missing
-        batch["index"] = layout.array(columns[prefix + "index"])
-        return batch
+                run.setdefault("obs_missing", {})[column.name] = by_cell(columns[MISSING + prefix + column.field])
+        run["index"] = by_cell(columns[prefix + "index"])
+        return run
 
     def _random_keys(self, columns: dict[str, Array], prefix: str, epoch: int) -> Array:
         """One for each cell. They are left unset if no step draws."""
@@ -189,37 +201,43 @@ class Assembler:
             _row_keys(self._keys[prefix], epoch, self._length, columns["position"], keys)
         return keys
 
-    def _matrix_parts(self, unpacked: UnpackedBatch, prefix: str, keys: Array, buffers: Buffers) -> Batch:
+    def _matrix_parts(self, unpacked: UnpackedRun, prefix: str, keys: Array, buffers: Buffers) -> Run:
         layout = self._layout
-        batch: Batch = {}
+        cells = unpacked.cells
+        run: Run = {}
         for name, _, _, dtype in self._matrices:
             matrix = unpacked.matrices.pop(prefix + name)
             if name == "X":
                 matrix = self._pipeline.thinned(matrix, unpacked.columns.get(prefix + TOTALS), keys, dtype)
                 if self._pipeline.tokeniser is not None:
-                    batch.update(self._tokens(matrix, keys, dtype, buffers))
+                    run.update(self._tokens(self._pipeline.tokens(matrix, cells, keys, buffers), dtype, buffers))
                     continue
             if matrix.values.dtype != np.dtype(dtype if dtype != "bfloat16" else "V1"):
                 matrix = matrix._replace(values=cast(matrix.values, dtype, name)).without_zeros()
-            laid_out = layout.matrix(matrix, self._widths[name], dtype, buffers)
+            laid_out = layout.matrix(matrix, self._widths[name], cells, buffers, dtype)
             if name == "X":
-                batch[name] = laid_out
+                run[name] = laid_out
                 continue
             group, _, inner = name.partition("/")
-            batch.setdefault(group, {})[inner] = laid_out
+            run.setdefault(group, {})[inner] = laid_out
             if name.startswith(frames.MODALITIES):
                 present = unpacked.columns[prefix + frames.PRESENT + inner] != 0
-                batch.setdefault("present", {})[inner] = layout.array(present)
-        return batch
+                run.setdefault("present", {})[inner] = layout.array(present, cells, buffers)
+        return run
 
-    def _tokens(self, matrix: Csr, keys: Array, dtype: str, buffers: Buffers) -> Batch:
+    def _tokens(self, tokens: dict[str, tuple[Array, Cut]], dtype: str, buffers: Buffers) -> Run:
         parts = {}
-        for part, values in self._pipeline.tokens(matrix, keys, buffers).items():
+        for part, (values, cut) in tokens.items():
             if part == "values" or (part == "labels" and self._pipeline.recipe.masks_values):
-                parts[part] = self._layout.array(cast(values, dtype, "X"), dtype)
+                parts[part] = self._layout.array(cast(values, dtype, "X"), cut, buffers, dtype)
             else:
-                parts[part] = self._layout.array(values)
+                parts[part] = self._layout.array(values, cut, buffers)
         return parts
+
+
+def _texts(values: Array, cells: Cut) -> Part:
+    piece = cells.views(values)
+    return lambda number: piece(number).tolist()
 
 
 def _repeats(rows: Array, set_size: int) -> Array:

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cellfeed import _checks as check
-from cellfeed._arrays import PAGEABLE, BufferPool, Buffers, Csr
+from cellfeed._arrays import Csr
+from cellfeed._memory import PAGEABLE, BufferPool, Buffers, Cut
 from cellfeed_proto.errors import Error, need, one_line, short
 from cellfeed_proto.native import Array
 
@@ -22,6 +23,8 @@ _WITHOUT_TORCH = ("scipy", "numpy")
 _WIDER = {"uint16": "int32", "uint32": "int64", "uint64": "int64"}  # torch can do next to nothing with these.
 _MOST_COPIES = 4  # Batches. A trainer that is further ahead of its device waits, or pinned memory would pile up.
 
+Part = Callable[[int], Any]  # Gives one part of a batch, by the batch's number in its run.
+
 
 class _CsrParts(NamedTuple):
     """A matrix as plain tensors, to be put together on the device: only non-zeros cross the bus."""
@@ -29,11 +32,14 @@ class _CsrParts(NamedTuple):
     indptr: Any
     columns: Any
     values: Any
-    width: int
+    shape: tuple[int, int]
 
 
 class Layout:
-    """`array` and `matrix` run in the prefetch threads, and `deliver` in the trainer's."""
+    """`array` and `matrix` get a run's arrays ready, in the prefetch threads.
+
+    The trainer's thread calls the `Part` that they give, which only wraps a batch's piece, and then `deliver`.
+    """
 
     def __init__(self, layout: str, dtype: Any, device: Any) -> None:
         self.name = check.choice("layout", layout, ("csr", "coo", "dense", *_WITHOUT_TORCH))
@@ -84,37 +90,41 @@ class Layout:
             return BufferPool(partial(allocate_pinned, self._pin_on))
         return PAGEABLE
 
-    def array(self, values: Array, dtype: str | None = None) -> Any:
+    def array(self, values: Array, cut: Cut, buffers: Buffers, dtype: str | None = None) -> Part:
         if self.name in _WITHOUT_TORCH:
-            return values
+            return buffers.pieces(values, cut)
         import torch
 
-        if values.dtype.kind == "u" and values.itemsize > 1 and (values.itemsize < 8 or values.max(initial=0) < 2**63):
+        wrap: Callable[[Array], Any] = torch.from_numpy
+        if dtype == "bfloat16":
+            values = torch.from_numpy(values).bfloat16().view(torch.int16).numpy()
+            wrap = _bfloat16
+        elif values.dtype.kind == "u" and values.itemsize == 8:
+            wrap = _signed_if_it_fits
+        elif values.dtype.kind == "u" and values.itemsize > 1:
             values = values.astype(_WIDER[values.dtype.name])
-        tensor = torch.from_numpy(values)
-        tensor = tensor.bfloat16() if dtype == "bfloat16" else tensor
         if self._pin_on is None:
-            return tensor
-        with torch.cuda.device(self._pin_on):
-            return tensor.pin_memory()  # No copy, if it came from the pool.
+            piece = buffers.pieces(values, cut)
+        else:  # The caller gets only copies on the device, so views will do.
+            with torch.cuda.device(self._pin_on):
+                piece = cut.views(torch.from_numpy(values).pin_memory().numpy())  # No copy, if it came from the pool.
+        return lambda number: wrap(piece(number))
 
-    def matrix(self, matrix: Csr, width: int, dtype: str, buffers: Buffers) -> Any:
-        shape = (len(matrix.indptr) - 1, width)
+    def matrix(self, matrix: Csr, width: int, cells: Cut, buffers: Buffers, dtype: str) -> Part:
         if self.name in ("dense", "numpy") and self.device is None:
-            return self.array(matrix.dense(width, buffers), dtype)
+            return self.array(matrix.dense(width, buffers), cells, buffers, dtype)
+        entries = Cut(matrix.indptr[cells.edges])
+        values = self.array(matrix.values, entries, buffers, dtype)
+        shapes = [(height, width) for height in np.diff(cells.edges).tolist()]
         if self.name == "coo" and self.device is None:
-            return _coo(self.array(matrix.coordinates(buffers)), self.array(matrix.values, dtype), shape)
-        kind = np.int32 if len(matrix.values) < 2**31 else np.int64
-        indptr = matrix.indptr.astype(kind)
-        columns = matrix.columns.astype(kind, copy=False)
-        if self.name == "scipy":
-            from scipy import sparse
-
-            result = sparse.csr_matrix((matrix.values, columns, indptr), shape, copy=False)
-            result.has_canonical_format = True
-            return result
-        parts = self.array(indptr), self.array(columns), self.array(matrix.values, dtype)
-        return _csr(*parts, shape) if self.device is None else _CsrParts(*parts, width)
+            coordinates = self.array(*matrix.coordinates(cells, buffers), buffers)
+            return lambda number: _coo(coordinates(number), values(number), shapes[number])
+        offsets, cut = cells.offsets(matrix.indptr)
+        kind = np.int32 if offsets.max() < 2**31 else np.int64
+        indptr = self.array(offsets.astype(kind), cut, buffers)
+        columns = self.array(matrix.columns.astype(kind, copy=False), entries, buffers)
+        join = _scipy if self.name == "scipy" else _csr if self.device is None else _CsrParts
+        return lambda number: join(indptr(number), columns(number), values(number), shapes[number])
 
     def deliver(self, batch: Any, copies: "PendingCopies") -> Any:
         """Queues the copies on the trainer's own stream, so they need no other synchronising."""
@@ -138,7 +148,7 @@ class Layout:
         import torch
 
         indptr, columns, values = map(self._arrive, item[:3])
-        shape = (len(indptr) - 1, item.width)
+        shape = item.shape
         if self.name == "csr":
             return _csr(indptr, columns, values, shape)
         # With the size given, this does not wait for the device.
@@ -146,6 +156,27 @@ class Layout:
         if self.name == "coo":
             return _coo(torch.stack((rows, columns.long())), values, shape)
         return values.new_zeros(shape).index_put_((rows, columns.long()), values)
+
+
+def _bfloat16(bits: Array) -> Any:
+    import torch
+
+    return torch.from_numpy(bits).view(torch.bfloat16)
+
+
+def _signed_if_it_fits(values: Array) -> Any:
+    """Judged for each batch, since runs differ from one pass to another."""
+    import torch
+
+    return torch.from_numpy(values.view(np.int64) if values.max(initial=0) < 2**63 else values)
+
+
+def _scipy(indptr: Array, columns: Array, values: Array, shape: tuple[int, int]) -> Any:
+    from scipy import sparse
+
+    result = sparse.csr_matrix((values, columns, indptr), shape, copy=False)
+    result.has_canonical_format = True
+    return result
 
 
 def _csr(indptr: Any, columns: Any, values: Any, shape: tuple[int, int]) -> Any:

@@ -1,62 +1,86 @@
-"""From a rank's positions to finished batches: receive, assemble ahead in threads, and hand over in order."""
+"""From a rank's positions to finished batches: receive, assemble ahead in threads, and hand over in order.
 
-import os
-import threading
+The threads make a run of batches at a time, since each turn that they take at the GIL holds up the trainer. A run is
+the next batch and those after it that have come already, so no batch waits for later ones.
+"""
+
 import time
-from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import ExitStack, closing, suppress
+import weakref
+from collections import deque
+from collections.abc import Callable, Generator, Iterator
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from functools import partial
-from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from cellfeed import _checks as check
-from cellfeed._arrays import BufferPool, Buffers
-from cellfeed._batch.assembler import Assembler, Batch, UnpackedBatch
+from cellfeed._batch.assembler import Assembler, Batch, Run, UnpackedRun, batch_of
 from cellfeed._batch.layouts import Layout, PendingCopies
+from cellfeed._batch.prefetch import Ahead, Prefetch, next_result
 from cellfeed._connection import Connection
 from cellfeed._deal import Deal
+from cellfeed._memory import BufferPool, Buffers, Cut, Lease, shrink
 from cellfeed._process import own_cores, worker_info
 from cellfeed._sources import KeptSources
 from cellfeed._terminal import show_compiling, waiting
-from cellfeed._transport import forks
 from cellfeed._transport.receiver import Receiver
 from cellfeed._transport.rows import FrameReader, Rows
 from cellfeed._transport.stats import Stats
 from cellfeed_proto.errors import Error
-from cellfeed_proto.scheduling import schedule_as_batch
 from cellfeed_proto.v1 import feed_pb2 as pb
 
-_PREFETCH_CELLS = 1024
-_MOST_PREFETCH = 32  # Batches.
+_RUN_CELLS = 2048
+_RUN_BYTES = 12 << 20
+_LEAST_RUNS_AHEAD = 3
 _MOST_THREADS = 8  # By default. More would queue for the GIL.
-_THREADED_BYTES = 1 << 20  # A smaller batch is mostly Python's work, which threads only slow down.
-
-_MOST_BYTES = 160 << 20  # Of the batches that are made ahead.
-_CHECK_SECONDS = 1.0
-
-Stages = Sequence[Callable[[Any], Any]]
+_THREADED_BYTES = 1 << 20  # A smaller run is mostly Python's work, which threads only slow down.
+_RECENT_RUNS = 4  # A batch that outlives so many later runs is being kept, and its own is shrunk around it.
 
 show_compiling()
 
 
+class _Received(NamedTuple):
+    rows: Rows
+    cells: Cut
+
+
 class _Begun(NamedTuple):
-    unpacked: UnpackedBatch
+    unpacked: UnpackedRun
     buffers: Buffers
     started: float
 
 
 class _Made(NamedTuple):
-    batch: Batch
+    run: Run
+    sizes: list[int]  # The cells in each batch.
+    lenders: list[weakref.ref[Lease]]
     nbytes: int
     seconds: float
+
+
+class _FailedRun(Exception):
+    """One of several batches cannot be made, and it is not known which."""
+
+
+class _RunLength:
+    """How many batches the next run may have. The first has one, which shows how large they are."""
+
+    def __init__(self, most: int) -> None:
+        self._most = most
+        self.batches = 1
+
+    def learn(self, made: _Made) -> _Made:
+        self.batches = max(min(self._most, _RUN_BYTES * len(made.sizes) // (made.nbytes or 1)), 1)
+        return made
 
 
 @dataclass
 class BatchProducer:
     """All that is needed to turn a deal's steps into batches. It can be pickled, and holds no connection.
 
-    Its generators keep no batch in a variable, so a batch's buffers are free as soon as the trainer drops it.
+    Its generators keep no batch in a variable, so a run's buffers are free once the trainer is done with its batches.
     """
 
     name: str
@@ -79,66 +103,87 @@ class BatchProducer:
     def batches(
         self, epoch: int, deal: Deal, rank: int, steps: range, trainer: pb.StreamRequest.Trainer | None, stats: Stats
     ) -> Generator[Any, None, None]:
-        if not steps:
-            return
-        request = pb.StreamRequest.FromString(self.request)
-        request.MergeFrom(pb.StreamRequest(epoch=epoch, runs=deal.runs(rank, steps), trainer=trainer))
+        """A batch that cannot be made raises in its own turn, whatever run it fell in."""
+        ahead, longest = self._plan(deal.batch)
+        given = stats.batches
+        while rest := steps[stats.batches - given :]:
+            request = pb.StreamRequest.FromString(self.request)
+            request.MergeFrom(pb.StreamRequest(epoch=epoch, runs=deal.runs(rank, rest), trainer=trainer))
+            bounds = (deal.bounds(step, rank) for step in rest)
+            try:
+                yield from self._stream(request, bounds, len(rest), ahead, _RunLength(longest), stats)
+            except _FailedRun:
+                longest = 1
+
+    def _plan(self, batch_size: int) -> tuple[Ahead, int]:
+        """How far ahead to work, and the most batches in a run."""
+        chosen = self.connection.threads
+        threads = chosen or min(own_cores(), _MOST_THREADS)
+        depth = max(threads + 1, _LEAST_RUNS_AHEAD)
+        longest = max(_RUN_CELLS // batch_size, 1)
+        if (most := self.connection.prefetch) is not None:
+            longest = min(longest, max(most // (depth + 1), 1))
+            depth = (most - (longest - 1)) // longest  # The rest of the run that the trainer is in counts too.
+        return Ahead(depth, threads, 0 if chosen else _THREADED_BYTES), longest
+
+    def _stream(
+        self,
+        request: pb.StreamRequest,
+        bounds: Iterator[tuple[int, int]],
+        count: int,
+        ahead: Ahead,
+        length: _RunLength,
+        stats: Stats,
+    ) -> Generator[Any, None, None]:
         pool = self.layout.begin(worker_info() is not None)
         copies = PendingCopies()
         receiver = Receiver(self.connection, request, self.reader, self.by_row, stats, self.sources)
-        rows = _receive_all(receiver, (deal.bounds(step, rank) for step in steps))
-        stages = partial(self._unpack, pool), partial(self._finish, epoch)
-        ahead = self._run_ahead(len(steps), deal.batch)
+        runs = _receive_runs(receiver, bounds, length)
+        stages = partial(self._unpack, pool), partial(self._finish, request.epoch), length.learn
+        recent: deque[list[weakref.ref[Lease]]] = deque()
         with ExitStack() as stack:
             stack.callback(pool.trim)
             stack.callback(copies.finish)
+            stack.callback(_shrink_all_but, recent, 0)
             if ahead.depth:
-                prefetch = stack.enter_context(closing(Prefetch(rows, stages, ahead, receiver.cancel)))
+                prefetch = stack.enter_context(closing(Prefetch(runs, stages, ahead, receiver.cancel)))
                 take = prefetch.__next__
                 threads = prefetch.threads
             else:
-                take = partial(next_result, stack.enter_context(closing(rows)), stages)
+                take = partial(next_result, stack.enter_context(closing(runs)), stages)
                 threads = []
-            first = partial(_take_first, take)
-            for number in range(len(steps)):
-                yield self._hand_over(self._wait(take if number else first, len(threads) or 1, stats), receiver, copies)
+            while count:
+                made = _wait(take if recent else partial(_take_first, take), len(threads) or 1, stats)
+                recent.append(made.lenders)
+                _shrink_all_but(recent, _RECENT_RUNS)
+                count -= len(made.sizes)
+                try:
+                    for number, cells in enumerate(made.sizes):
+                        stats.count(cells)
+                        yield self._hand_over(batch_of(made.run, number), receiver, copies)
+                finally:
+                    del made
 
-    def _run_ahead(self, count: int, batch_size: int) -> "RunAhead":
-        depth = self.connection.prefetch
-        chosen = self.connection.threads
-        threads = chosen or min(own_cores(), _MOST_THREADS)
-        if depth is None:
-            depth = max(min(_PREFETCH_CELLS // batch_size, _MOST_PREFETCH), threads + 1)
-        return RunAhead(count, depth, threads, 0 if chosen else _THREADED_BYTES)
-
-    def _unpack(self, pool: BufferPool, rows: Rows) -> _Begun:
+    def _unpack(self, pool: BufferPool, received: _Received) -> _Begun:
         buffers = Buffers(pool)
         started = time.monotonic()
         try:
-            return _Begun(self.assembler.unpack(rows, buffers), buffers, started)
+            return _Begun(self.assembler.unpack(*received, buffers), buffers, started)
         except Error as error:
-            raise self._named(error) from None
+            raise self._failure(error, received.cells) from None
 
     def _finish(self, epoch: int, begun: _Begun) -> _Made:
+        cells = begun.unpacked.cells
+        buffers = begun.buffers
         try:
-            batch = self.assembler.finish(begun.unpacked, epoch, begun.buffers)
+            run = self.assembler.finish(begun.unpacked, epoch, buffers)
         except Error as error:
-            raise self._named(error) from None
-        return _Made(batch, begun.buffers.taken, time.monotonic() - begun.started)
+            raise self._failure(error, cells) from None
+        sizes = np.diff(cells.edges).tolist()
+        return _Made(run, sizes, buffers.lenders, buffers.taken, time.monotonic() - begun.started)
 
-    def _named(self, error: Error) -> Error:
-        return type(error)(f"dataset {self.name!r}: {error}")
-
-    def _wait(self, take: Callable[[], _Made], threads: int, stats: Stats) -> Batch:
-        stats.waiting_since = started = time.monotonic()
-        batch, _, seconds = take()
-        stats.last = time.monotonic()
-        stats.waiting_since = None
-        stats.waiting += stats.last - started
-        stats.unpacking += seconds / threads
-        stats.batches += 1
-        stats.cells += batch["index"].shape[0]
-        return batch
+    def _failure(self, error: Error, cells: Cut) -> Exception:
+        return _FailedRun() if cells.batches > 1 else type(error)(f"dataset {self.name!r}: {error}")
 
     def _hand_over(self, batch: Batch, receiver: Receiver, copies: PendingCopies) -> Any:
         """The last steps, in the trainer's thread."""
@@ -154,148 +199,39 @@ def _take_first(take: Callable[[], Any]) -> Any:
         return take()
 
 
-def _receive_all(receiver: Receiver, bounds: Iterator[tuple[int, int]]) -> Generator[Rows, None, None]:
+def _wait(take: Callable[[], _Made], threads: int, stats: Stats) -> _Made:
+    stats.waiting_since = started = time.monotonic()
+    made = take()
+    stats.waiting_since = None
+    stats.waiting += time.monotonic() - started
+    stats.unpacking += made.seconds / threads
+    return made
+
+
+def _shrink_all_but(recent: deque[list[weakref.ref[Lease]]], spared: int) -> None:
+    while len(recent) > spared:
+        shrink(recent.popleft())
+
+
+def _receive_runs(
+    receiver: Receiver, bounds: Iterator[tuple[int, int]], length: _RunLength
+) -> Generator[_Received | None, None, None]:
     with closing(receiver):
+        run: list[tuple[int, int]] = []
         for start, stop in bounds:
-            yield receiver.take(start, stop)
+            if run and (len(run) >= length.batches or not receiver.has(stop)):
+                yield _take_run(receiver, run)
+                run = []
+            if not run and start < stop:
+                receiver.wait_for(stop)
+            run.append((start, stop))
+        yield _take_run(receiver, run)
+        yield None
 
 
-class RunAhead(NamedTuple):
-    total: int  # Of the items. They stay open after the last, until the results have been taken.
-    depth: int  # Results that are ready or being made.
-    threads: int = 1
-    least_bytes: int = 0  # Results smaller than this are left to one thread.
-
-
-def next_result(items: Generator[Any, None, None], stages: Stages) -> Any:
-    """With no thread."""
-    item = next(items)
-    for stage in stages:
-        item = stage(item)
-    return item
-
-
-class Prefetch:
-    """Threads take turns at `items`, and each puts the item that it took through `stages`.
-
-    So no item waits in a queue, and each stage's input is dropped when it returns. The last stage gives something with
-    `nbytes`. `cancel` must make a blocked `items` raise.
-    """
-
-    def __init__(
-        self, items: Generator[Any, None, None], stages: Stages, ahead: RunAhead, cancel: Callable[[], None]
-    ) -> None:
-        self._items = items
-        self._stages = stages
-        self._ahead = ahead
-        self._cancel = cancel
-        self._owner = os.getpid()
-        self._turn = threading.Lock()  # Guards `items`, `_begun` and `_outstanding`.
-        self._begun = self._outstanding = self._delivered = self._result_bytes = 0
-        self._finished: SimpleQueue[tuple[int, Any]] = SimpleQueue()  # Results and exceptions, with their numbers.
-        self._early: dict[int, Any] = {}  # Those that have left `_finished`, until it is their turn.
-        self._taken: SimpleQueue[None] = SimpleQueue()  # An entry for each result that was delivered.
-        self._closed = self._ended = False
-        self.threads: list[threading.Thread] = []
-        with self._turn:
-            self._start_thread()
-        forks.PREFETCHES.add(self)
-
-    def _start_thread(self) -> None:
-        thread = threading.Thread(target=self._run, name="cellfeed-prefetch", daemon=True)
-        thread.start()
-        self.threads.append(thread)
-
-    def _run(self) -> None:
-        schedule_as_batch()
-        while self._make_one():
-            pass
-        if self._closed:
-            self._cancel()
-            with self._turn:
-                self._items.close()
-
-    def _make_one(self) -> bool:
-        """False once there is no more to do."""
-        try:
-            with self._turn:
-                number = self._begun
-                self._begun = self._begun + 1
-                self._ended |= number >= self._ahead.total
-                if number >= self._ahead.total or not self._wait_for_room():
-                    return False
-                item = next(self._items)
-                if self._needs_a_thread():
-                    with suppress(RuntimeError):  # The system allows no more.
-                        self._start_thread()
-            for stage in self._stages:
-                item = stage(item)
-            self._result_bytes = item.nbytes
-        except BaseException as error:
-            self._ended = True
-            if not isinstance(error, StopIteration):
-                self._finished.put((number, error))
-            return False
-        self._finished.put((number, item))
-        return True
-
-    def _room(self) -> int:
-        """How many results may be outstanding, if they are as large as the latest."""
-        return min(self._ahead.depth, _MOST_BYTES // (self._result_bytes or 1) or 1)
-
-    def _wait_for_room(self) -> bool:
-        while not self._closed and self._outstanding >= self._room():
-            self._taken.get()
-            self._outstanding -= 1
-        self._outstanding += 1
-        return not self._closed
-
-    def _needs_a_thread(self) -> bool:
-        return self._result_bytes >= self._ahead.least_bytes and len(self.threads) < min(
-            self._ahead.threads, self._room(), self._begun
-        )
-
-    def __next__(self) -> Any:
-        """The caller knows how many items there are. Those before a failure come before it."""
-        while self._delivered not in self._early:
-            self._collect()
-        result = self._early.pop(self._delivered)
-        self._delivered += 1
-        if isinstance(result, BaseException):
-            try:
-                raise result
-            finally:
-                del result
-        self._taken.put(None)
-        return result
-
-    def _collect(self) -> None:
-        """With no memory left, a thread can die without a word."""
-        try:
-            number, result = self._finished.get(timeout=_CHECK_SECONDS)
-            self._early[number] = result
-        except Empty:
-            alive = [thread.is_alive() for thread in self.threads]
-            if not (any(alive) if self._ended else all(alive)) and self._finished.empty():
-                raise MemoryError(
-                    "cellfeed's prefetch thread died; raise this process's memory limit (ulimit -v)"
-                ) from None
-
-    def close(self) -> None:
-        if os.getpid() != self._owner or self._closed:
-            return  # A forked child must leave its parent's connection alone.
-        self._closed = True
-        self._taken.put(None)
-        # The garbage collector may end a pass from any thread. One of these cancels on its way out.
-        if threading.current_thread() in self.threads:
-            return
-        self._cancel()
-        if threading.current_thread().name.startswith("cellfeed-"):
-            return  # A prefetch thread may be waiting for this one.
-        for thread in self.threads:
-            thread.join()
-        self._items.close()
-        self._early.clear()
-        with suppress(Empty):
-            while True:
-                self._finished.get_nowait()
+def _take_run(receiver: Receiver, bounds: list[tuple[int, int]]) -> _Received:
+    starts, stops = np.array(bounds, np.int64).T
+    sizes = stops - starts
+    edges = np.concatenate(([0], sizes.cumsum()))
+    positions = (starts - edges[:-1]).repeat(sizes) + np.arange(edges[-1])
+    return _Received(receiver.take(positions), Cut(edges))

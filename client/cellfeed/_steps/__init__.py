@@ -8,7 +8,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
-from cellfeed._arrays import Buffers, Csr
+from cellfeed._arrays import Csr
+from cellfeed._memory import Buffers
 from cellfeed._steps.tokens import Tokeniser
 from cellfeed_proto.native import Array
 

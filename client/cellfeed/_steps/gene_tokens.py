@@ -8,7 +8,8 @@ from typing import Literal, get_args
 import numpy as np
 
 from cellfeed import _checks as check
-from cellfeed._arrays import Buffers, Csr, write_row
+from cellfeed._arrays import Csr, write_row
+from cellfeed._memory import Buffers, Cut
 from cellfeed._options import vocabulary
 from cellfeed._steps import Recipe, Step
 from cellfeed._steps.sorting import SLOTS, slot_of, sorted_values
@@ -83,19 +84,19 @@ class GeneTokeniser(Tokeniser):
         ids = [step.vocab.get(gene) for gene in respelled_list(genes, list(step.vocab))]
         super().__init__(step.vocab, TokenIds(genes, ids, len(step.vocab), step.unknown))
 
-    def tokenise(self, matrix: Csr, keys: Array, buffers: Buffers) -> tuple[dict[str, Array], TokenRows]:
+    def tokenise(self, matrix: Csr, cells: Cut, keys: Array, buffers: Buffers) -> tuple[dict[str, Array], TokenRows]:
         step = self._step
         ids = self.token_ids.ids
         values = matrix.values if matrix.values.dtype.kind == "f" else matrix.values.astype(np.float64)
         lengths = np.diff(matrix.indptr)
         lead = int(step.cls is not None)
-        rows = TokenRows.of(lengths, lead, 0, step.max_length, step.padding)
+        rows = TokenRows.of(lengths, cells, lead, 0, step.max_length, step.padding)
         room = rows.width - lead
         if step.bins:
             refuse_negative(values, "GeneTokens(bins=...)")
         flat, starts = sorted_values(matrix._replace(values=values), self._rows_to_sort(lengths, room), buffers)
         out = {"gene_ids": buffers.empty(rows.shape, np.int64), "values": buffers.empty(rows.shape, values.dtype)}
-        targets = (rows.starts, rows.width, *(part.reshape(-1) for part in out.values()))
+        targets = (rows.starts, rows.width, *out.values())
         options = (step.keep == "random", step.bins or 0, lead, step.cls or 0, step.pad, step.pad_value)
         _tokens(matrix.indptr, matrix.columns, values, ids, keys, starts, flat, *options, *targets)
         return out, rows

@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 
 from cellfeed import _checks as check
-from cellfeed._arrays import Buffers
+from cellfeed._memory import Buffers
 from cellfeed._steps import Recipe, Step
 from cellfeed._steps.tokens import Tokeniser, TokenRows, fill, token_id
 from cellfeed_proto.errors import Error
@@ -74,16 +74,17 @@ class Masker:
         if step.on == "tokens" and self._filler in self._gene_tokens:
             raise Error(f"Mask's token has the id {self._filler}, and so has a gene; give it an id of its own")
 
-    def mask(self, tokens: dict[str, Array], rows: TokenRows, keys: Array, buffers: Buffers) -> None:
-        """In place."""
+    def mask(self, tokens: dict[str, Array], rows: TokenRows, keys: Array, buffers: Buffers) -> Array:
+        """In place. Gives the labels."""
         step = self._step
         hidden = tokens[self._part]
-        tokens["labels"] = labels = buffers.empty(hidden.shape, hidden.dtype)
+        labels = buffers.empty(hidden.shape, hidden.dtype)
         swapped = step.rate * (1 - step.unchanged)
         bounds = (step.rate * (1 - step.unchanged - step.random), swapped, step.rate)
         spans = (rows.starts, rows.lengths, rows.leading, rows.trailing)
         filler = hidden.dtype.type(self._filler)
-        _mask(*spans, keys, *bounds, filler, self._gene_tokens, hidden.reshape(-1), labels.reshape(-1))
+        _mask(*spans, keys, *bounds, filler, self._gene_tokens, hidden, labels)
+        return labels
 
 
 @kernel

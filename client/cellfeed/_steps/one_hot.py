@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 
 from cellfeed import _checks as check
-from cellfeed._arrays import Buffers
+from cellfeed._memory import Buffers
 from cellfeed._steps import Recipe, Step
 from cellfeed_proto.keyed import below
 from cellfeed_proto.native import Array, at, kernel

@@ -1,10 +1,11 @@
-"""Carries out the steps: kernels over whole batches, whose random choices are keyed on seed, epoch and position."""
+"""Carries out the steps: kernels over runs of batches, whose random choices are keyed on seed, epoch and position."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from cellfeed import _checks as check
-from cellfeed._arrays import Buffers, Csr
+from cellfeed._arrays import Csr
+from cellfeed._memory import Buffers, Cut
 from cellfeed._steps import Recipe, Step
 from cellfeed._steps.gene_tokens import GeneTokens
 from cellfeed._steps.mask import Mask
@@ -70,13 +71,14 @@ class Pipeline:
             return matrix
         return self._select_and_scale(*self.recipe.thin(matrix, totals, keys), dtype)
 
-    def tokens(self, matrix: Csr, keys: Array, buffers: Buffers) -> dict[str, Array]:
+    def tokens(self, matrix: Csr, cells: Cut, keys: Array, buffers: Buffers) -> dict[str, tuple[Array, Cut]]:
+        """Flat arrays, and where the batches lie in each."""
         assert self.tokeniser is not None
-        tokens, rows = self.tokeniser.tokenise(matrix, keys, buffers)
-        tokens.update(rows.bounds(buffers))
+        tokens, rows = self.tokeniser.tokenise(matrix, cells, keys, buffers)
+        parts = {name: (values, rows.cut) for name, values in tokens.items()} | rows.bounds(buffers)
         if self._masker is not None:
-            self._masker.mask(tokens, rows, keys, buffers)
-        return tokens
+            parts["labels"] = self._masker.mask(tokens, rows, keys, buffers), rows.cut
+        return parts
 
     def _scaling(self, totals: Array | None, n_rows: int) -> Scaling:
         return factors_for(n_rows, totals, self.recipe.target_sum, self.recipe.log) if self.scales else UNSCALED

@@ -9,7 +9,8 @@ from typing import Literal, NamedTuple, get_args
 import numpy as np
 
 from cellfeed import _checks as check
-from cellfeed._arrays import Buffers, Csr, write_row
+from cellfeed._arrays import Csr, write_row
+from cellfeed._memory import Buffers, Cut
 from cellfeed._options import vocabulary
 from cellfeed._steps import Recipe, Step
 from cellfeed._steps.sorting import RADIX_COUNTERS, UNSORTED_BITS, radix_sort, shell_sort
@@ -107,16 +108,16 @@ class RankTokeniser(Tokeniser):
         remedy = "use a layer that has all genes, such as 'raw', or list these in genes="
         return [Finding("unmeasured_genes", cause, remedy, MATRIX)]
 
-    def tokenise(self, matrix: Csr, keys: Array, buffers: Buffers) -> tuple[dict[str, Array], TokenRows]:
+    def tokenise(self, matrix: Csr, cells: Cut, keys: Array, buffers: Buffers) -> tuple[dict[str, Array], TokenRows]:
         known = self._known
         ends = self._ends
         refuse_negative(matrix.values, "RankTokens")
         lengths = np.diff(matrix.indptr)
         lead = len(ends) // 2
-        rows = TokenRows.of(lengths, lead, lead, self._step.max_length, self._step.padding)
+        rows = TokenRows.of(lengths, cells, lead, lead, self._step.max_length, self._step.padding)
         place_bits = max(int(lengths.max(initial=0)).bit_length(), UNSORTED_BITS)
         out = buffers.empty(rows.shape, np.int64)
-        _rank(*matrix, known, place_bits, ends, self._pad, rows.starts, rows.width, out.reshape(-1))
+        _rank(*matrix, known, place_bits, ends, self._pad, rows.starts, rows.width, out)
         return {"gene_ids": out}, rows
 
 

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from cellfeed._arrays import Buffers, Csr
+from cellfeed._arrays import Csr
+from cellfeed._memory import Buffers
 from cellfeed._steps.tokens import fill
 from cellfeed_proto.native import Array, Pointer, keep_alive, kernel, ptr
 

@@ -6,7 +6,8 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from cellfeed import _checks as check
-from cellfeed._arrays import Buffers, Csr
+from cellfeed._arrays import Csr
+from cellfeed._memory import Buffers, Cut
 from cellfeed_proto.errors import Error, short, some
 from cellfeed_proto.findings import MATRIX, Finding
 from cellfeed_proto.native import Array, Pointer, kernel, ptr
@@ -94,37 +95,48 @@ def refuse_negative(values: Array, step: str) -> None:
 
 
 class TokenRows(NamedTuple):
-    """Cell i owns `starts[i]` to `starts[i + 1]` of the flattened arrays, and fills the first `lengths[i]` of that."""
+    """Cell i owns `starts[i]` to `starts[i + 1]` of a run's flat arrays, and fills the first `lengths[i]` of that."""
 
     starts: Array
     lengths: Array
     leading: int  # Special tokens, which `lengths` counts.
     trailing: int
     width: int  # The most that a cell owns.
-    shape: tuple[int, ...]
+    cells: Cut
+    cut: Cut  # Of the flat arrays. Packed batches stay flat.
 
     @classmethod
-    def of(cls, genes: Array, leading: int, trailing: int, max_length: int | None, padding: str) -> "TokenRows":
+    def of(
+        cls, genes: Array, cells: Cut, leading: int, trailing: int, max_length: int | None, padding: str
+    ) -> "TokenRows":
         """For cells with these numbers of genes."""
         lengths = genes + (leading + trailing)
         lengths = lengths if max_length is None else np.minimum(lengths, max_length)
-        width = max_length if max_length and padding == "max_length" else int(lengths.max(initial=leading + trailing))
-        if padding != "packed":
-            return cls(np.arange(len(genes) + 1) * width, lengths, leading, trailing, width, (len(genes), width))
-        starts = np.concatenate(([0], np.cumsum(lengths)))
-        if starts[-1] > _MOST_PACKED:
-            raise Error(f"a packed batch of {starts[-1]:,} tokens is past {_MOST_PACKED:,}; lower batch_size")
-        return cls(starts, lengths, leading, trailing, width, (int(starts[-1]),))
+        least = max_length if max_length and padding == "max_length" else leading + trailing
+        counts = np.diff(cells.edges)
+        widths = np.full(cells.batches, least)
+        np.maximum.at(widths, np.arange(cells.batches).repeat(counts), lengths)
+        packed = padding == "packed"
+        starts = np.concatenate(([0], np.cumsum(lengths if packed else widths.repeat(counts))))
+        cut = Cut(starts[cells.edges], None if packed else list(zip(counts.tolist(), widths.tolist(), strict=True)))
+        if packed and (most := np.diff(cut.edges).max()) > _MOST_PACKED:
+            raise Error(f"a packed batch of {most:,} tokens is past {_MOST_PACKED:,}; lower batch_size")
+        return cls(starts, lengths, leading, trailing, int(widths.max()), cells, cut)
 
-    def bounds(self, buffers: Buffers) -> dict[str, Array]:
+    @property
+    def shape(self) -> tuple[int]:
+        return (int(self.starts[-1]),)
+
+    def bounds(self, buffers: Buffers) -> dict[str, tuple[Array, Cut]]:
         """The parts of a batch that tell a model where each cell ends."""
-        if len(self.shape) == 1:
+        if self.cut.shapes is None:
             positions = buffers.empty(self.shape, np.int64)
             _positions(self.starts, positions)
-            return {"cu_seqlens": self.starts.astype(np.int32), "position_ids": positions}
+            offsets, cut = self.cells.offsets(self.starts)
+            return {"cu_seqlens": (offsets.astype(np.int32), cut), "position_ids": (positions, self.cut)}
         mask = buffers.empty(self.shape, np.bool_)
-        _real(self.lengths, mask.view(np.uint8))
-        return {"mask": mask}
+        _real(self.starts, self.lengths, mask.view(np.uint8))
+        return {"mask": (mask, self.cut)}
 
 
 @kernel
@@ -136,11 +148,11 @@ def _positions(starts: Array, out: Array) -> None:
 
 
 @kernel
-def _real(lengths: Array, out: Array) -> None:
+def _real(starts: Array, lengths: Array, out: Array) -> None:
     for row in range(len(lengths)):
-        flags = ptr(out, row * out.shape[1])
+        flags = ptr(out, starts[row])
         fill(flags, 0, lengths[row], 1)
-        fill(flags, lengths[row], out.shape[1], 0)
+        fill(flags, lengths[row], starts[row + 1] - starts[row], 0)
 
 
 class Tokeniser:
@@ -153,7 +165,7 @@ class Tokeniser:
     def findings(self, genes_are_chosen: bool) -> list[Finding]:
         return self.token_ids.findings
 
-    def tokenise(self, matrix: Csr, keys: Array, buffers: Buffers) -> tuple[dict[str, Array], TokenRows]:
+    def tokenise(self, matrix: Csr, cells: Cut, keys: Array, buffers: Buffers) -> tuple[dict[str, Array], TokenRows]:
         raise NotImplementedError
 
 

@@ -30,6 +30,7 @@ from cellfeed_proto import frames
 from cellfeed_proto.channel import GET_SEALS, SEAL_SHRINK, host_identity
 from cellfeed_proto.errors import DataError
 from cellfeed_proto.findings import Finding
+from cellfeed_proto.native import Array
 from cellfeed_proto.v1 import feed_pb2 as pb
 
 _FAIL_BACK_SECONDS = 30.0  # Until a part tries its own replica again. The wait doubles each time.
@@ -69,7 +70,7 @@ class _Part:
 
 
 class Receiver:
-    """One thread calls `take` and `close`; any may call `cancel`."""
+    """One thread at a time may use it, but any may call `cancel`."""
 
     def __init__(
         self,
@@ -94,17 +95,23 @@ class Receiver:
         self._parts = [_Part(index, Retries(connection, self._stop)) for index in range(len(self._endpoints))]
         self.warnings: deque[str] = deque()
 
-    def take(self, start: int, stop: int) -> Rows:
-        """The next batch, which is at these positions."""
-        if start == stop:
-            return Rows.merged([self._reader.empty()], False)
+    def has(self, stop: int) -> bool:
+        """Whether all of the rows before this position have come."""
+        return all(part.through >= stop for part in self._parts)
+
+    def wait_for(self, stop: int) -> None:
         for part in self._parts:
             if part.rpc is None and not part.through:
                 self._open(part)  # All at once, so that the replicas read side by side.
-        pieces = []
         for part in self._parts:
             while part.through < stop:
                 self._receive(part)
+
+    def take(self, expected: Array) -> Rows:
+        """The next rows, which are at these positions and have come."""
+        stop = expected[-1] + 1 if len(expected) else 0
+        pieces = []
+        for part in self._parts:
             while part.pieces:
                 positions = part.pieces[0].columns["position"]
                 if positions[-1] >= stop:
@@ -114,8 +121,7 @@ class Receiver:
                     break
                 pieces.append(part.pieces.popleft())
         rows = Rows.merged(pieces or [self._reader.empty()], len(self._parts) > 1)
-        positions = rows.columns["position"]
-        if positions.tobytes() != np.arange(start, stop, dtype=np.int64).tobytes():
+        if rows.columns["position"].tobytes() != expected.tobytes():
             raise DataError(
                 f"{self._connection} sent other rows than were asked for; run one version on the same files everywhere"
             )

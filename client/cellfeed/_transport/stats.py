@@ -20,6 +20,12 @@ class Stats:
         self.storage = self.server_cpu = 0.0  # The server, by its own account.
         self._mark = self._totals(self.started)
 
+    def count(self, cells: int) -> None:
+        """A batch that the trainer takes."""
+        self.last = time.monotonic()
+        self.batches += 1
+        self.cells += cells
+
     def _totals(self, now: float) -> tuple[float, ...]:
         since = self.waiting_since
         waiting = self.waiting + (0 if since is None else now - since)
