@@ -14,6 +14,7 @@ import pandas as pd
 from scipy import sparse
 
 from benchmarks.harness import ROOT, WORK, once
+from benchmarks.trials.warm import random_genes
 from cellfeed_server.synthetic import plate
 
 FILES, CELLS, GENES, DENSITY = 8, 200_000, 60_530, 1_600
@@ -73,6 +74,22 @@ def floats() -> Path:
         cells.X.data = np.log1p(cells.X.data * factors).astype(np.float32)
 
     return _rewritten("floats", normalise)
+
+
+def chosen_genes() -> list[str]:
+    with h5py.File(plain() / "plate0.h5ad") as file:
+        return random_genes(anndata.io.read_elem(file["var"]).index.tolist())
+
+
+def few_genes() -> Path:
+    """The atlas with only the 2,000 chosen genes."""
+
+    def fill(folder: Path) -> None:
+        genes = chosen_genes()
+        for path in sorted(plain().iterdir()):
+            anndata.read_h5ad(path)[:, genes].copy().write_h5ad(folder / path.name)
+
+    return _folder("few-genes", fill)
 
 
 def real() -> Path:

@@ -48,6 +48,7 @@ def suite_table(name: str, figures: Figures) -> list[str]:
 WRITERS = {
     **{name: (partial(suite_table, name), [name]) for name in SUITES if name not in UNPUBLISHED},
     "headline": (lambda figures: suite("peers").headline(figures), ["peers"]),
+    "cost": (lambda figures: [suite("fed").shares(figures)], ["fed"]),
     "sizing": (sizing, ["limits", "scale"]),
 }
 

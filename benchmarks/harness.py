@@ -90,12 +90,14 @@ def once(name: str, make: Callable[[], Any]) -> Any:
     return json.loads(path.read_text())
 
 
-def best(name: str, base: "partial[Figures]", grid: list[dict[str, Any]]) -> dict[str, Any]:
+def best(
+    name: str, base: "partial[Figures]", grid: list[dict[str, Any]], figure: str = "cells_per_second"
+) -> dict[str, Any]:
     """The fastest of a peer's settings. Each is tried once, and its rate is kept between runs."""
 
     def rate(settings: dict[str, Any]) -> float:
         label = "-".join(f"{key}={value}" for key, value in settings.items())
-        return once(f"tuning-{name}-{label}", lambda: base(**settings)["cells_per_second"])
+        return once(f"tuning-{name}-{label}", lambda: base(**settings)[figure])
 
     return max(grid, key=rate)
 

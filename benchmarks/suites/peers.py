@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 from functools import partial
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -13,24 +14,28 @@ from benchmarks import data
 from benchmarks.harness import WORK, Figures, alternate, best, call, once, ratio, trial
 from benchmarks.markdown import grid, median_of, rate, spread, times
 from benchmarks.trials.transport import ONE_HOST, SOCKET, TITLES
+from tests.network import certificates
 
 WARM, DISK, REAL = "warm RAM", "warm disk cache", "warm RAM, real counts"
+TLS = "warm RAM, with TLS"
 PLAIN, GZIP = "first epoch, plain", "first epoch, gzip"
 DEFAULT_WINDOW = {PLAIN: f"{PLAIN}, default window", GZIP: f"{GZIP}, default window"}
 ANNBATCH, CELLSTREAM, CELLSTREAM_REAL = "annbatch", "cellstream", "cellstream, real counts"
 SCDATASET_PLAIN, SCDATASET_GZIP, INFLATE = "scDataset, plain", "scDataset, gzip", "inflate alone"
 PAIRS = [
-    (WARM, CELLSTREAM), (REAL, CELLSTREAM_REAL), (WARM, ANNBATCH), (DISK, ANNBATCH),
+    (WARM, CELLSTREAM), (TLS, CELLSTREAM), (REAL, CELLSTREAM_REAL), (WARM, ANNBATCH), (DISK, ANNBATCH),
     (PLAIN, SCDATASET_PLAIN), (DEFAULT_WINDOW[PLAIN], SCDATASET_PLAIN), (PLAIN, ANNBATCH),
     (GZIP, SCDATASET_GZIP), (DEFAULT_WINDOW[GZIP], SCDATASET_GZIP), (GZIP, ANNBATCH), (GZIP, INFLATE),
 ]  # fmt: skip
 HEADLINES = [
     ("From warm RAM", WARM, CELLSTREAM),
+    ("From warm RAM, with TLS", TLS, CELLSTREAM),
     ("From warm RAM, real counts", REAL, CELLSTREAM_REAL),
     ("From a warm disk cache", DISK, ANNBATCH),
     ("First epoch, plain H5AD", PLAIN, SCDATASET_PLAIN),
     ("First epoch, gzip H5AD", GZIP, SCDATASET_GZIP),
 ]
+ANNBATCH_SETTINGS = [{"chunk": chunk, "window": window} for chunk in (64, 512) for window in (2_048, 16_384)]
 Peer = tuple["partial[Figures]", Figures]  # Its trial at its best settings, and what was noted on the way.
 
 
@@ -62,10 +67,15 @@ def converted(base: "partial[Figures]", source: Path, choices: list[dict[str, An
     return partial(base, **settings), {"conversion_seconds": seconds, "settings": settings}
 
 
+def annbatch_python() -> Path:
+    return environment(
+        "annbatch", "3.12", "annbatch[zarrs]==0.3.1", f"torch=={metadata.version('torch').partition('+')[0]}"
+    )
+
+
 def annbatch() -> Peer:
-    python = environment("annbatch", "3.12", "annbatch[zarrs]==0.3.1")
-    choices = [{"chunk": chunk, "window": window} for chunk in (64, 512) for window in (2_048, 16_384)]
-    return converted(trial("peer_annbatch", python, store=WORK / "annbatch.zarr"), data.plain(), choices)
+    base = trial("peer_annbatch", annbatch_python(), store=WORK / "annbatch-plain.zarr")
+    return converted(base, data.plain(), ANNBATCH_SETTINGS)
 
 
 def cellstream(source: Path) -> Peer:
@@ -97,6 +107,11 @@ def ours(case: str, transport: str) -> str:
     return f"cellfeed, {case}, {TITLES[transport]}"
 
 
+def with_tls() -> dict[str, Any]:
+    certificates(WORK)
+    return {"server": {"tls_cert": WORK / "server.pem", "tls_key": WORK / "server.key"}, "authority": WORK / "ca.pem"}
+
+
 def run() -> Figures:
     peers, plain, gzip = tuned_peers(), data.plain(), data.gzip()
     on_disk = {"memory": data.packed_bytes() // 4, "cache_dir": WORK / "cache"}
@@ -110,7 +125,8 @@ def run() -> Figures:
 
     # Each peer runs next to the cases that it is compared with, since a shared host's speed drifts.
     warm = {"order": ("Shuffle", 1), "epochs_before": 1, "epochs": 4}
-    trials = both(WARM, path=plain, **warm) | peer(CELLSTREAM)
+    trials = {ours(TLS, SOCKET): trial("ours", path=plain, **with_tls(), **warm)}
+    trials |= both(WARM, path=plain, **warm) | peer(CELLSTREAM)
     if CELLSTREAM_REAL in peers:
         trials |= both(REAL, path=data.real(), server=data.COPIES, **warm) | peer(CELLSTREAM_REAL)
     trials |= both(DISK, path=plain, server=on_disk, epochs_before=1, epochs=2) | peer(ANNBATCH)
@@ -168,7 +184,8 @@ def table(figures: Figures) -> list[str]:
     added = [cases[ours(WARM, transport)]["client_added_mb"] for transport in TITLES]
     return [
         grid(["cellfeed", "Against", "Over the socket", "On one host"], rows),
-        "Each is a ratio of rates, where more is better, except for the times to the first batch.",
+        "Each is a ratio of rates, where more is better, except for the times to the first batch. TLS runs at "
+        f"{times(ratio(cases, ours(TLS, SOCKET), ours(WARM, SOCKET)))} the plain socket.",
         grid(columns, [_loader_row(name, case) for name, case in cases.items()]),
         f"{median_of(cases)} {_real_counts_note(figures['real_counts'])}",
         f"The atlas's counts take {figures['wire_bytes_per_non_zero']:.2f} bytes a non-zero on the wire and in the "

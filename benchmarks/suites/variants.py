@@ -58,7 +58,7 @@ def run() -> Figures:
             "2,000 genes, sparse": {"genes": genes, "epochs": 4},
             "2,000 genes, dense": {"genes": genes, "epochs": 4, "layout": "dense"},
             "dense, all genes": {"most": 25_000, "layout": "dense"},
-            "batches of 64": {"batch_size": 64, "epochs": 1},
+            "batches of 32": {"batch_size": 32},
             "batches of 4,096": {"batch_size": 4_096},
             "log-normalised floats": {"address": normalised.address},
         }

@@ -12,7 +12,7 @@ from benchmarks.trials import main, memory_mb, pss_mb, timed
 def run(
     path: str, server: dict[str, Any] | None = None, order: tuple[Any, ...] = ("Shuffle", 64, 16_384),
     epochs_before: int = 0, epochs: int = 1, cold: bool = False, most: int | None = None,
-    transport: str = "socket", **options: Any,
+    transport: str = "socket", authority: str | None = None, **options: Any,
 ) -> dict[str, float]:  # fmt: skip
     importlib.import_module("torch")
     base = memory_mb(field="VmRSS")
@@ -25,9 +25,11 @@ def run(
             os.posix_fadvise(handle.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
     opened = time.perf_counter()
     with cellfeed.local(path, **(server or {})) as local:
-        ready, client = time.perf_counter() - opened, cellfeed.connect(local.address)
+        ready = time.perf_counter() - opened
+        address = connection(local.address, transport, tls=authority)
+        client = cellfeed.connect(address)
         options = {"batch_size": 512, "obs": ["cell_type"], **options}
-        cells = make(connection(local.address, transport), order=getattr(cellfeed, order[0])(*order[1:]), **options)
+        cells = make(address, order=getattr(cellfeed, order[0])(*order[1:]), **options)
         earlier = [timed((len(batch["index"]) for batch in cells), opened) for _ in range(epochs_before)]
         before = client.status()["counters"]
         figures = timed((len(batch["index"]) for _ in range(epochs) for batch in cells), opened, most)

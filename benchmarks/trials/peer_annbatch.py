@@ -10,6 +10,8 @@ from annbatch import DatasetCollection, Loader
 
 from benchmarks.trials import main, warmed
 
+zarr.config.set({"codec_pipeline.path": "zarrs.ZarrsCodecPipeline"})
+
 
 def one_label(group: Any) -> Any:
     return anndata.AnnData(
@@ -17,22 +19,25 @@ def one_label(group: Any) -> Any:
     )
 
 
-def run(store: str, convert: str | None = None, chunk: int = 64, window: int = 16_384) -> dict[str, float]:
-    zarr.config.set({"codec_pipeline.path": "zarrs.ZarrsCodecPipeline"})
-    opened = time.perf_counter()
-    if convert:
-        DatasetCollection(store).add_adatas(sorted(Path(convert).iterdir()), shuffle=True)
-        return {"conversion_seconds": round(time.perf_counter() - opened, 1)}
+def loader_of(store: str, batch_size: int, chunk: int, window: int) -> Loader:
     with anndata.settings.override(remove_unused_categories=False):
         loader = Loader(
-            batch_size=512,
+            batch_size=batch_size,
             chunk_size=chunk,
             preload_nchunks=window // chunk,
             shuffle=True,
             to=None,
             preload_to_gpu=False,
         )
-        loader = loader.use_collection(DatasetCollection(store), load_adata=one_label)
+        return loader.use_collection(DatasetCollection(store), load_adata=one_label)
+
+
+def run(store: str, convert: str | None = None, chunk: int = 64, window: int = 16_384) -> dict[str, float]:
+    opened = time.perf_counter()
+    if convert:
+        DatasetCollection(store).add_adatas(sorted(Path(convert).iterdir()), shuffle=True)
+        return {"conversion_seconds": round(time.perf_counter() - opened, 1)}
+    loader = loader_of(store, 512, chunk, window)
     return warmed(lambda n: (batch["X"].shape[0] for _ in range(n) for batch in loader), 2, opened)
 
 

@@ -58,6 +58,12 @@ def unpack(
     raise malformed("a packed row is inconsistent, or has a gene out of range")
 
 
+def load_usual_decoder() -> None:
+    """For float32, as most data is stored. On a first run this compiles it."""
+    no_rows = np.empty(0, np.int64)
+    unpack(no_rows, no_rows, "float32", 1, "float32", Buffers())
+
+
 def cast(values: Array, dtype: str, what: str) -> Array:
     """Floats round; any other change of value raises. bfloat16, which NumPy lacks, stays in float32."""
     if values.dtype.name == dtype:

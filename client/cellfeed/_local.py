@@ -122,7 +122,7 @@ def _get_ready_for_batches() -> None:
     """The client's own start-up, done while the server starts. torch is left to whoever needs it."""
     for module in ("cellfeed._client", "cellfeed._batch.producer"):
         importlib.import_module(module)
-    importlib.import_module("cellfeed_proto.kernel_cache").start_runtime()
+    importlib.import_module("cellfeed._arrays").load_usual_decoder()
 
 
 def _relay(stream: IO[str], ready: threading.Event, early: deque[str]) -> None:
