@@ -35,7 +35,7 @@ class Deal:
             return full, 0
         return (full - 1, 2) if full and tail // self.unit < 2 * self.world else (full, 1)
 
-    @property
+    @cached_property
     def steps(self) -> int:
         return sum(self._shape)
 

@@ -32,7 +32,7 @@ from cellfeed_proto.errors import Error
 from cellfeed_proto.v1 import feed_pb2 as pb
 
 _RUN_CELLS = 2048
-_RUN_BYTES = 12 << 20
+_RUN_BYTES = 18 << 20
 _LEAST_RUNS_AHEAD = 3
 _MOST_THREADS = 8  # By default. More would queue for the GIL.
 _THREADED_BYTES = 1 << 20  # A smaller run is mostly Python's work, which threads only slow down.
@@ -74,6 +74,32 @@ class _RunLength:
     def learn(self, made: _Made) -> _Made:
         self.batches = max(min(self._most, _RUN_BYTES * len(made.sizes) // (made.nbytes or 1)), 1)
         return made
+
+
+class _Ready:
+    """The trainer's end of the runs: it holds the batches of the latest, and frees what is left of earlier ones."""
+
+    def __init__(self, stats: Stats) -> None:
+        self._stats = stats
+        self.batches: deque[tuple[Batch, int]] = deque()  # With the number of cells in each.
+        self._lenders: deque[list[weakref.ref[Lease]]] = deque()
+
+    def add(self, made: _Made) -> None:
+        """Wraps all of a run's batches now. Between steps, with the processor's caches cold, that takes far longer."""
+        self.batches.extend((batch_of(made.run, number), cells) for number, cells in enumerate(made.sizes))
+        self._lenders.append(made.lenders)
+        if len(self._lenders) > _RECENT_RUNS:
+            shrink(self._lenders.popleft())
+
+    def take(self) -> Batch:
+        batch, cells = self.batches.popleft()
+        self._stats.count(cells)
+        return batch
+
+    def close(self) -> None:
+        self.batches.clear()
+        while self._lenders:
+            shrink(self._lenders.pop())
 
 
 @dataclass
@@ -140,11 +166,10 @@ class BatchProducer:
         receiver = Receiver(self.connection, request, self.reader, self.by_row, stats, self.sources)
         runs = _receive_runs(receiver, bounds, length)
         stages = partial(self._unpack, pool), partial(self._finish, request.epoch), length.learn
-        recent: deque[list[weakref.ref[Lease]]] = deque()
         with ExitStack() as stack:
             stack.callback(pool.trim)
             stack.callback(copies.finish)
-            stack.callback(_shrink_all_but, recent, 0)
+            ready = stack.enter_context(closing(_Ready(stats)))
             if ahead.depth:
                 prefetch = stack.enter_context(closing(Prefetch(runs, stages, ahead, receiver.cancel)))
                 take = prefetch.__next__
@@ -152,17 +177,10 @@ class BatchProducer:
             else:
                 take = partial(next_result, stack.enter_context(closing(runs)), stages)
                 threads = []
-            while count:
-                made = _wait(take if recent else partial(_take_first, take), len(threads) or 1, stats)
-                recent.append(made.lenders)
-                _shrink_all_but(recent, _RECENT_RUNS)
-                count -= len(made.sizes)
-                try:
-                    for number, cells in enumerate(made.sizes):
-                        stats.count(cells)
-                        yield self._hand_over(batch_of(made.run, number), receiver, copies)
-                finally:
-                    del made
+            for number in range(count):
+                if not ready.batches:
+                    ready.add(_wait(take if number else partial(_take_first, take), len(threads) or 1, stats))
+                yield self._hand_over(ready.take(), receiver, copies)
 
     def _unpack(self, pool: BufferPool, received: _Received) -> _Begun:
         buffers = Buffers(pool)
@@ -206,11 +224,6 @@ def _wait(take: Callable[[], _Made], threads: int, stats: Stats) -> _Made:
     stats.waiting += time.monotonic() - started
     stats.unpacking += made.seconds / threads
     return made
-
-
-def _shrink_all_but(recent: deque[list[weakref.ref[Lease]]], spared: int) -> None:
-    while len(recent) > spared:
-        shrink(recent.popleft())
 
 
 def _receive_runs(

@@ -53,8 +53,7 @@ def pass_batches(
 
     def take(step: int) -> Any:
         batch = next(batches)
-        position.advance(current, step)
-        stats.reached = current.deal.position_after(step + 1)
+        stats.reached = position.advance(current, step)
         if step == current.steps[-1]:
             batches.close()  # A trainer that knows the length never asks again.
         meeting.attend(position, current, step)

@@ -193,7 +193,7 @@ class EpochPosition:
                 entry = {"number": state["begun"], "start": [epoch, position], "when": time.time(), **counts}
                 state["history"] = [*state["history"], entry][-limits.MEETING_PASSES :]
         first, stride = (0, 1) if info is None else ((info.id - record["first"]) % info.num_workers, info.num_workers)
-        self._yielded = self._place(epoch, deal, 0)
+        self._yielded = self._place(epoch, deal.position_after(0))
         self._left = deal.steps
         self._batches = 0
         self._next_worker = record["first"]
@@ -269,17 +269,17 @@ class EpochPosition:
         with self._shared.edit() as state:
             return time.time() - max([state["made"], *(entry["when"] for entry in state["history"][-2:-1])])
 
-    def _place(self, epoch: int, deal: Deal, steps: int) -> tuple[int, int]:
-        position = deal.position_after(steps)
+    def _place(self, epoch: int, position: int) -> tuple[int, int]:
         crossed = (position - 1) // self._length if position else 0
         return epoch + crossed, position - crossed * self._length
 
-    def advance(self, current: Pass, step: int) -> None:
-        """Call before yielding the batch of `step`."""
+    def advance(self, current: Pass, step: int) -> int:
+        """Call before yielding the batch of `step`. Gives the position after it."""
         if current.dropped and step == current.dropped[1]:
             self._judge([_lost_after_a_few_batches(current.dropped[0])])
         before = self._yielded
-        self._yielded = self._place(current.epoch, current.deal, step + 1)
+        reached = current.deal.position_after(step + 1)
+        self._yielded = self._place(current.epoch, reached)
         self._left = current.deal.steps - step - 1
         self._batches = self._batches + 1
         if (info := worker_info()) is not None:
@@ -289,6 +289,7 @@ class EpochPosition:
         if before is not None and before[0] < self._yielded[0]:
             with self._shared.edit() as state:
                 state["next"] = max(state["next"], [self._yielded[0] + 1, 0])
+        return reached
 
     def _count(self, current: Pass, step: int) -> None:
         """Shares bounds on the batches taken. It does so as the pass goes, since a worker may end at any time."""
@@ -324,7 +325,7 @@ class EpochPosition:
                 deal = self._dealer.deal(start, last["world"] if last else self.rank(state)[1])
                 if steps_done > deal.steps:
                     raise Error(f"steps_done={steps_done} but this pass has {deal.steps} steps; count from its start")
-                place = self._place(epoch, deal, steps_done)
+                place = self._place(epoch, deal.position_after(steps_done))
             elif in_worker:
                 epoch, start = self._upcoming(state)
                 return {"epoch": epoch, "position": start, "next_worker": 0}
