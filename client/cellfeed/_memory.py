@@ -44,7 +44,7 @@ class BufferPool:
     _FEW = 6  # Allocations, which are kept during a pass whatever their size.
     _MOST = 64
     _SPARE_BYTES = 96 << 20  # During a pass.
-    _KEPT_BYTES = 48 << 20  # After it.
+    _KEPT_BYTES = 32 << 20  # After it, and beside new memory.
 
     def __init__(self, allocate: Callable[[int], Array] = _pageable) -> None:
         self._allocate = allocate

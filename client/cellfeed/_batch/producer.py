@@ -32,7 +32,7 @@ from cellfeed_proto.errors import Error
 from cellfeed_proto.v1 import feed_pb2 as pb
 
 _RUN_CELLS = 2048
-_RUN_BYTES = 18 << 20
+_RUN_BYTES = 16 << 20
 _LEAST_RUNS_AHEAD = 3
 _MOST_THREADS = 8  # By default. More would queue for the GIL.
 _THREADED_BYTES = 1 << 20  # A smaller run is mostly Python's work, which threads only slow down.
