@@ -289,7 +289,7 @@ class RingReader:
         if slot.number >= self._slots or not 0 < slot.size <= self._slot_bytes:
             raise malformed("its place in shared memory is out of range")
         start = self._memory.address + slot.number * self._slot_bytes
-        frame = pa.foreign_buffer(start, slot.size, _Loan(self, slot.number))
+        frame = pa.foreign_buffer(start, slot.size, _SlotLoan(self, slot.number))
         return frame if frames_held < self._slots - _SLOTS_LEFT_TO_THE_SERVER else frame.to_pybytes()
 
     def give_back(self, slot: int) -> None:
@@ -305,7 +305,7 @@ class RingReader:
             os.write(self._pipe, bytes(numbers))
 
 
-class _Loan:
+class _SlotLoan:
     __slots__ = ("_ring", "_slot")
 
     def __init__(self, ring: RingReader, slot: int) -> None:

@@ -54,7 +54,7 @@ class DuePositions:
         return start + numbers if size == stride else start + numbers // size * stride + numbers % size
 
 
-class Cut(NamedTuple):
+class FrameCut(NamedTuple):
     """The positions that go into a frame, their slots in the window, and the position up to which all is then sent."""
 
     positions: Array
@@ -62,7 +62,7 @@ class Cut(NamedTuple):
     through: int
 
 
-def cut(window: Window, positions: Array, origin: int, most_bytes: int) -> Cut:
+def cut(window: Window, positions: Array, origin: int, most_bytes: int) -> FrameCut:
     """The first of `positions` that fall to this replica and fit. The window starts at position `origin`."""
     slots = positions - origin
     through = positions.item(-1) + 1
@@ -73,11 +73,11 @@ def cut(window: Window, positions: Array, origin: int, most_bytes: int) -> Cut:
         slots = found[mine]
     kept = min((rows.fitting(slots, most_bytes) for rows in window.pinned.values()), default=len(slots))
     if kept < len(slots):
-        return Cut(positions[:kept], slots[:kept], positions.item(kept - 1) + 1)
-    return Cut(positions, slots, through)
+        return FrameCut(positions[:kept], slots[:kept], positions.item(kept - 1) + 1)
+    return FrameCut(positions, slots, through)
 
 
-def encode(query: Resolved, window: Window, chosen: Cut, encoder: frames.Encoder) -> frames.Encoded:
+def encode(query: Resolved, window: Window, chosen: FrameCut, encoder: frames.Encoder) -> frames.Encoded:
     """This, or writing the frame, raises Damaged if a row in the disk cache fails its checksum."""
     columns = [frames.numbers(chosen.positions)]
     unfilled = {}
