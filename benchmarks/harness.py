@@ -76,7 +76,8 @@ def alternate(trials: dict[str, Trial], runs: int = RUNS) -> dict[str, Figures]:
     for _ in range(min(runs, RUNS)):
         for name, one in trials.items():
             found[name].append(one())
-            print(f"  {name}: {found[name][-1].get('cells_per_second', 0):,.0f} cells/s", file=sys.stderr, flush=True)
+            rate = found[name][-1].get("cells_per_second")
+            print(f"  {name}: {'done' if rate is None else f'{rate:,.0f} cells/s'}", file=sys.stderr, flush=True)
     return {name: medians(figures) for name, figures in found.items()}
 
 
