@@ -76,7 +76,8 @@ def alternate(trials: dict[str, Trial], runs: int = RUNS) -> dict[str, Figures]:
     for _ in range(min(runs, RUNS)):
         for name, one in trials.items():
             found[name].append(one())
-            print(f"  {name}: {found[name][-1].get('cells_per_second', 0):,.0f} cells/s", file=sys.stderr, flush=True)
+            rate = found[name][-1].get("cells_per_second")
+            print(f"  {name}: {'done' if rate is None else f'{rate:,.0f} cells/s'}", file=sys.stderr, flush=True)
     return {name: medians(figures) for name, figures in found.items()}
 
 
@@ -90,12 +91,14 @@ def once(name: str, make: Callable[[], Any]) -> Any:
     return json.loads(path.read_text())
 
 
-def best(name: str, base: "partial[Figures]", grid: list[dict[str, Any]]) -> dict[str, Any]:
+def best(
+    name: str, base: "partial[Figures]", grid: list[dict[str, Any]], figure: str = "cells_per_second"
+) -> dict[str, Any]:
     """The fastest of a peer's settings. Each is tried once, and its rate is kept between runs."""
 
     def rate(settings: dict[str, Any]) -> float:
         label = "-".join(f"{key}={value}" for key, value in settings.items())
-        return once(f"tuning-{name}-{label}", lambda: base(**settings)["cells_per_second"])
+        return once(f"tuning-{name}-{label}", lambda: base(**settings)[figure])
 
     return max(grid, key=rate)
 
