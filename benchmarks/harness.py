@@ -94,11 +94,11 @@ def once(name: str, make: Callable[[], Any]) -> Any:
 def best(
     name: str, base: "partial[Figures]", grid: list[dict[str, Any]], figure: str = "cells_per_second"
 ) -> dict[str, Any]:
-    """The fastest of a peer's settings. Each is tried once, and its rate is kept between runs."""
+    """The fastest of a peer's settings. Each is tried three times, and its median is kept between runs."""
 
     def rate(settings: dict[str, Any]) -> float:
         label = "-".join(f"{key}={value}" for key, value in settings.items())
-        return once(f"tuning-{name}-{label}", lambda: base(**settings)[figure])
+        return once(f"tuning-{name}-{label}", lambda: statistics.median(base(**settings)[figure] for _ in range(3)))
 
     return max(grid, key=rate)
 

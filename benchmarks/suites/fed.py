@@ -1,13 +1,14 @@
 """What each loader costs a training loop."""
 
 from functools import partial
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 from benchmarks import data
 from benchmarks.harness import WORK, Figures, Trial, alternate, best, call, once, ratio, trial
 from benchmarks.markdown import grid, median_of, spread, times
-from benchmarks.suites.peers import ANNBATCH, ANNBATCH_SETTINGS, annbatch_python
+from benchmarks.suites.peers import ANNBATCH, ANNBATCH_RELEASE, ANNBATCH_SETTINGS, environment
 from benchmarks.trials.transport import ONE_HOST, SOCKET, TITLES
 
 DENSE, SPARSE = "128 cells, 2,000 genes, dense", "32 cells, all genes, sparse"
@@ -18,7 +19,9 @@ STREAMED, ANNDATA = "streamed", "from AnnData in memory"
 
 def annbatch(source: Path, **options: Any) -> Trial:
     """At the settings that leave the loop the most."""
-    python = annbatch_python()
+    # An environment of its own, since annbatch imports torch where it can, and would count it in other suites' memory.
+    torch = f"torch=={metadata.version('torch').partition('+')[0]}"
+    python = environment("annbatch-torch", "3.12", ANNBATCH_RELEASE, torch)
     store = WORK / f"annbatch-{source.name}.zarr"
     once(f"store-{store.stem}", lambda: call("peer_annbatch", python, store=store, convert=source))
     base = trial("fed_annbatch", python, store=store, **options)

@@ -6,7 +6,6 @@ import shutil
 import subprocess
 import sys
 from functools import partial
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +34,7 @@ HEADLINES = [
     ("First epoch, plain H5AD", PLAIN, SCDATASET_PLAIN),
     ("First epoch, gzip H5AD", GZIP, SCDATASET_GZIP),
 ]
+ANNBATCH_RELEASE = "annbatch[zarrs]==0.3.1"
 ANNBATCH_SETTINGS = [{"chunk": chunk, "window": window} for chunk in (64, 512) for window in (2_048, 16_384)]
 Peer = tuple["partial[Figures]", Figures]  # Its trial at its best settings, and what was noted on the way.
 
@@ -67,14 +67,9 @@ def converted(base: "partial[Figures]", source: Path, choices: list[dict[str, An
     return partial(base, **settings), {"conversion_seconds": seconds, "settings": settings}
 
 
-def annbatch_python() -> Path:
-    return environment(
-        "annbatch", "3.12", "annbatch[zarrs]==0.3.1", f"torch=={metadata.version('torch').partition('+')[0]}"
-    )
-
-
 def annbatch() -> Peer:
-    base = trial("peer_annbatch", annbatch_python(), store=WORK / "annbatch-plain.zarr")
+    python = environment("annbatch", "3.12", ANNBATCH_RELEASE)
+    base = trial("peer_annbatch", python, store=WORK / "annbatch-plain.zarr")
     return converted(base, data.plain(), ANNBATCH_SETTINGS)
 
 

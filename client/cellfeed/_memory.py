@@ -109,6 +109,8 @@ class Lease:
 
     def shrink(self) -> None:
         """From now on, only what is lent holds memory. The rest reads as zeros, so nothing more may be lent."""
+        if not self._lent:
+            return  # It may be dying in another thread, with its memory already back in the pool.
         self._shrunk = True
         start = self._allocation.start
         end = start + self._allocation.size

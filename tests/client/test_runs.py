@@ -122,6 +122,28 @@ def test_a_piece_that_is_dropped_late_frees_its_pages_and_spares_its_neighbours(
     assert resident_bytes(start, 5 * size * 8) <= 2 * size * 8 + 12 * mmap.PAGESIZE
 
 
+def test_memory_that_is_going_back_to_the_pool_is_not_shrunk():
+    class Pool(BufferPool):
+        def give_back(self, allocation):
+            shrink(buffers.lenders)  # As another thread may, before the lease's weak references are cleared.
+            returned.append(allocation.memory[: 1 << 20].copy())
+
+    buffers, returned = Buffers(Pool()), []
+    whole = buffers.empty((1 << 20,), np.uint8)
+    whole[:] = 7
+    piece = buffers.pieces(whole, Cut(np.array([0, 1 << 19, 1 << 20])))(0)
+    del whole, piece
+    assert len(returned) == 1 and (returned[0] == 7).all()
+
+
+def test_a_peek_in_inference_mode_leaves_later_batches_fit_for_training(atlas, run_lengths):
+    batches = iter(RemoteDataset(atlas.address, batch_size=16, layout="dense"))
+    with torch.inference_mode():
+        list(itertools.islice(batches, 5))
+    assert not any(batch["X"].is_inference() for batch in batches)
+    assert max(run_lengths) > 5
+
+
 def test_a_batch_that_cannot_be_made_fails_in_its_own_turn(tmp_path):
     cells = make_cells(400)
     values = cells.X.toarray().clip(max=100)

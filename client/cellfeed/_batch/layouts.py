@@ -4,6 +4,7 @@ import os
 import warnings
 from collections import deque
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -107,7 +108,7 @@ class Layout:
             piece = buffers.pieces(values, cut)
         else:  # The caller gets only copies on the device, so views will do.
             with torch.cuda.device(self._pin_on):
-                piece = cut.views(torch.from_numpy(values).pin_memory().numpy())  # No copy, if it came from the pool.
+                piece = cut.views(_pinned(values))
         return lambda number: wrap(piece(number))
 
     def matrix(self, matrix: Csr, width: int, cells: Cut, buffers: Buffers, dtype: str) -> Part:
@@ -125,6 +126,14 @@ class Layout:
         columns = self.array(matrix.columns.astype(kind, copy=False), entries, buffers)
         join = _scipy if self.name == "scipy" else _csr if self.device is None else _CsrParts
         return lambda number: join(indptr(number), columns(number), values(number), shapes[number])
+
+    def wrapping(self) -> AbstractContextManager[Any]:
+        """For calling `Part`s. The batches may be used long after, so they must not take on the caller's mode."""
+        if self.name in _WITHOUT_TORCH:
+            return nullcontext()
+        import torch
+
+        return torch.inference_mode(False)
 
     def deliver(self, batch: Any, copies: "PendingCopies") -> Any:
         """Queues the copies on the trainer's own stream, so they need no other synchronising."""
@@ -156,6 +165,13 @@ class Layout:
         if self.name == "coo":
             return _coo(torch.stack((rows, columns.long())), values, shape)
         return values.new_zeros(shape).index_put_((rows, columns.long()), values)
+
+
+def _pinned(values: Array) -> Array:
+    """No copy, if it came from the pool. It goes by way of integers, since torch before 2.3 has no uint64."""
+    import torch
+
+    return torch.from_numpy(values.view(f"i{values.itemsize}")).pin_memory().numpy().view(values.dtype)
 
 
 def _bfloat16(bits: Array) -> Any:

@@ -79,14 +79,16 @@ class _RunLength:
 class _Ready:
     """The trainer's end of the runs: it holds the batches of the latest, and frees what is left of earlier ones."""
 
-    def __init__(self, stats: Stats) -> None:
+    def __init__(self, layout: Layout, stats: Stats) -> None:
+        self._layout = layout
         self._stats = stats
         self.batches: deque[tuple[Batch, int]] = deque()  # With the number of cells in each.
         self._lenders: deque[list[weakref.ref[Lease]]] = deque()
 
     def add(self, made: _Made) -> None:
         """Wraps all of a run's batches now. Between steps, with the processor's caches cold, that takes far longer."""
-        self.batches.extend((batch_of(made.run, number), cells) for number, cells in enumerate(made.sizes))
+        with self._layout.wrapping():
+            self.batches.extend((batch_of(made.run, number), cells) for number, cells in enumerate(made.sizes))
         self._lenders.append(made.lenders)
         if len(self._lenders) > _RECENT_RUNS:
             shrink(self._lenders.popleft())
@@ -169,7 +171,7 @@ class BatchProducer:
         with ExitStack() as stack:
             stack.callback(pool.trim)
             stack.callback(copies.finish)
-            ready = stack.enter_context(closing(_Ready(stats)))
+            ready = stack.enter_context(closing(_Ready(self.layout, stats)))
             if ahead.depth:
                 prefetch = stack.enter_context(closing(Prefetch(runs, stages, ahead, receiver.cancel)))
                 take = prefetch.__next__

@@ -87,7 +87,10 @@ class DiskLevel(ABC):
             self.faults += 1
             if not self.paused:
                 log.warning(f"{self.title} cannot be written", extra={"folder": self.folder, "cause": one_line(error)})
-            self._paused_until = time.monotonic() + _PAUSE_SECONDS
+            self._pause()
+
+    def _pause(self) -> None:
+        self._paused_until = time.monotonic() + _PAUSE_SECONDS
 
     def _files_in_use(self) -> set[str]:
         with self._files_lock:

@@ -26,10 +26,10 @@ class _SegmentRows:
     __slots__ = ("entries", "last_used", "records", "size")
 
     def __init__(self, segment: Segment) -> None:
-        self.entries = Scratch(ENTRY.itemsize * segment.n_rows)
+        self.entries = Scratch(ENTRY.itemsize * segment.n_rows, optional=True)
         # Entries that were never written must read as zeros, and not lie beyond the end of the file.
         self.entries.write(np.zeros(1, ENTRY), self.entries.size - ENTRY.itemsize)
-        self.records = GrowingScratch(min(int(segment.row_bytes * segment.n_rows), _LARGEST_STEP))
+        self.records = GrowingScratch(min(int(segment.row_bytes * segment.n_rows), _LARGEST_STEP), optional=True)
         self.size = 0
         self.last_used = time.monotonic()
 
@@ -49,6 +49,7 @@ class ScratchRows(DiskLevel):
         self._kept: dict[str, _SegmentRows] = {}
         self._anchor: Scratch | None = None  # Keeps the descriptor open, and every record away from offset 0.
         self._lock = threading.Lock()
+        scratch.OPTIONAL_USERS.add(self)
 
     @property
     def limit(self) -> int:
@@ -78,6 +79,11 @@ class ScratchRows(DiskLevel):
         with self._lock:
             for name in [name for name in self._kept if name.rpartition("-")[0] not in current]:
                 self._remove(name)
+
+    def give_way(self) -> None:
+        """A copy that a source cannot be read without has found the disk full."""
+        self._pause()
+        self.keep_only([])
 
     def _remove(self, name: str) -> None:
         self.used -= self._kept.pop(name).size

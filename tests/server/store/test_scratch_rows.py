@@ -306,13 +306,42 @@ def test_with_no_tmpdir_and_tmp_in_memory_scratch_goes_to_var_tmp():
     assert result.stdout.split() == ["/var/tmp", "True"], result.stderr
 
 
-def test_rows_take_at_most_half_of_a_small_disk(tall, tmp_path):
+def small_disk(tmp_path):
+    """A folder, and a prefix under which it is a disk of 12 MiB."""
     image, folder = tmp_path / "image", tmp_path / "disk"
     folder.mkdir()
     image.write_bytes(bytes(12 << 20))
     if not shutil.which("mkfs.ext2") or subprocess.run(["mkfs.ext2", "-q", "-m0", image]).returncode:
         pytest.skip("making a small file system needs mkfs.ext2")
-    prefix = with_mount(image, folder, "-o loop")
+    return folder, with_mount(image, folder, "-o loop")
+
+
+ROWS_THEN_A_COPY = """
+import numpy as np
+from cellfeed_server.sources.matrices.scratch import Scratch
+from cellfeed_server.store.records import Records
+from cellfeed_server.store.scratch_rows import ScratchRows
+from cellfeed_server.store.track import Segment, Track
+
+level, track, rows = ScratchRows(), Track([Segment(4_096, None, "a-0-0", 1_024)]), np.arange(4_096)
+level.write(track, 0, rows, Records(np.arange(4_097) * 1_024, np.ones(4 << 20, np.uint8)))
+assert level.read(track, rows) is not None
+copy = Scratch(9 << 20)
+copy.write(np.full(9 << 20, 2, np.uint8), 0)
+assert (copy.read(np.dtype(np.uint8), np.array([0]), np.array([9 << 20])) == 2).all()
+assert level.read(track, rows) is None and level.used == 0
+"""
+
+
+def test_rows_give_way_to_a_copy_that_a_source_needs(tmp_path):
+    folder, prefix = small_disk(tmp_path)
+    command = [*prefix, sys.executable, "-c", ROWS_THEN_A_COPY]
+    result = subprocess.run(command, env={**os.environ, "TMPDIR": str(folder)}, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+
+
+def test_rows_take_at_most_half_of_a_small_disk(tall, tmp_path):
+    folder, prefix = small_disk(tmp_path)
     with Server(tall.folder, memory="2MiB", env={"TMPDIR": str(folder)}, prefix=prefix) as server:
         with told(r"times over"):
             cells = stream(server, order=Shuffle(8))

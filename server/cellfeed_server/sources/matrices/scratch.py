@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -31,6 +31,14 @@ _MOST_BAND_ROWS = 1 << 16  # No page has more.
 _MOST_CHUNK_BYTES = 64 << 20  # Each reading thread may hold one.
 _IN_MEMORY = {"tmpfs", "ramfs", "devtmpfs", "hugetlbfs", "rootfs"}
 _LASTING_FOLDER = "/var/tmp"
+
+
+class GivesWay(Protocol):
+    def give_way(self) -> None:
+        """Drops its optional room."""
+
+
+OPTIONAL_USERS: "weakref.WeakSet[GivesWay]" = weakref.WeakSet()
 
 
 def folder() -> str:
@@ -135,9 +143,13 @@ class _ScratchFile:
 
 
 class Scratch:
-    """`size` bytes in `folder()`, which are given back when the last reference goes."""
+    """`size` bytes in `folder()`, which are given back when the last reference goes.
 
-    def __init__(self, size: int) -> None:
+    On a full disk, room that is `optional` gives way to room that is not.
+    """
+
+    def __init__(self, size: int, optional: bool = False) -> None:
+        self._optional = optional
         self._file = _ScratchFile.shared()
         self.start, stop = self._file.take(size)
         self.size = size
@@ -151,13 +163,23 @@ class Scratch:
         data = np.ascontiguousarray(entries).reshape(-1).view(np.uint8).data
         if offset + len(data) > self.size:  # The room after it is another source's.
             raise DataError("it grew while it was being copied; open it again when it is whole")
+        if self._wrote(data, offset):
+            return
+        if not self._optional:
+            for user in list(OPTIONAL_USERS):
+                user.give_way()
+        if self._optional or not self._wrote(data, offset):
+            raise Exhausted(f"no room in {folder()} to copy it by rows; set TMPDIR to a larger disk")
+
+    def _wrote(self, data: memoryview, offset: int) -> bool:
         try:
             while data:
                 written = os.pwrite(self._file.descriptor, data, self.start + offset)
                 data = data[written:]
                 offset = offset + written
         except OSError:
-            raise Exhausted(f"no room in {folder()} to copy it by rows; set TMPDIR to a larger disk") from None
+            return False
+        return True
 
     def read(self, dtype: np.dtype[Any], starts: Array, stops: Array, offset: int = 0) -> Array:
         """Ranges of the entries that were written from `offset` on, end to end."""
@@ -177,9 +199,10 @@ class GrowingScratch:
     It grows by at least `step` bytes at a time, which take no disk until they are written. Any thread may append.
     """
 
-    __slots__ = ("_extents", "_filled", "_lock", "_step")
+    __slots__ = ("_extents", "_filled", "_lock", "_optional", "_step")
 
-    def __init__(self, step: int = 0) -> None:
+    def __init__(self, step: int = 0, optional: bool = False) -> None:
+        self._optional = optional
         self._step = step
         self._extents: list[Scratch] = []
         self._filled = 0  # Of the last extent.
@@ -189,7 +212,7 @@ class GrowingScratch:
         """Gives the place of its first byte."""
         with self._lock:
             if not self._extents or self._filled + data.nbytes > self._extents[-1].size:
-                self._extents.append(Scratch(max(data.nbytes, self._step)))
+                self._extents.append(Scratch(max(data.nbytes, self._step), self._optional))
                 self._filled = 0
             extent = self._extents[-1]
             offset = self._filled
