@@ -19,7 +19,7 @@ def draw(cases: Figures, path: Path) -> None:
     from matplotlib.figure import Figure
 
     matplotlib.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "cellfeed", "font.family": "sans-serif"})
-    groups = [(title, case, other) for title, case, other in peers.HEADLINES if other in cases]
+    groups = [(title, case, other) for title, case, other in peers.HEADLINES if other in cases and case != peers.TLS]
     figure = Figure(figsize=(8, 0.7 * len(groups) + 1), layout="constrained")
     axes = figure.subplots()
     for row, (_, case, other) in enumerate(groups):
