@@ -43,8 +43,11 @@ _SHARED_PACKAGE = __name__.partition(".")[0]
 _MARKS = (b"@kernel", b"@brief_kernel", b"numba.extending", b"llvmlite", b"ExternalFunction")
 
 
-def attach(dispatcher: Any) -> None:
-    """Has a numba dispatcher use this cache, unless numba's private hooks are not as expected."""
+def attach(dispatcher: Any, form: str) -> None:
+    """Has a numba dispatcher use this cache, unless numba's private hooks are not as expected.
+
+    `form` tells apart the dispatchers of one function.
+    """
     KERNELS.add(dispatcher)
     with _optional("use"):
         hooks = dispatcher._cache
@@ -52,8 +55,8 @@ def attach(dispatcher: Any) -> None:
         inspect.signature(hooks.load_overload).bind("signature", "context")
         inspect.signature(hooks.save_overload).bind("signature", "compiled")
         _keep_symbols_apart()
-        hooks.load_overload = functools.partial(_load, function)
-        hooks.save_overload = functools.partial(_save, function)
+        hooks.load_overload = functools.partial(_load, function, form)
+        hooks.save_overload = functools.partial(_save, function, form)
 
 
 def start_runtime() -> None:
@@ -89,11 +92,11 @@ def _keep_symbols_apart() -> None:
     os.register_at_fork(after_in_child=restart)
 
 
-def _load(function: FunctionType, signature: Any, context: Any) -> Any:
+def _load(function: FunctionType, form: str, signature: Any, context: Any) -> Any:
     """The compiled kernel, or None."""
     for generation in (_generation, _installed_generation):
         with _optional("read"):
-            path = _entry(function, signature, context, generation)
+            path = _entry(function, form, signature, context, generation)
             with path.open("rb") as file:
                 if generation is _generation and not _is_trusted(os.fstat(file.fileno())):
                     continue
@@ -111,11 +114,11 @@ def _is_trusted(status: os.stat_result) -> bool:
     return status.st_uid in (os.geteuid(), 0) and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
 
 
-def _save(function: FunctionType, signature: Any, compiled: Any) -> None:
+def _save(function: FunctionType, form: str, signature: Any, compiled: Any) -> None:
     with _optional("write"):
         if compiled.library.has_dynamic_globals:  # Addresses, which mean nothing to another process.
             return
-        path = _entry(function, signature, compiled.target_context, _generation)
+        path = _entry(function, form, signature, compiled.target_context, _generation)
         payload = numba.core.serialize.dumps(compiled._reduce())
         path.parent.mkdir(parents=True, exist_ok=True)
         temporary = path.with_name(f"{secrets.token_hex(16)}.tmp")
@@ -131,9 +134,11 @@ def _checksum(path: Path, payload: bytes) -> bytes:
     return hashlib.sha256(f"{path.parent.name}/{path.name}".encode() + payload).digest()
 
 
-def _entry(function: FunctionType, signature: Any, context: Any, generation: Callable[[str, Any], Path]) -> Path:
+def _entry(
+    function: FunctionType, form: str, signature: Any, context: Any, generation: Callable[[str, Any], Path]
+) -> Path:
     folder = generation(package_of(function), context.codegen().magic_tuple())
-    return folder / f"{function.__name__}-{entry_key(function, signature)}"
+    return folder / f"{function.__name__}-{form}-{entry_key(function, signature)}"
 
 
 def _installed_generation(package: str, processor: Any) -> Path:

@@ -5,12 +5,13 @@ an array passed between compiled functions costs an atomic reference count. Noth
 """
 
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any, TypeAlias
 
-import numba
 import numpy as np
 from numba import types
 from numba.core import cgutils
+from numba.core.registry import CPUDispatcher
 from numba.cpython.unsafe.numbers import trailing_zeros
 from numba.extending import intrinsic
 
@@ -37,18 +38,40 @@ Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 Pointer: TypeAlias = Any
 
 
-def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
+_OPTIONS = {"nopython": True, "error_model": "numpy", "no_cfunc_wrapper": True}
+
+
+class _Callee(CPUDispatcher):
+    """A kernel as other kernels call it. numba would compile it again for each constant that it is given."""
+
+    def get_call_template(self, args: Any, kws: Any) -> Any:
+        by_name = {name: types.unliteral(kind) for name, kind in kws.items()}
+        return super().get_call_template(tuple(map(types.unliteral, args)), by_name)
+
+
+class _Kernel(CPUDispatcher):
+    @cached_property
+    def callee(self) -> _Callee:
+        """It lacks the code that takes arguments from Python, which is a quarter of the time to compile."""
+        callee = _Callee(self.py_func, targetoptions={**_OPTIONS, "no_cpython_wrapper": True})
+        kernel_cache.attach(callee, "callee")
+        return callee
+
+    @property
+    def _numba_type_(self) -> Any:
+        return types.Dispatcher(self.callee)
+
+
+def kernel(function: Callable[..., Any], releases_gil: bool = True) -> Callable[..., Any]:
     """Compiles `function` at first use, and keeps the machine code on disk if any cache folder is writable."""
-    dispatcher = numba.njit(function, nogil=True, error_model="numpy")
-    kernel_cache.attach(dispatcher)
+    dispatcher = _Kernel(function, targetoptions={**_OPTIONS, "nogil": releases_gil})
+    kernel_cache.attach(dispatcher, "entry")
     return dispatcher
 
 
 def brief_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
     """A kernel of a few microseconds. It keeps the GIL, since getting that back from other threads takes longer."""
-    dispatcher = numba.njit(function, error_model="numpy")
-    kernel_cache.attach(dispatcher)
-    return dispatcher
+    return kernel(function, releases_gil=False)
 
 
 def address(array: Array) -> int:

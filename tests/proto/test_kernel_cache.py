@@ -53,7 +53,8 @@ import json, os, sys, numba, numpy as np
 from tiny.caller import *
 {after}
 value = {call}
-print(json.dumps([value, sum(len(kernel.stats.cache_misses) for kernel in (inner, outer, first, both))]))
+forms = [form for kernel in (inner, outer, first, both) for form in (kernel, kernel.callee)]
+print(json.dumps([value, sum(len(form.stats.cache_misses) for form in forms)]))
 """
 COMPILED, LOADED = [22, 2], [22, 0]  # outer(1) = 2 * (1 + 10), and how many signatures were compiled for it.
 

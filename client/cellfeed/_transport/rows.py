@@ -101,7 +101,7 @@ def _numbers(array: pa.Array, dtype: Any, nullable: bool) -> Array:
 
 
 def _within(values: Array, least: int, limit: int) -> Array:
-    if not _all_within(values, least, limit):
+    if len(values) and not _all_within(values, least, limit):
         raise malformed("a row number or label code is out of range")
     return values
 

@@ -1,8 +1,8 @@
 """Unpacks rows, for the client and the server alike. It trusts nothing in the bytes.
 
 A batch is larger than the processor's caches, so an ordinary store first reads the memory that it overwrites, at three
-times the cost. The client therefore passes `nontemporal=True`. The server reads its output straight back, and passes
-None. A `scaling` of None likewise leaves the code for scaling out of the kernel.
+times the cost. The client therefore passes `nontemporal=True`. The server's scans read each row straight back, and
+pass None. A `scaling` of None likewise leaves the code for scaling out of the kernel.
 """
 
 from typing import Any, NamedTuple

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cellfeed_proto.native import Array, at, kernel
+from cellfeed_proto.native import Array, Pointer, at, item_size, kernel, ptr
 
 RUN, GAPS, COLUMNS16, COLUMNS32 = 0, 1, 2, 3
 SMALL, TABLE, PLAIN, HALVES = 0, 1, 2, 3
@@ -86,7 +86,7 @@ def count_rows(addresses: Array, sizes: Array, indptr: Array) -> bool:
 
 
 @kernel
-def _sum_values(section: Section, n: int, like: Array) -> float:
+def _sum_values(section: Section, n: int, like: Pointer) -> float:
     form, where, extras = section
     octets = at(where, np.uint8)
     half = (n + 1) // 2
@@ -117,26 +117,29 @@ def _sum_values(section: Section, n: int, like: Array) -> float:
 
 
 @kernel
-def sum_rows(addresses: Array, sizes: Array, like: Array, sums: Array) -> None:
-    """Unlike the decoder this checks nothing, so the rows must be as the encoder wrote them."""
-    for row in range(len(addresses)):
-        sums[row] = 0
-        if sizes[row]:
-            n, _, values = sections(addresses[row], sizes[row], like.itemsize, MAX_WIDTH)
-            sums[row] = _sum_values(values, n, like)
+def sum_row(where: int, size: int, like: Pointer) -> float:
+    """Unlike the decoder this checks nothing, so the row must be as the encoder wrote it."""
+    if not size:
+        return 0.0
+    n, _, values = sections(where, size, item_size(like), MAX_WIDTH)
+    return _sum_values(values, n, like)
 
 
 @kernel
-def any_row_holds(addresses: Array, sizes: Array, wanted: Array) -> bool:
-    """For one negative value of the rows' own type, so of a row of counts only the header is read."""
-    value = wanted[0]
-    found = False
+def sum_rows(addresses: Array, sizes: Array, like: Array, sums: Array) -> None:
     for row in range(len(addresses)):
-        if sizes[row]:
-            n, _, (form, where, extras) = sections(addresses[row], sizes[row], wanted.itemsize, MAX_WIDTH)
-            skipped = (n + 4 * extras, n, 0, 0)[form]
-            count = (extras, extras, n, 0)[form]
-            values = at(where + skipped, wanted)
-            for i in range(count):
-                found |= values[i] == value
+        sums[row] = sum_row(addresses[row], sizes[row], ptr(like, 0))
+
+
+@kernel
+def row_holds(where: int, size: int, wanted: Pointer) -> bool:
+    """For one negative value of the row's own type, so of a row of counts only the header is read."""
+    if not size:
+        return False
+    n, _, (form, start, extras) = sections(where, size, item_size(wanted), MAX_WIDTH)
+    skipped = (n + 4 * extras, n, 0, 0)[form]
+    values = at(start + skipped, wanted)
+    found = False
+    for i in range((extras, extras, n, 0)[form]):
+        found |= values[i] == wanted[0]
     return found

@@ -9,7 +9,6 @@ import pyarrow as pa
 
 from cellfeed_proto.errors import Error, nearest, short
 from cellfeed_proto.findings import Subject
-from cellfeed_proto.native import Array
 from cellfeed_server.arrow import as_text, is_number
 from cellfeed_server.builds import BUILDS
 from cellfeed_server.dataset import columns
@@ -227,14 +226,13 @@ def row_sums(store: Store, track: Track, work: Work) -> RowSums:
         detected = np.full(track.n_rows, 0, np.int64)
         lacking = np.repeat([segment.read is None for segment in track.segments], np.diff(track.segment_starts))
 
-    def take(worker: int, piece: ScannedRows, places: Array) -> bool:
+    def take(worker: int, piece: ScannedRows) -> bool:
         totals[piece.rows] = piece.records.totals
         detected[piece.rows] = packing.detected(piece.records)
         return True
 
     rows = (slab.start + np.flatnonzero(~lacking[slab]) for slab in slabs(track.n_rows))
-    # Nothing is unpacked, so one worker is enough.
-    scan(store, track, rows, int(np.count_nonzero(~lacking)), Reducer(take, owners=np.zeros_like), work)
+    scan(store, track, rows, int(np.count_nonzero(~lacking)), Reducer(take), work)
     return RowSums(JoinedColumn(totals), JoinedColumn(detected, mask=lacking if lacking.any() else None))
 
 

@@ -1,6 +1,5 @@
 """One pass over a matrix's packed rows, by way of the caches, with the rows divided among threads."""
 
-from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
@@ -13,17 +12,17 @@ from cellfeed_proto.native import Array, address, kernel, ptr
 from cellfeed_proto.rowcodec.decoder import decode_row, decode_scratch, divide_scratch
 from cellfeed_proto.rowcodec.forms import carrier, count
 from cellfeed_proto.scheduling import CORES
+from cellfeed_server.store.pinned import PinnedRows
 from cellfeed_server.store.records import Records
 from cellfeed_server.store.store import Store
 from cellfeed_server.store.track import Track
 from cellfeed_server.work import Work
 
-WORKERS = min(CORES, 8)  # One thread gathers the pieces, and cannot feed more.
-_PIECES_AHEAD = 4
+WORKERS = min(CORES, 64)
 
 
 class ScannedRows(NamedTuple):
-    """Some of a scan's rows."""
+    """Some of a worker's rows."""
 
     rows: Array
     records: Records
@@ -31,8 +30,7 @@ class ScannedRows(NamedTuple):
     owners: Array  # For each row, the number that the reducer's `owners` gave it.
 
 
-# Takes a worker's number, some rows, and the places of that worker's own among them. False if one is malformed.
-Take = Callable[[int, ScannedRows, Array], bool]
+Take = Callable[[int, ScannedRows], bool]  # Takes a worker's number and some of its rows. False if one is malformed.
 
 
 class Reducer(NamedTuple):
@@ -44,32 +42,34 @@ class Reducer(NamedTuple):
 
 
 def scan(store: Store, track: Track, slabs: Iterable[Array], n_rows: int, reducer: Reducer, work: Work) -> None:
-    """`slabs` hold `n_rows` ascending rows in all."""
-    running: deque[Future[bool]] = deque()
+    """`slabs` hold `n_rows` ascending rows in all. Each worker gathers its own, while the next ones are read."""
 
-    def finish(leave: int) -> None:
-        while len(running) > leave:
-            if not running.popleft().result():
+    def reduce(number: int, pinned: PinnedRows, owners: Array) -> None:
+        slots = np.flatnonzero(owners % WORKERS == number)
+        for records in store.pieces(pinned, slots, work.stop):
+            own = slots[: len(records.offsets) - 1]
+            slots = slots[len(own) :]
+            piece = ScannedRows(pinned.rows[own], records, records.offsets + address(records.data), owners[own])
+            if not reducer.take(number, piece):
                 raise DataError("a cached row is malformed; restart the server, and empty its cache folder")
 
+    running: list[Future[None]] = []
     done = 0
     with ExitStack() as stack:
         stack.enter_context(store.using(track))
         workers = [stack.enter_context(ThreadPoolExecutor(1, "scan")) for _ in range(WORKERS)]
         for rows in slabs:
-            owners = reducer.owners(rows)
-            start = 0
-            for records in store.scan(track, rows, work.stop, reducer.needs_totals):
-                own = slice(start, start + len(records.offsets) - 1)
-                piece = ScannedRows(rows[own], records, records.offsets + address(records.data), owners[own])
-                for number, worker in enumerate(workers):
-                    if len(places := np.flatnonzero(piece.owners % WORKERS == number)):
-                        running.append(worker.submit(reducer.take, number, piece, places))
-                finish(_PIECES_AHEAD * WORKERS)
-                start = own.stop
-                done += len(piece.rows)
+            for pinned in store.pin_in_steps(track, rows, work.stop, reducer.needs_totals):
+                owners = reducer.owners(pinned.rows)
+                earlier = running
+                running = [worker.submit(reduce, number, pinned, owners) for number, worker in enumerate(workers)]
+                for future in earlier:
+                    future.result()
                 work.advance(done, n_rows)
-        finish(0)
+                done += len(owners)
+        for future in running:
+            future.result()
+        work.advance(done, n_rows)
 
 
 class RowRoom(NamedTuple):

@@ -72,7 +72,7 @@ def matrix_segment(member: Member, own: Packing, store: Store) -> Segment:
 
     def pack(block: CsrRows | UnreadRows) -> Records:
         mapping = own.axis.mapping(view.genes, facts.n_columns)
-        return packing.refuse_na(packing.pack(block, facts.n_columns, mapping, own.width, own.dtype), own.dtype)
+        return packing.pack(block, facts.n_columns, mapping, own.width, own.dtype, refuse_na=True)
 
     def read(rows: Array) -> Records:
         with member.reading():

@@ -74,8 +74,8 @@ def share_column(dataset: Dataset, share: Share, work: Work) -> JoinedColumn:
             shares = np.full(dataset.n_cells, np.nan)
         rooms = [row_room(len(wanted), layer.dtype) for _ in range(WORKERS)]
 
-        def take(worker: int, piece: ScannedRows, places: Array) -> bool:
-            return _take_shares(piece.edges, piece.records.totals, piece.rows, places, wanted, rooms[worker], shares)
+        def take(worker: int, piece: ScannedRows) -> bool:
+            return _take_shares(piece.edges, piece.records.totals, piece.rows, wanted, rooms[worker], shares)
 
         with_any = {mark for mark, genes in layer.lists.items() if (layer.held_by(genes) & wanted).any()}
         holders = [member in layer.views and layer.views[member].genes.digest in with_any for member in dataset.members]
@@ -88,12 +88,10 @@ def share_column(dataset: Dataset, share: Share, work: Work) -> JoinedColumn:
 
 
 @kernel
-def _take_shares(
-    edges: Array, totals: Array, rows: Array, places: Array, wanted: Array, room: RowRoom, out: Array
-) -> bool:
+def _take_shares(edges: Array, totals: Array, rows: Array, wanted: Array, room: RowRoom, out: Array) -> bool:
     """False if a row is malformed."""
     columns, values, is_wanted = ptr(room.columns, 0), ptr(room.values, 0), ptr(wanted.view(np.uint8), 0)
-    for place in places:
+    for place in range(len(rows)):
         n = unpack_row(edges[place], edges[place + 1], room)
         if n < 0:
             return False

@@ -239,9 +239,9 @@ def _adder(request: pb.SumRequest, layer: JoinedMatrix, genes: GeneChoice, table
     )
     rooms = [(row_room(width, layer.dtype), np.empty(width + LOOKED_UP)) for _ in range(WORKERS)]
 
-    def take(worker: int, piece: ScannedRows, own: Array) -> bool:
+    def take(worker: int, piece: ScannedRows) -> bool:
         totals = np.empty(0) if piece.records.totals is None else piece.records.totals
-        return _add_rows(piece.edges, totals, piece.owners, own, steps, *rooms[worker], table)
+        return _add_rows(piece.edges, totals, piece.owners, steps, *rooms[worker], table)
 
     return take
 
@@ -251,7 +251,6 @@ def _add_rows(
     edges: Array,
     totals: Array,
     accumulators: Array,
-    own: Array,
     steps: _ValueSteps,
     room: RowRoom,
     spare: Array,
@@ -261,7 +260,7 @@ def _add_rows(
     each, n_genes, depth = table.shape[1:]
     looked_up, values = ptr(spare, 0), ptr(spare, LOOKED_UP)
     genes, stored, cut = ptr(room.columns, 0), ptr(room.values, 0), ptr(steps.cut, 0)
-    for row in own:
+    for row in range(len(accumulators)):
         n = unpack_row(edges[row], edges[row + 1], room)
         if n < 0:
             return False

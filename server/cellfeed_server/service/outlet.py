@@ -25,7 +25,8 @@ from cellfeed_proto.v1 import feed_pb2 as pb
 from cellfeed_server.store import policy
 from cellfeed_server.store.budget import Budget, Grant
 
-_SLOT_BYTES = policy.LARGEST_FRAME  # Only what is written takes memory.
+# Only what is written takes memory. A frame's size bounds each track's rows, so all its columns may come to more.
+_SLOT_BYTES = 2 * policy.LARGEST_FRAME
 _DESCRIPTORS_A_RING = 4
 _DESCRIPTOR_SHARE = 1 / 2
 _CLOSE_ON_EXEC = 1

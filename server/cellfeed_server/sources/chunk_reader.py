@@ -42,7 +42,7 @@ class ChunkLayout(NamedTuple):
 
 
 class ChunkReader(NamedTuple):
-    """One kernel's place in an array."""
+    """One kernel's place in an array. It has no type of entry, so that what takes it is compiled only once."""
 
     descriptor: int
     height: int
@@ -51,9 +51,11 @@ class ChunkReader(NamedTuple):
     shuffled: bool
     inflate: int
     inflater: int
+    item: int  # The bytes in an entry.
+    base: int  # The address of the entries that it holds: in `buffer`, or else the layout's own.
     buffer: Array
     scratch: Array
-    state: Array  # The entries that `buffer` holds, from and to; and the bytes read so far.
+    state: Array  # The entries that it holds, from and to; and the bytes read so far.
 
 
 @functools.cache
@@ -113,28 +115,39 @@ def _inflate(typing: Any, function: Any, inflater: Any, source: Any, size: Any, 
 def open_reader(layout: ChunkLayout, descriptor: int, longest: int) -> ChunkReader:
     """A reader from which up to `longest` entries are wanted at a time. Close it."""
     height = layout.height
-    buffer = layout.entries
-    state = np.zeros(3, np.int64)
-    inflater = 0
-    state[_HIGH] = len(buffer)
-    if len(layout.offsets):
-        buffer = np.empty(longest + (2 * height if layout.inflate else _STEP), buffer.dtype)
-    scratch = np.empty(3 * height * buffer.itemsize + 1024 if layout.inflate else 0, np.uint8)
-    if layout.inflate:
-        inflater = _new_inflater(layout.new_inflater)
-        if not inflater:
-            raise MemoryError
-    offsets = layout.offsets
-    sizes = layout.sizes
-    shuffled = layout.shuffled
-    return ChunkReader(descriptor, height, offsets, sizes, shuffled, layout.inflate, inflater, buffer, scratch, state)
+    item = layout.entries.itemsize
+    is_in_file = len(layout.offsets) > 0
+    room = longest + (2 * height if layout.inflate else _STEP)
+    buffer = np.empty(room * item if is_in_file else 0, np.uint8)
+    scratch = np.empty(3 * height * item + 1024 if layout.inflate else 0, np.uint8)
+    state = np.empty(3, np.int64)
+    state[_LOW] = state[_BYTES_READ] = 0
+    state[_HIGH] = len(layout.entries)
+    inflater = _new_inflater(layout.new_inflater) if layout.inflate else 0
+    if layout.inflate and not inflater:
+        raise MemoryError
+    base = start_of(buffer) if is_in_file else start_of(layout.entries)
+    return ChunkReader(
+        descriptor,
+        height,
+        layout.offsets,
+        layout.sizes,
+        layout.shuffled,
+        layout.inflate,
+        inflater,
+        item,
+        base,
+        buffer,
+        scratch,
+        state,
+    )
 
 
 @kernel
-def close_reader(reader: ChunkReader, layout: ChunkLayout) -> int:
+def close_reader(reader: ChunkReader, free_inflater: int) -> int:
     """Gives the bytes that it took from the file."""
     if reader.inflater:
-        _free_inflater(layout.free_inflater, reader.inflater)
+        _free_inflater(free_inflater, reader.inflater)
     return reader.state[_BYTES_READ]
 
 
@@ -151,7 +164,7 @@ def unshuffle(planes: Pointer, words: Pointer, n: int, item: int) -> None:
 
 @kernel
 def _read_chunk(reader: ChunkReader, chunk: int, target: int) -> int:
-    item = reader.buffer.itemsize
+    item = reader.item
     scratch = start_of(reader.scratch)
     size = reader.sizes[chunk]
     room = reader.height * item
@@ -170,17 +183,17 @@ def _read_chunk(reader: ChunkReader, chunk: int, target: int) -> int:
 
 @kernel
 def refill(reader: ChunkReader, start: int, stop: int, ahead: int) -> int:
-    """Brings entries `start` to `stop` into the buffer, and gives the first one's place there, or a negative fault.
+    """Brings entries `start` to `stop` into memory, and gives the first one's address, or a negative fault.
 
     Plain data is read no further than `ahead`.
     """
     low = reader.state[_LOW]
     high = reader.state[_HIGH]
-    item = reader.buffer.itemsize
+    item = reader.item
     if not low <= start <= high:
         low = high = start - start % reader.height if reader.inflate else start
     if high < stop:
-        base = start_of(reader.buffer)
+        base = reader.base
         first = min(start, high)
         copy(base, base + (first - low) * item, (high - first) * item)
         low = first
@@ -201,4 +214,4 @@ def refill(reader: ChunkReader, start: int, stop: int, ahead: int) -> int:
             reader.state[_BYTES_READ] += size
         reader.state[_LOW] = low
         reader.state[_HIGH] = high
-    return start - low
+    return reader.base + (start - low) * item

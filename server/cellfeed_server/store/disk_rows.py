@@ -22,6 +22,8 @@ ENTRY = np.dtype([("offset", "<i8"), ("size", "<u4"), ("checksum", "<u4")])
 _HEAD = len(HEADER)
 _BLOCK = 256  # Entries read at a time.
 _ROW_LIMIT = 1 << 28
+_BRIDGED = 16 << 10  # Reading a gap this small costs a device less than one more request.
+_MOST_ADVISED = 128 << 10  # Linux cuts longer advice short, at the device's limit for reading ahead.
 
 
 class Files(NamedTuple):
@@ -81,41 +83,61 @@ def look_up(
 ) -> None:
     """Fills the zeroed entries of ascending rows, and can ask the system to start reading their records.
 
-    `heads` has the offset of each segment's first entry, or -1 if it has none.
+    `heads` has the offset of each segment's first entry, or -1 if it has none. In a large cache each row's entry
+    lies in a block of its own, so all blocks are asked for before the first is waited for.
     """
     block = np.empty(_BLOCK, entries.dtype)
+    spans = np.empty((len(rows), 2), np.int64)
     descriptor = -1
-    segment = -1
-    loaded = -1
-    low = 0
-    high = 0
-    for i in range(len(rows) + 1):
-        leaving = i == len(rows) or rows[i] >= starts[segment + 1]
-        if leaving:
-            if prefetch and high > low:
-                will_need(descriptor, low, high - low)
-            segment = np.searchsorted(starts, rows[i], side="right") - 1 if i < len(rows) else -1
+    for is_reading in range(0 if prefetch else 1, 2):
+        first = 0
+        while first < len(rows):
+            segment = np.searchsorted(starts, rows[first], side="right") - 1
+            stop = first + 1
+            while stop < len(rows) and rows[stop] < starts[segment + 1]:
+                stop += 1
             descriptor = _switch(paths, shared, descriptor, segment)
-            loaded = -1
-            low = 0
-            high = 0
-        if segment < 0 or descriptor < 0 or heads[segment] < 0:
+            if descriptor >= 0 and heads[segment] >= 0:
+                if is_reading:
+                    own = slice(first, stop)
+                    _read_entries(descriptor, heads[segment], starts[segment:], rows[own], block, entries[own])
+                for i in range(first, stop):
+                    entry = heads[segment] + (rows[i] - starts[segment]) // _BLOCK * _BLOCK * 16
+                    spans[i, 0] = entries[i]["offset"] if is_reading else entry
+                    spans[i, 1] = entries[i]["size"] if is_reading else _BLOCK * 16
+                if prefetch:
+                    _ask_for(descriptor, spans[first:stop])
+            first = stop
+    _switch(paths, shared, descriptor, -1)
+
+
+@kernel
+def _read_entries(descriptor: int, head: int, starts: Array, rows: Array, block: Array, entries: Array) -> None:
+    """Of rows in the segment that runs from `starts[0]` to `starts[1]`."""
+    loaded = -1
+    for i in range(len(rows)):
+        number, place = divmod(rows[i] - starts[0], _BLOCK)
+        if number != loaded:
+            n = min(_BLOCK, starts[1] - starts[0] - number * _BLOCK)
+            loaded = number if read_fully(descriptor, start_of(block), 16 * n, head + number * _BLOCK * 16) else -1
+        if loaded >= 0 and 0 < block[place]["offset"] < 1 << 60 and block[place]["size"] < _ROW_LIMIT:
+            entries[i] = block[place]
+
+
+@kernel
+def _ask_for(descriptor: int, spans: Array) -> None:
+    """Starts reads of some offsets and sizes, with neighbours joined."""
+    low = high = 0
+    for i in range(len(spans) + 1):
+        if i < len(spans) and not spans[i, 1]:
             continue
-        row = rows[i] - starts[segment]
-        if row // _BLOCK != loaded:
-            n = min(_BLOCK, starts[segment + 1] - starts[segment] - row // _BLOCK * _BLOCK)
-            if not read_fully(descriptor, start_of(block), 16 * n, heads[segment] + row // _BLOCK * _BLOCK * 16):
-                loaded = -1
-                continue
-            loaded = row // _BLOCK
-        entry = block[row % _BLOCK]
-        if 0 < entry["offset"] < 1 << 60 and entry["size"] < _ROW_LIMIT:
-            entries[i] = entry
-            if not low <= entry["offset"] <= high + 4096:
-                if prefetch and high > low:
-                    will_need(descriptor, low, high - low)
-                low = entry["offset"]
-            high = entry["offset"] + entry["size"]
+        if i == len(spans) or not low <= spans[i, 0] <= high + _BRIDGED or not high:
+            for start in range(low, high, _MOST_ADVISED):
+                will_need(descriptor, start, min(high - start, _MOST_ADVISED))
+            if i == len(spans):
+                break
+            low = high = spans[i, 0]
+        high = max(high, spans[i, 0] + spans[i, 1])
 
 
 @kernel

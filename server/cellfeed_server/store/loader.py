@@ -5,21 +5,19 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from enum import IntEnum
 from functools import partial
-from itertools import pairwise
+from itertools import accumulate, compress, pairwise
 
 import numpy as np
 
 from cellfeed_proto.native import Array, kernel
-from cellfeed_server.sources.base import expand_ranges
 from cellfeed_server.store import policy
 from cellfeed_server.store.budget import Budget, NoRoom, Use
 from cellfeed_server.store.cache import PageCache, PageTable
 from cellfeed_server.store.disk_rows import ENTRY
 from cellfeed_server.store.level import DiskLevel
-from cellfeed_server.store.page import Arena, Page, locate
+from cellfeed_server.store.page import Arena, Page, locate, pages_of
 from cellfeed_server.store.pinned import PinnedRows
 from cellfeed_server.store.policy import Place
-from cellfeed_server.store.records import Records
 from cellfeed_server.store.track import Segment, Tally, Track
 
 Task = Callable[[], None]
@@ -191,7 +189,8 @@ class RowLoader:
         pinned = self._pinned
         rows, places = _distinct(pinned.rows[slots])
         records = track.read(int(track.page_segment[self._numbers[self._page_of_slot[slots[0]]]]), rows)
-        page = Page(track.with_totals(records) if len(pinned.totals) else records, partial(np.empty, dtype=np.uint8))
+        records = track.with_totals(records) if len(pinned.totals) else records._replace(totals=None)
+        (page,) = pages_of(records, [(0, len(rows))], partial(np.empty, dtype=np.uint8))
         pinned.kept.append(page)
         pages = np.full(len(slots), page.address)
         lengths = np.full(len(slots), len(rows))
@@ -270,17 +269,20 @@ class PageLoad:
         track = self._track
         if not self._to_ram.any() and (disk is None or disk.paused):
             return {}
-        firsts = track.page_starts[self._numbers]
-        ends = track.page_starts[self._numbers + 1]
-        rows = expand_ranges(firsts, ends)
+        # Plain Python, since NumPy lets go of the GIL for each step, and a load has only a few pages.
+        numbers = self._numbers.tolist()
+        runs = [np.arange(track.page_starts.item(number), track.page_starts.item(number + 1)) for number in numbers]
+        rows = np.concatenate(runs)
         records = disk.read(track, rows) if disk is not None else None
         if records is None:
             records = track.read(self.segment, rows)
             if write and self._to_disk and disk is not None:
                 disk.write(track, self.segment, rows, records)
-        parts = _parts(track.with_totals(records) if self._to_ram.any() else records, ends - firsts)
-        listed = zip(self._numbers.tolist(), self._to_ram.tolist(), parts, strict=True)
-        return {number: Page(part, arena.allocate) for number, to_ram, part in listed if to_ram}
+        spans = pairwise(accumulate(map(len, runs), initial=0))
+        kept = dict(compress(zip(numbers, spans, strict=True), self._to_ram))
+        if not kept:
+            return {}
+        return dict(zip(kept, pages_of(track.with_totals(records), list(kept.values()), arena.allocate), strict=True))
 
     def _finish(self, pages: dict[int, Page]) -> None:
         with self._budget.lock:
@@ -290,13 +292,6 @@ class PageLoad:
                 self._table.insert(number, page)
             for number in self._numbers.tolist():
                 del self._table.loading[number]
-
-
-def _parts(records: Records, lengths: Array) -> Iterator[Records]:
-    start = 0
-    for stop in np.cumsum(lengths).tolist():
-        yield records.part(start, stop)
-        start = stop
 
 
 def _evicted_bytes(track: Track, table: PageTable, numbers: Array, addresses: Array) -> int:

@@ -5,21 +5,27 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cellfeed_proto.errors import DataError
-from cellfeed_proto.native import Array, Pointer, address, as_element, kernel, ptr, start_of, trailing_zeros
-from cellfeed_proto.rowcodec.decoder import decode_row, decode_rows, decode_scratch, divide_scratch
-from cellfeed_proto.rowcodec.encoder import MAX_HEADER, encode, encode_scratch
-from cellfeed_proto.rowcodec.forms import (
-    any_row_holds,
-    carrier,
-    count,
-    count_rows,
-    sum_rows,
+from cellfeed_proto.native import (
+    Array,
+    Pointer,
+    address,
+    as_element,
+    at,
+    brief_kernel,
+    item_size,
+    keep_alive,
+    kernel,
+    ptr,
+    start_of,
+    trailing_zeros,
 )
+from cellfeed_proto.rowcodec.decoder import UNSCALED, decode_row, decode_rows, decode_scratch, divide_scratch
+from cellfeed_proto.rowcodec.encoder import MAX_HEADER, encode, encode_scratch
+from cellfeed_proto.rowcodec.forms import carrier, count, count_rows, row_holds, sum_row, sum_rows
 from cellfeed_server.sources.base import CsrRows, Meter, UnreadRows
 from cellfeed_server.sources.chunk_reader import (
     FAULTS,
     ChunkLayout,
-    ChunkReader,
     close_reader,
     in_memory,
     open_reader,
@@ -30,28 +36,47 @@ from cellfeed_server.sources.matrices.sparse import as_carrier
 from cellfeed_server.store.records import Records
 
 _SAME = np.empty(0, np.int32)
-_BAD_INDEX, _OVERFLOW = -1, -2
+_BAD_INDEX = -1
+_OVERFLOW = -2
+_HOLDS_NA = -5
 Room = tuple[Array, Array, Array, Array, Array]
 
 
-def pack(block: CsrRows | UnreadRows, n_columns: int, mapping: Array | None, width: int, dtype: Any) -> Records:
-    """Packs rows with sorted columns, repeats summed and zeros dropped.
+def pack(
+    block: CsrRows | UnreadRows, n_columns: int, mapping: Array | None, width: int, dtype: Any, refuse_na: bool = False
+) -> Records:
+    """Packs rows with sorted columns, repeats summed and zeros dropped, and takes their totals in the same pass.
 
-    `mapping` gives each of the `n_columns` its place among `width`, or -1 to leave it out.
+    `mapping` gives each of the `n_columns` its place among `width`, or -1 to leave it out. `refuse_na` is for the
+    number that R stores for a missing integer.
     """
     rows, indptr, indices, data, descriptor, meter = _as_unread(block, dtype) if isinstance(block, CsrRows) else block
-    (starts, stops, longest, entries), kind = _extents(indptr, rows), data.entries.dtype
+    kind = data.entries.dtype
+    extents = np.empty((2, len(rows)), np.int64)
+    longest, entries = _extents(indptr, rows, extents)
     capacity = entries * (4 + kind.itemsize) + MAX_HEADER * len(rows)
-    arguments = n_columns, _SAME if mapping is None else mapping, _room(longest, width, kind), capacity
-    offsets, out, fault, size = _read_and_pack(descriptor, starts, stops, indices, data, *arguments)
+    offsets = np.empty(len(rows) + 1, np.int64)
+    sums = np.empty(len(rows))
+    refused = np.array([NA_INTEGER] if refuse_na else [], kind)
+    rules = _Rules(n_columns, _SAME if mapping is None else np.ascontiguousarray(mapping, np.int32), refused)
+    room = _room(longest, width, kind)
+    out, fault, size = _read_and_pack(descriptor, extents, indices, data, rules, room, capacity, offsets, sums)
     meter.add(size)
     if fault == _BAD_INDEX:
         raise DataError(f"a gene index lies outside its {n_columns:,} genes; it is corrupt, so write it again")
     if fault == _OVERFLOW:
         raise DataError(f"repeated genes sum to more than {kind} holds; store the values in a wider type")
+    if fault == _HOLDS_NA:
+        raise DataError(f"its matrix holds {NA_INTEGER}, which is R's NA; {NA_REMEDY}")
     if fault:
         raise DataError(FAULTS[fault])
-    return Records(offsets, out)
+    return Records(offsets, out, sums)
+
+
+class _Rules(NamedTuple):
+    n_columns: int
+    mapping: Array  # Empty for none.
+    refused: Array  # One value, or none.
 
 
 def _as_unread(block: CsrRows, dtype: Any) -> UnreadRows:
@@ -83,7 +108,8 @@ def unpack(records: Records, width: int, dtype: Any) -> Unpacked:
     addresses, sizes, indptr = _counts(records)
     columns, values = np.empty(indptr[-1], np.int32), np.empty(indptr[-1], carrier(dtype))
     scratch = decode_scratch(np.diff(indptr).max(initial=0))
-    sound, _ = decode_rows(addresses, sizes, values, width, indptr, columns, values, scratch, None, None)
+    # The client's form of the kernel, so that a first run on one host compiles it only once.
+    sound, _ = decode_rows(addresses, sizes, values, width, indptr, columns, values, scratch, UNSCALED, True)
     if not sound:
         raise DataError("a cached row is malformed; restart the server")
     return Unpacked(indptr, columns, values)
@@ -99,14 +125,6 @@ def totals(records: Records, dtype: Any) -> Array:
     sums = np.empty(len(sizes))
     sum_rows(addresses, sizes, np.empty(0, carrier(dtype)), sums)
     return sums
-
-
-def refuse_na(records: Records, dtype: Any) -> Records:
-    """The same rows, unless one holds the number that R stores for a missing integer."""
-    addresses, sizes = address(records.data) + records.offsets[:-1], np.diff(records.offsets)
-    if any_row_holds(addresses, sizes, np.array([NA_INTEGER], carrier(dtype))):
-        raise DataError(f"its matrix holds {NA_INTEGER}, which is R's NA; {NA_REMEDY}")
-    return records
 
 
 def recut(records: Records, mapping: Array, width: int, dtype: Any) -> Records:
@@ -171,69 +189,95 @@ def _tidy(columns: Pointer, values: Pointer, n: int, dense: Pointer, seen: Point
     return _OVERFLOW if overflow else kept
 
 
-@kernel
-def _extents(indptr: Array, rows: Array) -> tuple[Array, Array, int, int]:
-    """The rows' starts and stops, the entries of the longest, and those of all."""
-    starts, stops, longest, entries = np.empty(len(rows), np.int64), np.empty(len(rows), np.int64), 0, 0
+@brief_kernel
+def _extents(indptr: Array, rows: Array, extents: Array) -> tuple[int, int]:
+    """Fills in the rows' starts and stops. Gives the entries of the longest, and those of all."""
+    longest = entries = 0
     for i in range(len(rows)):
-        starts[i], stops[i] = indptr[rows[i]], indptr[rows[i] + 1]
-        longest, entries = max(longest, stops[i] - starts[i]), entries + stops[i] - starts[i]
-    return starts, stops, longest, entries
+        extents[0, i] = indptr[rows[i]]
+        extents[1, i] = indptr[rows[i] + 1]
+        longest = max(longest, extents[1, i] - extents[0, i])
+        entries += extents[1, i] - extents[0, i]
+    return longest, entries
 
 
 @kernel
 def _read_and_pack(
-    descriptor: int, starts: Array, stops: Array, indices: ChunkLayout, data: ChunkLayout, n_columns: int,
-    mapping: Array, room: Room, capacity: int,
-) -> tuple[Array, Array, int, int]:  # fmt: skip
-    """Gives the records' offsets and data, a fault or 0, and the bytes taken from the file."""
-    # NumPy would make system calls for so large an array, with the GIL held.
-    offsets, out, longest = np.empty(len(starts) + 1, np.int64), np.empty(capacity, np.uint8), len(room[0])
-    index_reader, data_reader = open_reader(indices, descriptor, longest), open_reader(data, descriptor, longest)
-    fault = _pack(starts, stops, index_reader, data_reader, n_columns, mapping, room, offsets, out)
-    return offsets, out, fault, close_reader(index_reader, indices) + close_reader(data_reader, data)
+    descriptor: int, extents: Array, indices: ChunkLayout, data: ChunkLayout, rules: _Rules, room: Room,
+    capacity: int, offsets: Array, sums: Array,
+) -> tuple[Array, int, int]:  # fmt: skip
+    """Fills the records' offsets and totals. Gives their data, a fault or 0, and the bytes taken from the file."""
+    out = np.empty(capacity, np.uint8)  # NumPy would make system calls for so large an array, with the GIL held.
+    base = start_of(out)
+    starts = ptr(extents, 0)
+    stops = ptr(extents, len(sums))
+    index_reader = open_reader(indices, descriptor, len(room[0]))
+    data_reader = open_reader(data, descriptor, len(room[0]))
+    work = _RowWork(
+        rules.n_columns,
+        start_of(rules.mapping) if len(rules.mapping) else 0,
+        ptr(room[0], 0),
+        ptr(room[1], 0),
+        ptr(room[2], 0),
+        ptr(room[3], 0),
+        start_of(room[4]),
+    )
+    offsets[0] = last = fault = 0
+    for row in range(len(sums)):
+        where = end = base + offsets[row]
+        n = stops[row] - starts[row]
+        if n:
+            last = max(last, row)  # Of the rows that follow this one in storage.
+            while last + 1 < len(sums) and starts[last + 1] == stops[last]:
+                last += 1
+            columns = refill(index_reader, starts[row], stops[row], stops[last])
+            values = refill(data_reader, starts[row], stops[row], stops[last])
+            end = min(columns, values)
+            if end >= 0:
+                end = _pack_row(at(columns, indices.entries), at(values, data.entries), n, work, where)
+        if end >= 0 and len(rules.refused) and row_holds(where, end - where, ptr(rules.refused, 0)):
+            end = _HOLDS_NA
+        if end < 0:
+            fault = end
+            break
+        offsets[row + 1] = end - base
+        sums[row] = sum_row(where, end - where, work.values)
+    keep_alive((indices, data, rules, room, extents))
+    return out, fault, close_reader(index_reader, indices.free_inflater) + close_reader(data_reader, data.free_inflater)
+
+
+class _RowWork(NamedTuple):
+    """`_Rules` and `Room`, as pointers and addresses."""
+
+    n_columns: int
+    mapping: int  # 0 for none.
+    columns: Pointer
+    values: Pointer
+    dense: Pointer
+    seen: Pointer
+    scratch: int
 
 
 @kernel
-def _pack(
-    starts: Array, stops: Array, indices: ChunkReader, data: ChunkReader, n_columns: int, mapping: Array, room: Room,
-    offsets: Array, out: Array,
-) -> int:  # fmt: skip
-    row_columns, row_values, dense, seen, scratch = room
-    base, columns, own = start_of(out), ptr(row_columns, 0), ptr(row_values, 0)
-    limit, item = indices.buffer.dtype.type(n_columns), data.buffer.itemsize
-    offsets[0] = last = 0
-    for row in range(len(starts)):
-        n = stops[row] - starts[row]
-        if not n:
-            offsets[row + 1] = offsets[row]
-            continue
-        last = max(last, row)  # Of the rows that follow this one in storage.
-        while last + 1 < len(starts) and starts[last + 1] == stops[last]:
-            last += 1
-        first_index = refill(indices, starts[row], stops[row], stops[last])
-        first_value = refill(data, starts[row], stops[row], stops[last])
-        if min(first_index, first_value) < 0:
-            return min(first_index, first_value)
-        stored, values = ptr(indices.buffer, first_index), ptr(data.buffer, first_value)
-        where, work = base + offsets[row], start_of(scratch)
-        if not len(mapping) and stored[n - 1] < limit and _is_tidy(stored, values, n):
-            offsets[row + 1] = encode(stored, values, n, item, where, work) - base
-            continue
-        outside = False
-        for i in range(n):
-            columns[i] = stored[i]
-            outside |= (stored[i] < 0) | (stored[i] >= limit)
-        if outside:
-            return _BAD_INDEX
-        if len(mapping):
-            n, values = _remap(columns, values, n, ptr(mapping, 0), own), own
-        if not _is_tidy(columns, values, n):
-            n, values = _tidy(columns, values, n, ptr(dense, 0), ptr(seen, 0), own), own
-            if n < 0:
-                return n
-        offsets[row + 1] = encode(columns, values, n, item, where, work) - base
-    return 0
+def _pack_row(stored: Pointer, values: Pointer, n: int, work: _RowWork, where: int) -> int:
+    """Gives the record's end, or a negative fault."""
+    limit = as_element(work.n_columns, stored)
+    if not work.mapping and stored[n - 1] < limit and _is_tidy(stored, values, n):
+        return encode(stored, values, n, item_size(values), where, work.scratch)
+    columns = work.columns
+    outside = False
+    for i in range(n):
+        columns[i] = stored[i]
+        outside |= (stored[i] < 0) | (stored[i] >= limit)
+    if outside:
+        return _BAD_INDEX
+    if work.mapping:
+        n = _remap(columns, values, n, at(work.mapping, np.int32), work.values)
+        values = work.values
+    if not _is_tidy(columns, values, n):
+        n = _tidy(columns, values, n, work.dense, work.seen, work.values)
+        values = work.values
+    return n if n < 0 else encode(columns, values, n, item_size(values), where, work.scratch)
 
 
 @kernel

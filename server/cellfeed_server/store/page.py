@@ -8,7 +8,7 @@ from contextlib import suppress
 
 import numpy as np
 
-from cellfeed_proto.native import Array, at, copy, kernel, start_of
+from cellfeed_proto.native import Array, address, at, copy, kernel, start_of
 from cellfeed_server.store.budget import Grant
 from cellfeed_server.store.records import Records
 
@@ -24,12 +24,10 @@ class Page:
 
     __slots__ = ("address", "buffer", "grant", "n_rows")
 
-    def __init__(self, records: Records, allocate: Callable[[int], Array]) -> None:
-        offsets = records.offsets
-        totals = _NO_TOTALS if records.totals is None else records.totals
-        self.buffer = allocate(8 * (len(offsets) + len(totals)) + offsets.item(-1) - offsets.item(0))
-        self.address = _lay_out(offsets, totals, records.data, self.buffer)
-        self.n_rows = len(offsets) - 1
+    def __init__(self, buffer: Array, n_rows: int) -> None:
+        self.buffer = buffer
+        self.address = address(buffer)
+        self.n_rows = n_rows
         self.grant: Grant | None = None
 
     def records(self) -> Records:
@@ -38,15 +36,33 @@ class Page:
         return Records(offsets, self.buffer, totals if len(totals) else None)
 
 
+def pages_of(records: Records, spans: list[tuple[int, int]], allocate: Callable[[int], Array]) -> list[Page]:
+    """A page for the records from each start to its stop. One kernel call fills them all."""
+    offsets = records.offsets
+    totals = _NO_TOTALS if records.totals is None else records.totals
+    words = 2 if len(totals) else 1  # For each record.
+    pages = []
+    places = []
+    for start, stop in spans:
+        size = 8 * (words * (stop - start) + 1) + offsets.item(stop) - offsets.item(start)
+        pages.append(Page(allocate(size), stop - start))
+        places.append((start, stop, pages[-1].address))
+    _lay_out(offsets, totals, records.data, np.array(places, np.int64).reshape(-1, 3))
+    return pages
+
+
 @kernel
-def _lay_out(offsets: Array, totals: Array, data: Array, buffer: Array) -> int:
-    head = 8 * (len(offsets) + len(totals))
-    start = start_of(buffer)
-    for i in range(len(offsets)):
-        at(start, np.int64)[i] = offsets[i] - offsets[0] + head
-    copy(start + 8 * len(offsets), start_of(totals), 8 * len(totals))
-    copy(start + head, start_of(data) + offsets[0], len(buffer) - head)
-    return start
+def _lay_out(offsets: Array, totals: Array, data: Array, places: Array) -> None:
+    for page in range(len(places)):
+        first = places[page, 0]
+        n = places[page, 1] - first
+        target = places[page, 2]
+        totals_size = 8 * n if len(totals) else 0
+        head = 8 * (n + 1) + totals_size
+        for i in range(n + 1):
+            at(target, np.int64)[i] = offsets[first + i] - offsets[first] + head
+        copy(target + 8 * (n + 1), start_of(totals) + 8 * first, totals_size)
+        copy(target + head, start_of(data) + offsets[first], offsets[first + n] - offsets[first])
 
 
 @kernel

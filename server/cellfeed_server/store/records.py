@@ -15,16 +15,12 @@ class Records(NamedTuple):
     data: Array
     totals: Array | None = None  # For packed rows: each one's sum.
 
-    def part(self, start: int, stop: int) -> "Records":
-        """Without a copy, so its offsets may not start at 0."""
-        return Records(
-            self.offsets[start : stop + 1], self.data, None if self.totals is None else self.totals[start:stop]
-        )
-
 
 def joined(parts: list[Records]) -> Records:
     """One or more parts end to end. Their offsets start at 0."""
     if len(parts) == 1:
         return parts[0]
     sizes = np.concatenate([np.diff(part.offsets) for part in parts])
-    return Records(offsets_of(sizes), np.concatenate([part.data[: part.offsets[-1]] for part in parts]))
+    data = np.concatenate([part.data[: part.offsets[-1]] for part in parts])
+    totals = [part.totals for part in parts if part.totals is not None]
+    return Records(offsets_of(sizes), data, np.concatenate(totals) if len(totals) == len(parts) else None)

@@ -133,10 +133,10 @@ class Store:
             trust = trust.lowered()
             del loader  # Its room is needed for the next attempt.
 
-    def read_through(self, track: Track, rows: Array, admit: bool) -> Records:
-        """A few rows with their totals, from wherever they are. It waits for no reading thread, so one may call it."""
+    def read_through(self, track: Track, rows: Array, admit: bool, with_totals: bool = True) -> Records:
+        """A few rows, from wherever they are. It waits for no reading thread, so one may call it."""
         for trust in DiskTrust:
-            loader = RowLoader(self._cache, self._arena, self.level, track, rows, trust, with_totals=True)
+            loader = RowLoader(self._cache, self._arena, self.level, track, rows, trust, with_totals)
             loader.claim(force=True, admit=admit)
             for segment in loader.segments_to_read():
                 segment.prepare()
@@ -174,32 +174,45 @@ class Store:
         for future in running:
             future.result()
 
-    def scan(
-        self, track: Track, rows: Array | None, stop: threading.Event, with_totals: bool = False
-    ) -> Iterator[Records]:
+    def scan(self, track: Track, rows: Array | None, stop: threading.Event) -> Iterator[Records]:
         """The records of ascending rows (None for all), in small pieces, by way of the cache."""
+        with self.using(track):
+            for pinned in self.pin_in_steps(track, rows, stop):
+                yield from self.pieces(pinned, np.arange(len(pinned.rows)), stop)
+                del pinned  # Its room is needed for the next.
+
+    def pin_in_steps(
+        self, track: Track, rows: Array | None, stop: threading.Event, with_totals: bool = False
+    ) -> Iterator[PinnedRows]:
+        """Ascending rows (None for all), as many at a time as there is room for."""
         total = track.n_rows if rows is None else len(rows)
         row_bytes = track.total_bytes // max(track.n_rows, 1) + _INDEX_BYTES
-        step, piece = max(1, min(_SCAN_BYTES, self.budget.limit // 4) // row_bytes), max(1, _PIECE_BYTES // row_bytes)
-        done, trust = 0, DiskTrust.FULL
-        with self.using(track):
-            while done < total:
-                part = np.arange(done, min(done + step, total)) if rows is None else rows[done : done + step]
-                if done + step < total:
-                    # Ending on a page's edge keeps a tile from being read for two steps.
-                    part = part[: np.searchsorted(part, track.page_starts[track.pages_of(part[-1:])[0]]) or None]
-                pin = partial(
-                    self.pin, track, part.astype(np.int64), stop, force=step <= piece, with_totals=with_totals
-                )
-                try:
-                    for records in _pieces(pin(trust), piece, stop):
-                        yield records
-                        done += len(records.offsets) - 1
-                    trust = DiskTrust.FULL
-                except NoRoom:
-                    step //= 2
-                except Damaged:
-                    trust = trust.lowered()
+        step = max(1, min(_SCAN_BYTES, self.budget.limit // 4) // row_bytes)
+        least = max(1, _PIECE_BYTES // row_bytes)
+        done = 0
+        while done < total:
+            part = np.arange(done, min(done + step, total)) if rows is None else rows[done : done + step]
+            if done + step < total:
+                # Ending on a page's edge keeps a tile from being read for two steps.
+                part = part[: np.searchsorted(part, track.page_starts[track.pages_of(part[-1:])[0]]) or None]
+            try:
+                yield self.pin(track, part.astype(np.int64), stop, force=step <= least, with_totals=with_totals)
+                done += len(part)
+            except NoRoom:
+                step //= 2
+
+    def pieces(self, pinned: PinnedRows, slots: Array, stop: threading.Event) -> Iterator[Records]:
+        """The records in some slots, in pieces that fit the processor's cache. Any number of threads may call."""
+        while len(slots):
+            if stop.is_set():
+                raise Cancelled
+            count = pinned.fitting(slots, _PIECE_BYTES)
+            try:
+                records = pinned.gather(slots[:count])
+            except Damaged:
+                records = self.read_through(pinned.track, pinned.rows[slots[:count]], True, len(pinned.totals) > 0)
+            yield records
+            slots = slots[count:]
 
     def save(self, track: Track, numbers: Array, stop: threading.Event) -> None:
         """Writes to disk those of some pages that are only in RAM, as after the disk was full or emptied."""
@@ -223,10 +236,3 @@ class Store:
         if self.level is not None:
             found |= self.level.look_up(track, rows.astype(np.int64))["offset"] != 0
         return int(found.sum())
-
-
-def _pieces(pinned: PinnedRows, size: int, stop: threading.Event) -> Iterator[Records]:
-    for start in range(0, len(pinned.rows), size):
-        if stop.is_set():
-            raise Cancelled
-        yield pinned.gather(np.arange(start, min(start + size, len(pinned.rows))))

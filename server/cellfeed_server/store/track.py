@@ -190,9 +190,10 @@ class Track:
         self._seen = [self._seen[0] + actual, self._seen[1] + estimated]
 
     def with_totals(self, records: Records) -> Records:
-        if self.sum_rows is None or records.totals is not None:
-            return records
-        return records._replace(totals=self.sum_rows(records))
+        """With totals if the track keeps them, and else without."""
+        if self.sum_rows is None:
+            return records._replace(totals=None)
+        return records if records.totals is not None else records._replace(totals=self.sum_rows(records))
 
     def chunk_rows_touched(self, rows: Array) -> float:
         """How many rows' worth of source chunks must be read to get `rows`, which are ascending and distinct."""

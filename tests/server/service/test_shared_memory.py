@@ -10,14 +10,18 @@ import sys
 from itertools import islice
 from pathlib import Path
 
+import anndata
 import grpc
+import numpy as np
 import pyarrow as pa
 import pytest
+from scipy import sparse
 
 from cellfeed import Connection, RemoteDataset
 from cellfeed._transport.receiver import RingReader
-from cellfeed_proto.channel import host_identity
+from cellfeed_proto.channel import client_options, host_identity
 from cellfeed_proto.v1 import feed_pb2 as pb
+from cellfeed_server.store.policy import LARGEST_FRAME
 from tests import forks
 from tests.network import Proxy
 from tests.support import Server, assert_rows, eventually, flat
@@ -61,6 +65,23 @@ def test_batches_are_those_of_the_socket_however_many_frames_one_spans(server, l
     assert assert_rows(kept, large.X) == assert_rows(plain, large.X)
     assert (shared.stats()["transport"], plain.stats()["transport"]) == ("shared memory", "socket")
     assert shared.stats()["bytes"] == pytest.approx(plain.stats()["bytes"], rel=0.01)
+
+
+def test_frames_that_are_full_of_rows_fit_the_ring(tmp_path):
+    values = np.random.default_rng(0).random((8_192, 500), np.float32) + 1
+    values[:4_096, 250:] = 0  # So the later rows are larger than the server expects.
+    anndata.AnnData(sparse.csr_matrix(values)).write_h5ad(tmp_path / "full.h5ad")
+    with Server(tmp_path) as server, grpc.insecure_channel(server.address, client_options(False)) as channel:
+        neighbour = {"host": host_identity(), "port": int(server.address.rpartition(":")[2])}
+        query, runs = pb.Query(layer="X", order={"sequential": {}}), [{"start": 0, "size": len(values), "count": 1}]
+        call = channel.unary_stream("/cellfeed.v1.Feed/Stream", response_deserializer=pb.StreamResponse.FromString)
+        responses = call(pb.StreamRequest(query=query, runs=runs, neighbour=neighbour).SerializeToString())
+        ring = RingReader.attach(next(response for response in responses if response.HasField("ring")).ring)
+        sizes = []
+        for response in responses:
+            if response.HasField("slot"):
+                sizes.append(len(ring.frame(response.slot, 0)))
+    assert max(sizes) > LARGEST_FRAME
 
 
 def test_a_proxy_and_compression_keep_to_the_socket(server, large):

@@ -100,7 +100,7 @@ def test_an_na_in_a_matrix_or_obsm_is_refused(tmp_path):
 def test_an_na_is_found_in_every_form_of_packed_row(values, dtype):
     def packed(row):
         block = CsrRows(np.array([0, 0, len(row)]), np.arange(len(row)), np.array(row, dtype))
-        return packing.refuse_na(packing.pack(block, 500, None, 500, dtype), dtype)
+        return packing.pack(block, 500, None, 500, dtype, refuse_na=True)
 
     packed([-5 if value == NA else value for value in values])
     with pytest.raises(cellfeed.Error, match="R's NA"):

@@ -10,12 +10,14 @@ import numpy as np
 import psutil
 import pytest
 
+from cellfeed_server.dataset import scan
 from cellfeed_server.store.budget import Budget, NoRoom, Use
 from cellfeed_server.store.disk import Disk
 from cellfeed_server.store.page import Arena
 from cellfeed_server.store.records import Records
 from cellfeed_server.store.store import Store
 from cellfeed_server.store.track import Segment, Track
+from cellfeed_server.work import Work
 from tests.support import eventually
 
 MIB, ROWS, ROW_BYTES = 1 << 20, 4_096, 1_024
@@ -105,3 +107,25 @@ def test_the_arena_gives_a_dropped_buffers_memory_back_to_the_system():
     del buffers[::2]
     assert before - process.memory_info().rss > 45 * MIB
     assert all((buffer == 2 * number + 1).all() for number, buffer in enumerate(buffers))
+
+
+@pytest.mark.parametrize("workers", [1, 2, 16])
+@pytest.mark.parametrize("is_damaged", [False, True])
+def test_each_worker_of_a_scan_gets_its_owners_rows_once_and_in_order(tmp_path, monkeypatch, workers, is_damaged):
+    def take(worker, piece):
+        np.testing.assert_array_equal(piece.records.data, expected(piece.rows))
+        np.testing.assert_array_equal(piece.owners, piece.rows // 7)
+        taken[worker].extend(piece.rows.tolist())
+        return True
+
+    monkeypatch.setattr(scan, "WORKERS", workers)
+    taken, own, wanted = [[] for _ in range(workers)], track(), np.arange(1, ROWS, 2)
+    with closing(Store(MIB, Disk(str(tmp_path), 64 * MIB))) as store:
+        list(store.scan(own, None, NEVER))
+        if is_damaged:
+            (path,) = tmp_path.rglob("*-*-*")
+            np.memmap(path, np.uint8)[MIB :: 50 * ROW_BYTES + 1] ^= 0x10
+        reducer = scan.Reducer(take, lambda rows: rows // 7, needs_totals=False)
+        scan.scan(store, own, np.array_split(wanted, 3), len(wanted), reducer, Work())
+        assert (store.level.faults > 0) == is_damaged
+    assert taken == [wanted[wanted // 7 % workers == worker].tolist() for worker in range(workers)]

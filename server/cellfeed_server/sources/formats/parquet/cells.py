@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from cellfeed_proto.errors import DataError, short
-from cellfeed_proto.native import Array, copy, kernel, start_of
+from cellfeed_proto.native import Array, copy, kernel, ptr, start_of
 from cellfeed_server.sources.base import CsrRows, offsets_of
 from cellfeed_server.sources.formats.parquet.file import CellColumns
 from cellfeed_server.sources.formats.parquet.genes import GeneTable
@@ -29,7 +29,8 @@ def to_csr(batch: pa.RecordBatch, rows: Array, columns: CellColumns, genes: Gene
     starts = offsets[:-1] + marked
     keys, lookup = genes.keys(tokens)
     indices = np.empty(indptr[-1], np.int32)
-    if not _look_up(keys, starts, lookup, indptr, indices):
+    kept = np.empty(indptr[-1] if marked.any() else 0, values.dtype)
+    if not _look_up(keys, values.view(np.uint8), starts, lookup, indptr, indices, kept.view(np.uint8)):
         first = int(indices.argmin())
         cell = np.searchsorted(indptr, first, "right") - 1
         row = rows[cell]
@@ -37,14 +38,7 @@ def to_csr(batch: pa.RecordBatch, rows: Array, columns: CellColumns, genes: Gene
         if token == columns.marker:
             _refuse(row, f"has the marker token {token} after its start; if that is a gene, set marker_token to none")
         _refuse(row, f"has the token {short(token)}, which {genes.name} lacks; check gene_table and marker_token")
-    return CsrRows(indptr, indices, _without_markers(values, starts, indptr) if marked.any() else values)
-
-
-def _without_markers(values: Array, starts: Array, indptr: Array) -> Array:
-    kept = np.empty(indptr[-1], values.dtype)
-    size = values.itemsize
-    _copy_cells(values.view(np.uint8), starts * size, indptr * size, kept.view(np.uint8))
-    return kept
+    return CsrRows(indptr, indices, kept if marked.any() else values)
 
 
 def _refuse(row: int, fault: str) -> NoReturn:
@@ -57,7 +51,7 @@ def _flattened(batch: pa.RecordBatch, name: str, rows: Array) -> tuple[pa.Array,
     if lists.null_count:
         _refuse(rows[pc.index(lists.is_null(), True).as_py()], f"has a null for its list {name!r}; {_REWRITE}")
     entries = lists.flatten()
-    lengths = pc.list_value_length(lists).to_numpy().astype(np.int64)
+    lengths = lists.value_lengths().to_numpy().astype(np.int64)
     if entries.null_count:
         cell = np.searchsorted(np.cumsum(lengths), pc.index(entries.is_null(), True).as_py(), "right")
         _refuse(rows[cell], f"has a null in its list {name!r}; {_REWRITE}")
@@ -85,22 +79,23 @@ def _begin_with_marker(tokens: pa.Array, values: Array, offsets: Array, rows: Ar
 
 
 @kernel
-def _look_up(keys: Array, starts: Array, lookup: Array, indptr: Array, columns: Array) -> bool:
-    """Each cell's columns, from its start on. False if one is -1, as the last in `lookup` must be."""
+def _look_up(
+    keys: Array, values: Array, starts: Array, lookup: Array, indptr: Array, columns: Array, kept: Array
+) -> bool:
+    """Each cell's columns, from its start on. False if one is -1, as the last in `lookup` must be.
+
+    Unless `kept` is empty, their values are copied to it. Both are bytes.
+    """
     last = np.uint64(len(lookup) - 1)
+    table = ptr(lookup, 0)
+    item = len(kept) // max(len(columns), 1)
     signs = np.int32(0)
     for cell in range(len(starts)):
-        own = keys[starts[cell] :]
-        out = columns[indptr[cell] : indptr[cell + 1]]
-        for i in range(len(out)):
-            out[i] = lookup[min(np.uint64(own[i]), last)]  # A negative key becomes huge.
-        for i in range(len(out)):
+        n = indptr[cell + 1] - indptr[cell]
+        own = ptr(keys, starts[cell])
+        out = ptr(columns, indptr[cell])
+        for i in range(n):
+            out[i] = table[min(np.uint64(own[i]), last)]  # A negative key becomes huge.
             signs |= out[i]
+        copy(start_of(kept) + item * indptr[cell], start_of(values) + item * starts[cell], item * n)
     return bool(signs >= 0)
-
-
-@kernel
-def _copy_cells(values: Array, starts: Array, offsets: Array, out: Array) -> None:
-    """All in bytes."""
-    for cell in range(len(starts)):
-        copy(start_of(out) + offsets[cell], start_of(values) + starts[cell], offsets[cell + 1] - offsets[cell])
