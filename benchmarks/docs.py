@@ -11,7 +11,7 @@ from benchmarks.suites import SUITES, suite
 PAGES = [ROOT / "README.md", ROOT / "docs" / "performance.md", ROOT / "docs" / "deployment.md"]
 REGION = re.compile(r"<!-- figures: (\w+) -->\n.*?<!-- end -->", re.DOTALL)
 # These suites serve work on cellfeed itself. Their tables are printed, and no page shows them.
-UNPUBLISHED = ("checks", "chunks", "release")
+UNPUBLISHED = ("checks", "chunks", "growth", "queries", "release")
 LINK_BYTES_A_SECOND = 10e9 / 8
 DEFAULT_WINDOW = 65_536
 

@@ -17,7 +17,7 @@ def _measure(layout: str) -> Figures:
     }
     cases = alternate(
         {
-            OURS: trial("ours", path=files["path"]),
+            OURS: trial("ours", path=files["path"], with_query=True),
             **{name: trial("arrow_scan", **files, **chosen) for name, chosen in settings.items()},
             "datasets, shuffled": trial("peer_datasets", **files),
         }

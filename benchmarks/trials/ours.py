@@ -12,7 +12,7 @@ from benchmarks.trials import main, memory_mb, pss_mb, timed
 def run(
     path: str, server: dict[str, Any] | None = None, order: tuple[Any, ...] = ("Shuffle", 64, 16_384),
     epochs_before: int = 0, epochs: int = 1, cold: bool = False, most: int | None = None,
-    transport: str = "socket", authority: str | None = None, **options: Any,
+    transport: str = "socket", authority: str | None = None, with_query: bool = False, **options: Any,
 ) -> dict[str, float]:  # fmt: skip
     importlib.import_module("torch")
     base = memory_mb(field="VmRSS")
@@ -29,10 +29,13 @@ def run(
         address = connection(local.address, transport, tls=authority)
         client = cellfeed.connect(address)
         options = {"batch_size": 512, "obs": ["cell_type"], **options}
+        asked = time.perf_counter()
         cells = make(address, order=getattr(cellfeed, order[0])(*order[1:]), **options)
         earlier = [timed((len(batch["index"]) for batch in cells), opened) for _ in range(epochs_before)]
         before = client.status()["counters"]
         figures = timed((len(batch["index"]) for _ in range(epochs) for batch in cells), opened, most)
+        if with_query:  # Its checks read the files that can only be read whole, which is most of such an epoch.
+            figures["cells_per_second"] = figures["cells"] / (time.perf_counter() - asked)
         after = client.status()["counters"]
         check_transport(cells, transport)
         return {

@@ -63,9 +63,10 @@ def scan(store: Store, track: Track, slabs: Iterable[Array], n_rows: int, reduce
                 owners = reducer.owners(pinned.rows)
                 earlier = running
                 running = [worker.submit(reduce, number, pinned, owners) for number, worker in enumerate(workers)]
+                del pinned  # Its room is free once the workers have done.
                 for future in earlier:
                     future.result()
-                work.advance(done, n_rows)
+                work.advance(done, n_rows)  # Up to the step that has just begun.
                 done += len(owners)
         for future in running:
             future.result()

@@ -25,8 +25,8 @@ from cellfeed_proto.v1 import feed_pb2 as pb
 from cellfeed_server.store import policy
 from cellfeed_server.store.budget import Budget, Grant
 
-# Only what is written takes memory. A frame's size bounds each track's rows, so all its columns may come to more.
-_SLOT_BYTES = 2 * policy.LARGEST_FRAME
+_SLACK = 1.25  # A frame's size bounds its packed rows, and its other columns come on top.
+_SLOT_BYTES = int(_SLACK * policy.LARGEST_FRAME)  # Only what is written takes memory.
 _DESCRIPTORS_A_RING = 4
 _DESCRIPTOR_SHARE = 1 / 2
 _CLOSE_ON_EXEC = 1
@@ -81,7 +81,7 @@ class Ring:
         """Gives back what free slots hold far beyond `size`, as when the stream's share of memory has shrunk."""
         kept = -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
         for slot in self._free:
-            if self._written[slot] > 1.25 * kept + mmap.PAGESIZE:
+            if self._written[slot] > _SLACK * kept + mmap.PAGESIZE:
                 self._map.madvise(mmap.MADV_REMOVE, slot * _SLOT_BYTES + kept, _SLOT_BYTES - kept)
                 self._written[slot] = kept
 

@@ -20,8 +20,9 @@ FORMAT = 1
 HEADER = f"cellfeed rows {FORMAT}\n".encode().ljust(64, b"\0")
 ENTRY = np.dtype([("offset", "<i8"), ("size", "<u4"), ("checksum", "<u4")])
 _HEAD = len(HEADER)
+_ENTRY_BYTES = ENTRY.itemsize
 _BLOCK = 256  # Entries read at a time.
-_ROW_LIMIT = 1 << 28
+_BLOCK_BYTES = _BLOCK * _ENTRY_BYTES
 _BRIDGED = 16 << 10  # Reading a gap this small costs a device less than one more request.
 _MOST_ADVISED = 128 << 10  # Linux cuts longer advice short, at the device's limit for reading ahead.
 
@@ -78,66 +79,81 @@ def _switch(paths: Array, shared: int, descriptor: int, segment: int) -> int:
 
 
 @kernel
-def look_up(
-    paths: Array, starts: Array, shared: int, heads: Array, rows: Array, entries: Array, prefetch: bool
-) -> None:
-    """Fills the zeroed entries of ascending rows, and can ask the system to start reading their records.
+def _segment_run(starts: Array, rows: Array, first: int) -> tuple[int, int]:
+    """The segment of `rows[first]`, and the place after its last among the ascending rows."""
+    segment = np.searchsorted(starts, rows[first], side="right") - 1
+    stop = first + 1
+    while stop < len(rows) and rows[stop] < starts[segment + 1]:
+        stop += 1
+    return segment, stop
 
-    `heads` has the offset of each segment's first entry, or -1 if it has none. In a large cache each row's entry
-    lies in a block of its own, so all blocks are asked for before the first is waited for.
-    """
-    block = np.empty(_BLOCK, entries.dtype)
-    spans = np.empty((len(rows), 2), np.int64)
+
+@kernel
+def ask_for_entries(paths: Array, starts: Array, shared: int, heads: Array, rows: Array) -> None:
+    """Starts the reads that `look_up` will wait for. In a large cache, each row's entry lies in a block of its own."""
     descriptor = -1
-    for is_reading in range(0 if prefetch else 1, 2):
-        first = 0
-        while first < len(rows):
-            segment = np.searchsorted(starts, rows[first], side="right") - 1
-            stop = first + 1
-            while stop < len(rows) and rows[stop] < starts[segment + 1]:
-                stop += 1
-            descriptor = _switch(paths, shared, descriptor, segment)
-            if descriptor >= 0 and heads[segment] >= 0:
-                if is_reading:
-                    own = slice(first, stop)
-                    _read_entries(descriptor, heads[segment], starts[segment:], rows[own], block, entries[own])
-                for i in range(first, stop):
-                    entry = heads[segment] + (rows[i] - starts[segment]) // _BLOCK * _BLOCK * 16
-                    spans[i, 0] = entries[i]["offset"] if is_reading else entry
-                    spans[i, 1] = entries[i]["size"] if is_reading else _BLOCK * 16
-                if prefetch:
-                    _ask_for(descriptor, spans[first:stop])
-            first = stop
+    stop = 0
+    while stop < len(rows):
+        first = stop
+        segment, stop = _segment_run(starts, rows, first)
+        descriptor = _switch(paths, shared, descriptor, segment)
+        if descriptor >= 0 and heads[segment] >= 0:
+            asked = (0, 0)
+            for i in range(first, stop):
+                block = heads[segment] + (rows[i] - starts[segment]) // _BLOCK * _BLOCK_BYTES
+                asked = _ask_with(descriptor, asked, block, block + _BLOCK_BYTES)
+            _ask(descriptor, asked)
     _switch(paths, shared, descriptor, -1)
 
 
 @kernel
-def _read_entries(descriptor: int, head: int, starts: Array, rows: Array, block: Array, entries: Array) -> None:
-    """Of rows in the segment that runs from `starts[0]` to `starts[1]`."""
-    loaded = -1
-    for i in range(len(rows)):
-        number, place = divmod(rows[i] - starts[0], _BLOCK)
-        if number != loaded:
-            n = min(_BLOCK, starts[1] - starts[0] - number * _BLOCK)
-            loaded = number if read_fully(descriptor, start_of(block), 16 * n, head + number * _BLOCK * 16) else -1
-        if loaded >= 0 and 0 < block[place]["offset"] < 1 << 60 and block[place]["size"] < _ROW_LIMIT:
-            entries[i] = block[place]
+def look_up(
+    paths: Array, starts: Array, shared: int, heads: Array, rows: Array, entries: Array, largest: int, prefetch: bool
+) -> None:
+    """Fills the zeroed entries of ascending rows, and can ask the system to start reading their records.
+
+    `heads` has the offset of each segment's first entry, or -1 if it has none. An entry that claims more than `largest`
+    bytes is damaged.
+    """
+    block = np.empty(_BLOCK, entries.dtype)
+    descriptor = -1
+    stop = 0
+    while stop < len(rows):
+        first = stop
+        segment, stop = _segment_run(starts, rows, first)
+        descriptor = _switch(paths, shared, descriptor, segment)
+        if descriptor < 0 or heads[segment] < 0:
+            continue
+        loaded = -1
+        asked = (0, 0)
+        for i in range(first, stop):
+            number, place = divmod(rows[i] - starts[segment], _BLOCK)
+            if number != loaded:
+                size = _ENTRY_BYTES * min(_BLOCK, starts[segment + 1] - starts[segment] - number * _BLOCK)
+                whole = read_fully(descriptor, start_of(block), size, heads[segment] + number * _BLOCK_BYTES)
+                loaded = number if whole else -1
+            entry = block[place]
+            if loaded >= 0 and 0 < entry["offset"] < 1 << 60 and entry["size"] <= largest:
+                entries[i] = entry
+                if prefetch:
+                    asked = _ask_with(descriptor, asked, entry["offset"], entry["offset"] + entry["size"])
+        _ask(descriptor, asked)
+    _switch(paths, shared, descriptor, -1)
 
 
 @kernel
-def _ask_for(descriptor: int, spans: Array) -> None:
-    """Starts reads of some offsets and sizes, with neighbours joined."""
-    low = high = 0
-    for i in range(len(spans) + 1):
-        if i < len(spans) and not spans[i, 1]:
-            continue
-        if i == len(spans) or not low <= spans[i, 0] <= high + _BRIDGED or not high:
-            for start in range(low, high, _MOST_ADVISED):
-                will_need(descriptor, start, min(high - start, _MOST_ADVISED))
-            if i == len(spans):
-                break
-            low = high = spans[i, 0]
-        high = max(high, spans[i, 0] + spans[i, 1])
+def _ask_with(descriptor: int, span: tuple[int, int], start: int, stop: int) -> tuple[int, int]:
+    """A span of bytes that is yet to be asked for takes in a near one, or else is asked for and gives way to it."""
+    if span[1] and span[0] <= start <= span[1] + _BRIDGED:
+        return span[0], max(span[1], stop)
+    _ask(descriptor, span)
+    return start, stop
+
+
+@kernel
+def _ask(descriptor: int, span: tuple[int, int]) -> None:
+    for start in range(span[0], span[1], _MOST_ADVISED):
+        will_need(descriptor, start, min(span[1] - start, _MOST_ADVISED))
 
 
 @kernel

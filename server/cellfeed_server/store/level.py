@@ -25,6 +25,7 @@ from cellfeed_server.store.track import Track
 log = logging.getLogger("cellfeed")
 _PAUSE_SECONDS = 30.0
 _LONGEST_READ = 1 << 30
+_LARGEST_ROW = 1 << 28
 
 
 def file_name(place: str, version: str, content: str) -> str:
@@ -103,9 +104,12 @@ class DiskLevel(ABC):
         if self.is_empty:
             return entries
         files = self.files(track)
-        disk_rows.look_up(files.paths, files.starts, files.shared, self._heads(track, rows), rows, entries, prefetch)
+        where = files.paths, files.starts, files.shared, self._heads(track, rows), rows
+        if prefetch:
+            disk_rows.ask_for_entries(*where)
         # A damaged entry must not claim more memory than any row of this track could need.
-        entries[entries["size"] > (1 << 20) + 1000 * track.total_bytes // max(track.n_rows, 1)] = 0
+        largest = min((1 << 20) + 1000 * track.total_bytes // max(track.n_rows, 1), _LARGEST_ROW)
+        disk_rows.look_up(*where, entries, largest, prefetch)
         return entries
 
     def look_up_for_reading(self, track: Track, rows: Array) -> Array:

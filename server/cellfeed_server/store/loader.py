@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from enum import IntEnum
 from functools import partial
-from itertools import accumulate, compress, pairwise
+from itertools import pairwise
 
 import numpy as np
 
@@ -278,11 +278,14 @@ class PageLoad:
             records = track.read(self.segment, rows)
             if write and self._to_disk and disk is not None:
                 disk.write(track, self.segment, rows, records)
-        spans = pairwise(accumulate(map(len, runs), initial=0))
-        kept = dict(compress(zip(numbers, spans, strict=True), self._to_ram))
-        if not kept:
-            return {}
-        return dict(zip(kept, pages_of(track.with_totals(records), list(kept.values()), arena.allocate), strict=True))
+        spans = {}
+        start = 0
+        for number, run, to_ram in zip(numbers, runs, self._to_ram.tolist(), strict=True):
+            if to_ram:
+                spans[number] = start, start + len(run)
+            start += len(run)
+        pages = pages_of(track.with_totals(records), list(spans.values()), arena.allocate) if spans else []
+        return dict(zip(spans, pages, strict=True))
 
     def _finish(self, pages: dict[int, Page]) -> None:
         with self._budget.lock:

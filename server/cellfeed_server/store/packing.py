@@ -38,8 +38,17 @@ from cellfeed_server.store.records import Records
 _SAME = np.empty(0, np.int32)
 _BAD_INDEX = -1
 _OVERFLOW = -2
-_HOLDS_NA = -5
-Room = tuple[Array, Array, Array, Array, Array]
+_HOLDS_NA = -5  # The two between are `chunk_reader`'s.
+
+
+class _Room(NamedTuple):
+    """Working memory for one row."""
+
+    columns: Array
+    values: Array
+    dense: Array
+    seen: Array  # A bit for each entry of `dense`.
+    scratch: Array  # The encoder's.
 
 
 def pack(
@@ -138,10 +147,9 @@ def recut(records: Records, mapping: Array, width: int, dtype: Any) -> Records:
     return out
 
 
-def _room(longest: int, width: int, dtype: Any) -> Room:
-    """Working memory: one row's columns and values, a dense row with a bit for each entry, and the encoder's."""
+def _room(longest: int, width: int, dtype: Any) -> _Room:
     row = np.empty(longest + 1, np.int32), np.empty(longest + 1, dtype)
-    return *row, np.empty(width, dtype), np.zeros(width // 64 + 1, np.uint64), encode_scratch(longest)
+    return _Room(*row, np.empty(width, dtype), np.zeros(width // 64 + 1, np.uint64), encode_scratch(longest))
 
 
 @kernel
@@ -203,7 +211,7 @@ def _extents(indptr: Array, rows: Array, extents: Array) -> tuple[int, int]:
 
 @kernel
 def _read_and_pack(
-    descriptor: int, extents: Array, indices: ChunkLayout, data: ChunkLayout, rules: _Rules, room: Room,
+    descriptor: int, extents: Array, indices: ChunkLayout, data: ChunkLayout, rules: _Rules, room: _Room,
     capacity: int, offsets: Array, sums: Array,
 ) -> tuple[Array, int, int]:  # fmt: skip
     """Fills the records' offsets and totals. Gives their data, a fault or 0, and the bytes taken from the file."""
@@ -211,43 +219,45 @@ def _read_and_pack(
     base = start_of(out)
     starts = ptr(extents, 0)
     stops = ptr(extents, len(sums))
-    index_reader = open_reader(indices, descriptor, len(room[0]))
-    data_reader = open_reader(data, descriptor, len(room[0]))
+    index_reader = open_reader(indices, descriptor, len(room.columns))
+    data_reader = open_reader(data, descriptor, len(room.columns))
     work = _RowWork(
         rules.n_columns,
         start_of(rules.mapping) if len(rules.mapping) else 0,
-        ptr(room[0], 0),
-        ptr(room[1], 0),
-        ptr(room[2], 0),
-        ptr(room[3], 0),
-        start_of(room[4]),
+        ptr(room.columns, 0),
+        ptr(room.values, 0),
+        ptr(room.dense, 0),
+        ptr(room.seen, 0),
+        start_of(room.scratch),
     )
     offsets[0] = last = fault = 0
     for row in range(len(sums)):
-        where = end = base + offsets[row]
         n = stops[row] - starts[row]
-        if n:
-            last = max(last, row)  # Of the rows that follow this one in storage.
-            while last + 1 < len(sums) and starts[last + 1] == stops[last]:
-                last += 1
-            columns = refill(index_reader, starts[row], stops[row], stops[last])
-            values = refill(data_reader, starts[row], stops[row], stops[last])
-            end = min(columns, values)
-            if end >= 0:
-                end = _pack_row(at(columns, indices.entries), at(values, data.entries), n, work, where)
-        if end >= 0 and len(rules.refused) and row_holds(where, end - where, ptr(rules.refused, 0)):
-            end = _HOLDS_NA
-        if end < 0:
-            fault = end
+        if not n:
+            offsets[row + 1] = offsets[row]
+            sums[row] = 0
+            continue
+        last = max(last, row)  # Of the rows that follow this one in storage.
+        while last + 1 < len(sums) and starts[last + 1] == stops[last]:
+            last += 1
+        columns = refill(index_reader, starts[row], stops[row], stops[last])
+        values = refill(data_reader, starts[row], stops[row], stops[last])
+        if min(columns, values) < 0:
+            fault = min(columns, values)
             break
-        offsets[row + 1] = end - base
-        sums[row] = sum_row(where, end - where, work.values)
+        where = base + offsets[row]
+        size = _pack_row(at(columns, indices.entries), at(values, data.entries), n, work, where)
+        if size < 0 or (len(rules.refused) > 0 and row_holds(where, size, ptr(rules.refused, 0))):
+            fault = size if size < 0 else _HOLDS_NA
+            break
+        offsets[row + 1] = offsets[row] + size
+        sums[row] = sum_row(where, size, work.values)
     keep_alive((indices, data, rules, room, extents))
     return out, fault, close_reader(index_reader, indices.free_inflater) + close_reader(data_reader, data.free_inflater)
 
 
 class _RowWork(NamedTuple):
-    """`_Rules` and `Room`, as pointers and addresses."""
+    """`_Rules` and `_Room`, as pointers and addresses."""
 
     n_columns: int
     mapping: int  # 0 for none.
@@ -260,10 +270,10 @@ class _RowWork(NamedTuple):
 
 @kernel
 def _pack_row(stored: Pointer, values: Pointer, n: int, work: _RowWork, where: int) -> int:
-    """Gives the record's end, or a negative fault."""
+    """Gives the record's size, or a negative fault."""
     limit = as_element(work.n_columns, stored)
     if not work.mapping and stored[n - 1] < limit and _is_tidy(stored, values, n):
-        return encode(stored, values, n, item_size(values), where, work.scratch)
+        return encode(stored, values, n, item_size(values), where, work.scratch) - where
     columns = work.columns
     outside = False
     for i in range(n):
@@ -277,7 +287,7 @@ def _pack_row(stored: Pointer, values: Pointer, n: int, work: _RowWork, where: i
     if not _is_tidy(columns, values, n):
         n = _tidy(columns, values, n, work.dense, work.seen, work.values)
         values = work.values
-    return n if n < 0 else encode(columns, values, n, item_size(values), where, work.scratch)
+    return n if n < 0 else encode(columns, values, n, item_size(values), where, work.scratch) - where
 
 
 @kernel

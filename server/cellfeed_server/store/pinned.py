@@ -12,7 +12,7 @@ from cellfeed_server.store.track import Tally, Track
 
 
 class Damaged(Exception):
-    """A row in the disk cache is not what was written. The caller pins the rows again, with less trust in it."""
+    """A row in the disk cache is not what was written. The caller asks for the rows again, with less trust in it."""
 
 
 class PinnedRows:

@@ -27,6 +27,7 @@ from cellfeed_server.store.track import Lender, Segment, Track
 _MOST_THREADS = 64
 _SCAN_BYTES = 32 << 20
 _PIECE_BYTES = 1 << 20
+_PIECE_ROWS = 12_000  # A reply to `obs` has a piece's rows, with every column.
 _INDEX_BYTES = 64  # For each row that is pinned.
 _POLL_SECONDS = 0.2
 _BUDGET_A_PASS = 256 << 20  # Whole passes are outside the budget, so a small one is taken as a sign of a small machine.
@@ -45,6 +46,7 @@ class Store:
     def __init__(self, memory: int, level: DiskLevel | None = None, threads: int | None = None) -> None:
         self._cache = PageCache(memory)
         self._arena = Arena()
+        self._repairing = threading.Lock()
         self.level = level
         self.disk = level if isinstance(level, Disk) else None
         self.scratch = level if isinstance(level, ScratchRows) else None
@@ -135,7 +137,8 @@ class Store:
 
     def read_through(self, track: Track, rows: Array, admit: bool, with_totals: bool = True) -> Records:
         """A few rows, from wherever they are. It waits for no reading thread, so one may call it."""
-        for trust in DiskTrust:
+        trust = DiskTrust.FULL
+        while True:
             loader = RowLoader(self._cache, self._arena, self.level, track, rows, trust, with_totals)
             loader.claim(force=True, admit=admit)
             for segment in loader.segments_to_read():
@@ -145,7 +148,7 @@ class Store:
             with suppress(Damaged):
                 if (pinned := loader.finish()) is not None:
                     return pinned.gather(np.arange(len(rows)))
-        raise AssertionError("without the disk cache, rows always arrive")
+            trust = trust.lowered()
 
     def _prepare(self, segments: list[Segment], stop: threading.Event) -> None:
         """Whole passes run side by side. They may take minutes, so they have threads of their own."""
@@ -187,7 +190,7 @@ class Store:
         """Ascending rows (None for all), as many at a time as there is room for."""
         total = track.n_rows if rows is None else len(rows)
         row_bytes = track.total_bytes // max(track.n_rows, 1) + _INDEX_BYTES
-        step = max(1, min(_SCAN_BYTES, self.budget.limit // 4) // row_bytes)
+        step = max(1, min(_SCAN_BYTES, self.budget.limit // 8) // row_bytes)  # A caller may hold two.
         least = max(1, _PIECE_BYTES // row_bytes)
         done = 0
         while done < total:
@@ -206,13 +209,20 @@ class Store:
         while len(slots):
             if stop.is_set():
                 raise Cancelled
-            count = pinned.fitting(slots, _PIECE_BYTES)
+            count = pinned.fitting(slots[:_PIECE_ROWS], _PIECE_BYTES)
             try:
                 records = pinned.gather(slots[:count])
             except Damaged:
-                records = self.read_through(pinned.track, pinned.rows[slots[:count]], True, len(pinned.totals) > 0)
+                records = self._repair(pinned, slots[:count], stop)
             yield records
             slots = slots[count:]
+
+    def _repair(self, pinned: PinnedRows, slots: Array, stop: threading.Event) -> Records:
+        """One at a time, since these reads are outside the pools and the budget."""
+        with self._repairing:
+            if stop.is_set():
+                raise Cancelled
+            return self.read_through(pinned.track, pinned.rows[slots], admit=True, with_totals=len(pinned.totals) > 0)
 
     def save(self, track: Track, numbers: Array, stop: threading.Event) -> None:
         """Writes to disk those of some pages that are only in RAM, as after the disk was full or emptied."""

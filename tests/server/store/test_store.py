@@ -11,6 +11,7 @@ import psutil
 import pytest
 
 from cellfeed_server.dataset import scan
+from cellfeed_server.store import disk
 from cellfeed_server.store.budget import Budget, NoRoom, Use
 from cellfeed_server.store.disk import Disk
 from cellfeed_server.store.page import Arena
@@ -129,3 +130,19 @@ def test_each_worker_of_a_scan_gets_its_owners_rows_once_and_in_order(tmp_path, 
         scan.scan(store, own, np.array_split(wanted, 3), len(wanted), reducer, Work())
         assert (store.level.faults > 0) == is_damaged
     assert taken == [wanted[wanted // 7 % workers == worker].tolist() for worker in range(workers)]
+
+
+def test_a_scan_outlasts_a_disk_that_spoils_whatever_is_written(tmp_path, monkeypatch):
+    def take(worker, piece):
+        np.testing.assert_array_equal(piece.records.data, expected(piece.rows))
+        taken.extend(piece.rows.tolist())
+        return True
+
+    append, taken = disk._append, []
+    monkeypatch.setattr(disk, "_append", lambda path, data: append(path, memoryview(b"\xff" * len(data))))
+    monkeypatch.setattr(scan, "WORKERS", 8)
+    with closing(Store(MIB, Disk(str(tmp_path), 64 * MIB))) as store:
+        reducer = scan.Reducer(take, lambda rows: rows, needs_totals=False)
+        scan.scan(store, track(), [np.arange(ROWS)], ROWS, reducer, Work())
+        assert store.level.faults
+    assert sorted(taken) == list(range(ROWS))
