@@ -42,6 +42,10 @@ def first(pair):
     return pair.a
 
 @kernel
+def through(pair):
+    return first(pair)
+
+@kernel
 def both(one, other):
     return first(one), first(other)
 """,
@@ -124,7 +128,8 @@ def test_a_real_caller_follows_an_edit_to_the_real_package(project):
 import numpy as np
 from cellfeed_proto.rowcodec.lanes import count_outside
 from tiny.counts import above_one
-print([above_one(np.ones(64, np.uint8)), len(above_one.stats.cache_misses), len(count_outside.stats.cache_misses)])
+value = above_one(np.ones(64, np.uint8))
+print([value, len(above_one.stats.cache_misses), len(count_outside.callee.stats.cache_misses)])
 """
     (project.package / "counts.py").write_text(
         "from cellfeed_proto.rowcodec.lanes import count_outside\nfrom cellfeed_proto.native import kernel, ptr\n"
@@ -182,7 +187,7 @@ sys.addaudithook(pause)
 
 @pytest.mark.parametrize("forked", [False, True])
 def test_kernels_compiled_in_different_processes_keep_their_own_symbols(project, forked):
-    calls = ["first(Forward(1, 2))", "first(Backward(1, 2))"]
+    calls = ["through(Forward(1, 2))", "through(Backward(1, 2))"]
     if forked:
         project.run("0", after="\n".join(f"os.wait() if os.fork() else ({call}, os._exit(0))" for call in calls))
     else:

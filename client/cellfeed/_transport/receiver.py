@@ -165,9 +165,9 @@ class Receiver:
             if message is None:
                 raise Unreachable("it ended the stream early", time.monotonic())
         except Unreachable as failure:
-            self._close_rpc(part)
             if self._stop.is_set():
-                raise PassClosed from None
+                raise PassClosed from None  # `close` ends the call, and says where the pass was left.
+            self._close_rpc(part)
             if isinstance(failure, ClosedForFork):
                 return
             self._stats.reconnects += 1
