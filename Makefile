@@ -67,6 +67,6 @@ $(NEWEST)/bin/python:
 
 # Nothing is pinned, and the floors stop pip from settling for older releases. tiledbsoma and cellarr need pandas 2.
 $(NEWEST)/ready.ok: pyproject.toml Makefile | $(NEWEST)/bin/python
-	$(NEWEST)/bin/python -m pip install --quiet --upgrade --only-binary :all: --editable '.[torch,server,tiledb,plot]' \
+	$(NEWEST)/bin/python -m pip install --quiet --upgrade --only-binary :all: --editable '.[torch,server,tiledb,aws,gcp,plot]' \
 		'anndata>=0.14' 'pandas>=3' 'zarr>=3.4' hypothesis 'moto[server]' psutil pytest-timeout pytest-xdist scanpy
 	touch $@

@@ -12,12 +12,16 @@ from tests.support import ABSENT, Server, counts, make_cells, write_files
 # Nothing that a test starts may report home, look for cloud metadata, or listen beyond loopback.
 os.environ.update(
     AWS_EC2_METADATA_DISABLED="true",
+    AWS_CONFIG_FILE=os.devnull,
+    AWS_SHARED_CREDENTIALS_FILE=os.devnull,
+    NO_GCE_CHECK="true",
+    HF_ENDPOINT="http://127.0.0.1:1",
     RAY_USAGE_STATS_ENABLED="0",
     HF_HUB_DISABLE_TELEMETRY="1",
     GLOO_SOCKET_IFNAME="lo",
     OMP_NUM_THREADS="1",
 )
-for name in ("RANK", "WORLD_SIZE", "CELLFEED_TOKEN", "CELLFEED_TOKENS"):
+for name in ("RANK", "WORLD_SIZE", "CELLFEED_TOKEN", "CELLFEED_TOKENS", "AWS_PROFILE", "HF_TOKEN"):
     os.environ.pop(name, None)
 # Without bytecode on disk, each new interpreter would compile cellfeed again.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)

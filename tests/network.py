@@ -24,6 +24,11 @@ def certificates(folder, *addresses):
             issuer, subject, key.public_key(), x509.random_serial_number(), now - day, now + day
         )
         builder = builder.add_extension(x509.BasicConstraints(name == "ca", None), True)
+        builder = builder.add_extension(x509.SubjectKeyIdentifier.from_public_key(key.public_key()), False)
+        builder = builder.add_extension(
+            x509.AuthorityKeyIdentifier.from_issuer_public_key(keys["ca"].public_key()), False
+        )
+        builder = builder.add_extension(x509.KeyUsage(True, *[False] * 4, name == "ca", *[False] * 3), True)
         builder = builder.add_extension(x509.SubjectAlternativeName(hosts), False)
         (folder / f"{name}.pem").write_bytes(builder.sign(keys["ca"], hashes.SHA256()).public_bytes(pem))
         (folder / f"{name}.key").write_bytes(

@@ -3,11 +3,14 @@
 import os
 import re
 import socket
+import ssl
 import threading
 import time
 from email.utils import formatdate
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote
+
+from tests.network import certificates
 
 CUT_BODY, NO_ANSWER = "cut", "none"
 
@@ -23,9 +26,10 @@ class RangeHandler(BaseHTTPRequestHandler):
         if fault == NO_ANSWER:
             self.close_connection = True
         elif isinstance(fault, int):
-            self.answer(fault)
+            self.answer(fault, web.fault_headers)
         elif name.startswith("moved/"):
-            self.answer(302, {"Location": self.path.removeprefix("/moved")})
+            web.redirects += 1
+            self.answer(302, {"Location": web.moved_to + self.path.removeprefix("/moved")})
         elif not web.admits(self.command, query, self.headers):
             self.answer(403, body=f"<Error><Code>AccessDenied</Code>{self.path}</Error>".encode())
         elif not os.path.isfile(path):
@@ -58,7 +62,7 @@ class RangeHandler(BaseHTTPRequestHandler):
         for key, value in {"Content-Length": len(body), **(headers or {})}.items():
             self.send_header(key, value)
         self.end_headers()
-        if body and self.command == "GET":
+        if body and self.command != "HEAD":
             self.wfile.write(body)
 
     def log_message(self, *arguments):
@@ -74,9 +78,20 @@ class WebServer(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), RangeHandler)
         self.folder, self.delay, self.ranges, self.validators, self.requests = folder, delay, ranges, validators, []
         self.url = f"http://127.0.0.1:{self.server_port}"
+        self.moved_to, self.redirects = "", 0
         self.fault = lambda: None  # Or a status, CUT_BODY or NO_ANSWER, for each request.
+        self.fault_headers = {}
         self.file_of = lambda name, query: name
         self.admits = lambda method, query, headers: True
+
+    def with_tls(self, folder):
+        """`folder` gets the certificates. Clients must trust its ca.pem."""
+        certificates(folder)
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.load_cert_chain(folder / "server.pem", folder / "server.key")
+        self.socket = context.wrap_socket(self.socket, server_side=True)
+        self.url = self.url.replace("http:", "https:")
+        return self
 
     def __enter__(self):
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()

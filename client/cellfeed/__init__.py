@@ -5,6 +5,7 @@ it questions. Every failure is an `Error`, and every warning a `Warning`.
 """
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
 from cellfeed import _migrations
@@ -65,6 +66,9 @@ _MODULES = {
     # Not in __all__, since it needs an extra.
     "RemoteDataModule": "integrations.lightning",
 }
+
+if sys.platform == "win32":
+    raise ImportError("cellfeed needs Linux or macOS; on Windows, install and run it in WSL")
 
 _migrations.find_moved_modules()
 

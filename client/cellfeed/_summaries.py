@@ -237,8 +237,8 @@ def _clipped_variances(summer: Summer, batches: list[Moments], expected: Array) 
 
 def _seurat(summer: Summer, n_top: int) -> Columns:
     """Seurat takes moments of normalised values without the log, so counts are normalised, and logs are undone."""
-    are_logs = any(scale.kind == LOGS for scale in summer.prepared.scales)
-    steps: dict[str, Any] = {"expm1": True} if are_logs else {"target_sum": Normalize.target_sum}
+    bases = [scale.base for scale in summer.prepared.scales if scale.kind == LOGS]
+    steps: dict[str, Any] = {"log_base": max(bases) or np.e} if bases else {"target_sum": Normalize.target_sum}
     found = summer.sum("variable genes", **steps)
     batches = (found.over_measured(number) for number in range(len(found.cells)))
     means, dispersions, scores, top = np.stack([_dispersions(b, n_top, bool(found.labels)) for b in batches], axis=1)

@@ -1,16 +1,17 @@
 """Small files that both sides open: users' text, however it was saved, and tokens and certificates."""
 
-import codecs
 import os
 from pathlib import Path
 from urllib.parse import quote
 
 import pyarrow as pa
+import webencodings
 
 from cellfeed_proto.errors import DataError
 
 # In a folder that `cellfeed credentials` made.
 TOKENS, CERTIFICATE, KEY = "tokens", "tls.crt", "tls.key"
+_AS_UTF8 = 'save it as UTF-8, which spreadsheets call "CSV UTF-8"'
 
 
 def own_token_file(address: str) -> Path:
@@ -26,20 +27,26 @@ def write_private(path: Path, text: str) -> None:
 
 
 def read_text(path: str) -> str:
-    """A file's text, whatever its encoding, with plain line ends."""
+    """The `decoded` text of a file, which may be gzipped."""
     try:
         with open(path, "rb") as file:
             data = file.read()
     except OSError as error:
         raise DataError(f"it cannot be opened ({error.strerror}); check the path") from None
-    if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
-        raise DataError("it is a spreadsheet's own format; save it as CSV")
     if data.startswith(b"\x1f\x8b"):
         data = pa.input_stream(pa.py_buffer(data), compression="gzip").read()
+    return decoded(data)
+
+
+def decoded(data: bytes) -> str:
+    """UTF-8, or UTF-16 by its mark, with plain line ends. No other encoding can be told from the rest."""
+    if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+        raise DataError("it is a spreadsheet's own format; save it as CSV")
     try:
-        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
-    except UnicodeDecodeError:
-        text = data.decode("cp1252", errors="replace")
+        text, _ = webencodings.decode(data, "utf-8", "strict")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise DataError(f"its line {line:,} is not UTF-8; {_AS_UTF8}") from None
     if "\0" in text:
-        raise DataError("it is not text, or is UTF-16 with no byte-order mark; save it as UTF-8")
+        raise DataError(f"it is not text, or is UTF-16 with no byte-order mark; {_AS_UTF8}")
     return text.replace("\r\n", "\n").replace("\r", "\n")

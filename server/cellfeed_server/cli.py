@@ -37,8 +37,9 @@ _DATASET_OPTIONS: list[tuple[str, str, dict[str, Any]]] = [
     ("--gene-column", "The Parquet column that lists each cell's gene tokens.", {}),
     ("--value-column", "The Parquet column that lists their values.", {}),
     ("--name-column", "The Parquet column that names cells.", {}),
-    ("--gene-table", "A Parquet table with a row for each gene token.", {"metavar": "FILE"}),
-    ("--token-column", "Its column of tokens.", {}),
+    ("--cell-table", "A Matrix Market file's table of cells.", {"metavar": "FILE"}),
+    ("--gene-table", "Its table of genes, or a Parquet table with a row for each gene token.", {"metavar": "FILE"}),
+    ("--token-column", "That Parquet table's column of tokens.", {}),
     ("--marker-token", "A token that begins each cell and is no gene, or none.", {}),
     ("--numeric", "A text column to read as numbers.", _MANY),
     ("--gene-map", "A table of old and new gene names.", {"metavar": "FILE"}),
@@ -100,7 +101,7 @@ def _options(options: list[tuple[str, str, dict[str, Any]]]) -> Callable[[Any], 
 
 def _configure(paths: tuple[str, ...], flags: dict[str, Any]) -> "Config":
     """The config file, if any, with the flags laid over it."""
-    for module in ("h5py", "hdf5plugin", "imagecodecs", "pydantic", "uvloop", "grpc_health"):
+    for module in ("h5py", "hdf5plugin", "imagecodecs", "pydantic", "urllib3", "uvloop", "grpc_health"):
         need(module, "server", "serving data")
     from cellfeed_server.config.options import split_secrets
     from cellfeed_server.config.settings import Config, DatasetConfig, ServerConfig, read_config, validated
@@ -175,14 +176,15 @@ def inspect(terminal: Terminal, /, paths: tuple[str, ...], as_json: bool, draft:
     from cellfeed_server.checks.describe import describe
     from cellfeed_server.checks.draft import refuse_existing, write_config
     from cellfeed_server.dataset import served as serving
-    from cellfeed_server.service import logs
+    from cellfeed_server.service import host, logs
     from cellfeed_server.store.store import Store
 
     terminal.show_compiling()
     logs.configure("error")
     if draft is not None:
         refuse_existing(draft)
-    store, found, faults, described = Store(1 << 28, threads=1), [], [], []
+    store = Store(config.server.memory or host.default_memory(), threads=1)  # The budget decides what opens.
+    found, faults, described = [], [], []
     for name, entry in config.datasets.items():
         with terminal.progress(f"opening {name}") as advance:
             served = serving.serve(name, entry, store, advance, keep_going=True)

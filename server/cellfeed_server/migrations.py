@@ -1,11 +1,11 @@
 """What stored data of version 1 needs, and today's does not: config files, states, and the disk cache's row files.
 
-The fingerprint, the marks and the split hashes are still version 1's, so nothing here concerns them.
+The fingerprint, the marks and the split hashes are still version 1's, and stay so through what is said here.
 """
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from cellfeed_server.store.disk import Disk
 
 _WRITTEN_BY_R = ("h5ad", "zarr", "loom", "h5mu", "mudata zarr", "hdf5 table")
 _SURVEY_RUNS = range(2, 9)
+Layer = TypeVar("Layer")
 
 
 def upgraded_datasets(config: dict[str, Any]) -> dict[str, Any]:
@@ -33,6 +34,11 @@ def id_in_its_job(saved_id: str, folders: int) -> str:
     return saved_id.split("/", folders)[-1]
 
 
+def fingerprinted_layers(source_format: str, layers: dict[str, Layer]) -> dict[str, Layer]:
+    """Version 1 served a Matrix Market file without the matrices beside it."""
+    return {"X": layers["X"]} if source_format == "mtx" else layers
+
+
 def has_sound_old_rows(disk: Disk, survey_file: Callable[[str], str], changed_at: int, is_recorded: bool) -> bool:
     """Whether rows that are filed under a local source's size, time and inode alone may still be served.
 
@@ -51,6 +57,11 @@ def unlike_old_numbers(source_format: str, stored: np.dtype[Any]) -> list[str]:
     return ["no NA"] if from_r else []
 
 
-def unlike_old_texts(codes: set[str]) -> list[str]:
-    """The same for a column whose findings have these codes. Version 1 kept its texts as they are stored."""
+def unlike_old_texts(source_format: str, column: str | None, codes: set[str]) -> list[str]:
+    """The same for a column whose findings have these codes. Version 1 kept its texts as they are stored.
+
+    It took the names of cells, where `column` is None, from another column of some tables.
+    """
+    if column is None and source_format in ("mtx", "loom"):
+        return ["by heading"]
     return ["read_as"] if "read_as" in codes else []

@@ -71,3 +71,20 @@ def test_unmeasured_genes_are_not_zeros_on_replicas_of_which_one_is_lost(tmp_pat
         np.testing.assert_array_equal(kept, np.flatnonzero(x.sum(1)))
         with pytest.raises(cellfeed.Error, match="heed case"):
             client.obs(where="share('mt-*') < 0.2")
+
+
+@pytest.mark.parametrize("base", [2, 10, None])
+def test_variable_genes_undo_logs_of_the_base_that_the_file_states(tmp_path, base):
+    import scanpy
+
+    random = np.random.default_rng(0)
+    cells = make_cells(300, genes=800)
+    cells.X = random.poisson(random.gamma(2, 0.5, cells.shape) * np.exp(random.normal(-1, 1.5, 800))).astype(np.float32)
+    cells.X *= random.uniform(0.9, 1.1, cells.shape)  # So that the values alone do not show the base.
+    scanpy.pp.normalize_total(cells, target_sum=1e4)
+    scanpy.pp.log1p(cells, base=base)
+    (cells := cells[:, :700].copy()).write_h5ad(tmp_path / "a.h5ad")
+    with Server(tmp_path) as server:
+        found = cellfeed.connect(server.address).highly_variable_genes(flavor="seurat", n_top_genes=100)
+    scanpy.pp.highly_variable_genes(cells, flavor="seurat", n_top_genes=100)
+    assert found["highly_variable"].to_pylist() == cells.var["highly_variable"].tolist()

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import cellfeed
-from tests.support import indices, torchrun
+from tests.support import assert_rows, indices, torchrun
 
 pytestmark = pytest.mark.xdist_group("lightning")
 JOB = Path(__file__).with_name("lightning_job.py")
@@ -84,3 +84,15 @@ def test_printing_a_data_module_moves_nothing(atlas, repeat):
         assert printed.state_dict() == state
     assert indices(islice(printed.train_dataloader(), 3)) == indices(islice(batches, 3))
     assert printed.streams["val"].state_dict() == unprinted.streams["val"].state_dict()
+
+
+def test_a_device_with_no_sparse_tensors_is_given_dense_ones(atlas, monkeypatch):
+    import torch
+
+    monkeypatch.setattr("cellfeed._batch.layouts.DENSE_ONLY", ("cpu",))  # In place of Apple's GPU.
+    module = cellfeed.RemoteDataModule(atlas.address, batch_size=50, layers=["spliced"], obs=["kind"])
+    moved = module.transfer_batch_to_device(next(iter(module.streams["train"])), torch.device("cpu"), 0)
+    assert moved["X"].layout == moved["layers"]["spliced"].layout == torch.strided
+    assert_rows([moved], atlas.cells.X)
+    with pytest.raises(cellfeed.Error, match=r"no sparse tensors.*layout='dense'"):
+        cellfeed.RemoteDataset(atlas.address, batch_size=50, device="cpu")

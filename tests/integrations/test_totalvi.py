@@ -5,7 +5,7 @@ from scipy import sparse
 
 import cellfeed
 from tests.integrations.test_scvi import QUIET
-from tests.support import Server, public
+from tests.support import Server, make_cells, public
 
 pytestmark = [pytest.mark.xdist_group("scvi"), pytest.mark.filterwarnings("ignore")]
 PROTEINS = "Antibody Capture"
@@ -136,3 +136,15 @@ def test_a_short_panel_is_refused_in_a_batch_that_has_measured_more(panels):
     assert full.read(rows=short).obsm[PROTEINS].any().tolist() == [False] * 2 + [True] * 10
     allowed = ScviDataModule(panels, proteins=PROTEINS, rows=both, allow=["unmeasured_features"])
     assert allowed.read().n_obs == allowed.inference_dataloader().n_cells == 2 * N_CELLS
+
+
+def test_a_protein_with_nan_is_named_before_training(tmp_path):
+    import mudata
+
+    from cellfeed.integrations.scvi import ScviDataModule
+
+    proteins = make_cells(200, [f"P{number}" for number in range(5)], density=1)
+    proteins.X[7, 3] = np.nan
+    mudata.MuData({"rna": make_cells(200), "prot": proteins}).write(tmp_path / "a.h5mu")
+    with Server(tmp_path) as server, pytest.raises(cellfeed.Error, match="NaN or infinity for 'P3'"):
+        ScviDataModule(server.address, proteins="prot")

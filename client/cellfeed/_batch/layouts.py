@@ -21,6 +21,7 @@ _DTYPES = (
     *("uint8", "uint16", "uint32", "uint64", "bool"),
 )
 _WITHOUT_TORCH = ("scipy", "numpy")
+DENSE_ONLY = ("mps",)  # Devices, here Apple's GPU, to which torch cannot move a CSR tensor.
 _WIDER = {"uint16": "int32", "uint32": "int64", "uint64": "int64"}  # torch can do next to nothing with these.
 _MOST_COPIES = 4  # Batches. A trainer that is further ahead of its device waits, or pinned memory would pile up.
 
@@ -64,6 +65,8 @@ class Layout:
                 self.device = torch.device(device)
             except (RuntimeError, TypeError) as error:
                 raise Error(f"device={short(device)} is wrong ({one_line(error)}); give one such as 'cuda:0'") from None
+            if self.device.type in DENSE_ONLY and self.name != "dense":
+                raise Error(f"torch has no sparse tensors on device={short(device)}; pass layout='dense'")
             if self.device.type == "cuda" and not torch.cuda.is_available():
                 raise Error(f"device={short(device)} but torch finds no CUDA device; leave device out")
 

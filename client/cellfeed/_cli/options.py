@@ -1,11 +1,9 @@
 """Options that several commands share, and the files that options name."""
 
-import csv
 import functools
 import json
 import re
 from collections.abc import Callable
-from itertools import zip_longest
 from typing import Any
 
 import click
@@ -14,13 +12,14 @@ from cellfeed._connection import Connection
 from cellfeed._options import Controls, Grouped, Order, Sequential, Shuffle, Split, Weighted
 from cellfeed._query import CellSelection
 from cellfeed_proto.errors import Error, short
+from cellfeed_proto.fields import split_fields
 from cellfeed_proto.files import read_text
 
 Command = Callable[..., None]
 # R heads a bare vector "x", and an unnamed column "V1".
 _GENE_HEADER = re.compile(r"(?i:(gene|feature|ensembl|hgnc|var)s?[ _.]?(id|name|symbol)?s?|symbols?)|x|V1")
 _NUMBER = re.compile(r"[-+]?[\d.,]+([eE][-+]?\d+)?|NA|")
-_LIST_REMEDY = "save the names alone, one on each line"
+_LIST_REMEDY = "save the names alone as UTF-8, one on each line"
 Column = tuple[str, ...]
 
 
@@ -188,39 +187,23 @@ def read_gene_list(path: str) -> list[str]:
     """The distinct names in one column, one row, or a column of a table. A header and row numbers are left out."""
     try:
         names = list(dict.fromkeys(filter(None, _names(_columns(read_text(path)), path))))
-    except csv.Error as error:
-        raise Error(f"--genes {path}: {error}; {_LIST_REMEDY}") from None
     except Error as error:
-        raise Error(f"--genes {path}: {error}") from None
+        raise Error(f"--genes {path}: {str(error).partition('; ')[0]}; {_LIST_REMEDY}") from None
     if not names:
         raise Error(f"--genes {path}: it lists no gene; {_LIST_REMEDY}")
     return names
 
 
-def _delimiter(lines: list[str]) -> str:
-    """A name on a line of its own may hold spaces."""
-    spaced = len(lines) == 1 or any('" "' in line for line in lines)
-    unquoted = re.sub('"[^"]*"', "", "\n".join(lines))
-    return next((mark for mark in "\t;," if mark in unquoted), " " if spaced else ",")
-
-
 def _columns(text: str) -> list[Column]:
     """Those that hold anything. A single row counts as a column."""
-    lines = [line.strip(" ") for line in text.split("\n") if line.strip(' \t,;"')]
-    reader = csv.reader((f"{line}\n" for line in lines), delimiter=_delimiter(lines), skipinitialspace=True)
-    rows = [[cell.strip() for cell in row] for row in reader]
-    if any("\n" in cell for row in rows for cell in row):
-        raise Error(f"a quote is not closed on its own line; {_LIST_REMEDY}")
-    if len(rows) == 1:
-        return [tuple(rows[0])]
-    if rows and all(len(row) == len(rows[0]) + 1 and row[0].isdecimal() for row in rows[1:]):
-        rows[0].insert(0, "")  # R's write.table gives its row numbers no header.
-    columns = [column for column in zip_longest(*rows, fillvalue="") if any(column)]
-    if len(columns) > 1 and (odd := next((row for row in rows if len(row) != len(rows[0])), None)):
-        raise Error(
-            f"it is neither a list nor a table: {short(odd)} is not as long as {short(rows[0])}; {_LIST_REMEDY}"
-        )
-    return columns
+    fields = split_fields(text)
+    if not len(fields.columns[0]):
+        row = fields.first if len(fields.first) > 1 else fields.first[0].split()
+        return [tuple(name.strip('"') for name in row)]
+    columns = [tuple(column.to_pylist()) for column in fields.with_first()]
+    if any("\n" in name for column in columns for name in column):
+        raise Error("a quote is not closed on its own line")
+    return list(filter(any, columns))
 
 
 def _is_numbers(cells: Column) -> bool:

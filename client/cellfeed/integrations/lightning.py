@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from cellfeed import _checks as check
+from cellfeed._batch import layouts
 from cellfeed._connection import Address
 from cellfeed._dataset import RemoteDataset
 from cellfeed._internals import internals
@@ -70,6 +71,12 @@ class RemoteDataModule(LightningDataModule):
         if name in ("val", "test") and "train" in self.streams:
             or_else = ", or pass train=None if nothing is trained"
             yield from overlap(self.streams["train"], self.streams[name], f"train and {name}", or_else)
+
+    def transfer_batch_to_device(self, batch: Any, device: Any, dataloader_idx: int) -> Any:
+        """Lightning may pick a device by itself that takes only dense tensors."""
+        if device.type in layouts.DENSE_ONLY:
+            batch = _dense(batch)
+        return super().transfer_batch_to_device(batch, device, dataloader_idx)
 
     def _stream(self, name: str) -> RemoteDataset:
         if name not in self.streams:
@@ -252,3 +259,9 @@ class _EndlessLoader(_Loader):
     def __iter__(self) -> Iterator[Any]:
         self.dataset.load_state_dict(self.dataset.state_dict())
         return iter(self.dataset)
+
+
+def _dense(part: Any) -> Any:
+    if isinstance(part, dict):
+        return {name: _dense(inner) for name, inner in part.items()}
+    return part.to_dense() if hasattr(part, "to_dense") else part

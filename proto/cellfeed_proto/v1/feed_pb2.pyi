@@ -954,7 +954,7 @@ class SumRequest(google.protobuf.message.Message):
     PART_FIELD_NUMBER: builtins.int
     TARGET_SUM_FIELD_NUMBER: builtins.int
     LOG1P_FIELD_NUMBER: builtins.int
-    EXPM1_FIELD_NUMBER: builtins.int
+    LOG_BASE_FIELD_NUMBER: builtins.int
     CEILINGS_FIELD_NUMBER: builtins.int
     FIRST_GROUP_FIELD_NUMBER: builtins.int
     MOMENTS_FIELD_NUMBER: builtins.int
@@ -965,7 +965,8 @@ class SumRequest(google.protobuf.message.Message):
     0: none.
     """
     log1p: builtins.bool
-    expm1: builtins.bool
+    log_base: builtins.float
+    """Undoes the log of one plus a value, to this base. 0: none."""
     ceilings: builtins.bytes
     """Little-endian float64, by group and gene. Only the groups that it covers are summed."""
     first_group: builtins.int
@@ -993,14 +994,14 @@ class SumRequest(google.protobuf.message.Message):
         part: global___StreamRequest.Part | None = ...,
         target_sum: builtins.float = ...,
         log1p: builtins.bool = ...,
-        expm1: builtins.bool = ...,
+        log_base: builtins.float = ...,
         ceilings: builtins.bytes = ...,
         first_group: builtins.int = ...,
         moments: builtins.bool = ...,
         ignore_presence: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["part", b"part", "query", b"query"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["ceilings", b"ceilings", "digests", b"digests", "expm1", b"expm1", "first_group", b"first_group", "ignore_presence", b"ignore_presence", "log1p", b"log1p", "moments", b"moments", "paging", b"paging", "part", b"part", "query", b"query", "target_sum", b"target_sum"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["ceilings", b"ceilings", "digests", b"digests", "first_group", b"first_group", "ignore_presence", b"ignore_presence", "log1p", b"log1p", "log_base", b"log_base", "moments", b"moments", "paging", b"paging", "part", b"part", "query", b"query", "target_sum", b"target_sum"]) -> None: ...
 
 global___SumRequest = SumRequest
 

@@ -1,7 +1,8 @@
 """From a dataset's configuration to the records of its sources, and their ids."""
 
 from collections.abc import Callable, Iterator
-from contextlib import closing
+from contextlib import closing, suppress
+from functools import partial
 from typing import NamedTuple
 from weakref import WeakValueDictionary
 
@@ -11,11 +12,12 @@ from cellfeed_server.catalog.ids import SourceId, path_ids, path_parts, shortest
 from cellfeed_server.catalog.openers import open_records
 from cellfeed_server.catalog.opening import resampled
 from cellfeed_server.catalog.record import SourceRecord, SourceUse
-from cellfeed_server.config.options import SourceSpec
+from cellfeed_server.config.options import SourceSpec, on_hub
 from cellfeed_server.config.settings import DatasetConfig
 from cellfeed_server.sources.discovery.discover import expand, lacks_its_tables
 from cellfeed_server.sources.discovery.files import Unserved
 from cellfeed_server.sources.findings import Findings
+from cellfeed_server.sources.storage.hosts import outwaiting
 from cellfeed_server.store.store import Store
 
 _NAMED_FILES = 3
@@ -47,13 +49,16 @@ class Catalog:
         self._records: WeakValueDictionary[tuple[str, int], SourceRecord] = WeakValueDictionary()
 
     def find(self, config: DatasetConfig, advance: Advance, skip_bad: bool, only: set[str] | None) -> Found:
-        """With `only`, the config's other paths are passed over. Without `skip_bad`, it raises the first error."""
+        """With `only`, the config's other paths are passed over. Without `skip_bad`, it raises the first error.
+
+        A fault that may pass is outwaited, and never skipped.
+        """
         findings = Findings()
         skipped: list[Error] = []
         incomplete: list[Error] = []
 
         def skip(error: Error) -> None:
-            if not skip_bad:
+            if not skip_bad or isinstance(error, Unavailable):
                 raise error
             skipped.append(error)
 
@@ -69,7 +74,7 @@ class Catalog:
             for done, (number, record) in enumerate(opened, 1):
                 if isinstance(record, SourceRecord):
                     records[number] = self._adopt(record)
-                elif isinstance(record, DataError) and not listed[number].is_named and lacks_its_tables(specs[number]):
+                elif isinstance(record, DataError) and _lacks_its_tables(listed[number]):
                     incomplete.append(record)
                 else:
                     skip(record)
@@ -100,6 +105,10 @@ class Catalog:
         return known if known is not None and known.spec == record.spec else None
 
 
+def _lacks_its_tables(source: _Listed) -> bool:
+    return not source.is_named and outwaiting(partial(lacks_its_tables, source.spec))
+
+
 def left_out(cause: object) -> Finding:
     return Finding("left_out", f"left out: {cause}", subject=CELLS)
 
@@ -110,10 +119,16 @@ def _list_sources(
     """A folder or glob leaves out the sources that have entries of their own, so those may have their own options."""
     listed: list[_Listed] = []
     unserved: list[Unserved] = []
-    for given, root in config.entries():
+    entries = config.entries()
+    for given in (entry.spec for entry in entries if on_hub(entry.spec.path)):
+        from cellfeed_server.sources.storage import hub
+
+        with suppress(DataError):  # Expanding it says what is wrong.
+            hub.look_again(given.path)
+    for given, root in entries:
         try:
-            specs = expand(given, findings, unserved)
-        except (DataError, Unavailable) as error:
+            specs = outwaiting(partial(expand, given, findings, unserved))
+        except DataError as error:
             skip(error)
         else:
             is_named = len(specs) == 1 and path_parts(specs[0].path) == path_parts(given.path)

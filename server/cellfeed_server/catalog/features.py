@@ -13,12 +13,9 @@ from cellfeed_proto.keyed import digest
 from cellfeed_proto.native import Array
 from cellfeed_server.arrow import as_text, text_digest
 from cellfeed_server.config.options import SourceSpec
-from cellfeed_server.sources.base import RNA, Layer, Source, SourceTable
+from cellfeed_server.sources.base import GENES, RNA, TENX_TYPES, Layer, Source, SourceTable
 from cellfeed_server.sources.findings import Findings
 
-GENES = "Gene Expression"
-# A column of types that has none of these is not 10x's: CELLxGENE keeps biotypes under the same name.
-TENX_TYPES = {GENES, "Antibody Capture", "Antigen Capture", "CRISPR Guide Capture", "Multiplexing Capture", "Peaks"}
 TYPE_COLUMNS = ("feature_types", "feature_type")
 _GENOME = "genome"
 _ID_COLUMNS = ("gene_ids", "gene_id", "Accession")

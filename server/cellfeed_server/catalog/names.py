@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
@@ -57,6 +57,8 @@ class NameTable:
     key: Callable[[pa.Array], pa.Array] = as_text  # Gives what is compared of names.
     # The first column's heading, unless it is `old`. If the data has this name, the heading was meant as a row.
     heading: str | None = None
+    # For each old name that has two new ones, what to say if the data has it. Tables of orthologs list many such.
+    conflicts: dict[str, str] = field(default_factory=dict)
 
     @property
     def name(self) -> str:
@@ -64,7 +66,7 @@ class NameTable:
 
     @cached_property
     def digest(self) -> str:
-        return digest(repr(self.targets))
+        return digest(repr(self.targets), *self.conflicts)
 
     @cached_property
     def old(self) -> pa.Array:
@@ -91,6 +93,9 @@ class NameTable:
     def renamed(self, names: pa.Array) -> pa.Array:
         """As text. A name that is dropped is missing."""
         rows = self.rows_of(names)
+        for old in self.old.take(rows[rows >= 0]).to_pylist() if self.conflicts else ():
+            if old in self.conflicts:
+                raise DataError(f"{self.path}: {self.conflicts[old]}")
         return pc.if_else(rows >= 0, self.new.take(pa.array(rows, mask=rows < 0)), as_text(names))
 
     def spelled(self, names: pa.Array) -> pa.Array:
@@ -116,7 +121,10 @@ def read_label_map(path: str) -> NameTable:
     shown = split_secrets(path)[0]
     with naming(shown):
         old, new, heading = _read_columns(path)
-        targets = _targets(_label_keys(old).fill_null(""), with_missing(pc.utf8_trim_whitespace(as_text(new))))
+        new = with_missing(pc.utf8_trim_whitespace(as_text(new)))
+        targets, conflicts = _targets(_label_keys(old).fill_null(""), new)
+        if conflicts:
+            raise DataError(next(iter(conflicts.values())))
         if targets.pop("", None) is not None:
             raise DataError("a row has a new label but no old one; fill it in, since missing values stay missing")
     return NameTable(shown, targets, _label_keys, heading)
@@ -133,7 +141,8 @@ def read_gene_map(path: str) -> NameTable:
             raise DataError(f"its new names include {some(mangled)}; {_MANGLED_REMEDY}")
         if twice := _mangled(old, twice=True):
             raise DataError(f"its old names include {some(twice)} more than once; {_MANGLED_REMEDY}")
-        return NameTable(shown, _targets(old, new), _gene_keys, heading)
+        targets, conflicts = _targets(old, new)
+        return NameTable(shown, targets, _gene_keys, heading, conflicts)
 
 
 def about_gene_map(table: NameTable, genes: pa.Array) -> Iterator[Finding]:
@@ -173,14 +182,15 @@ def _read_columns(path: str) -> tuple[pa.Array, pa.Array, str | None]:
     return data[old], data[new], heading
 
 
-def _targets(old: pa.Array, new: pa.Array) -> dict[str, str | None]:
-    """A row may be repeated, but not contradicted."""
-    found: dict[str, str | None] = {}
+def _targets(old: pa.Array, new: pa.Array) -> tuple[dict[str, str | None], dict[str, str]]:
+    """A `NameTable`'s targets and conflicts. A row may be repeated."""
+    targets: dict[str, str | None] = {}
+    conflicts = {}
     for name, target in zip(old.to_pylist(), new.to_pylist(), strict=True):
-        if found.setdefault(name, target) != target:
-            both = " and ".join("a blank" if one is None else repr(one) for one in (found[name], target))
-            raise DataError(f"it gives {name!r} two new names, {both}; keep one row for each old name")
-    return found
+        if targets.setdefault(name, target) != target:
+            both = " and ".join("a blank" if one is None else repr(one) for one in (targets[name], target))
+            conflicts[name] = f"it gives {name!r} two new names, {both}; keep one row for each old name"
+    return targets, conflicts
 
 
 def _label_keys(labels: pa.Array) -> pa.Array:

@@ -23,6 +23,7 @@ from cellfeed_server.catalog.remembered import FEWEST_SOURCES, Remembered
 from cellfeed_server.catalog.survey import sampled_runs
 from cellfeed_server.config.options import SourceSpec, is_url
 from cellfeed_server.sources.formats.hdf5.file import is_hdf5
+from cellfeed_server.sources.storage.hosts import outwaiting
 from cellfeed_server.store.store import Store
 from cellfeed_server.work import in_order
 
@@ -67,7 +68,7 @@ def _open_all(
 
     def attempt(spec: SourceSpec, opened: SourceRecord | None) -> SourceRecord | Error:
         try:
-            return opened or open_one(spec, known=known.copy() if is_url(spec.path) else known)
+            return opened or outwaiting(partial(open_one, spec, known=known.copy() if is_url(spec.path) else known))
         except Error as error:
             return error
 

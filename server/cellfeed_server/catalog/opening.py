@@ -111,7 +111,7 @@ def _facts(source: Source, spec: SourceSpec, layers: dict[str, Layer]) -> Source
         columns=tuple(source.obs.columns),
         reading=source.reading,
         remote=source.remote,
-        said_to_be_logs=source.said_to_be_logs,
+        said_log_base=source.said_log_base,
         default_layer=source.default_layer,
         main_modality=source.main_modality,
         is_mudata=source.modalities is not None,

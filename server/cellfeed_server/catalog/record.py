@@ -169,7 +169,7 @@ class SourceFacts(NamedTuple):
     columns: tuple[str, ...]
     reading: tuple[str, ...]
     remote: bool
-    said_to_be_logs: bool
+    said_log_base: float
     default_layer: str | None
     main_modality: str | None  # Only MuData has one.
     is_mudata: bool
@@ -197,7 +197,7 @@ class SourceRecord:
     @cached_property
     def identity(self) -> str:
         """Equal for two openings of one source in one state with the same options, however they were sampled."""
-        options = self.spec.model_dump_json(exclude={"gene_table"})  # Its URL may be signed anew.
+        options = self.spec.model_dump_json(exclude={"cell_table", "gene_table"})  # Their URLs may be signed anew.
         stamp = "" if self.watch is None else self.watch.seen.stamp
         served = [(name, view.genes.digest) for name, view in self.matrices.items()]
         return digest(repr((self.place, self.version, stamp, self.facts, served, list(self.arrays), options)))

@@ -28,7 +28,7 @@ FEWEST_SOURCES = 20  # Fewer are quick to open and to read a column from.
 # What opening learns must follow from the stamped files and `_OPTIONS`. The other options only say where files are.
 _FORMATS = {"h5ad", "10x", "hdf5 table", "loom", "parquet", "mtx"}
 _OPTIONS = {"path", "layer", "gene_key", "feature_types", "modality", "genome", "numeric", *PARQUET_OPTIONS}
-_NO_BEARING = {"id", "gene_table", "s3_endpoint", "s3_region", "s3_anonymous", "requester_pays"}
+_NO_BEARING = {"id", "cell_table", "gene_table", "s3_endpoint", "s3_region", "s3_anonymous", "requester_pays"}
 _NO_BEARING |= {"gene_map", "rename", "constants"}  # A dataset applies these.
 
 

@@ -11,7 +11,6 @@ from cellfeed_proto.findings import Finding, Subject, gathered
 from cellfeed_proto.scales import COUNTS, FRACTIONS, UNKNOWN
 from cellfeed_proto.v1 import feed_pb2 as pb
 from cellfeed_server.arrow import is_number, repeated
-from cellfeed_server.catalog.features import GENES
 from cellfeed_server.checks import columns, copies, genes, values
 from cellfeed_server.checks.gene_keys import gene_tables
 from cellfeed_server.checks.reach import Reach
@@ -20,7 +19,7 @@ from cellfeed_server.dataset.columns import common_type
 from cellfeed_server.dataset.dataset import Dataset
 from cellfeed_server.dataset.obs import BUILT_IN
 from cellfeed_server.dataset.options import matches, unused_relabels
-from cellfeed_server.sources.base import RNA
+from cellfeed_server.sources.base import GENES, RNA
 from cellfeed_server.work import Work
 
 _PROBED_SOURCES = 16

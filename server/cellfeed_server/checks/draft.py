@@ -172,7 +172,10 @@ def _omissions(served: Served) -> Iterator[str]:
     if served.skipped:
         yield f"Mend what cannot be served ({len(served.skipped):,}), or set skip_bad. First: {served.skipped[0]}"
     specs = (member.spec for member in served.dataset.members)
-    if any(spec.secrets != UrlSecrets() or spec.tiledb_config or "?" in (spec.gene_table or "") for spec in specs):
+    if any(
+        spec.secrets != UrlSecrets() or spec.tiledb_config or "?" in f"{spec.cell_table}{spec.gene_table}"
+        for spec in specs
+    ):
         yield "URLs' logins and queries, and tiledb_config, may be secret and are left out. Add them again."
 
 

@@ -11,12 +11,12 @@ from cellfeed_proto.findings import MATRIX, Finding, is_enough
 from cellfeed_proto.native import Array
 from cellfeed_proto.v1 import feed_pb2 as pb
 from cellfeed_server.arrow import places, repeated
-from cellfeed_server.catalog.features import GENES, Genes
+from cellfeed_server.catalog.features import Genes
 from cellfeed_server.checks import gene_keys
 from cellfeed_server.dataset.dataset import Dataset
 from cellfeed_server.dataset.genes import JoinedMatrix, summed
 from cellfeed_server.dataset.members import Member
-from cellfeed_server.sources.base import RNA
+from cellfeed_server.sources.base import GENES, RNA
 
 _LEAST_OVERLAP = 0.2  # Of the shorter of two lists, to show by itself that they name genes in one way.
 _FEW_SHARED, _FEW_SHARED_PART = 20, 0.02

@@ -48,9 +48,9 @@ def scales(
 def _as_sampled(member: Member, view: View) -> Judgement:
     """Files keep saying that X is logs after counts are put back, so the values must agree."""
     sample = view.sample
-    is_said = member.facts.said_to_be_logs and Subject("layer", "X") in view.stored_as
+    is_said = member.facts.said_log_base and Subject("layer", "X") in view.stored_as
     if is_said and sample.scale in (None, FRACTIONS) and sample.most < LARGEST_LOG:
-        return Judgement(LOGS)
+        return Judgement(LOGS, member.facts.said_log_base)
     return Judgement(sample.scale, sample.base, sample.total)
 
 

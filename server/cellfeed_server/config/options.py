@@ -3,6 +3,7 @@
 What may be secret in a URL is split off as soon as it is given, so no message can hold it.
 """
 
+import os
 import re
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
@@ -10,14 +11,17 @@ from urllib.parse import unquote_plus
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
+from cellfeed_proto.errors import DataError
 from cellfeed_proto.keyed import digest
 
 Constant = bool | Annotated[int, Field(ge=-(1 << 63), lt=1 << 63)] | float | str
 PARQUET_OPTIONS = ("gene_column", "value_column", "name_column", "gene_table", "token_column", "marker_token")
 _BUCKETS = ("s3://", "gs://")
+_HUB = "hf://"
+_HUB_URL = re.compile(r"(hf://datasets/[\w.-]+/[\w.-]+(?:@refs/(?:convert|pr)/[^/]+|@[^/]+)?)(/.*)?", re.DOTALL)
 _WEB = ("https://", "http://")
 # Schemes that are refused match too, so that the refusal shows no secret. In the others, "?" is part of a glob.
-_WEB_URL = re.compile(r"((?!s3:|gs:|file:)\w+://)(?:([^/?#]*)@)?([^?#]*)(\?[^#]*)?(?:#.*)?", re.DOTALL)
+_WEB_URL = re.compile(r"((?!s3:|gs:|hf:|file:)\w+://)(?:([^/?#]*)@)?([^?#]*)(\?[^#]*)?(?:#.*)?", re.DOTALL)
 # Parameters that only grant access, by their names in lower case. Any other may choose the file.
 _SIGNATURE = re.compile(
     r"x-(amz|goog|oss|cos)-(algorithm|credential|date|expires|signedheaders|signature(-version)?|security-token)"
@@ -65,7 +69,8 @@ class SourceOptions(Strict):
     gene_column: str | None = None
     value_column: str | None = None
     name_column: str | None = None
-    gene_table: str | None = Field(default=None, min_length=1, repr=False)  # It may be a signed URL.
+    cell_table: str | None = Field(default=None, min_length=1, repr=False)  # Either may be a signed URL.
+    gene_table: str | None = Field(default=None, min_length=1, repr=False)
     token_column: str | None = None
     marker_token: int | Literal["none"] | None = None
     numeric: list[str] = []
@@ -155,8 +160,13 @@ class SourceSpec(SourceOptions):
         return spec
 
 
+def named_beside(spec: SourceSpec, path: str) -> SourceSpec:
+    """For a table that one of a source's options names. A signed URL has secrets of its own."""
+    return SourceSpec.model_validate({**spec.model_dump(), "path": path if is_url(path) else os.path.expanduser(path)})
+
+
 def is_url(path: str) -> bool:
-    return path.startswith(_BUCKETS + _WEB)
+    return path.startswith((*_BUCKETS, _HUB, *_WEB))
 
 
 def is_s3(path: str) -> bool:
@@ -164,8 +174,27 @@ def is_s3(path: str) -> bool:
 
 
 def in_bucket(path: str) -> bool:
-    """Buckets can be listed, and web servers cannot."""
     return path.startswith(_BUCKETS)
+
+
+def on_hub(path: str) -> bool:
+    return path.startswith(_HUB)
+
+
+def is_listable(url: str) -> bool:
+    """A web server is not."""
+    return in_bucket(url) or on_hub(url)
+
+
+def split_root(url: str) -> tuple[str, str]:
+    """The URL of its bucket, host or repository, and the key within that."""
+    if not on_hub(url):
+        scheme, _, rest = url.partition("://")
+        bucket, _, key = rest.strip("/").partition("/")
+        return f"{scheme}://{bucket}", key
+    if not (match := _HUB_URL.fullmatch(url)):
+        raise DataError("it names no dataset on the Hub; write hf://datasets/OWNER/NAME[@REVISION]/PATH")
+    return match[1], (match[2] or "").strip("/")
 
 
 def split_secrets(path: str) -> tuple[str, UrlSecrets]:

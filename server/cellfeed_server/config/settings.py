@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ByteSize, Field, ValidationError, model_validator
 
-from cellfeed_proto.errors import Error, nearest, short
+from cellfeed_proto.errors import Error, guess, nearest, short
 from cellfeed_proto.files import CERTIFICATE, KEY, TOKENS, read_text
 from cellfeed_proto.findings import check_codes
 from cellfeed_server.config.options import SourceOptions, SourceSpec, Strict, is_url, listed, split_secrets
@@ -23,6 +23,7 @@ PATH_KEYS = {
     "paths",
     "manifest",
     "obs_file",
+    "cell_table",
     "gene_table",
     "gene_map",
     "cache_dir",
@@ -34,6 +35,7 @@ PATH_KEYS = {
 }
 _BY_COLUMN = ("rename", "constants")  # Their keys are columns. A source's entries add to its dataset's.
 _CONSTANT = "obs."  # Begins the heading of a manifest's column of constants.
+_HEADINGS = (*SourceSpec.model_fields, "options")
 
 
 class JoinedTable(Strict):
@@ -240,6 +242,9 @@ def _sheet_entries(path: str) -> list[Any]:
         first_line = [split_secrets(name)[0] for name in table.column_names]
         raise Error(f"its first line, {short(first_line)}, must be a header with one column 'path'")
     for place, name in enumerate(names):
+        if name not in _HEADINGS and not name.startswith(_CONSTANT):
+            remedy = f"to serve it with the cells, head it {_CONSTANT}{name or 'NAME'}; or else remove it"
+            raise Error(f"its column {name!r} is no option; {guess(name, _HEADINGS) or remedy}")
         if name.startswith(_CONSTANT):
             table = table.set_column(place, name, typed(name, table[place].combine_chunks(), delimiter)[0])
     entries: list[dict[str, Any]] = []

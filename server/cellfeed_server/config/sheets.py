@@ -1,24 +1,19 @@
 """Tables as people and spreadsheets save them. Every field is read as text, and `typed` finds the numbers."""
 
-import csv
-import io
 import re
-from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.csv as pacsv
 
-from cellfeed_proto.errors import DataError, one_line, short
+from cellfeed_proto.errors import DataError, short
+from cellfeed_proto.fields import split_fields
 from cellfeed_proto.files import read_text
+from cellfeed_proto.findings import Finding, Subject
 from cellfeed_server.config.options import is_url
 
 ROW_NUMBER_HEADERS = ("", "unnamed:_0", "__index_level_0__")
-_DELIMITERS = ",;\t|"
-_BLANK_LINES = r"([ \t,;\"]*\n)*"
-_HEAD_CHARS = 1_000_000
 _MISSING = pa.array(
     ["", "NA", "N/A", "n/a", "#N/A", "#DIV/0!", "#VALUE!", "NaN", "nan", "<NA>", "NULL"], pa.large_string()
 )
@@ -46,65 +41,16 @@ def read_table(path: str) -> tuple[pa.Table, str]:
 
 
 def read_sheet(path: str) -> tuple[pa.Table, str]:
-    """A CSV file as trimmed text columns, without its blank rows and nameless blank columns; and its delimiter."""
-    text = re.sub(rf"\A{_BLANK_LINES}(\"?sep=.\"?\n)?{_BLANK_LINES}", "", read_text(path), count=1)
-    head = text[:_HEAD_CHARS]
-    header = head.partition("\n")[0]
-    if not header.strip():
-        raise DataError("it is empty; it needs a header and rows")
-    delimiter = _delimiter(head)
-    names = _names(head, delimiter)
-    places = [str(place) for place in range(len(names))]
-    data = text.encode() + b"\n"
-    del text  # The file may be large, so each copy of it goes as soon as the next is made.
-    try:
-        table = pacsv.read_csv(
-            pa.BufferReader(data),
-            pacsv.ReadOptions(column_names=places, skip_rows_after_names=1, use_threads=False),
-            pacsv.ParseOptions(
-                delimiter=delimiter,
-                newlines_in_values=True,
-                invalid_row_handler=lambda row: "error" if row.text.strip(' \t,;"') else "skip",
-            ),
-            pacsv.ConvertOptions(column_types=dict.fromkeys(places, pa.large_string())),
-        )
-    except pa.ArrowInvalid as error:
-        raise DataError(
-            f"its rows do not match its header {short(header)} ({one_line(error)}); "
-            "put the header on the first line, and give every row as many fields (in R, use write.csv)"
-        ) from None
+    """A CSV file with a header as text columns, without the nameless blank ones; and its delimiter."""
+    names, fields, delimiter = split_fields(read_text(path))
     columns = {}
-    filled = pa.repeat(False, len(table))
-    untrimmed = table.columns
-    del data, table
-    for name in names:
-        column = pc.utf8_trim_whitespace(untrimmed.pop(0)).combine_chunks()
-        present = pc.not_equal(column, "")
-        if name or pc.any(present).as_py():
+    for name, column in zip(names, fields, strict=True):
+        if name or pc.any(pc.not_equal(column, "")).as_py():
             if name in columns:
                 remedy = "give each column its own name" if name else "put a header of one row on the first line"
-                raise DataError(f"its header {short(header)} names {name!r} twice; {remedy}")
+                raise DataError(f"its header {short(delimiter.join(names))} names {name!r} twice; {remedy}")
             columns[name] = column
-            filled = pc.or_(filled, present)
-    table = pa.table(columns)
-    return table.filter(filled) if filled.false_count else table, delimiter
-
-
-def _delimiter(head: str) -> str:
-    """The commonest in the header. R quotes its names, and may put spaces between them or write only one."""
-    header, row, *_ = (re.sub(r'"[^"]*"', "", line) for line in [*head.split("\n", 2)[:2], ""])
-    if header.strip():
-        return max(_DELIMITERS, key=header.count)
-    return max(_DELIMITERS + " ", key=(header + row[:1]).count)
-
-
-def _names(head: str, delimiter: str) -> list[str]:
-    """The header's names, after a blank one if it leaves out the row names' column as R's write.table does."""
-    names, *rows = islice(csv.reader(io.StringIO(head), delimiter=delimiter), 2)
-    one_short = bool(rows) and len(rows[0]) == len(names) + 1 and bool(rows[0][-1].strip())
-    # Without R's quotes, one name may be a title, and one more comma may be part of a value.
-    doubtful = (len(names) == 1 or delimiter == ",") and not head.partition("\n")[2].startswith('"')
-    return [""] * (one_short and not doubtful) + [name.strip() for name in names]
+    return pa.table(columns), delimiter
 
 
 def as_numbers(texts: pa.Array) -> pa.Array | None:
@@ -139,11 +85,19 @@ def typed(name: str, texts: pa.Array, delimiter: str) -> tuple[pa.Array, Doubt |
         return as_numbers(pc.replace_substring(values, ",", ".") if decimal_commas else values)
 
     if (numbers := read(distinct)) is None:
-        return texts, _stray_text(texts)
+        return texts, stray_text(texts)
     if (merged := _merged(distinct, numbers)) and not _any_match(distinct, _AMOUNT):
         cause = f"it holds labels, since {merged[0]!r} and {merged[1]!r} would be one number"
         return texts, Doubt(cause, "if they are one, write them alike", is_measure=not _is_subcluster(merged))
     return read(texts), None
+
+
+def doubt_about(column: str, doubt: Doubt) -> Finding:
+    """A column of amounts is refused when it is used."""
+    cause = f"column {column!r}: {doubt.cause}"
+    if doubt.is_measure:
+        return Finding("mixed_kinds", cause, doubt.remedy, Subject("column", column))
+    return Finding("read_as", cause)
 
 
 def with_missing(texts: pa.Array) -> pa.Array:
@@ -185,7 +139,8 @@ def _is_subcluster(merged: list[str]) -> bool:
     return all(re.fullmatch(r"\d+[.,][1-3]0?", text) for text in merged)
 
 
-def _stray_text(texts: pa.Array) -> Doubt | None:
+def stray_text(texts: pa.Array) -> Doubt | None:
+    """For a column of text that is mostly numbers."""
     texts = texts.drop_null()
     is_numeral = pc.match_substring_regex(texts, _NUMERAL)
     is_numeral = pc.and_(is_numeral, pc.match_substring_regex(texts, r"\d\.?$"))

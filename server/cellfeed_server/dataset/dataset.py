@@ -26,6 +26,7 @@ from cellfeed_server.dataset.members import Member
 from cellfeed_server.dataset.obs import DETECTED, NAME, TOTAL, ObsTable, member_texts, row_sums
 from cellfeed_server.dataset.packings import Packing
 from cellfeed_server.memo import Learnt, Memo
+from cellfeed_server.migrations import fingerprinted_layers
 from cellfeed_server.sources.base import offsets_of
 from cellfeed_server.store.disk import learnt_name
 from cellfeed_server.store.track import Track
@@ -68,7 +69,7 @@ def sampled_identity(member: Member) -> Iterator[str]:
     """What a fingerprint covers of a source, but for its id."""
     yield from (str(member.n_cells), member.record.names_digest)
     modalities = member.modalities if member.facts.is_mudata else {}  # A 10x file's are in X's sample.
-    for views in (member.layers, modalities):
+    for views in (fingerprinted_layers(member.facts.format, member.layers), modalities):
         for name, view in sorted(views.items()):
             yield from (name, view.genes.digest, view.sample.digest)
 
@@ -96,7 +97,9 @@ class Dataset:
     @cached_property
     def fingerprint(self) -> str:
         """Equal wherever the same data is served. It covers the stored layers, and no default one."""
-        axes = sorted({(matrix.name.name, matrix.digest_as_spelled) for matrix in self.layers.values()})
+        names = {name for member in self.members for name in fingerprinted_layers(member.facts.format, member.layers)}
+        matrices = (matrix for matrix in self.layers.values() if matrix.name.name in names)
+        axes = sorted({(matrix.name.name, matrix.digest_as_spelled) for matrix in matrices})
         sources = (part for member in self.members for part in (member.id, *sampled_identity(member)))
         return f"{FINGERPRINT_FORMAT}-{digest(*(part for pair in axes for part in pair), *sources)}"
 

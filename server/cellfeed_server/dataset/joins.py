@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from cellfeed_proto.errors import DataError, nearest, some
+from cellfeed_proto.fields import counts_up
 from cellfeed_proto.findings import Finding, Subject
 from cellfeed_proto.frames import record_addresses
 from cellfeed_proto.keyed import draw, hash_bytes
@@ -19,7 +20,7 @@ from cellfeed_server.arrow import as_text, is_number, places, spelled_as_numbers
 from cellfeed_server.builds import BUILDS
 from cellfeed_server.catalog.names import Match, match_of
 from cellfeed_server.config.options import is_url, split_secrets
-from cellfeed_server.config.sheets import ROW_NUMBER_HEADERS, plain_header, read_table, typed
+from cellfeed_server.config.sheets import ROW_NUMBER_HEADERS, Doubt, doubt_about, plain_header, read_table, typed
 from cellfeed_server.dataset.columns import JoinedColumn, code_type
 from cellfeed_server.dataset.members import Member, relabelled
 from cellfeed_server.naming import naming
@@ -110,13 +111,9 @@ def _joined(
 
     findings = []
     for column in data if delimiter else ():
-        data[column], doubt = typed(column, data[column], delimiter)
-        if doubt is not None and doubt.is_measure and column not in relabel:
-            findings.append(
-                Finding("mixed_kinds", f"column {column!r}: {doubt.cause}", doubt.remedy, Subject("column", column))
-            )
-        elif doubt is not None:
-            findings.append(Finding("read_as", f"column {column!r}: {doubt.cause}"))
+        data[column], doubt = _typed(column, data[column], delimiter, keys, rows)
+        if doubt is not None:
+            findings.append(doubt_about(column, doubt._replace(is_measure=doubt.is_measure and column not in relabel)))
     if on is None:
         findings += _about_names(keys, rows, members)
     for cause, remedy in _mismatches(keys, sources, rows, members, on):
@@ -132,6 +129,18 @@ def _joined(
         findings=tuple(replace(finding, cause=f"{name}: {finding.cause}") for finding in findings),
         matches=() if on is None else _matches(f"obs_file {name} on {on.name}", keys, rows, on.labels),
     )
+
+
+def _typed(name: str, texts: pa.Array, delimiter: str, keys: pa.Array, rows: Array) -> tuple[pa.Array, Doubt | None]:
+    """A row that matches no cell, such as one of units, does not make labels of amounts."""
+    blank = pa.scalar("", texts.type)
+    has_key = pc.not_equal(keys, "")
+    values, doubt = typed(name, pc.if_else(has_key, texts, blank) if has_key.false_count else texts, delimiter)
+    if doubt is None or not doubt.is_measure:
+        return values, doubt
+    used = np.zeros(len(texts) + 1, np.bool_)  # The last takes the -1s.
+    used[rows] = True
+    return typed(name, pc.if_else(used[:-1], texts, blank), delimiter)
 
 
 def _matches(option: str, keys: pa.Array, rows: Array, column: JoinedColumn) -> tuple[Match, ...]:
@@ -207,13 +216,8 @@ def _name_column(table: pa.Table, key: str | None, option: str) -> str:
         )
     # R and pandas put row numbers in a nameless first column when the names are in another.
     headed = [name for name in found if plain_header(name) not in ROW_NUMBER_HEADERS]
-    likely = (name for name in found if plain_header(name) == "feed_name" or not _counts_up(table[name]))
+    likely = (name for name in found if plain_header(name) == "feed_name" or not counts_up(table[name]))
     return next(likely, (headed or found)[0])
-
-
-def _counts_up(column: pa.ChunkedArray) -> bool:
-    head = [str(value) for value in column[:20].to_pylist()]
-    return any(head == [str(first + i) for i in range(len(head))] for first in (0, 1))
 
 
 def _take_sources(data: dict[str, pa.Array], ids: pa.Array) -> Array | None:

@@ -11,6 +11,7 @@ from cellfeed_server.catalog.features import TYPE_COLUMNS
 from cellfeed_server.catalog.names import Match, NameTable, about_gene_map, match_of
 from cellfeed_server.config.options import PARQUET_OPTIONS, in_bucket, is_s3
 from cellfeed_server.config.settings import DatasetConfig
+from cellfeed_server.config.sheets import doubt_about, stray_text
 from cellfeed_server.dataset.dataset import Dataset
 from cellfeed_server.dataset.members import Member
 from cellfeed_server.dataset.obs import BUILT_IN, NAME
@@ -22,6 +23,8 @@ _WHAT_IT_NEEDS = {
     **dict.fromkeys(("gene_key", "feature_types", "modality"), "a matrix"),
     "genome": "a var column 'genome', or genes named like mm10_Xkr4",
     **dict.fromkeys(PARQUET_OPTIONS, "a Parquet source"),
+    "gene_table": "a Parquet or Matrix Market source",
+    "cell_table": "a Matrix Market source",
     "measurement": "a SOMA store",
     "attribute": "a TileDB array or a cellarr collection",
     **dict.fromkeys(("timestamp", "tiledb_config"), "a SOMA or TileDB store"),
@@ -34,6 +37,7 @@ def unused_options(config: DatasetConfig, members: list[Member], columns: list[s
     """An option that several sources share is of use if it applies to one. `columns` has the joined tables' too."""
     yield from _unused_source_options(members)
     yield from _unused_column_options(members)
+    yield from _stray_constants(members)
     if config.obs_key is not None and not any(table.on == NAME for table in config.obs_file):
         cause = "the option obs_key does nothing without an obs_file that is joined on cell names"
         yield Finding("unused_option", cause, "give such a table, or leave it out", CELLS)
@@ -70,6 +74,8 @@ def meaningless_options(member: Member) -> set[str]:
         # Before features had types, 10x files kept a matrix for each genome.
         "genome": (kind == "10x" and not has_types) or member.facts.names_genome,
         **dict.fromkeys(PARQUET_OPTIONS, kind == "parquet"),
+        "gene_table": kind in ("parquet", "mtx"),
+        "cell_table": kind == "mtx",
         "measurement": kind == "soma",
         "attribute": kind in ("tiledb", "cellarr"),
         **dict.fromkeys(("timestamp", "tiledb_config"), kind in ("soma", "tiledb", "cellarr")),
@@ -97,6 +103,15 @@ def _unused_column_options(members: list[Member]) -> Iterator[Finding]:
         if any(name in member.columns for member in members):
             cause = f"the stored column {name!r} is hidden by cellfeed's own"
             yield Finding("read_as", cause, "to serve it, use the option rename", Subject("column", name))
+
+
+def _stray_constants(members: list[Member]) -> Iterator[Finding]:
+    """One remark in a manifest's column of amounts makes labels of them all."""
+    for name, users in _users_of(members, "constants").items():
+        texts = [value for member in users if isinstance(value := member.spec.constants[name], str)]
+        doubt = stray_text(pa.array(texts, pa.large_string()))
+        if doubt is not None and doubt.is_measure and not any(name in member.relabel for member in users):
+            yield doubt_about(name, doubt)
 
 
 def unused_relabels(dataset: Dataset, columns: Iterable[str], work: Work) -> Iterator[Finding]:

@@ -257,7 +257,7 @@ def text_segment(member: Member, name: str | None, row_bytes: float, get: TextRe
     subject = CELLS if name is None else Subject("column", name)
     codes = {finding.code for finding in member.findings if member.as_served(finding.subject) == subject}
     changes = [] if name is None else member.obs_changes
-    file = member.record.cache_file("text", repr(name), *changes, *unlike_old_texts(codes))
+    file = member.record.cache_file("text", repr(name), *changes, *unlike_old_texts(member.facts.format, name, codes))
     return Segment(member.n_cells, read, file, row_bytes, row_bytes, chunk, remote=member.facts.remote)
 
 

@@ -223,7 +223,7 @@ class _ValueSteps(NamedTuple):
     cut: Array  # As `Axis.cut` gives it. Empty for none.
     target_sum: float  # 0 for none.
     log1p: bool
-    expm1: bool
+    expm1: float  # What a value is multiplied by first. 0 for no such step.
     ceilings: Array  # By group and gene, flat. Empty for none.
 
 
@@ -234,7 +234,7 @@ def _adder(request: pb.SumRequest, layer: JoinedMatrix, genes: GeneChoice, table
         cut=np.empty(0, np.int32) if cut is None else np.ascontiguousarray(cut, np.int32),
         target_sum=request.target_sum,
         log1p=request.log1p,
-        expm1=request.expm1,
+        expm1=math.log(request.log_base) if request.log_base > 1 else 0.0,
         ceilings=np.frombuffer(request.ceilings, "<f8").copy(),
     )
     rooms = [(row_room(width, layer.dtype), np.empty(width + LOOKED_UP)) for _ in range(WORKERS)]
@@ -279,7 +279,7 @@ def _add_rows(
             scale_row(values, n, factor, steps.log1p, looked_up)
         if steps.expm1:
             for i in range(n):
-                values[i] = np.expm1(values[i])
+                values[i] = np.expm1(values[i] * steps.expm1)
         if len(steps.ceilings):
             ceilings = ptr(steps.ceilings, accumulators[row] // each * n_genes)
             for i in range(n):

@@ -17,6 +17,9 @@ from cellfeed_server.sources.findings import Findings
 
 TILE_BYTES = 8 << 20
 RNA = "rna"  # In any case, the modality that is X by default.
+GENES = "Gene Expression"
+# A column of types that has none of these is not 10x's: CELLxGENE keeps biotypes under the same name.
+TENX_TYPES = {GENES, "Antibody Capture", "Antigen Capture", "CRISPR Guide Capture", "Multiplexing Capture", "Peaks"}
 Packed = TypeVar("Packed")
 
 
@@ -266,8 +269,8 @@ class Source:
     remote: bool = False  # Whether its reads are small and spend their time waiting, so that many should run at once.
     modalities: dict[str, Modality] | None = None  # MuData's.
     main_modality: str | None = None  # The one of them that `layers` are from.
-    # Whether the file says that its X was log-transformed, as scanpy's uns["log1p"] does.
-    said_to_be_logs: bool = False
+    # If the file says that its X was log-transformed, as scanpy's uns["log1p"] does, the base. Else 0.
+    said_log_base: float = 0.0
 
 
 def changed(how: str) -> DataError:

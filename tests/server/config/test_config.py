@@ -56,7 +56,7 @@ def test_a_wrong_config_gets_its_cause(tmp_path, old, new, message):
 MANIFESTS = {
     "clean.csv": "path,id,gene_key\né a.h5ad,001,\nb.h5ad,,ids\n".encode(),
     "excel.csv": "\ufeffPath;ID;Gene Key;\r\n\r\né a.h5ad;001;;\r\n;;;\r\n b.h5ad ;;ids;\r\n".encode(),
-    "options.csv": 'path,id,options\né a.h5ad,001,\nb.h5ad,,"{""gene_key"": ""ids""}"'.encode("cp1252"),
+    "options.csv": 'path,id,options\né a.h5ad,001,\nb.h5ad,,"{""gene_key"": ""ids""}"'.encode("utf-16"),
     "list.json": json.dumps(
         [{"path": "é a.h5ad", "id": "001"}, {"path": "b.h5ad", "options": {"gene_key": "ids"}}]
     ).encode(),

@@ -171,7 +171,7 @@ SAVED = {
     "clean.csv": CLEAN.encode(),
     "excel.csv": ("sep=;\n" + CLEAN.replace(",", ";").replace("0.25", "0,25").replace("1.5", "1,5"))
     .replace("\n", "\r\n")
-    .encode("cp1252"),
+    .encode("utf-8-sig"),
     "marked.csv": (
         "\n" + CLEAN.replace("feed_name,feed_source", "Feed_Name, FEED_SOURCE").replace("\n", "\n,,,,\n\n")
     ).encode("utf-8-sig"),

@@ -6,7 +6,7 @@ import pyarrow as pa
 TILE = 2_048
 
 
-def write_census(root, x, dataset_of_cell, measured, tile=TILE):
+def write_census(root, x, dataset_of_cell, measured, tile=TILE, capacity=65_536):
     """`measured` is bool [dataset, gene]. The datasets table has one more row first, of another organism."""
     import tiledbsoma as soma
 
@@ -16,7 +16,7 @@ def write_census(root, x, dataset_of_cell, measured, tile=TILE):
 
     def matrix(parent, name, kind, shape, rows, columns, values):
         dims = {dim: {"tile": tile} for dim in ("soma_dim_0", "soma_dim_1")}
-        config = {"tiledb": {"create": {"dims": dims, "capacity": 65_536, "allows_duplicates": True}}}
+        config = {"tiledb": {"create": {"dims": dims, "capacity": capacity, "allows_duplicates": True}}}
         array = parent.add_new_sparse_ndarray(name, type=kind, shape=shape, platform_config=config)
         places = {"soma_dim_0": rows.astype(np.int64), "soma_dim_1": columns.astype(np.int64)}
         # With one tile of genes, entries by row are in the array's own order, and sorting them would take seconds.

@@ -3,9 +3,11 @@
 import socket
 import subprocess
 import sys
+from contextlib import closing
 
 import pytest
 
+from cellfeed_server.store.store import Store
 from tests.support import eventually, free_port
 
 
@@ -29,3 +31,9 @@ def moto():
             yield client, port
         finally:
             process.kill()
+
+
+@pytest.fixture
+def store():
+    with closing(Store(1 << 26, threads=1)) as store:
+        yield store

@@ -114,7 +114,8 @@ def test_the_public_samples_equal_what_mudata_reads(tmp_path):
     paths = {name: public(f"more/{name}") for name in (*SAMPLES, ZARR_SAMPLE)}
     zipfile.ZipFile(paths[ZARR_SAMPLE]).extractall(tmp_path)
     unpacked = min(tmp_path.rglob("mod"), key=lambda path: len(path.parts)).parent
-    with Server(datasets={name: {"paths": [path]} for name, path in paths.items()}) as server:
+    chosen = {name: {"modality": "mod2"} if name.startswith("mudata_") else {} for name in paths}  # None is RNA.
+    with Server(datasets={name: {"paths": [path], **chosen[name]} for name, path in paths.items()}) as server:
         for name, path in paths.items():
             data = mudata.read_zarr(unpacked) if name == ZARR_SAMPLE else mudata.read_h5mu(path)
             assert_equal_to(data, server.address, name, "RNA" if "RNA" in data.mod else "mod2")

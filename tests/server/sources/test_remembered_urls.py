@@ -50,11 +50,11 @@ def write_genes(folder, names):
 @pytest.mark.parametrize("kind", ["h5ad", "parquet", "mtx"])
 @pytest.mark.parametrize("where", ["local", "web", "s3"])
 def test_a_second_start_opens_only_what_changed(where, kind, tmp_path, monkeypatch, s3):  # noqa: F811
-    (client, endpoint, env), folder, gets, get = s3, tmp_path / "cells", [], RemoteFile._get_once
+    (client, endpoint, env), folder, gets, get = s3, tmp_path / "cells", [], RemoteFile._get
     for name, value in env.items():
         monkeypatch.setenv(name, value)
     monkeypatch.setattr(openers, "FEWEST_SOURCES", FILES)
-    monkeypatch.setattr(RemoteFile, "_get_once", lambda file, *span: gets.append(file.path) or get(file, *span))
+    monkeypatch.setattr(RemoteFile, "_get", lambda file, *span: gets.append(file.path) or get(file, *span))
     folder.mkdir()
     write_genes(folder, "abc")
     for number in range(FILES):

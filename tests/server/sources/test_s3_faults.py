@@ -5,7 +5,6 @@ import json
 import os
 import threading
 from contextlib import closing, contextmanager
-from datetime import timedelta
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
@@ -15,8 +14,9 @@ import cellfeed
 from cellfeed_proto.errors import DataError, Unavailable
 from cellfeed_server.config.options import SourceOptions, SourceSpec
 from cellfeed_server.naming import naming
-from cellfeed_server.sources.storage import buckets
+from cellfeed_server.sources.storage import hosts
 from cellfeed_server.sources.storage.buckets import BucketFolder
+from cellfeed_server.sources.storage.clouds import s3_settings
 from tests.server.sources.opened import open_member
 from tests.server.sources.test_stores import s3  # noqa: F401  (a fixture)
 from tests.server.sources.writers import write
@@ -109,8 +109,7 @@ def test_a_pass_outlasts_a_slowdown_and_names_it_when_it_does_not(tmp_path, fron
 
 
 def test_only_faults_that_may_pass_are_unavailable(tmp_path, front, monkeypatch):
-    brief = timedelta(milliseconds=2)
-    monkeypatch.setitem(buckets._RETRIES, "backoff", {"init_backoff": brief, "max_backoff": 2 * brief, "base": 2})
+    monkeypatch.setattr(hosts, "_PAUSES", (0.002,))
     for kind in ("zarr2", "soma"):
         source = upload(front, kind, make_cells(40), tmp_path) | {"tiledb_config": UNCACHED}
         member = open_member(SourceSpec(**source), kind, 2, None, {})
@@ -130,12 +129,12 @@ def test_a_role_of_a_pod_or_task_needs_no_instance_lookup(tmp_path, front, monke
     monkeypatch.delenv("AWS_ACCESS_KEY_ID")
     monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
     with pytest.raises(DataError, match="no S3 credentials"):
-        BucketFolder("s3://cells", options)
+        BucketFolder("s3://cells", options).children()
     with monkeypatch.context() as web_identity:
         web_identity.setenv("AWS_WEB_IDENTITY_TOKEN_FILE", str(token))
         web_identity.setenv("AWS_ROLE_ARN", "arn:aws:iam::123456789012:role/reader")
         web_identity.setenv("AWS_ENDPOINT_URL_STS", front.url)
-        BucketFolder("s3://cells", options)  # It is not refused. Nothing is asked of STS before a read.
+        assert not s3_settings("cells", options)["skip_signature"]  # It is not refused.
     monkeypatch.setenv("AWS_CONTAINER_CREDENTIALS_FULL_URI", f"{front.url}/credentials")
     monkeypatch.setenv("AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE", str(token))
     assert BucketFolder("s3://cells", options).children() == ["a"]

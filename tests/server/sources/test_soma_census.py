@@ -1,14 +1,18 @@
 """A store laid out as the CELLxGENE Census is, and a shuffle that suits its tiles."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from scipy import sparse
 
 import cellfeed
 from cellfeed import RemoteDataset, Shuffle
+from cellfeed_server.sources.formats.tiledb.tiled import Snapshot
 from tests.server.sources.census import write_census
+from tests.server.sources.opened import opened
 from tests.support import Server, assert_rows, counts, indices, run, told
 
 pytestmark = pytest.mark.xdist_group("census")
@@ -80,3 +84,17 @@ def test_other_data_has_no_presence_and_keeps_small_blocks(atlas):
     assert cells.state_dict()["order"] == {"kind": "Shuffle", **vars(cellfeed.Shuffle(64, 65_536))}
     with pytest.raises(cellfeed.Error, match="no source has a Census's presence matrix"):
         _ = RemoteDataset(atlas.address, batch_size=64).presence
+
+
+def test_a_store_with_the_census_s_share_of_tiles_is_read_on_four_threads_with_no_reopening(tmp_path, monkeypatch):
+    pytest.importorskip("tiledbsoma")
+    tiles, x = 100_000, counts(8_000, 500)
+    budget = (2 << 30) * tiles // (160_000_000 * 2_000 // 65_536)
+    path = write_census(tmp_path / "soma", x, np.zeros(8_000, int), np.ones((1, 500), bool), 256, x.nnz // tiles)
+    failures = []
+    monkeypatch.setattr(Snapshot, "check", lambda snapshot: failures.append(snapshot))  # It precedes each reopening.
+    stored = opened(path, tiledb_config={"sm.mem.total_budget": str(budget)}).layers["raw"].matrix
+    with ThreadPoolExecutor(4) as pool:
+        blocks = list(pool.map(stored.read, np.arange(8_000).reshape(-1, 250)))
+    assert not failures
+    assert (sparse.vstack([sparse.csr_matrix(block[::-1], (250, 500)) for block in blocks]) != x).nnz == 0

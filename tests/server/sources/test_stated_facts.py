@@ -29,9 +29,9 @@ def assert_ordered(member, name="stage"):
 @pytest.mark.parametrize("kind", ["h5ad", "zarr2", "zarr3-dense"])
 def test_scanpys_mark_of_logs_is_seen(tmp_path, kind):
     cells = make_cells(6)
-    assert not opened(**write(kind, cells, tmp_path / "counts")).source.said_to_be_logs
+    assert not opened(**write(kind, cells, tmp_path / "counts")).source.said_log_base
     cells.uns["log1p"] = {"base": None}
-    assert opened(**write(kind, cells, tmp_path / "logs")).source.said_to_be_logs
+    assert opened(**write(kind, cells, tmp_path / "logs")).source.said_log_base
 
 
 @pytest.mark.parametrize("kind", ["h5ad", "zarr2", "zarr3-dense", "soma"])
@@ -76,4 +76,4 @@ def test_a_modality_keeps_both_facts_when_it_is_realigned(tmp_path):
     mudata.MuData({"prot": make_cells(6, genes=["CD4"]), "rna": rna}).write_h5mu(tmp_path / "a.h5mu")
     member = opened(tmp_path / "a.h5mu")
     assert_ordered(member)
-    assert member.source.said_to_be_logs and not opened(tmp_path / "a.h5mu", modality="prot").source.said_to_be_logs
+    assert member.source.said_log_base and not opened(tmp_path / "a.h5mu", modality="prot").source.said_log_base

@@ -68,7 +68,7 @@ def survey(stream: RemoteDataset, modality: str, batch_key: str | None, batches:
     sample = None
     for batch in stream:
         codes = batch["obs"][batch_key] if batch_key else np.zeros(len(batch["index"]), np.int64)
-        counts = pd.DataFrame(batch["modalities"][modality].toarray(), index=codes)
+        counts = pd.DataFrame(_finite(batch["modalities"][modality].toarray(), modality, names), index=codes)
         sums = counts.groupby(codes).sum()
         totals = sums if totals.empty else totals.add(sums, fill_value=0)
         presence |= {(code, has) for has in (0, 1) for code in np.unique(codes[batch["present"][modality] == has])}
@@ -93,9 +93,19 @@ def add_proteins(cells: Any, proteins: Proteins, parts: list[Any], batch_key: st
     if (kinds > 1).any():
         raise _mixed(proteins.modality, _batches_named(batch_key, kinds.index[kinds > 1].tolist()))
     counts = np.concatenate([part["modalities"][proteins.modality].toarray() for part in parts])
+    _finite(counts, proteins.modality, proteins.names)
     table = cells.obsm[proteins.modality] = pd.DataFrame(counts, cells.obs_names, proteins.names)
     batches = pd.factorize(labels, use_na_sentinel=False)[0]
     return proteins._replace(measured=(table.groupby(batches).sum() != 0).to_numpy()), batches
+
+
+def _finite(counts: Array, modality: str, names: list[str]) -> Array:
+    if wrong := [names[place] for place in np.flatnonzero(~np.isfinite(counts).all(0)).tolist()]:
+        raise Error(
+            f"modality {modality!r} holds NaN or infinity for {some(wrong)}, and totalVI needs counts; store 0 where a "
+            "protein was not measured, or leave those cells out with where="
+        )
+    return counts
 
 
 def _batches_named(batch_key: str | None, labels: list[Any]) -> str:

@@ -11,9 +11,10 @@ from typing import NamedTuple
 
 from cellfeed_proto.errors import DataError, guess
 from cellfeed_proto.findings import Finding
-from cellfeed_server.config.options import SourceOptions, SourceSpec, in_bucket, is_s3, is_url
+from cellfeed_server.config.options import SourceOptions, SourceSpec, is_listable, is_s3, is_url, split_root
 from cellfeed_server.naming import naming
 from cellfeed_server.sources.base import Source
+from cellfeed_server.sources.discovery.counts import counts_passed_over, layers_passed_over, pools_passed_over
 from cellfeed_server.sources.discovery.files import (
     HEAD_BYTES,
     NOT_CELLS,
@@ -39,8 +40,8 @@ from cellfeed_server.sources.findings import Findings
 from cellfeed_server.sources.formats.anndata.tree import only_anndata, split_at_file
 from cellfeed_server.sources.formats.hdf5.file import LocalHdfFile, is_hdf5
 from cellfeed_server.sources.formats.hdf5.formats import open_hdf5
+from cellfeed_server.sources.formats.matrix_market.beside import files_beside
 from cellfeed_server.sources.formats.matrix_market.names import MARKET_SUFFIXES, is_matrix_market
-from cellfeed_server.sources.storage.buckets import BucketFolder, split_bucket
 from cellfeed_server.sources.storage.files import Folder, PinnedFile
 from cellfeed_server.sources.storage.opening import open_file, open_folder
 from cellfeed_server.sources.storage.ranged import RangedFile
@@ -70,7 +71,7 @@ def expand(
     path = spec.path if is_url(spec.path) else os.path.expanduser(spec.path.removeprefix("file://"))
     with naming(spec.path):
         if "://" in path and not is_url(path):
-            raise DataError("only local paths, s3://, gs://, https:// and http:// are read; copy or mount it")
+            raise DataError("only local paths, s3://, gs://, hf://, https:// and http:// are read; copy or mount it")
         matches = _matches(path, spec)
         found = [inner for match in matches for inner in _contents(match, spec, set(), match == path)]
         contents = Contents(found, {}, []) if found == [path] else _sorted_out(found, set(matches), spec)
@@ -89,20 +90,32 @@ def expand(
 def _sorted_out(found: list[str], matched: set[str], spec: SourceSpec) -> Contents:
     doubtful = {path for path in found if not path.lower().endswith(_SUFFIXES) and _is_unreadable_file(path)}
     readable = [path for path in found if path not in doubtful]
+    cells_of = partial(_cells_of, spec)
     passed = passed_over(readable, matched) | markets_passed_over(readable, matched)
     sources = [path for path in readable if path not in passed]
-    tables, unserved = parquet_without_cells(sources, spec)
+    unserved: list[Unserved] = []
+
+    def leave_out(reasons: dict[str, str], choices: list[Unserved]) -> None:
+        undecided = [file for file in choices if file.path not in passed]
+        passed.update(reasons | passed)
+        unserved.extend(undecided)
+        gone = {*reasons, *(file.path for file in undecided)}
+        sources[:] = [path for path in sources if path not in gone]
+
+    layers, unlayered = layers_passed_over(readable, spec)
+    # A matrix also gives way to one that is itself passed over, as the raw one of an unwanted bin does.
+    counts, alike = counts_passed_over([path for path in readable if path not in layers], cells_of)
+    leave_out(counts | layers, [])
+    leave_out({}, unlayered)
+    leave_out({}, [file for file in alike if file.path in sources])
+    tables, unnamed = parquet_without_cells(sources, spec)
     other_genomes, unchosen = markets_of_other_genomes(sources, spec)
-    unserved += unchosen
-    left_out = {*tables, *other_genomes, *(one.path for one in unserved)}
-    sources = [path for path in sources if path not in left_out]
-    twins, larger = twins_passed_over(sources, partial(_cells_of, spec))
-    passed |= twins
-    unserved += larger
-    left_out = {*twins, *(one.path for one in larger)}
-    sources = [path for path in sources if path not in left_out]
+    sources[:] = [path for path in sources if path not in tables and path not in other_genomes]
+    leave_out({}, unnamed + unchosen)
+    leave_out(*twins_passed_over(sources, cells_of))
+    leave_out(*pools_passed_over(sources, cells_of))
     with_cells = [path for path in readable if path not in tables]
-    unserved += unserved_among(sorted(doubtful), with_cells, sources, partial(_cells_of, spec), spec)
+    unserved += unserved_among(sorted(doubtful), with_cells, sources, cells_of, spec)
     return Contents(sources, passed, unserved)
 
 
@@ -142,9 +155,7 @@ def lacks_its_tables(spec: SourceSpec) -> bool:
     """Whether it is Matrix Market or Parquet, and a table that it needs is not there."""
     try:
         if is_matrix_market(spec.path):
-            from cellfeed_server.sources.formats.matrix_market.source import tables_beside
-
-            tables_beside(spec.path if is_url(spec.path) else os.path.abspath(spec.path), spec, open_file)
+            files_beside(spec.path if is_url(spec.path) else os.path.abspath(spec.path), spec, open_file)
         elif spec.path.lower().endswith(PARQUET_SUFFIXES) and spec.gene_table is None:
             from cellfeed_server.sources.formats.parquet.genes import find_gene_table
 
@@ -170,12 +181,12 @@ def _listed(reasons: dict[str, str], top: str) -> str:
 
 
 def _matches(path: str, spec: SourceSpec) -> list[str]:
-    if in_bucket(path) and glob.has_magic(path):
+    if is_listable(path) and glob.has_magic(path):
         return _bucket_matches(path, spec)
     if is_url(path):
         if "*" in path:
             raise DataError("a web server cannot be listed, so a glob matches nothing; list the URLs in a manifest")
-        return [path if in_bucket(path) else matrix_if_web_folder(path, spec)]
+        return [path if is_listable(path) else matrix_if_web_folder(path, spec)]
     if os.path.exists(path) or split_at_file(path)[1]:
         return [path]
     if glob.has_magic(path):
@@ -187,7 +198,7 @@ def _matches(path: str, spec: SourceSpec) -> list[str]:
 
 def _bucket_matches(pattern: str, options: SourceOptions) -> list[str]:
     """They match as local globs do: in any part of the path, and with `**` for any depth."""
-    bucket, key = split_bucket(pattern)
+    bucket, key = split_root(pattern)
     return sorted(set(_under(bucket, key.split("/"), options)))
 
 
@@ -199,7 +210,8 @@ def _under(folder: str, parts: list[str], options: SourceOptions) -> Iterator[st
     if rest and not glob.has_magic(part):
         yield from _under(f"{folder}/{part}", rest, options)
         return
-    folders, files = BucketFolder(folder, options).entries()
+    folders, files = open_folder(folder, options).entries()
+    files = list(filter(_may_hold_cells, files))
     if part == "**":
         yield from _under(folder, rest, options)
     for name in fnmatch.filter(folders if rest or part == "**" else folders + files, part):
@@ -207,9 +219,13 @@ def _under(folder: str, parts: list[str], options: SourceOptions) -> Iterator[st
             yield from _under(f"{folder}/{name}", parts if part == "**" and rest else rest, options)
 
 
+def _may_hold_cells(path: str) -> bool:
+    return path.lower().endswith(_SUFFIXES) or may_be_unserved(path)
+
+
 def _contents(path: str, spec: SourceSpec, seen: set[str], named: bool) -> Iterator[str]:
-    has_file_name = path.lower().endswith(_SUFFIXES) or (not named and may_be_unserved(path))
-    if is_url(path) and (not in_bucket(path) or has_file_name):
+    has_file_name = path.lower().endswith(_SUFFIXES) if named else _may_hold_cells(path)
+    if is_url(path) and (not is_listable(path) or has_file_name):
         yield path  # With no listing, which a reader of a public bucket may be refused.
         return
     if not is_url(path) and not os.path.isdir(path):
@@ -217,29 +233,30 @@ def _contents(path: str, spec: SourceSpec, seen: set[str], named: bool) -> Itera
             yield path
         return
     folder = open_folder(path, spec)
-    if _store_kind(folder):
+    # At a URL, each name that may be a folder's costs a listing.
+    folders, files = folder.entries() if is_url(path) else (folder.children(), [])
+    if _store_kind(folder, {*folders, *files}):
         yield path.rstrip("/")
     elif (real := path if is_url(path) else os.path.realpath(path)) not in seen:
-        if {"census_data", "census_info"} <= set(folder.children()):
+        if {"census_data", "census_info"} <= set(folders):
             organisms = sorted(f"census_data/{name}" for name in folder.children("census_data") if name[0].isalpha())
             raise DataError(f"it is the root of a Census; add one organism to the path: {', '.join(organisms)}")
-        names = sorted(folder.children())
-        if named and not names and is_url(path) and path.count("/") > 2 and not path.endswith("/"):
+        if named and not folders + files and is_url(path) and split_root(path)[1] and not path.endswith("/"):
             yield path  # It may be a file of any name.
-        for name in names:
+        for name in sorted({*folders, *filter(_may_hold_cells, files)}):
             if not name.startswith("."):
                 yield from _contents(f"{path.rstrip('/')}/{name}", spec, seen | {real}, False)
 
 
-def _store_kind(folder: Folder) -> str | None:
-    names = set(folder.children())
+def _store_kind(folder: Folder, names: set[str] | None = None) -> str | None:
+    names = set(folder.children()) if names is None else names
     if names & {".zgroup", "zarr.json", ".zarray"}:
         return "zarr"
     if names & {"__schema", "__array_schema.tdb"}:
         return "tiledb"
     if names & {"__group", "__tiledb_group.tdb"} and "ms" in names:
         return "soma"
-    if "gene_annotation" in names or "cell_metadata" in names or "__group" in folder.children("assays"):
+    if names & {"gene_annotation", "cell_metadata"} or ("assays" in names and "__group" in folder.children("assays")):
         return "cellarr"
     return None
 
@@ -309,7 +326,7 @@ def _remote_file(spec: SourceSpec) -> tuple[RangedFile, str] | None:
     """None for a store in a bucket. One that is named like a file is tried as a file first, which takes no listing."""
 
     def is_store() -> bool:
-        return in_bucket(spec.path) and _store_kind(open_folder(spec.path, spec)) is not None
+        return is_listable(spec.path) and _store_kind(open_folder(spec.path, spec)) is not None
 
     if not spec.path.lower().endswith(_SUFFIXES) and is_store():
         return None

@@ -25,6 +25,7 @@ PARQUET_SUFFIXES = (".parquet",)
 NOT_CELLS = "Parquet with no known lists of genes and values, which gene_column and value_column can name"
 _FOOTERS_AT_ONCE = 16
 NotesOfVersion = Callable[[str], DiskNotes]
+_NAME_INSIDE = re.compile(r"\.(mtx(\.gz)?|parquet)/", re.IGNORECASE)  # As in Zenodo's NAME/content.
 _INSIDE_A_FILE = re.compile(r"(\w+://[^/]+/.*\.(?:h5ad|h5mu|h5|hdf5))/(.+)", re.IGNORECASE)
 
 
@@ -115,6 +116,8 @@ def _is_hdf5(file: RangedFile) -> bool:
 def opening_remote(file: RangedFile, group: str, spec: SourceSpec, notes: NotesOfVersion | None) -> Iterator[Source]:
     if not _is_hdf5(file):
         head = file.read(0, HEAD_BYTES)
+        if _NAME_INSIDE.search(file.path):
+            raise DataError("its format is known by the end of its URL; give one that ends in the file's own name")
         if head.startswith(b"PK"):
             raise DataError("it is a zip archive, which is not read by URL; download it")
         raise DataError(unrecognised(head))

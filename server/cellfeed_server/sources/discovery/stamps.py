@@ -6,11 +6,11 @@ import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
-from cellfeed_server.config.options import SourceSpec, in_bucket, is_url
+from cellfeed_server.config.options import SourceSpec, in_bucket, is_url, split_root
 from cellfeed_server.sources.base import LocalFiles, changed
 from cellfeed_server.sources.discovery.files import PARQUET_SUFFIXES
 from cellfeed_server.sources.formats.matrix_market.names import is_matrix_market
-from cellfeed_server.sources.storage.buckets import BucketFolder, split_bucket
+from cellfeed_server.sources.storage.buckets import BucketFolder
 from cellfeed_server.sources.storage.opening import open_file
 from cellfeed_server.sources.storage.ranged import RangedFile
 
@@ -56,9 +56,9 @@ class SourceFiles(NamedTuple):
         files = [one.file for one in self.watched if one.file is not None and one.file.files is not None]
         if len(files) <= 1:
             return files[0].files if files else None
-        from cellfeed_server.sources.formats.matrix_market.source import ThreeFiles
+        from cellfeed_server.sources.formats.matrix_market.source import SeveralFiles
 
-        return ThreeFiles(*files)
+        return SeveralFiles(*files)
 
 
 class Stamps:
@@ -75,9 +75,9 @@ class Stamps:
     def of(self, spec: SourceSpec) -> SourceFiles:
         own = self._stamped(spec.path, spec)
         if is_matrix_market(spec.path):
-            from cellfeed_server.sources.formats.matrix_market.source import tables_beside
+            from cellfeed_server.sources.formats.matrix_market.beside import files_beside
 
-            return SourceFiles([own, *tables_beside(own.path, spec, self._stamped)])
+            return SourceFiles([own, *files_beside(own.path, spec, self._stamped).every])
         if spec.path.lower().endswith(PARQUET_SUFFIXES):
             from cellfeed_server.sources.formats.parquet.genes import find_gene_table
 
@@ -107,7 +107,7 @@ def _settings(spec: SourceSpec) -> tuple[Any, ...]:
 
 
 def _access(url: str, spec: SourceSpec) -> tuple[Any, ...]:
-    return split_bucket(url)[0], _settings(spec)
+    return split_root(url)[0], _settings(spec)
 
 
 def _listing(urls: list[str], spec: SourceSpec) -> dict[str, str]:

@@ -21,6 +21,7 @@ from typing import IO, Any, NamedTuple, cast
 
 from cellfeed_proto.errors import DataError
 from cellfeed_server.config.options import SourceSpec, is_url
+from cellfeed_server.sources.discovery.counts import counts_passed_over
 from cellfeed_server.sources.discovery.files import Unserved
 from cellfeed_server.sources.discovery.samples import CellsOf, barcodes_in, is_named_raw, sample_of
 from cellfeed_server.sources.discovery.vendors import passed_over
@@ -84,7 +85,7 @@ def unserved_among(
     samples = {sample_of(source) for source in sources}
     stems = {posixpath.splitext(_unpacked(source))[0] for source in sources}
     unpacked = set(map(_unpacked, sources))
-    auxiliary = passed_over([*map(_unpacked, paths), *sources], set())
+    auxiliary = _auxiliary([*map(_unpacked, paths), *sources])
     cells_of = lru_cache(_NEAREST_SOURCES)(cells_of)
     convert = "save it beside itself as an .h5ad of the same name"
     for path in paths:
@@ -103,6 +104,10 @@ def unserved_among(
                 yield Unserved(path, "only R can read it", convert)
         elif posixpath.splitext(plain)[0] not in stems and _is_text_with_other_cells(path, served, cells_of):
             yield Unserved(path, "it is a matrix saved as text", convert)
+
+
+def _auxiliary(paths: list[str]) -> dict[str, str]:
+    return passed_over(paths, set()) | counts_passed_over(paths)[0]
 
 
 def _unpacked(path: str) -> str:
@@ -167,7 +172,7 @@ def _with_cells(sizes: dict[str, int]) -> list[str]:
         found += [member for member in texts if sizes[member] > _LEAST_TEXT_BYTES]
     found += [member for member in likely if _ARCHIVE.search(member.lower())]
     found += [member for member in likely if _FROM_R.search(member.lower()) and sizes[member] >= _LEAST_UNSEEN_R_BYTES]
-    auxiliary = passed_over(found, set())
+    auxiliary = _auxiliary(found)
     return [member for member in found if member not in auxiliary]
 
 

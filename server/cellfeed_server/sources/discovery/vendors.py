@@ -1,7 +1,7 @@
-"""Which files of a pipeline's output are sources.
+"""The files of a pipeline's output that only its own names tell from sources.
 
-Cell Ranger, Space Ranger, Xenium, CellBender and STARsolo each write the same cells several times over, beside files
-that hold no cells. Files are known by name, with whatever an archive such as GEO put before or after it.
+Cell Ranger, Space Ranger, Xenium and CellBender write files that hold no cells, and tissue that is counted again in
+other units. They are known with whatever an archive such as GEO put before or after the name.
 """
 
 import posixpath
@@ -23,18 +23,8 @@ _WORK_FOLDER = re.compile(r"(^|(?<=/))(SC|SPATIAL)_[A-Z_]+_CS/.*")
 _POOLED = re.compile(r"(multi/count/|multi/)?(raw|filtered)_(feature|probe)_bc_matrix\.h5$")
 _BINNED = re.compile(r"(binned_outputs/)?square_(\d+)um/[^/]+$")
 _ADVISED_BIN = 8  # Micrometres: the size that Space Ranger's own analyses use.
-
-# A part of a file's name, what stands there in the name of a better file beside it, and why that is better.
-_SUPERSEDED = (
-    (r"raw(?=_(feature_bc|feature_cell|gene_bc|peak_bc)_matri)", "filtered", "raw counts beside the filtered matrix"),
-    (r"raw_probe(?=_bc_matrix)", "filtered_feature", "raw counts beside the filtered matrix"),
-    (r"filtered_probe(?=_bc_matrix)", "filtered_feature", "the filtered matrix's cells again, by probe"),
-    (r"filtered_tf(?=_bc_matrix)", "filtered_peak", "the peak matrix's cells again, by motif"),
-)
-_RAW = re.compile(r"(?<![a-z])(raw|unfiltered)(?![a-z])")
+_MOTIFS = re.compile(r"(?<=filtered_)tf(?=_bc_matrix[^/]*$)")
 _IN_ITS_FOLDER = re.compile(r"(?:(?<=_matrix)|(?<=_matrices)|(?<=_mex))(/[^/]+)?/matrix\.mtx(\.gz)?$")
-_SOLO_COUNTS = ("Gene", "GeneFull", "GeneFull_Ex50pAS", "GeneFull_ExonOverIntron", "Velocyto", "Transcript3p", "SJ")
-_SOLO = re.compile(rf"(.*/|)({'|'.join(_SOLO_COUNTS)})/(filtered|raw)/([^/]+)$")
 
 
 def passed_over(paths: list[str], matched: set[str]) -> dict[str, str]:
@@ -70,7 +60,9 @@ class _Output:
             return "a pipeline's working copy"
         if (match := _POOLED.search(path)) and path[: match.start()] in self._with_samples:
             return "the pooled cells, beside each sample's own"
-        return self._superseded(path) or self._before_cellbender_filtered(path)
+        if _MOTIFS.search(path) and _MOTIFS.sub("peak", path) in self._paths:
+            return "the peak matrix's cells again, by motif"
+        return self._before_cellbender_filtered(path)
 
     def other_bin(self, path: str) -> str | None:
         """Visium HD counts one tissue in bins of several sizes, and in segmented cells."""
@@ -90,16 +82,6 @@ class _Output:
         if path.endswith("/analysis.h5"):
             return folder.removesuffix("/analysis") in self._with_matrix
         return folder in self._with_matrix or posixpath.join(folder, "") in self._bins
-
-    def _superseded(self, path: str) -> str | None:
-        if "_bc_matri" not in path and "_cell_matri" not in path:
-            return None
-        folder, name = posixpath.split(path)
-        for part, better, reason in _SUPERSEDED:
-            other = re.sub(part, better, name)
-            if other != name and posixpath.join(folder, other) in self._paths:
-                return reason
-        return None
 
     def _before_cellbender_filtered(self, path: str) -> str | None:
         """Anyone may name two files X.h5 and X_filtered.h5, so the second must show that it is CellBender's."""
@@ -126,36 +108,12 @@ def markets_passed_over(found: list[str], matched: set[str]) -> dict[str, str]:
     hdf5 = [path for path in found if path.endswith(".h5")]
     of_hdf5 = passed_over([*as_hdf5.values(), *hdf5], {as_hdf5[path] for path in matched if path in as_hdf5})
     of_hdf5 |= dict.fromkeys(hdf5, "the same cells in another format")
-    known = set(paths)
-    solo = _other_solo_counts(paths)
-    reasons = {path: of_hdf5.get(as_hdf5[path]) or _superseded(path, known) or solo.get(path) for path in paths}
-    return {path: reason for path, reason in reasons.items() if reason}
+    return {path: of_hdf5[as_hdf5[path]] for path in paths if as_hdf5[path] in of_hdf5}
 
 
 def _as_hdf5(path: str) -> str:
     """The name under which Cell Ranger writes the same matrix in HDF5."""
     return _IN_ITS_FOLDER.sub(lambda match: f"{(match[1] or '').replace('/', '_')}.h5", path)
-
-
-def _superseded(path: str, known: set[str]) -> str | None:
-    plain = path.removesuffix(".gz")
-    if plain != path and plain in known:
-        return "the same matrix again, gzipped"
-    for match in _RAW.finditer(plain):
-        filtered = f"{plain[: match.start()]}filtered{plain[match.end() :]}"
-        if filtered in known or f"{filtered}.gz" in known:
-            return "raw counts beside the filtered matrix"
-    return None
-
-
-def _other_solo_counts(paths: list[str]) -> dict[str, str]:
-    """STARsolo counts one run in several ways."""
-    runs: dict[str, list[tuple[int, bool, bool, str]]] = {}
-    for path in paths:
-        if match := _SOLO.match(path):
-            rank = _SOLO_COUNTS.index(match[2]), match[3] == "raw", not match[4].startswith(("matrix.", "spliced."))
-            runs.setdefault(match[1], []).append((*rank, path))
-    return {other[-1]: "the same cells, counted another way" for run in runs.values() for other in sorted(run)[1:]}
 
 
 def markets_of_other_genomes(paths: list[str], spec: SourceSpec) -> tuple[set[str], list[Unserved]]:

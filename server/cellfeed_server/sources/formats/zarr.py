@@ -24,7 +24,7 @@ from cellfeed_proto.native import Array
 from cellfeed_server.config.options import SourceOptions
 from cellfeed_server.sources.base import LocalFiles, Meter, Source, Stored, changed, read_by_slices
 from cellfeed_server.sources.findings import Findings
-from cellfeed_server.sources.formats.anndata.layout import is_anndata, read_anndata, says_logs
+from cellfeed_server.sources.formats.anndata.layout import is_anndata, read_anndata, said_log_base
 from cellfeed_server.sources.formats.anndata.mudata import is_mudata, read_mudata
 from cellfeed_server.sources.formats.anndata.tree import AbsentChunks, Node, grid, to_arrow
 from cellfeed_server.sources.storage.files import FileStatus, Folder, LocalFolder, sample_bytes, trusted_for
@@ -36,6 +36,7 @@ _INDEXES_AT_ONCE = 64
 _RELIST_UP_TO = 5_000  # A store of more files is listed again only when that is due.
 _SAMPLED_FILES = 128
 _SHARE = 16  # So that each sampled file gives 64 KiB at most.
+_LITTER = re.compile(r"(^|/)(\.DS_Store|\._[^/]*|Thumbs\.db|desktop\.ini)$")  # What file browsers leave.
 _METERED = re.compile(r"(mod/[^/]+/)?(X|raw/X|raw\.X|layers|obsm)/")
 
 
@@ -70,7 +71,7 @@ def open_zarr(folder: Folder, group: str, options: SourceOptions) -> Source:
     obs, layers, obsm = read_anndata(lambda: nullcontext(root), group, findings)
     source = Source("zarr", obs, layers, obsm, store.version, store.check, store.meter, findings)
     source.files = store.local_files
-    source.said_to_be_logs = says_logs(top)
+    source.said_log_base = said_log_base(top)
     return source
 
 
@@ -96,7 +97,7 @@ class ZarrSnapshot(Store):
 
     def _list(self) -> dict[str, FileStatus]:
         began = time.monotonic()
-        files = self._folder.listing()
+        files = {key: status for key, status in self._folder.listing().items() if not _LITTER.search(key)}
         self._listing_due = time.monotonic() + trusted_for(time.monotonic() - began)
         return files
 

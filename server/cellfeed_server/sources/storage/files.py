@@ -126,6 +126,11 @@ class Folder:
 
     def children(self, under: str = "") -> list[str]:
         """The names of the files and folders directly inside."""
+        folders, files = self.entries(under)
+        return folders + files
+
+    def entries(self, under: str = "") -> tuple[list[str], list[str]]:
+        """`children`, as folders and files. Only those at URLs need have it."""
         raise NotImplementedError
 
     def listing(self) -> dict[str, FileStatus]:

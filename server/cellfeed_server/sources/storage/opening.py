@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from cellfeed_proto.errors import DataError
-from cellfeed_server.config.options import SourceOptions, SourceSpec, in_bucket, is_url
+from cellfeed_server.config.options import SourceOptions, SourceSpec, in_bucket, is_url, on_hub
 from cellfeed_server.sources.storage.files import Folder, LocalFolder, ZipFolder
 from cellfeed_server.sources.storage.ranged import LocalFile, RangedFile
 
@@ -18,6 +18,10 @@ def open_file(path: str, options: SourceOptions) -> RangedFile:
 
     Pass the source's spec as `options`: a signed URL's query is there, and not in `path`.
     """
+    if on_hub(path):
+        from cellfeed_server.sources.storage.hub import HubFile
+
+        return HubFile(path)
     if is_url(path):
         from cellfeed_server.sources.storage.remote import RemoteFile
 
@@ -26,6 +30,10 @@ def open_file(path: str, options: SourceOptions) -> RangedFile:
 
 
 def open_folder(path: str, options: SourceOptions) -> Folder:
+    if on_hub(path):
+        from cellfeed_server.sources.storage.hub import HubFolder
+
+        return HubFolder(path)
     if in_bucket(path):
         from cellfeed_server.sources.storage.buckets import BucketFolder
 

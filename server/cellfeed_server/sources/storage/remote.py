@@ -1,62 +1,33 @@
 """A file at a URL. Every request is a ranged GET, as signed URLs refuse HEAD. All answers must be of one version."""
 
 import base64
-import os
-import random
-import threading
-import time
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor, wait
+from collections.abc import Callable, Iterator
+from concurrent.futures import wait
 from dataclasses import dataclass
-from datetime import timedelta
-from functools import cache
-from typing import Any, NamedTuple
-from urllib.parse import unquote_to_bytes, urlsplit
+from functools import partial
+from typing import NamedTuple
+from urllib.parse import unquote_to_bytes
 from weakref import WeakValueDictionary
 
 import numpy as np
-from cachetools import LRUCache, cached
-from obstore.store import HTTPStore
 
-from cellfeed_proto.errors import DataError, Error, Unavailable
+from cellfeed_proto.errors import DataError
 from cellfeed_proto.keyed import digest
 from cellfeed_proto.native import Array
-from cellfeed_server.config.options import SourceOptions, SourceSpec, UrlSecrets, in_bucket
+from cellfeed_server.config.options import SourceOptions, SourceSpec, UrlSecrets, in_bucket, split_root
 from cellfeed_server.sources.base import Meter, changed
-from cellfeed_server.sources.storage.buckets import bucket_store, object_stamp, split_bucket
-from cellfeed_server.sources.storage.faults import http_status, passing_faults, refusal
+from cellfeed_server.sources.storage.buckets import Bucket, object_stamp
+from cellfeed_server.sources.storage.faults import NoSuchObject, PastTheEnd
+from cellfeed_server.sources.storage.hosts import Host, host
 from cellfeed_server.sources.storage.ranged import RangedFile
+from cellfeed_server.sources.storage.web import HUB, Identity, Login, WebAddress, origin_of
 
-IN_FLIGHT = 64  # Requests to one host or bucket.
 _MERGED_GAP = 64 << 10  # Reading across a gap this small costs less than another request.
 _LARGEST_REQUEST = 2 << 20
 _HEAD_BYTES = 2048
 _SAMPLES = 6
 _SAMPLE_BYTES = 4096
-_PAUSES = (0.05, 0.1, 0.2, 0.4, 0.8, 1.6)  # Seconds before each retry. Clients outwait a longer fault.
-_RETRY_SECONDS = 20
-_CLIENT: dict[str, Any] = {"timeout": timedelta(minutes=10), "read_timeout": timedelta(seconds=20)}
-# obstore would not ask again for a body that is cut, unless it had an ETag, so all retries are made here.
-_NO_RETRIES: Any = {"max_retries": 0, "retry_timeout": timedelta(seconds=_RETRY_SECONDS)}
-_STORES = 32
-
-
-class NoSuchObject(DataError, FileNotFoundError):
-    pass
-
-
-class _PastTheEnd(DataError):
-    pass
-
-
-class _Identity(NamedTuple):
-    size: int
-    tag: str  # The ETag, or else the modification time, or else nothing.
-
-    @classmethod
-    def of(cls, meta: Any) -> "_Identity":
-        modified = meta["last_modified"].timestamp()  # 0 if the server gave none.
-        return cls(meta["size"], meta["e_tag"] or (str(modified) if modified else ""))
+Reach = Callable[[int, int], tuple[memoryview, Identity]]  # Takes a start and a stop.
 
 
 class _Request(NamedTuple):
@@ -70,6 +41,7 @@ class _Access:
     """Shared by all who opened one version of a file, so that a newly signed URL renews it for running jobs too."""
 
     options: SourceOptions
+    reach: Reach
 
 
 _accesses: WeakValueDictionary[tuple[str, str], _Access] = WeakValueDictionary()
@@ -79,7 +51,7 @@ class RemoteFile(RangedFile):
     def __init__(self, url: str, options: SourceOptions) -> None:
         self.path = url
         self.meter = Meter()
-        self._access = _Access(options)
+        self._access = _Access(options, _reach(url, options))
         self.head, self._identity = self._first_bytes()
         self.size = self._identity.size
         secrets = _secrets(options)
@@ -91,8 +63,10 @@ class RemoteFile(RangedFile):
         if in_bucket(url):
             self.stamp = self.stamp and object_stamp(*self._identity)
         else:
-            self._access = _accesses.setdefault((url, self.version), self._access)
-            self._access.options = options
+            newest = self._access
+            self._access = _accesses.setdefault((url, self.version), newest)
+            self._access.options = newest.options
+            self._access.reach = newest.reach
 
     @property
     def versioned(self) -> bool:
@@ -105,11 +79,11 @@ class RemoteFile(RangedFile):
             return spec
         return spec.with_secrets(newest.secrets)
 
-    def _first_bytes(self) -> tuple[bytes, _Identity]:
+    def _first_bytes(self) -> tuple[bytes, Identity]:
         try:
             data, identity = self._get(0, _HEAD_BYTES)
-        except _PastTheEnd:
-            return b"", _Identity(0, "empty")
+        except PastTheEnd:
+            return b"", Identity(0, "empty")
         return bytes(data), identity
 
     def read(self, start: int, stop: int) -> bytes:
@@ -137,63 +111,49 @@ class RemoteFile(RangedFile):
             self._check_sample()
 
     def _fetch(self, out: Array, places: Array, starts: Array, stops: Array) -> None:
-        target = out.data
-        failures = list[Exception]()
-
-        def send(request: _Request) -> None:
-            try:
-                if not failures:
-                    data = self._get_pinned(request.start, request.stop)
-                    for start, stop, place in request.pieces:
-                        target[place : place + stop - start] = data[start - request.start : stop - request.start]
-            except Exception as error:
-                failures.append(error)
-
-        requests = list(_merged(starts, stops, places))
-        if len(requests) == 1:
-            send(requests[0])
-        else:
-            senders = _senders(urlsplit(self.path).netloc)
-            wait([senders.submit(send, request) for request in requests])
-        if failures:
-            raise failures[0]
+        fetch(self._get_pinned, host(origin_of(self.path)), out, places, starts, stops)
 
     def _get_pinned(self, start: int, stop: int) -> memoryview:
         try:
             data, identity = self._get(start, stop)
         except NoSuchObject:
             raise changed("was deleted or moved") from None
-        except _PastTheEnd:
+        except PastTheEnd:
             raise changed("was changed or replaced") from None
         if identity != self._identity:
             raise changed("was changed or replaced")
-        if len(data) != stop - start:
-            raise DataError(f"its server sent {len(data):,} bytes for a range of {stop - start:,}; download the file")
         return data
 
-    def _get(self, start: int, stop: int) -> tuple[memoryview, _Identity]:
-        deadline = time.monotonic() + _RETRY_SECONDS
-        for pause in _PAUSES:
-            try:
-                return self._get_once(start, stop)
-            except Unavailable:
-                if time.monotonic() > deadline:
-                    raise
-            time.sleep(pause * random.uniform(0.5, 1.5))
-        return self._get_once(start, stop)
+    def _get(self, start: int, stop: int) -> tuple[memoryview, Identity]:
+        return self._access.reach(start, stop)
 
-    def _get_once(self, start: int, stop: int) -> tuple[memoryview, _Identity]:
+
+def fetch(
+    get: Callable[[int, int], memoryview], origin: Host, out: Array, places: Array, starts: Array, stops: Array
+) -> None:
+    """Puts each range of a file at its place in `out`, with all requests in flight together."""
+    target = out.data
+    failures = list[Exception]()
+
+    def send(request: _Request) -> None:
         try:
-            with passing_faults():
-                store, key = _store_and_key(self.path, self._access.options)
-                result = store.get(key, options={"range": (start, stop)})
-                identity = _Identity.of(result.meta)
-                return memoryview(result.bytes()), identity
-        except Error:
-            raise
+            if failures:
+                return
+            size = request.stop - request.start
+            if len(data := get(request.start, request.stop)) != size:
+                raise DataError(f"its server sent {len(data):,} bytes for a range of {size:,}; download the file")
+            for start, stop, place in request.pieces:
+                target[place : place + stop - start] = data[start - request.start : stop - request.start]
         except Exception as error:
-            kind = {404: NoSuchObject, 416: _PastTheEnd}.get(http_status(error) or 0, DataError)
-            raise kind(str(refusal(error, self.path))) from None
+            failures.append(error)
+
+    requests = list(_merged(starts, stops, places))
+    if len(requests) == 1:
+        send(requests[0])
+    else:
+        wait([origin.senders.submit(send, request) for request in requests])
+    if failures:
+        raise failures[0]
 
 
 def _merged(starts: Array, stops: Array, places: Array) -> Iterator[_Request]:
@@ -214,42 +174,16 @@ def _merged(starts: Array, stops: Array, places: Array) -> Iterator[_Request]:
         yield _Request(low, high, pieces)
 
 
-@cache
-def _senders(host: str) -> ThreadPoolExecutor:
-    """Each host has threads of its own, so that one which is down holds up no other. They start when needed."""
-    return ThreadPoolExecutor(IN_FLIGHT, "request")
-
-
 def _secrets(options: SourceOptions) -> UrlSecrets:
     return options.secrets if isinstance(options, SourceSpec) else UrlSecrets()
 
 
-def _store_and_key(url: str, options: SourceOptions) -> tuple[Any, str]:
-    """Files share a store, and so its connections, where they can."""
+def _reach(url: str, options: SourceOptions) -> Reach:
     if in_bucket(url):
-        bucket, key = split_bucket(url)
-        return _bucket(bucket, options), key
+        return partial(Bucket(url, options).read, split_root(url)[1])
     secrets = _secrets(options)
-    parts = urlsplit(url)
-    if secrets.query or "%" in url or "" in parts.path.split("/")[1:]:  # obstore would rewrite such a key.
-        return _web_server(url + secrets.query, secrets.login), ""
-    return _web_server(f"{parts.scheme}://{parts.netloc}", secrets.login), parts.path[1:]
-
-
-def _bucket_settings(bucket: str, options: SourceOptions) -> tuple[Any, ...]:
-    given = options.s3_endpoint, options.s3_region, options.s3_anonymous, options.requester_pays
-    return bucket, *given, *map(os.environ.get, ("AWS_ENDPOINT_URL", "AWS_ACCESS_KEY_ID", "STORAGE_EMULATOR_HOST"))
-
-
-@cached(LRUCache(_STORES), _bucket_settings, threading.Lock())
-def _bucket(bucket: str, options: SourceOptions) -> Any:
-    return bucket_store(bucket, options, _CLIENT, retry_config=_NO_RETRIES)
-
-
-@cached(LRUCache(_STORES), lock=threading.Lock())
-def _web_server(url: str, login: str) -> Any:
-    client: Any = {**_CLIENT, "allow_http": url.startswith("http://")}
-    if login:
-        pair = unquote_to_bytes(login if ":" in login else f"{login}:")
-        client["default_headers"] = {"Authorization": f"Basic {base64.b64encode(pair).decode()}"}
-    return HTTPStore(url, client_options=client, retry_config=_NO_RETRIES)
+    login = Login()
+    if secrets.login:
+        pair = unquote_to_bytes(secrets.login if ":" in secrets.login else f"{secrets.login}:")
+        login = Login(origin_of(url), f"Basic {base64.b64encode(pair).decode()}")
+    return WebAddress(url + secrets.query, login, on_hub=origin_of(url) == HUB).read

@@ -1,7 +1,10 @@
 """AnnData's on-disk layouts, up to anndata 0.14's, over an HDF5 or Zarr tree."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+
+import numpy as np
 
 from cellfeed_proto.errors import DataError, one_line, short, some
 from cellfeed_proto.findings import Finding, Subject
@@ -19,14 +22,27 @@ _UNREADABLE = (DataError, ValueError, TypeError, KeyError)  # The others are Zar
 
 
 def is_anndata(group: Node) -> bool:
-    return scalar(group, "encoding-type") == "anndata" or {"obs", "var"} <= set(group.names())
+    """MuData counts."""
+    if scalar(group, "encoding-type") == "anndata" or {"obs", "var"} <= set(group.names()):
+        return True
+    modalities = group.get("mod")
+    return modalities is not None and any(is_anndata(modalities[name]) for name in modalities.names())
 
 
-def says_logs(top: Node) -> bool:
-    """Whether an AnnData has the mark that scanpy's `log1p` leaves."""
+def said_log_base(top: Node) -> float:
+    """From the mark that scanpy's `log1p` leaves in an AnnData; 0 if it has none."""
     with suppress(*_UNREADABLE):
-        return top.get("uns/log1p") is not None
-    return False
+        if (mark := top.get("uns/log1p")) is not None:
+            return _stated_base(mark) or math.e
+    return 0.0
+
+
+def _stated_base(mark: Node) -> float | None:
+    with suppress(*_UNREADABLE):
+        if mark.is_group and (base := mark.get("base")) is not None and encoding_of(base) != "null":
+            number = float(np.ravel(base.part(()))[0])
+            return number if number > 1 else None
+    return None
 
 
 def read_anndata(

@@ -1,5 +1,6 @@
 """MuData over an HDF5 or Zarr tree: several AnnData whose cells are among those of one table."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -19,6 +20,7 @@ from cellfeed_server.sources.base import (
     CsrRows,
     Layer,
     Matrix,
+    MemoryTable,
     Modality,
     SourceTable,
     Stored,
@@ -28,11 +30,12 @@ from cellfeed_server.sources.base import (
 from cellfeed_server.sources.empty_runs import Rows, bounded, runs_of
 from cellfeed_server.sources.findings import Findings
 from cellfeed_server.sources.formats.anndata.absent_chunks import OBS
-from cellfeed_server.sources.formats.anndata.layout import read_anndata, read_obsm, says_logs
+from cellfeed_server.sources.formats.anndata.layout import read_anndata, read_obsm, said_log_base
 from cellfeed_server.sources.formats.anndata.tables import TreeTable
 from cellfeed_server.sources.formats.anndata.tree import Node, Opener, scalar
 from cellfeed_server.sources.matrices.row_copy import STEP, CopiedByRow, LooseEntries
 
+_RNA_NAME = re.compile(r"(m|sc|sn)?rna(.?seq)?|gex|(gene.?)?expression|transcriptome", re.IGNORECASE)
 _STACKED_AXIS = 1
 _CHECKED_NAMES = 8
 
@@ -46,7 +49,7 @@ class MuDataParts(NamedTuple):
     modalities: dict[str, Modality]
     main_modality: str
     reading: tuple[str, ...]
-    said_to_be_logs: bool
+    said_log_base: float
 
 
 class _Aligned(NamedTuple):
@@ -66,7 +69,8 @@ def is_mudata(top: Node) -> bool:
 def read_mudata(opener: Opener, top: Node, options: SourceOptions, findings: Findings) -> MuDataParts:
     names = _modality_names(top)
     main = _main_modality(names, options.modality)
-    cells = TreeTable(opener, top["obs"], findings, OBS)
+    root = top.get("obs")
+    cells = _all_cells(opener, top, names) if root is None else TreeTable(opener, root, findings, OBS)
     aligned = dict[str, _Aligned]()
     for name in names:
         own = Findings()
@@ -90,7 +94,7 @@ def read_mudata(opener: Opener, top: Node, options: SourceOptions, findings: Fin
         raise DataError(f"its modality {main!r} has no X; choose a matrix with the option layer or modality")
     reading = ("mudata", main, *("" if part.rows is None else digest(part.rows) for part in aligned.values()))
     obs = MuDataObs(cells, aligned, main)
-    logs = says_logs(top[f"mod/{main}"])
+    logs = said_log_base(top[f"mod/{main}"])
     return MuDataParts(obs, aligned[main].layers, aligned[main].obsm | obsm, modalities, main, reading, logs)
 
 
@@ -115,10 +119,22 @@ def _listed(attribute: Any) -> list[str]:
 def _main_modality(names: list[str], wanted: str | None) -> str:
     if wanted in names:
         return wanted
-    alike = [name for name in names if name.lower() == (wanted or RNA).lower()]
-    if wanted is not None and len(alike) != 1:
-        raise DataError(f"it has no modality {wanted!r}; {nearest(wanted, names)}")
-    return (alike or names)[0]
+    if wanted is not None:
+        if len(alike := [name for name in names if name.lower() == wanted.lower()]) != 1:
+            raise DataError(f"it has no modality {wanted!r}; {nearest(wanted, names)}")
+        return alike[0]
+    alike = [name for name in names if name.lower() == RNA] or list(filter(_RNA_NAME.fullmatch, names)) or names
+    if len(alike) > 1:
+        raise DataError(f"none of its modalities ({some(names)}) is plainly the RNA; choose X with the option modality")
+    return alike[0]
+
+
+def _all_cells(opener: Opener, top: Node, names: list[str]) -> SourceTable:
+    """For a file with no obs of its own: the modalities' cells, in the order in which mudata joins them."""
+    tables = [TreeTable(opener, top[f"mod/{name}/obs"], Findings(), OBS) for name in names]
+    own = [_names(table, 0, table.length) for table in tables]
+    cells = own[0] if all(one.equals(own[0]) for one in own) else pa.concat_arrays(own).unique()
+    return MemoryTable(len(cells), cells)
 
 
 def _relay(own: Findings, findings: Findings, name: str, is_main: bool, layer: str | None, rows: Array | None) -> None:

@@ -148,6 +148,7 @@ def encoding_of(node: Node) -> str | None:
     kind = scalar(node, "encoding-type")
     if not kind:
         return None
+    kind = str(kind).lower() if str(kind).lower() in _NEWEST else kind  # MuDataSeurat writes "AnnData".
     version = scalar(node, "encoding-version") or "0"
     numbered = re.fullmatch(r"\d+(\.\d+)*", str(version))
     if kind not in _NEWEST or not numbered or tuple(map(int, numbered[0].split("."))) > _NEWEST[kind]:
@@ -224,11 +225,17 @@ def only_anndata(path: str, start: str, children: Callable[[str], list[str]]) ->
     return found[0] if found else start
 
 
+def _has_modality(group: str, children: Callable[[str], list[str]]) -> bool:
+    return any({"obs", "var"} <= set(children(posixpath.join(group, name))) for name in children(group))
+
+
 def _anndata_groups(group: str, children: Callable[[str], list[str]], depth: int) -> Iterator[str]:
     names = set(children(group))
     # Deeper down, obs and var may be two columns of a plain table.
     if {"obs", "var"} <= names and (depth == _DEEPEST_GROUP or children(posixpath.join(group, "obs"))):
         yield group
+    elif "mod" in names and _has_modality(posixpath.join(group, "mod"), children):
+        yield group  # R leaves out whatever of MuData's root is empty.
     elif depth and "uns" not in names:  # What an incomplete AnnData keeps in uns does not stand in for it.
         for name in sorted(names - _SPATIAL_ELEMENTS if names & {"table", "tables"} else names):
             yield from _anndata_groups(posixpath.join(group, name), children, depth - 1)

@@ -7,6 +7,7 @@ Variable-length strings go from HDF5's global heaps into Arrow, with no Python o
 """
 
 import ctypes
+import io
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -149,6 +150,18 @@ def offsets_are_true(dataset: Any, listed: Array, descriptor: int) -> bool:
         return True
     expected = dataset.id.read_direct_chunk(tuple(smallest[3:].tolist()))[1]
     return _bytes_at(descriptor, int(smallest[0]), int(smallest[1])).tobytes() == expected
+
+
+@cache
+def counts_the_user_block() -> bool:
+    """Whether this HDF5's offsets do, as a small file shows."""
+    stream = io.BytesIO()
+    with h5py.File(stream, "w", userblock_size=512) as file:
+        for name, chunks in (("chunked", (8,)), ("contiguous", None)):
+            file.create_dataset(name, data=np.arange(1, 9, dtype=np.uint8), chunks=chunks)
+    with h5py.File(stream) as file:
+        offsets = [int(list_chunks(dataset)[0, 0]) for dataset in file.values()]
+    return all(stream.getvalue()[offset : offset + 8] == bytes(range(1, 9)) for offset in offsets)
 
 
 @dataclass(frozen=True)

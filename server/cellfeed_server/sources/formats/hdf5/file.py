@@ -251,7 +251,7 @@ class HdfNode(Node):
             return None
         if self.file.files is None:
             # At a URL, comparing a chunk would cost requests, and only a user block gives cause.
-            return None if self.item.file.userblock_size else table
+            return table if not self.item.file.userblock_size or direct.counts_the_user_block() else None
         with self.file.files.descriptor() as descriptor:
             return table if direct.offsets_are_true(self.item, listed, descriptor) else None
 

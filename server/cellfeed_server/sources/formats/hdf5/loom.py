@@ -1,6 +1,7 @@
 """Loom files, versions 2 and 3: dense matrices of genes by cells, with arrays that describe each axis."""
 
 import html
+import re
 from collections.abc import Iterator
 
 import numpy as np
@@ -24,6 +25,14 @@ from cellfeed_server.sources.matrices.sparse import check_shape, from_entries, n
 # The format fixes no names. These are loompy's and velocyto's, then those of anndata and other writers.
 _CELL_NAMES = ("CellID", "obs_names", "cell_names", "CellName", "cell_id", "Barcode", "barcode")
 _GENE_NAMES = ("Gene", "var_names", "gene_names", "GeneName", "gene_name", "Accession", "ensembl_ids", "ensembl_id")
+# Failing those, anndata keeps a named index under its own name. These are what people call one, the likeliest first.
+_CELL_WORDS = ("_?index|obs.?names?", "(cell.?)?barcodes?", "cell.?(id|name)s?")
+_GENE_WORDS = (
+    "_?index|var.?names?",
+    "((gene|feature).?)?symbols?",
+    "(gene|feature).?(short.?)?names?|genes?|features?",
+    "(ensembl.?)?(gene|feature).?ids?",
+)
 _ENTITY = r"&#?\w+;"
 # Of each column of chunks that holds sampled cells.
 _SAMPLED_BANDS = 16
@@ -42,8 +51,8 @@ def read_loom(
     n_cells, n_genes = matrix.shape
     of_cells = _attributes(root["col_attrs"], n_cells, "cells", findings)
     of_genes = _attributes(root["row_attrs"], n_genes, "genes", findings)
-    cell_names = _name_column(of_cells, _CELL_NAMES, "cells", findings)
-    gene_names = _name_column(of_genes, _GENE_NAMES, "genes", findings)
+    cell_names = _name_column(of_cells, _CELL_NAMES, _CELL_WORDS, "cells", findings)
+    gene_names = _name_column(of_genes, _GENE_NAMES, _GENE_WORDS, "genes", findings)
     obs = _LoomTable(opener, n_cells, of_cells, cell_names, ColumnChecks(findings, OBS))
     var = _LoomTable(opener, n_genes, of_genes, gene_names, ColumnChecks(findings, VAR))
     obsm = {
@@ -90,11 +99,19 @@ def _is_column(node: Node) -> bool:
     return node.shape[1:] in ((), (1,))
 
 
-def _name_column(nodes: dict[str, Node], usual: tuple[str, ...], what: str, findings: Findings) -> str | None:
-    name = next((name for name in usual if name in nodes and _is_column(nodes[name])), None)
+def _name_column(
+    nodes: dict[str, Node], usual: tuple[str, ...], words: tuple[str, ...], what: str, findings: Findings
+) -> str | None:
+    columns = [name for name, node in nodes.items() if _is_column(node)]
+    texts = [name for name in columns if nodes[name].dtype.kind in "OSU"]
+    likely = [name for name in usual if name in columns]
+    likely += [name for word in words for name in texts if re.fullmatch(word, name, re.IGNORECASE)]
+    name = likely[0] if likely else None
     if name is None:
         cause = f"its {what} have no {usual[0]}, so numbers stand for their names"
         findings.add(Finding("read_as", cause))
+    elif name not in usual:
+        findings.add(Finding("read_as", f"its {what} are named by {name!r}"))
     return name
 
 

@@ -110,7 +110,7 @@ class MarketMatrix(CopiedByRow):
                 if count > promised:
                     raise DataError(f"it has more than the {promised:,} entries that its header gives; write it again")
                 if ended and count < promised:
-                    raise DataError(f"it is cut short, with {count:,} of its {promised:,} entries; copy it again")
+                    raise DataError(_too_few(count, self._header))
                 yield self._inside(part)
                 if ended:
                     return
@@ -141,6 +141,17 @@ class MarketMatrix(CopiedByRow):
                 found = (indices.min() if indices.min() < 0 else indices.max()) + 1
                 raise DataError(f"it has an entry for {what} {found:,}, outside 1 to {size:,}; write it again")
         return part._replace(columns=part.columns.astype(np.int32))
+
+
+def _too_few(count: int, header: MatrixHeader) -> str:
+    """Gzip's checksum has shown a gzipped file to be whole."""
+    mend = f"put {count:,} in its header's line of sizes"
+    if header.gzipped:
+        cause = f"its header gives {header.entries:,} entries, but the whole file has {count:,}"
+        return f"{cause}; if none was lost before it was gzipped, {mend}"
+    return (
+        f"it is cut short, with {count:,} of its {header.entries:,} entries; copy it again, or if it is whole, {mend}"
+    )
 
 
 def _numbers(lines: bytes, types: dict[str, pa.DataType]) -> pa.Table:

@@ -13,10 +13,11 @@ from cachetools import LRUCache, cached
 from cellfeed_proto.errors import DataError, nearest, short
 from cellfeed_proto.keyed import digest
 from cellfeed_proto.native import Array
-from cellfeed_server.config.options import SourceSpec, is_url
+from cellfeed_server.config.options import SourceSpec, is_url, named_beside, split_root
 from cellfeed_server.naming import naming
 from cellfeed_server.sources.base import MemoryTable
 from cellfeed_server.sources.formats.parquet.file import CellColumns, RowGroups, is_text, plain_type
+from cellfeed_server.sources.storage.faults import Forbidden
 from cellfeed_server.sources.storage.opening import FileOpener, Opened, open_file
 from cellfeed_server.sources.storage.ranged import RangedFile
 
@@ -100,9 +101,9 @@ def find_gene_table(spec: SourceSpec, opener: FileOpener[Opened]) -> Opened:
 
 
 def _named(spec: SourceSpec, path: str, opener: FileOpener[Opened]) -> Opened:
-    own = SourceSpec.model_validate({**spec.model_dump(), "path": path})  # A signed URL has secrets of its own.
+    own = named_beside(spec, path)
     with suppress(FileNotFoundError):
-        return opener(own.path if is_url(own.path) else os.path.expanduser(own.path), own)
+        return opener(own.path, own)
     raise DataError(f"its gene table {own.path} does not exist; check gene_table")
 
 
@@ -110,11 +111,12 @@ def _beside(spec: SourceSpec, opener: FileOpener[Opened]) -> Opened:
     """Links are not followed: in Hugging Face's cache, each file is a link to a nameless blob."""
     folder = posixpath.dirname(spec.path if is_url(spec.path) else os.path.abspath(spec.path))
     places = [f"{folder}/metadata/{_TABLE}", f"{folder}/{_TABLE}"]
-    if not (parent := posixpath.dirname(folder)).endswith(":"):
+    if not is_url(folder) or split_root(folder)[1]:
+        parent = posixpath.dirname(folder)
         # An atlas's own layout comes first, unless the folder may be an atlas itself.
         places.insert(0 if folder.endswith("/data") else len(places), f"{parent}/metadata/{_TABLE}")
     for path in places:
-        with suppress(FileNotFoundError, NotADirectoryError):
+        with suppress(FileNotFoundError, NotADirectoryError, Forbidden):  # So says a bucket that cannot be listed.
             return opener(path, spec)
     raise DataError(f"its gene table is missing: there is no {places[0]}; fetch that, or name one with gene_table")
 

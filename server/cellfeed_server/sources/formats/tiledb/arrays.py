@@ -16,6 +16,7 @@ from cellfeed_server.sources.empty_runs import Rows
 from cellfeed_server.sources.findings import Findings
 from cellfeed_server.sources.formats.anndata.tree import to_arrow
 from cellfeed_server.sources.formats.tiledb.tiled import (
+    Config,
     Entries,
     Ids,
     Snapshot,
@@ -38,17 +39,15 @@ _UNBOUNDED = 2**31 - 2**20
 
 
 @cache
-def _context(config: tuple[tuple[str, str], ...]) -> Any:
+def _context(config: Config) -> Any:
     return tiledb.Ctx(dict(config))
 
 
-def _context_for(uri: str, options: SourceOptions) -> Any:
-    return _context(tuple(sorted(context_config(uri, options).items())))
-
-
 def _snapshot(uri: str, options: SourceOptions, timestamp: int) -> Snapshot[Any]:
-    context = _context_for(uri, options)
-    return Snapshot(uri, options, timestamp, lambda: tiledb.open(uri, "r", ctx=context, timestamp=timestamp))
+    def open_with(config: Config) -> Any:
+        return tiledb.open(uri, "r", ctx=_context(config), timestamp=timestamp)
+
+    return Snapshot(uri, options, timestamp, open_with)
 
 
 @passing_faults()
@@ -115,7 +114,7 @@ def _unwritten(
 ) -> list[Rows]:
     """Told from the bounds that each fragment records."""
     handle = snapshot.handle
-    fragments = tiledb.FragmentInfoList(handle.uri, ctx=_context_for(handle.uri, options))
+    fragments = tiledb.FragmentInfoList(handle.uri, ctx=_context(context_config(handle.uri, options)))
     bounds = [part.nonempty_domain for part in fragments if part.timestamp_range[0] <= handle.timestamp_range[1]]
     boxes = [(cells.between(*rows), genes.between(*columns)) for rows, columns in bounds]
     if handle.schema.sparse:
@@ -158,7 +157,7 @@ def _matrix(snapshot: Snapshot[Any], cells: Ids, genes: Ids, *, options: SourceO
 
     # Entries are stored in runs of `capacity`. They follow the rows unless a tile spans many of them.
     by_row = schema.cell_order == "row-major" and int(columns.tile or genes.length) >= genes.length
-    size = snapshot.stored_bytes()
+    size = snapshot.stored_bytes
     if by_row:
         tile = max(1, schema.capacity * 2 * cells.length // max(size, 1))
     return TiledMatrix(cells, genes, attribute.dtype, tile, size, meter, entries)

@@ -30,6 +30,7 @@ from cellfeed_server.sources.empty_runs import Rows, merged
 from cellfeed_server.sources.findings import Findings
 from cellfeed_server.sources.formats.tiledb.tiled import (
     FEW_EMPTY_CELLS,
+    Config,
     Entries,
     Ids,
     Snapshot,
@@ -62,7 +63,7 @@ _DATASETS = "census_info/datasets"
 
 
 @cache
-def _context(config: tuple[tuple[str, str], ...]) -> Any:
+def _context(config: Config) -> Any:
     """Each context has thread pools of its own, so sources with equal settings share one."""
     return soma.SOMATileDBContext(tiledb_config=dict(config))
 
@@ -78,7 +79,7 @@ class _Opening:
         self._options = options
         self._timestamp = pin(options)
         self._meter = Meter()
-        context = _context(tuple(sorted(context_config(uri, options).items())))
+        context = _context(context_config(uri, options))
         self._how = {"context": context, "tiledb_timestamp": self._timestamp}
         self._snapshots: list[Snapshot[Any]] = []
         self._arrays: dict[Matrix | Stored, tuple[Snapshot[Any], Ids]] = {}  # With the ids of each one's columns.
@@ -169,8 +170,12 @@ class _Opening:
     def _snapshot(self, array: Any) -> Snapshot[Any]:
         kind = type(array)
         uri = array.uri
-        how = self._how
-        self._snapshots.append(Snapshot(uri, self._options, self._timestamp, lambda: kind.open(uri, "r", **how)))
+        timestamp = self._timestamp
+
+        def open_with(config: Config) -> Any:
+            return kind.open(uri, "r", context=_context(config), tiledb_timestamp=timestamp)
+
+        self._snapshots.append(Snapshot(uri, self._options, timestamp, open_with))
         return self._snapshots[-1]
 
     def _layers(self, measurement: Any, obs: "_SomaTable") -> dict[str, Layer]:
@@ -217,7 +222,7 @@ class _Opening:
             return rows, columns, values
 
         array_schema = array.schema
-        return TiledMatrix(cells, genes, dtype, tile, snapshot.stored_bytes(), self._meter, entries)
+        return TiledMatrix(cells, genes, dtype, tile, snapshot.stored_bytes, self._meter, entries)
 
 
 class _SomaTable(SourceTable):

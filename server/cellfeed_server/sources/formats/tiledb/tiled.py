@@ -4,7 +4,9 @@ import re
 import threading
 import time
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any, Generic, TypeVar
+from urllib.parse import unquote, urlsplit
 
 import numpy as np
 
@@ -20,15 +22,22 @@ from cellfeed_server.sources.matrices.sparse import from_entries, numeric
 from cellfeed_server.sources.storage.clouds import s3_settings
 from cellfeed_server.sources.storage.faults import passing_faults
 from cellfeed_server.sources.storage.opening import open_folder
+from cellfeed_server.sources.storage.web import proxy_for
 
 Handle = TypeVar("Handle")
 Result = TypeVar("Result")
+Config = tuple[tuple[str, str], ...]
 
 # TileDB's own budgets are gibibytes a read, and none of them is shared between reads.
 _READ_BYTES = 2 << 30
 _FEWEST_READS = 4
 _reads = threading.BoundedSemaphore(_FEWEST_READS)
-_BUDGETS = {"soma.init_buffer_bytes": str(32 << 20), "sm.mem.total_budget": str(_READ_BYTES)}
+_BUDGET = "sm.mem.total_budget"
+_BUDGETS = {"soma.init_buffer_bytes": str(32 << 20), _BUDGET: str(_READ_BYTES)}
+# A tenth of the budget must hold the index of an array's tiles, or each read fails until the array is opened again.
+# The budget is only a limit, so the index is taken to be far larger in memory than it has been seen to be.
+_BUDGET_OVER_INDEX = 10
+_INDEX_EXPANSION = 16
 _MERGED_ROWS = 4096
 _FEW_ROWS = 64  # Fewer are asked for one by one, in one query.
 _STAMPED = re.compile(r"__(\d+)_(\d+)_")
@@ -45,17 +54,34 @@ def allow_reads(threads: int, memory: int) -> None:
     _reads = threading.BoundedSemaphore(max(_FEWEST_READS, min(threads, memory // _READ_BYTES)))
 
 
-def context_config(uri: str, options: SourceOptions) -> dict[str, str]:
-    config = dict(_BUDGETS)
-    if is_s3(uri):
-        endpoint, config["vfs.s3.region"] = s3_settings(options)
-        config["vfs.s3.request_timeout_ms"] = "30000"
-        config["vfs.s3.no_sign_request"] = str(options.s3_anonymous).lower()
-        config["vfs.s3.requester_pays"] = str(bool(options.requester_pays)).lower()
-        if endpoint:
-            config["vfs.s3.scheme"], config["vfs.s3.endpoint_override"] = endpoint.rstrip("/").split("://", 1)
-            config["vfs.s3.use_virtual_addressing"] = "false"
-    return config | options.tiledb_config
+def context_config(uri: str, options: SourceOptions, metadata_bytes: int = 0) -> Config:
+    """`metadata_bytes` is the stored size of an array's fragments' metadata, which follows its number of tiles."""
+    config = _BUDGETS | (_s3_config(uri, options) if is_s3(uri) else {}) | options.tiledb_config
+    budget = config[_BUDGET]
+    needed = metadata_bytes * _INDEX_EXPANSION * _BUDGET_OVER_INDEX
+    if budget.isdecimal() and needed > int(budget):
+        config[_BUDGET] = str(1 << needed.bit_length())  # Few values, so that arrays share contexts.
+    return tuple(sorted(config.items()))
+
+
+def _s3_config(uri: str, options: SourceOptions) -> dict[str, str]:
+    settings = s3_settings(urlsplit(uri).netloc, options)
+    config = {
+        "region": settings["region"],
+        "request_timeout_ms": "30000",
+        "no_sign_request": str(options.s3_anonymous).lower(),
+        "requester_pays": str(bool(options.requester_pays)).lower(),
+    }
+    if endpoint := settings.get("endpoint"):
+        config["scheme"], config["endpoint_override"] = endpoint.rstrip("/").split("://", 1)
+        config["use_virtual_addressing"] = "false"
+    if (proxy := proxy_for(endpoint or f"https://s3.{settings['region']}.amazonaws.com")) is not None:
+        config["proxy_scheme"] = proxy.scheme
+        config["proxy_host"] = proxy.hostname
+        config["proxy_port"] = str(proxy.port or (443 if proxy.scheme == "https" else 80))
+        config["proxy_username"] = unquote(proxy.username or "")
+        config["proxy_password"] = unquote(proxy.password or "")
+    return {f"vfs.s3.{name}": value for name, value in config.items()}
 
 
 def pin(options: SourceOptions) -> int:
@@ -68,15 +94,18 @@ def pin(options: SourceOptions) -> int:
 class Snapshot(Generic[Handle]):
     """One array at one time. Consolidation breaks open handles without changing the data, so those are reopened."""
 
-    def __init__(self, uri: str, options: SourceOptions, timestamp: int, opener: Callable[[], Handle]) -> None:
+    def __init__(self, uri: str, options: SourceOptions, timestamp: int, opener: Callable[[Config], Handle]) -> None:
         self._folder = open_folder(uri.removeprefix("file://"), options)
-        self._opener = opener
+        sizes = {key: file.size for key, file in self._folder.listing().items()}
+        self.stored_bytes = sum(sizes.values())
+        metadata_bytes = sum(size for key, size in sizes.items() if key.endswith("__fragment_metadata.tdb"))
+        self._opener = partial(opener, context_config(uri, options, metadata_bytes))
         self._timestamp = timestamp
         self._schemas = self._names("__schema")
         self._fragments = self._names("__fragments")
         # Deletes, and whether a fragment is visible yet, are recorded only among the commits.
         self.version = digest(*sorted(self._schemas | self._fragments | self._names("__commits")))
-        self.handle = handle = opener()
+        self.handle = handle = self._opener()
         self._dense = False in (
             getattr(handle, "is_sparse", True),
             getattr(getattr(handle, "schema", None), "sparse", True),
@@ -92,9 +121,6 @@ class Snapshot(Generic[Handle]):
 
     def created(self) -> int:
         return min((_times(name)[0] for name in self._schemas), default=0)
-
-    def stored_bytes(self) -> int:
-        return sum(file.size for file in self._folder.listing().values())
 
     def check(self) -> None:
         now = self._names("__fragments")
