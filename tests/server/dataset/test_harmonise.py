@@ -119,7 +119,7 @@ def test_a_spreadsheets_map_is_the_clean_one(tmp_path, text):
 def test_a_spoilt_map_is_refused(tmp_path, rows, cause):
     (tmp_path / "map.csv").write_text(f"old,new\n{rows}\n")
     with pytest.raises(DataError, match=f"map.csv.*{cause}"):
-        read_gene_map(str(tmp_path / "map.csv"))
+        read_gene_map(str(tmp_path / "map.csv")).renamed(pa.array(["A"]))
 
 
 def test_labels_match_however_spaces_and_accents_are_typed(tmp_path):

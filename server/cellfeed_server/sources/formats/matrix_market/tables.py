@@ -104,6 +104,7 @@ def _is_header(first: list[str]) -> bool:
     """By its words alone. Further columns may hold such words as data, as `Peaks` is."""
     plain = [plain_header(field.removeprefix("#")) for field in first]
     is_unnamed = all(map(_UNNAMED.fullmatch, plain)) and (not any(map(str.isdecimal, plain)) or "0" in plain[:2])
+    is_unnamed &= plain[:2] != ["x", "x"]  # A gene, with its name for an id.
     return is_unnamed or any(heading.fullmatch(field) for field in plain[:2] for heading in _HEADINGS)
 
 
