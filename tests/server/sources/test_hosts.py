@@ -5,7 +5,6 @@ import time
 from email.utils import formatdate
 
 import h5py
-import mudata
 import numpy as np
 import pytest
 
@@ -160,6 +159,7 @@ def test_a_url_that_hides_its_suffix_gets_advice(web, tmp_path):
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("compression", [None, "gzip"])
 def test_a_user_block_keeps_the_fast_path_by_url(web, tmp_path, compression):
+    mudata = pytest.importorskip("mudata")
     mudata.MuData({"rna": (cells := make_cells(500))}).write(tmp_path / "a.h5mu", compression=compression)
     with h5py.File(tmp_path / "a.h5mu") as file:
         assert file.userblock_size

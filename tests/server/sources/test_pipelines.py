@@ -2,7 +2,6 @@
 
 import anndata
 import h5py
-import mudata
 import numpy as np
 import pandas as pd
 import pytest
@@ -276,6 +275,7 @@ def test_loom_names_under_other_keys_join_by_name(tmp_path):
 
 @pytest.mark.filterwarnings("ignore")
 def test_mudata_takes_for_x_only_what_is_plainly_rna(tmp_path):
+    mudata = pytest.importorskip("mudata")
     rna, proteins = make_cells(9), make_cells(9, genes=["p1", "p2"], density=0.9)
     for name in ("GEX", "RNA-seq", "counts"):
         mudata.MuData({"adt": proteins, name: rna}).write(tmp_path / f"{name}.h5mu")
@@ -288,6 +288,7 @@ def test_mudata_takes_for_x_only_what_is_plainly_rna(tmp_path):
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("lacking", [(), ("obsmap", "varmap", "obsm", "varm", "uns"), ("obs", "var", "obsmap", "obsm")])
 def test_mudata_as_r_writes_it(tmp_path, lacking):
+    mudata = pytest.importorskip("mudata")
     rna, proteins = make_cells(9), make_cells(7, genes=["p1", "p2"], density=0.9)[::-1].copy()
     mudata.MuData({"RNA": rna, "ADT": proteins}).write(tmp_path / "a.h5mu")
     with h5py.File(tmp_path / "a.h5mu", "a") as file:
