@@ -28,7 +28,10 @@ def thin_cells() -> Figures:
     with cellfeed.local(data.thin(), **data.COPIES) as server:
         started = time.perf_counter()
         where = "cell_type != 'type 03' and n_genes > 200"
-        batches = iter(cellfeed.RemoteDataset(server.address, batch_size=512, obs=["cell_type"], where=where))
+        allow = ["unlike_genes"]  # The genes have only numbers, and the files are links to one.
+        batches = iter(
+            cellfeed.RemoteDataset(server.address, batch_size=512, obs=["cell_type"], where=where, allow=allow)
+        )
         next(batches)
         first = time.perf_counter() - started
         timed((len(batch["index"]) for batch in batches), most=2_000_000)
