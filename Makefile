@@ -9,7 +9,7 @@ LEAVE_OUT := $(addprefix --ignore tests/,releases integrations install deploy)
 # Handed to the shell as a variable, so that a path's own characters are never read as shell syntax.
 export DATA
 
-.PHONY: demo test test-slow test-releases test-integrations test-newest test-install test-deploy lint bench proto
+.PHONY: demo test test-slow fuzz test-releases test-integrations test-newest test-install test-deploy lint bench proto
 
 demo: $(VENV)/demo.ok  ## Train on generated data, or on DATA=path
 	$(BIN)/cellfeed demo $${DATA:+"$$DATA"}
@@ -19,6 +19,9 @@ test: $(VENV)/dev.ok  ## The client, the server and every format
 
 test-slow: $(VENV)/dev.ok  ## Soak and fuzz tests, and the docs' code
 	$(BIN)/pytest -n 2 --dist loadgroup $(LEAVE_OUT) -m slow
+
+fuzz: $(VENV)/dev.ok  ## The fuzz test of the parsers, a hundred times as long
+	CELLFEED_FUZZ=100 $(BIN)/pytest -n 2 --dist load tests/server/test_fuzz.py
 
 test-releases: $(VENV)/dev.ok  ## Each release, from git history, against today's code
 	$(BIN)/pytest tests/releases

@@ -17,6 +17,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from cellfeed_proto import limits
+from cellfeed_proto.errors import Exhausted, size_text
 from cellfeed_proto.native import Array, address
 
 _SMALL = 128 << 10  # A smaller array is left to NumPy's allocator.
@@ -187,7 +189,12 @@ class Buffers:
         self.taken += size
         if size < _SMALL:
             return np.empty(shape, dtype)
-        return np.asarray(Lease(self._pool.take(size), self._pool, shape, dtype))
+        if size > limits.BATCH_BYTES:
+            raise _too_large(size, f"past the limit of {size_text(limits.BATCH_BYTES)}")
+        try:
+            return np.asarray(Lease(self._pool.take(size), self._pool, shape, dtype))
+        except (MemoryError, OSError):
+            raise _too_large(size, "for which this process has no memory") from None
 
     def pieces(self, values: Array, cut: Cut) -> Callable[[int], Array]:
         """Gives a batch's piece by its number, once. Keeping it does not keep the others."""
@@ -221,3 +228,23 @@ def shrink(lenders: "list[weakref.ref[Lease]]") -> None:
     for lender in lenders:
         if (lease := lender()) is not None:
             lease.shrink()
+
+
+def _too_large(size: int, why: str) -> Exhausted:
+    return Exhausted(
+        f"an array of a batch would take {size_text(size)}, {why}; "
+        "lower batch_size or max_length, pass fewer genes, or choose a sparse layout"
+    )
+
+
+class Growing:
+    """An array that is appended to in place, so that it never takes much more memory than its contents."""
+
+    def __init__(self, dtype: Any, entry: tuple[int, ...] = ()) -> None:
+        self.array: Array = np.empty((0, *entry), dtype)
+
+    def append(self, values: Array) -> None:
+        """No view of `array` may be alive."""
+        length = len(self.array)
+        self.array.resize((length + len(values), *self.array.shape[1:]), refcheck=False)
+        self.array[length:] = values

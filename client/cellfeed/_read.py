@@ -7,13 +7,16 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from scipy import sparse
 
 from cellfeed import _checks as check
 from cellfeed import _query
+from cellfeed._batch.assembler import Batch
 from cellfeed._connection import Connection
 from cellfeed._dataset import InnerDataset, RemoteDataset
 from cellfeed._internals import internals
-from cellfeed._options import Sequential
+from cellfeed._memory import Growing
+from cellfeed._options import Order, Sequential, Weighted
 from cellfeed._query import CellSelection
 from cellfeed._sources import given_sources
 from cellfeed._terminal import progress
@@ -26,6 +29,8 @@ from cellfeed_proto.v1 import feed_pb2 as pb
 
 _NAME = "feed_name"
 _BATCH = 8_192
+_BATCH_BYTES = 4 << 20
+_SAMPLED = 256  # Of the selected cells, which may be far larger than the rest.
 _SHOWN_AS_THEY_ARE = ("misnamed_column", "mixed_kinds", "missing_numbers", "missing_labels")  # In a DataFrame.
 _DENSE_FEATURES = 300  # A large panel of antibodies.
 _BYTES_A_NAME = 80
@@ -55,10 +60,17 @@ class Reading:
             query = _query.query(self.dataset, self.layer, cells, allow=self._allowed)
             asked = _rows_named(self.connection, query, check.texts("names", names))
         if asked is not None:
-            cells = replace(cells, rows=np.unique(asked))
-        result, found = self._joined(self._stream(cells, asked))
-        if asked is not None:
-            result = result[np.searchsorted(found, asked[np.isin(asked, found)])].copy()
+            cells = replace(cells, rows=asked[np.sort(np.unique(asked, return_index=True)[1])])
+        repeats = 0 if asked is None else len(asked) - len(cells.rows)
+        stream = self._stream(cells, repeats)
+        whole = _joined(stream)
+        if asked is not None and repeats:
+            found = whole["index"]
+            order = np.argsort(found)
+            whole = _picked(whole, order[found.searchsorted(asked[np.isin(asked, found)], sorter=order)])
+        result = stream.to_anndata(whole)
+        if self.layer is not None:
+            result.var = _var(self._var_table(stream), stream.genes)
         for name in result.obs.select_dtypes("category"):
             result.obs[name] = result.obs[name].cat.remove_unused_categories()
         return result
@@ -77,40 +89,38 @@ class Reading:
         check.judge(left_out, dataset=prepared.dataset)
         return replace(cells, sources=given_sources(cells.sources).settled(prepared).saved())
 
-    def _stream(self, cells: CellSelection, asked: Array | None) -> RemoteDataset:
-        columns = [*check.items("obs", self.obs), _NAME]
+    def _stream(self, cells: CellSelection, repeats: int) -> RemoteDataset:
+        """It refuses a result that would be too large. `repeats` is how many more rows that has than the selection."""
         query = _query.query(self.dataset, self.layer, cells, self.genes, self._allowed)
         _query.add_modalities(query, self.modalities)
-        _refuse_too_much(self.connection, query, len(columns), asked)
+        _query.set_order(query, Sequential(), 0)
+        prepared = prepare(self.connection, query)
+        n_cells = prepared.selected_cells + repeats
+        others = _BYTES_A_NAME + _BYTES_A_VALUE * (len(check.items("obs", self.obs)) + 1)
+        usual, most = _matrix_bytes(prepared)
+        if prepared.selected_cells < prepared.dataset_cells and n_cells * (most + others) > limits.READ_BYTES:
+            sample = next(iter(self._dataset(cells, _SAMPLED, Weighted(cells=_SAMPLED))))
+            usual = _bytes_of_matrices(sample) / _SAMPLED
+        _refuse_too_much(n_cells, n_cells * (usual + others))
+        return self._dataset(cells, int(min(_BATCH_BYTES / (usual + others) + 1, _BATCH)), Sequential())
+
+    def _dataset(self, cells: CellSelection, batch_size: int, order: Order) -> RemoteDataset:
         return InnerDataset(
             self.connection,
             self.dataset,
             **cells.keywords(),
             layer=self.layer,
             genes=self.genes,
-            obs=columns,
+            obs=[*check.items("obs", self.obs), _NAME],
             modalities=self.modalities,
-            allow=self._allowed,
-            batch_size=_BATCH,
-            order=Sequential(),
+            allow=self._allowed if isinstance(order, Sequential) else (*self._allowed, "repeated_reads"),
+            batch_size=batch_size,
+            order=order,
             rank=0,
             world_size=1,
             layout="scipy",
             dtype="stored",
         )
-
-    def _joined(self, stream: RemoteDataset) -> tuple[Any, Array]:
-        """All of its batches as one AnnData, and their row numbers."""
-        parts, rows = _batches(stream)
-        stack = need("scipy.sparse", "server", "read").vstack
-        result = need("anndata", "server", "read").AnnData(
-            None if self.layer is None else stack([part.X for part in parts], "csr"),
-            obs=need("pandas", "server", "read").concat([part.obs for part in parts]),
-            var=None if self.layer is None else _var(self._var_table(stream), stream.genes),
-            obsm={name: stack([part.obsm[name] for part in parts], "csr") for name in stream.features},
-            uns={"features": stream.features} if stream.features else None,
-        )
-        return result, rows
 
     def _var_table(self, stream: RemoteDataset) -> pa.Table:
         cells = CellSelection(internals(stream).sources.saved())
@@ -135,17 +145,25 @@ def _rows_named(connection: Connection, query: pb.Query, names: tuple[str, ...])
     return found["feed_index"].take(places).to_numpy()
 
 
-def _refuse_too_much(connection: Connection, query: pb.Query, n_columns: int, asked: Array | None) -> None:
-    _query.set_order(query, Sequential(), 0)
-    prepared = prepare(connection, query)
-    n_cells = prepared.selected_cells + (0 if asked is None else len(asked) - len(np.unique(asked)))
-    entry = sum(
-        np.dtype(field.dtype).itemsize + _BYTES_A_COLUMN_INDEX for field in prepared.fields if field.name == "X"
-    )
-    # Where a modality is wide it is sparse, and is taken to be no fuller than X.
-    widths = [min(len(field.features), max(prepared.row_entries, _DENSE_FEATURES)) for field in prepared.fields]
-    others = sum(widths) * (_BYTES_A_VALUE + _BYTES_A_COLUMN_INDEX)
-    size = n_cells * (prepared.row_entries * entry + others + _BYTES_A_NAME + _BYTES_A_VALUE * n_columns)
+def _matrix_bytes(prepared: pb.Prepared) -> tuple[float, float]:
+    """What a cell's matrices take: by the mean of the whole dataset, and at the most."""
+    usual = 0.0
+    most = 0.0
+    for field in (field for field in prepared.fields if field.packed):
+        entry = np.dtype(field.dtype).itemsize + _BYTES_A_COLUMN_INDEX
+        width = len(field.features) or len(prepared.genes)
+        # Where a modality is wide it is sparse, and is taken to be no fuller than X.
+        usual += entry * min(width, max(prepared.row_entries, _DENSE_FEATURES if field.features else 0))
+        most += entry * width
+    return usual, most
+
+
+def _bytes_of_matrices(batch: Batch) -> int:
+    matrices = [batch["X"]] if "X" in batch else []
+    return sum(one.data.nbytes + one.indices.nbytes for one in [*matrices, *batch.get("modalities", {}).values()])
+
+
+def _refuse_too_much(n_cells: int, size: float) -> None:
     if size > limits.READ_BYTES:
         raise Exhausted(
             f"these {n_cells:,} cells would take about {size_text(size)}, past the limit of "
@@ -153,16 +171,60 @@ def _refuse_too_much(connection: Connection, query: pb.Query, n_columns: int, as
         )
 
 
-def _batches(cells: RemoteDataset) -> tuple[list[Any], Array]:
-    """Each batch as AnnData, and all their row numbers."""
-    parts = []
-    rows = []
+class _Joining:
+    """One part of many batches, end to end: a dict of parts, a matrix, an array or a list."""
+
+    def __init__(self, first: Any) -> None:
+        self._first = type(first)
+        self._texts: list[str] = []
+        self._parts: dict[str, _Joining] = {}
+        if isinstance(first, np.ndarray):
+            self._values = Growing(first.dtype, first.shape[1:])
+        self._width = first.shape[1] if sparse.issparse(first) else 0
+
+    def add(self, part: Any) -> None:
+        if sparse.issparse(part):
+            part = {"data": part.data, "indices": part.indices, "lengths": np.diff(part.indptr)}
+        if isinstance(part, list):
+            self._texts += part
+        elif isinstance(part, np.ndarray):
+            self._values.append(part)
+        else:
+            for name, inner in part.items():
+                if name not in self._parts:
+                    self._parts[name] = _Joining(inner)
+                self._parts[name].add(inner)
+
+    def whole(self) -> Any:
+        if self._first in (list, np.ndarray):
+            return self._texts if self._first is list else self._values.array
+        parts = {name: part.whole() for name, part in self._parts.items()}
+        if self._first is dict:
+            return parts
+        indptr = np.concatenate(([0], parts["lengths"].cumsum())).astype(np.int32)  # The limit keeps it small.
+        return sparse.csr_matrix((parts["data"], parts["indices"], indptr), (len(indptr) - 1, self._width), copy=False)
+
+
+def _joined(cells: RemoteDataset) -> Batch:
+    """All of its batches as one."""
+    joining = _Joining({})
+    done = 0
+    size = 0
     with progress("reading") as advance:
         for batch in cells:
-            parts.append(cells.to_anndata(batch))
-            rows.append(batch["index"])
-            advance(len(rows) * _BATCH, cells.n_cells)
-    return parts, np.concatenate(rows)
+            done += len(batch["index"])
+            size += _bytes_of_matrices(batch)
+            if size > limits.READ_BYTES:
+                _refuse_too_much(cells.n_cells, size * cells.n_cells / done)
+            joining.add(batch)
+            advance(done, cells.n_cells)
+    return joining.whole()
+
+
+def _picked(part: Any, places: Array) -> Any:
+    if isinstance(part, dict):
+        return {name: _picked(inner, places) for name, inner in part.items()}
+    return np.array(part, object)[places].tolist() if isinstance(part, list) else part[places]
 
 
 def _var(table: pa.Table, genes: list[str]) -> Any:

@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from cellfeed import _checks as check
 from cellfeed._connection import Connection
+from cellfeed._memory import Growing
 from cellfeed._steps.pipeline import Pipeline
 from cellfeed._steps.scale import Log1p, Normalize
 from cellfeed._terminal import progress
@@ -51,6 +52,29 @@ class GroupSums:
         return stored.with_zeros(np.maximum(self.measured[group], stored.n))
 
 
+class _Arriving:
+    """One replica's sums, which come a few groups at a time."""
+
+    def __init__(self, n_genes: int, moments: bool) -> None:
+        self._labels: list[pa.Table] = []
+        self._sums = Growing(np.float64, (len(Moments._fields), n_genes) if moments else (n_genes,))
+        self._measured = Growing(np.uint8, (n_genes,))  # It is widened as far as the largest group needs.
+
+    def add(self, table: pa.Table) -> None:
+        measured = table["measured"].chunk(0).flatten().to_numpy().reshape(len(table), -1)
+        needed = np.promote_types(self._measured.array.dtype, np.min_scalar_type(measured.max(initial=0)))
+        self._measured.array = self._measured.array.astype(needed, copy=False)
+        self._measured.append(measured)
+        self._sums.append(table["sums"].chunk(0).flatten().to_numpy().reshape(len(table), *self._sums.array.shape[1:]))
+        # A copy, since a part of a table keeps the whole reply.
+        self._labels.append(table.drop_columns(["measured", "sums"]).take(np.arange(len(table))))
+
+    def whole(self) -> GroupSums:
+        table = pa.concat_tables(self._labels)
+        labels = {name.removeprefix("labels/"): table[name] for name in table.column_names if name != "cells"}
+        return GroupSums(labels, table["cells"].to_numpy().copy(), self._measured.array, self._sums.array)
+
+
 class Summer:
     """Any number of passes over one query's cells, which fail if the data changes between them."""
 
@@ -71,14 +95,14 @@ class Summer:
         reached = dict[int, tuple[int, int]]()
         lock = threading.Lock()
 
-        def ask(endpoint: Endpoint, part: pb.StreamRequest.Part, stop: threading.Event) -> list[pa.Table]:
+        def ask(endpoint: Endpoint, part: pb.StreamRequest.Part, stop: threading.Event) -> _Arriving:
             request = pb.SumRequest(**about, part=part, moments=moments, **steps)  # type: ignore[arg-type]
-            pieces = []
+            pieces = _Arriving(len(self.genes), moments)
             for reply in calls.replies(self._connection, endpoint, "Sum", request, pb.FetchResponse):
                 if stop.is_set():
                     break
                 if data := reply.table:
-                    pieces.append(frames.read_table(data))
+                    pieces.add(frames.read_table(data))
                 with lock:
                     heed(reply, self._told)
                     reached[part.index] = reply.progress.done, reply.progress.total
@@ -87,23 +111,12 @@ class Summer:
 
         with progress(title) as advance:
             parts = ask_in_parts(self._connection, not self.prepared.paging, ask)
-        return reduce(_merged, (_read(pa.concat_tables(parts.pop(0)), moments) for _ in range(len(parts))))
-
-
-def _read(table: pa.Table, moments: bool) -> GroupSums:
-    def numbers(name: str, *shape: int) -> Array:
-        return np.concatenate([chunk.flatten().to_numpy() for chunk in table[name].chunks]).reshape(
-            len(table), *shape, -1
-        )
-
-    labels = {name.removeprefix("labels/"): table[name] for name in table.column_names if name.startswith("labels/")}
-    sums = numbers("sums", len(Moments._fields)) if moments else numbers("sums")
-    return GroupSums(labels, table["cells"].to_numpy().copy(), numbers("measured").astype(np.int64), sums)
+        return reduce(_merged, (parts.pop(0).whole() for _ in range(len(parts))))
 
 
 def _merged(total: GroupSums, part: GroupSums) -> GroupSums:
     total.cells += part.cells
-    total.measured += part.measured
+    total.measured = np.add(total.measured, part.measured, dtype=np.min_scalar_type(total.cells.max()))
     if total.sums.ndim == 2:
         total.sums += part.sums
     else:
@@ -119,7 +132,8 @@ def gene_stats(summer: Summer, measured_only: bool) -> pa.Table:
     mean, variance = (
         found.over_measured(0) if measured_only else stored.with_zeros(found.cells[0])
     ).mean_and_variance()
-    columns = {"mean": mean, "variance": variance, "detected": stored.n.astype(np.int64), "measured": found.measured[0]}
+    measured = found.measured[0].astype(np.int64)
+    columns = {"mean": mean, "variance": variance, "detected": stored.n.astype(np.int64), "measured": measured}
     return pa.table({"gene": summer.genes, **columns})
 
 

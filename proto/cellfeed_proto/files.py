@@ -1,16 +1,20 @@
 """Small files that both sides open: users' text, however it was saved, and tokens and certificates."""
 
+import io
 import os
 from pathlib import Path
+from typing import Any
 from urllib.parse import quote
 
 import pyarrow as pa
 import webencodings
 
+from cellfeed_proto import limits
 from cellfeed_proto.errors import DataError
 
 # In a folder that `cellfeed credentials` made.
 TOKENS, CERTIFICATE, KEY = "tokens", "tls.crt", "tls.key"
+_STEP_BYTES = 4 << 20
 _AS_UTF8 = 'save it as UTF-8, which spreadsheets call "CSV UTF-8"'
 
 
@@ -34,8 +38,17 @@ def read_text(path: str) -> str:
     except OSError as error:
         raise DataError(f"it cannot be opened ({error.strerror}); check the path") from None
     if data.startswith(b"\x1f\x8b"):
-        data = pa.input_stream(pa.py_buffer(data), compression="gzip").read()
+        data = inflated(pa.input_stream(pa.py_buffer(data), compression="gzip"), len(data))
     return decoded(data)
+
+
+def inflated(stream: Any, file_bytes: int) -> bytes:
+    """All of a stream that may be compressed, unless it is beyond reason for its file."""
+    data = io.BytesIO()
+    while part := stream.read(_STEP_BYTES):
+        data.write(part)
+        limits.within_reason("bytes of text", data.tell(), file_bytes)
+    return data.getvalue()
 
 
 def decoded(data: bytes) -> str:

@@ -1,22 +1,22 @@
 """Lets large results be built a few at a time, and only while the host has room for them."""
 
-import threading
-from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 
 from cellfeed_proto.errors import Exhausted, size_text
 from cellfeed_proto.scheduling import CORES
 from cellfeed_server import host_memory
 from cellfeed_server.memo import free_some
-from cellfeed_server.work import POLL_SECONDS, Work
+from cellfeed_server.owners import Turns
+from cellfeed_server.work import Work
 
 _AT_ONCE = min(max(CORES // 4, 2), 8)
 _SMALL_BYTES = 4 << 20  # A build of less never waits.
 
 
 class BuildQueue:
-    """First come, first served.
+    """Datasets take turns.
 
     A build gets its inputs before its turn, and during it asks for no other turn and no shared result. So whoever
     has a turn waits for nobody, and there can be no deadlock.
@@ -24,10 +24,9 @@ class BuildQueue:
 
     def __init__(self, at_once: int, available: Callable[[], int], free_some: Callable[[], bool]) -> None:
         """`free_some` lets go of an idle result, and is false if there is none."""
-        self._at_once, self._available, self._free_some = at_once, available, free_some
-        self._changed = threading.Condition()
-        self._waiting: deque[object] = deque()
-        self._running: list[int] = []  # Their sizes.
+        self._turns = Turns(at_once)
+        self._available = available
+        self._free_some = free_some
 
     @contextmanager
     def turn(self, what: str, size: int, work: Work) -> Iterator[None]:
@@ -35,32 +34,16 @@ class BuildQueue:
         if size < _SMALL_BYTES:
             yield
             return
-        self._wait(what, size, work)
-        try:
-            yield
-        except MemoryError:
-            raise self._refusal(what, size) from None
-        finally:
-            with self._changed:
-                self._running.remove(size)
-                self._changed.notify_all()
-
-    def _wait(self, what: str, size: int, work: Work) -> None:
-        with self._changed:
-            self._waiting.append(ticket := object())
+        with self._turns.take(size, partial(self._has_room, what, size), work.check):
             try:
-                while self._waiting[0] is not ticket or not self._may_start(what, size):
-                    work.check()
-                    self._changed.wait(POLL_SECONDS)
-                self._running.append(size)
-            finally:
-                self._waiting.remove(ticket)
-                self._changed.notify_all()
+                yield
+            except MemoryError:
+                raise self._refusal(what, size) from None
 
-    def _may_start(self, what: str, size: int) -> bool:
+    def _has_room(self, what: str, size: int, running: int) -> bool:
         """Raises if waiting cannot help."""
-        if self._running:
-            return len(self._running) < self._at_once and size + sum(self._running) <= self._available()
+        if running:
+            return size + running <= self._available()
         while size > self._available():
             if size > host_memory.limit() or not self._free_some():
                 raise self._refusal(what, size)

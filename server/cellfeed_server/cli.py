@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 import click
 
 from cellfeed_proto.errors import Error, need
-from cellfeed_server import startup
+from cellfeed_server import helpers, startup
 
 if TYPE_CHECKING:
     from cellfeed_server.config.settings import Config
@@ -151,6 +151,7 @@ def serve(terminal: Terminal, /, paths: tuple[str, ...], log_level: str, parent:
     The formats are H5AD, AnnData Zarr, 10x HDF5, Matrix Market, loom, Parquet, HDF5 tables, SOMA, TileDB and cellarr.
     A URL begins with s3://, gs://, https:// or http://.
     """
+    helpers.FOR_FILES.start()
     with startup.importing():
         _configure(paths, flags)
         from cellfeed_server.service import logs, server
@@ -159,6 +160,8 @@ def serve(terminal: Terminal, /, paths: tuple[str, ...], log_level: str, parent:
     terminal.show_compiling()
     server.run(lambda: _configure(paths, flags), parent, terminal.progress, terminal.idle)
     # A thread may be deep in a read that cannot be interrupted, and nothing is left to save.
+    for kind in helpers.EVERY_KIND:
+        kind.end_all()
     sys.stdout.flush()
     os._exit(0)
 
@@ -171,6 +174,7 @@ def serve(terminal: Terminal, /, paths: tuple[str, ...], log_level: str, parent:
 @click.pass_obj
 def inspect(terminal: Terminal, /, paths: tuple[str, ...], as_json: bool, draft: str | None, **flags: Any) -> None:
     """Say what would be served and what is wrong, with no server."""
+    helpers.FOR_FILES.start()
     config = _configure(paths, flags)
     from cellfeed_proto.channel import plain
     from cellfeed_server.checks.describe import describe

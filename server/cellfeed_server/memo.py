@@ -16,8 +16,9 @@ from cachetools import LRUCache
 import cellfeed_proto
 import cellfeed_server
 from cellfeed_proto.keyed import digest
+from cellfeed_server.owners import POLL_SECONDS
 from cellfeed_server.store.disk import Disk
-from cellfeed_server.work import POLL_SECONDS, Work
+from cellfeed_server.work import Work
 
 FORMAT = 1
 _ENTRY_BYTES = 16 << 10  # For a result's Python objects. It also bounds their number.

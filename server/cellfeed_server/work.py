@@ -7,10 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from cellfeed_server.store.store import Cancelled
+from cellfeed_server.owners import Cancelled, carried
 
 SLAB = 1 << 18  # Cells handled at a time.
-POLL_SECONDS = 0.1  # How often work that waits looks whether its caller has gone.
 _AT_ONCE = 8
 Result = TypeVar("Result")
 
@@ -49,7 +48,7 @@ def in_order(
     pool, pending = ThreadPoolExecutor(at_once, "ahead"), deque[Callable[[], Result]]()
     try:
         for waits, step in steps:
-            pending.append(pool.submit(step).result if waits else step)
+            pending.append(pool.submit(carried(step)).result if waits else step)
             while len(pending) > (at_once if waits else 0):
                 yield pending.popleft()()
         while pending:

@@ -14,6 +14,7 @@ from cellfeed._options import vocabulary
 from cellfeed._steps import Recipe, Step
 from cellfeed._steps.sorting import SLOTS, slot_of, sorted_values
 from cellfeed._steps.tokens import Padding, TokenIds, Tokeniser, TokenRows, fill, refuse_negative, token_id
+from cellfeed_proto import limits
 from cellfeed_proto.ensembl import respelled_list
 from cellfeed_proto.errors import Error
 from cellfeed_proto.keyed import below, draw, uniform
@@ -59,7 +60,7 @@ class GeneTokens(Step):
             vocab=vocab,
             max_length=None
             if self.max_length is None
-            else check.whole("max_length", self.max_length, 1 + (cls is not None)),
+            else check.whole("max_length", self.max_length, 1 + (cls is not None), limits.TOKENS),
             bins=None if self.bins is None else check.whole("bins", self.bins, 3, 1 << 16),
             cls=cls,
             pad=vocab.get("<pad>", 0) if self.pad is None else token_id("pad", self.pad, vocab),

@@ -15,6 +15,7 @@ from cellfeed._options import vocabulary
 from cellfeed._steps import Recipe, Step
 from cellfeed._steps.sorting import RADIX_COUNTERS, UNSORTED_BITS, radix_sort, shell_sort
 from cellfeed._steps.tokens import Padding, TokenIds, Tokeniser, TokenRows, fill, refuse_negative, token_id
+from cellfeed_proto import limits
 from cellfeed_proto.ensembl import respelled_list
 from cellfeed_proto.errors import Error, short, some
 from cellfeed_proto.findings import MATRIX, Finding, is_enough
@@ -54,9 +55,8 @@ class RankTokens(Step):
         version = usual if self.version is None else check.whole("version", self.version, 1, 2)
         for token in ("<cls>", "<eos>") if version == 2 else ():
             token_id("version 2", token, vocab)
-        length = (
-            2048 * version if self.max_length is None else check.whole("max_length", self.max_length, 2 * version - 1)
-        )
+        given = 2048 * version if self.max_length is None else self.max_length
+        length = check.whole("max_length", given, 2 * version - 1, limits.TOKENS)
         medians = {gene: float(median) for gene, median in self.medians.items() if math.isfinite(median)}
         aliases = None if self.aliases is None else dict(self.aliases.items())
         check.settle(self, vocab=vocab, medians=medians, version=version, max_length=length, aliases=aliases)

@@ -17,6 +17,7 @@ from cellfeed._transport.endpoints import Endpoint, metadata, open_channel
 from cellfeed_proto import limits
 from cellfeed_proto.channel import FAULT, HEARTBEAT_SECONDS, SERVICE
 from cellfeed_proto.errors import Error
+from cellfeed_proto.v1 import feed_pb2 as pb
 
 log = logging.getLogger("cellfeed")
 _QUIET_SECONDS = 3.0  # A shorter outage is not worth a line in the log.
@@ -47,6 +48,10 @@ class ClosedForFork(Unreachable):
     """The call was closed because this process forked. The server is not at fault."""
 
 
+class Compiling(Unreachable):
+    """The server is starting, and is compiling its kernels. That time does not count against it."""
+
+
 class StorageUnavailable(Unreachable):
     """The server answered, and said that it cannot read a source for now."""
 
@@ -65,7 +70,7 @@ class Retries:
         """Raises once every replica has been tried and the time is up. Pauses after each round of them."""
         if isinstance(failure, ClosedForFork):
             return
-        if not self.failures:
+        if not self.failures or isinstance(failure, Compiling):
             self._since = failure.since
         self.failures += 1
         rounds, tried = divmod(self.failures, replicas)
@@ -112,6 +117,8 @@ class Rpc:
         self.last_report: Message | None = None  # Sent as the call closes.
         self._read: SimpleQueue[bytes | tuple[str, ...] | None] = SimpleQueue()
         self._wanted: SimpleQueue[bool] = SimpleQueue()
+        self._wants_an_excuse = False
+        self._is_excused = False
         self._channel: Any = None
         self._replies: Any = None
         self._reader = threading.Thread(target=self._read_ahead, name="cellfeed-call", daemon=True)
@@ -151,6 +158,8 @@ class Rpc:
         try:
             while not self._closed.wait(HEARTBEAT_SECONDS):
                 self._send(self.report)
+                if self._wants_an_excuse:
+                    self._ask_for_an_excuse()
             self._send(lambda: self.last_report)
         finally:
             if self._reader.is_alive():
@@ -167,11 +176,20 @@ class Rpc:
                 send = self._channel.unary_unary(f"/{SERVICE}/Report")
                 send(report.SerializeToString(), metadata=self._metadata, timeout=HEARTBEAT_SECONDS / 4)
 
+    def _ask_for_an_excuse(self) -> None:
+        def note(call: Any) -> None:
+            if not call.cancelled() and call.exception() is None:
+                self._is_excused |= pb.ReportResponse.FromString(call.result()).compiling
+
+        with suppress(grpc.RpcError, ValueError, MemoryError):
+            ask = self._channel.unary_unary(f"/{SERVICE}/Report")
+            ask.future(b"", metadata=self._metadata, timeout=self._silence_limit).add_done_callback(note)
+
     def receive(self) -> bytes | None:
         """The next reply, or None after the last."""
         since = time.monotonic()
         try:
-            reply = None if self._closed.is_set() else self._read.get(timeout=self._silence_limit)
+            reply = None if self._closed.is_set() else self._next_reply()
         except Empty:
             self.close()
             if self._reader.is_alive():
@@ -189,12 +207,29 @@ class Rpc:
             return None
         raise self._failure(*reply)
 
+    def _next_reply(self) -> bytes | tuple[str, ...] | None:
+        """Raises Empty after too long a silence, unless the server says meanwhile that it is compiling."""
+        while True:
+            with suppress(Empty):
+                return self._read.get(timeout=self._silence_limit / 2)
+            self._is_excused = False
+            self._wants_an_excuse = True
+            try:
+                return self._read.get(timeout=self._silence_limit / 2)
+            except Empty:
+                if not self._is_excused:
+                    raise
+            finally:
+                self._wants_an_excuse = False
+
     def _failure(self, code: str, details: str, fault: str = "") -> Exception:
         """Unreachable if asking again may help, and otherwise Error."""
         if any(words in details for words in _TLS_FAULTS):
             return Error(
                 f"{self.endpoint.target}: TLS failed ({details[-200:]}); check tls= against the server's certificate"
             )
+        if fault == "compiling":
+            return Compiling(details, time.monotonic())
         if fault == "storage":
             return StorageUnavailable(details, time.monotonic())
         if code in _RETRYABLE and fault != "internal":

@@ -5,7 +5,7 @@ The cellfeed service. docs/protocol.md gives the frame format and how ranks divi
 
 The server keeps no cursors: every request says all that is needed to answer it, so any call may be repeated,
 here or on a replica. Streaming calls send at least one message a second; one with no payload is a heartbeat.
-UNAVAILABLE means "ask again". Any other status is final, and its message gives the cause and the remedy.
+UNAVAILABLE and CANCELLED mean "ask again". Any other status is final, and its message gives the cause and remedy.
 """
 
 import builtins
@@ -1745,9 +1745,15 @@ global___ReportRequest = ReportRequest
 class ReportResponse(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    COMPILING_FIELD_NUMBER: builtins.int
+    compiling: builtins.bool
+    """Given if the request has no `limit`. The server may then be quiet for long, and is worth waiting for."""
     def __init__(
         self,
+        *,
+        compiling: builtins.bool = ...,
     ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["compiling", b"compiling"]) -> None: ...
 
 global___ReportResponse = ReportResponse
 

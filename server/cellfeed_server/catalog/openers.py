@@ -16,6 +16,7 @@ from functools import partial
 
 from cellfeed_proto.errors import Error
 from cellfeed_proto.scheduling import CORES
+from cellfeed_server import helpers
 from cellfeed_server.catalog.features import Genes
 from cellfeed_server.catalog.opening import open_record
 from cellfeed_server.catalog.record import SourceRecord
@@ -119,6 +120,7 @@ def _follow_the_server() -> None:
         server.join()
         os._exit(1)
 
+    helpers.FOR_FILES.work_here()
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=exit_after_it, daemon=True).start()
 

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
+from cellfeed_proto import limits
 from cellfeed_proto.errors import DataError, Unavailable
 from cellfeed_proto.findings import Finding, Subject
 from cellfeed_server.catalog.changes import Watch, sighting
@@ -45,6 +46,7 @@ def open_record(
     with naming(spec.path):
         file = PinnedFile(spec.path) if not is_url(spec.path) and os.path.isfile(spec.path) else None
         with opening(spec, None if disk is None else partial(disk_notes, disk, spec)) as source:
+            _check_size(source, file)
             layers, genes = apply_options(source, spec, known)
             _leave_out_huge_chunks(source, layers, budget)
             place = place_of(spec)
@@ -76,6 +78,14 @@ def open_record(
             matrices |= _modalities(record.reader, matrices.get(X), spec, known, budget)
     source.meter.total = 0
     return replace(record, matrices=matrices, names_digest=survey.names_digest, ends_digest=survey.ends_digest)
+
+
+def _check_size(source: Source, file: PinnedFile | None) -> None:
+    """Before any name is read."""
+    layers = [*source.layers.values(), *(modality.layer for modality in (source.modalities or {}).values())]
+    limits.of_a_source(source.obs.length, max((layer.matrix.shape[1] for layer in layers), default=0))
+    if file is not None and source.format != "mtx":  # Its cells are those of another file.
+        limits.within_reason("cells", source.obs.length, file.status.size)
 
 
 def resampled(record: SourceRecord, runs: int, disk: Disk | None) -> SourceRecord:
@@ -110,7 +120,6 @@ def _facts(source: Source, spec: SourceSpec, layers: dict[str, Layer]) -> Source
         n_cells=int(source.obs.length),
         columns=tuple(source.obs.columns),
         reading=source.reading,
-        remote=source.remote,
         said_log_base=source.said_log_base,
         default_layer=source.default_layer,
         main_modality=source.main_modality,

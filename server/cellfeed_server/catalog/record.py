@@ -168,7 +168,6 @@ class SourceFacts(NamedTuple):
     n_cells: int
     columns: tuple[str, ...]
     reading: tuple[str, ...]
-    remote: bool
     said_log_base: float
     default_layer: str | None
     main_modality: str | None  # Only MuData has one.

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
+from urllib.parse import urlsplit
 
 import numpy as np
 import pyarrow as pa
@@ -20,7 +21,7 @@ from cellfeed_server.catalog.features import Genes
 from cellfeed_server.catalog.ids import SourceId
 from cellfeed_server.catalog.names import NameTable
 from cellfeed_server.catalog.record import SourceFacts, SourceRecord, View
-from cellfeed_server.config.options import SourceSpec
+from cellfeed_server.config.options import SourceSpec, is_url
 from cellfeed_server.config.sheets import as_numbers
 from cellfeed_server.naming import naming
 from cellfeed_server.sources.base import Source, Values
@@ -48,6 +49,11 @@ class Member:
     @property
     def n_cells(self) -> int:
         return self.record.facts.n_cells
+
+    @property
+    def host(self) -> str:
+        """Its server or bucket. Empty if it is local."""
+        return urlsplit(self.spec.path).netloc if is_url(self.spec.path) else ""
 
     @property
     def findings(self) -> Findings:

@@ -131,7 +131,7 @@ class ObsTable:
             for member, first in zip(self._members, self._starts.tolist(), strict=False):
                 for start in range(0, max(member.n_cells, 1), _PIECE):
                     work.advance(first + start, self._n_cells)
-                    yield member.facts.remote and name not in self.annotations, partial(read, member, first, start)
+                    yield bool(member.host) and name not in self.annotations, partial(read, member, first, start)
 
         return in_order(steps())
 

@@ -193,7 +193,7 @@ def _old_labels(dataset: Dataset, name: str, work: Work, until_matched: bool) ->
     def find() -> list[str]:
         found: set[str] = set()
         holders = (member for member in dataset.members if name in member.columns)
-        for labels in in_order((member.facts.remote, partial(of_member, member)) for member in holders):
+        for labels in in_order((bool(member.host), partial(of_member, member)) for member in holders):
             work.check()
             found |= labels
             if until_matched and not table.targets.keys().isdisjoint(labels):

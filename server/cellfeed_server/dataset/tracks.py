@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any
@@ -96,9 +95,10 @@ def matrix_segment(member: Member, own: Packing, store: Store) -> Segment:
         row_bytes=row_bytes,
         row_entries=view.sample.row_entries,
         chunk_rows=facts.chunk_rows,
+        host=member.host,
     )
     if facts.whole_pass:
-        whole = WholePass(bands, partial(_passing, member, store), store.disk, file, member.n_cells, row_bytes)
+        whole = WholePass(bands, member.reading, store.disk, file, member.n_cells, row_bytes)
         return segment(read=whole.read, prepare=whole.prepare, whole_pass=True, kept=whole.lender)
     return segment(
         read=read,
@@ -106,7 +106,6 @@ def matrix_segment(member: Member, own: Packing, store: Store) -> Segment:
         prepare=_Preparing(member, lambda: view.paged),
         kernel_reads=kernel_reads,
         whole_bands=facts.whole_bands,
-        remote=member.facts.remote,
     )
 
 
@@ -135,12 +134,6 @@ class _Preparing:
             self.done = True
 
 
-@contextmanager
-def _passing(member: Member, store: Store) -> Iterator[None]:
-    with store.passes, member.reading():
-        yield
-
-
 def is_worth_caching(cut: Array) -> bool:
     return int(np.count_nonzero(cut >= 0)) <= _MOST_SHARE * len(cut)
 
@@ -160,10 +153,8 @@ class GeneSubset:
         if self.is_measured or track.segments[number].read is None:
             return
         rows = np.arange(row, min(row + _MEASURED_ROWS, track.segment_starts[number + 1]))
-        if store.level is not None and (records := store.level.read(track, rows)) is not None:
-            track.note_size(number, records)
-        else:
-            track.read(number, rows)
+        cached = None if store.level is None else store.level.read(track, rows)
+        track.note_size(number, cached or track.read(number, rows))
         self.is_measured = True
 
 
@@ -228,7 +219,7 @@ def array_segment(member: Member, name: str, dtype: np.dtype[Any]) -> Segment:
         row_entries=entries,
         chunk_rows=max(1, min(facts.chunk, member.n_cells)),
         prepare=_Preparing(member, array),
-        remote=member.facts.remote,
+        host=member.host,
     )
 
 
@@ -258,7 +249,7 @@ def text_segment(member: Member, name: str | None, row_bytes: float, get: TextRe
     codes = {finding.code for finding in member.findings if member.as_served(finding.subject) == subject}
     changes = [] if name is None else member.obs_changes
     file = member.record.cache_file("text", repr(name), *changes, *unlike_old_texts(member.facts.format, name, codes))
-    return Segment(member.n_cells, read, file, row_bytes, row_bytes, chunk, remote=member.facts.remote)
+    return Segment(member.n_cells, read, file, row_bytes, row_bytes, chunk, host=member.host)
 
 
 def texts_of(records: Records) -> pa.Array:

@@ -68,11 +68,19 @@ class BucketedPlan(Plan):
         self._size = size
         self.length = shuffled.length
         self.window = window
+        self._recent: dict[tuple[int, int, int], Array] = {}  # By seed, epoch and start. It is replaced, never changed.
 
     def rows(self, epoch: int, start: int, stop: int) -> Array:
-        first = start - start % self.window
-        windows = [self._window(epoch, at) for at in range(first, stop, self.window)]
-        return np.concatenate(windows)[None, start - first : stop - first]
+        firsts = range(start - start % self.window, stop, self.window)
+        return np.concatenate([self._kept(epoch, at)[max(start - at, 0) : stop - at] for at in firsts])[None]
+
+    def _kept(self, epoch: int, start: int) -> Array:
+        """A window that is read in parts is sorted once. The one before stays too, for ranks that are behind."""
+        name = self.seed, epoch, start
+        if (rows := self._recent.get(name)) is None:
+            rows = self._window(epoch, start)
+            self._recent = dict([*list(self._recent.items())[-1:], (name, rows)])
+        return rows
 
     def _window(self, epoch: int, start: int) -> Array:
         stop = min(start + self.window, self.length)

@@ -24,6 +24,7 @@ from cellfeed_server.dataset.columns import SEARCHED_LABELS, JoinedColumn, neare
 from cellfeed_server.work import Work
 
 Texts = Callable[[slice], pa.Array]  # Reads a stretch of a column of text.
+WILDCARDS = frozenset("*?[")  # In the patterns of a share.
 _ARROW = {"eq": "equal", "ne": "not_equal", "lt": "less", "le": "less_equal", "gt": "greater", "ge": "greater_equal"}
 _NUMBER = re.compile(r"[0-9]{1,30}(?:\.[0-9]{1,30})?")
 Truth = tuple[Array, Array]  # Surely true; surely false.
@@ -274,7 +275,12 @@ class Filter:
             raise self._wrong("share takes patterns for genes, in quotes; write it like share('MT-*') < 0.2")
         name = f"share({', '.join(map(repr, patterns))})"
         self.shares[name] = patterns
-        limits.within("the number of patterns", sum(map(len, self.shares.values())), limits.FILTER_TERMS, "use *")
+        every = [pattern for own in self.shares.values() for pattern in own]
+        wild = [pattern for pattern in every if WILDCARDS.intersection(pattern)]
+        limits.within("the number of shares", len(self.shares), limits.SHARES, "list several patterns in one")
+        limits.within("the number of patterns", len(every), limits.FILTER_TERMS, "use *")
+        limits.within("the number of patterns with * ? or [", len(wild), limits.WILDCARD_PATTERNS, "name the genes")
+        limits.within("the length of a pattern", max(map(len, patterns)), limits.PATTERN_CHARS, "shorten it")
         return name
 
     def _literal(self, node: ast.expr) -> Any:

@@ -46,6 +46,7 @@ def choose_genes(dataset: Dataset, query: pb.Query, layer_name: str | None, work
         with BUILDS.turn("matching the genes", _BYTES_A_GENE * len(query.genes), work):
             if layer is not None:
                 names = _asked(query, work) if query.genes else layer.axis.names
+                limits.within("the size of the genes' names", names.nbytes, limits.MESSAGE_BYTES, "pass genes=")
                 if not names.equals(layer.axis.names):
                     _check(layer, names, query.zero_unknown_genes)
             # Serialised messages that are put end to end read as one.

@@ -23,7 +23,7 @@ from cellfeed_server.query.genes import GeneChoice, choose_genes
 from cellfeed_server.query.orders import plan_order
 from cellfeed_server.query.reads import Reads
 from cellfeed_server.query.selection import Selection, Selector, rows_of
-from cellfeed_server.store.track import Track
+from cellfeed_server.store.track import RowSizes, Track
 from cellfeed_server.work import Work
 
 _STRIPE_PAGES = 16
@@ -65,6 +65,7 @@ class Resolved:
     genes: GeneChoice
     fields: list[Field]
     tracks: list[Track]
+    sizes: dict[Track, RowSizes]
     reads: Reads
     findings: list[Finding]
     digests: dict[str, str]
@@ -104,7 +105,7 @@ class Resolved:
     @property
     def row_bytes(self) -> float:
         """What one position takes in memory, roughly."""
-        cached = sum(track.total_bytes / max(track.n_rows, 1) for track in self.tracks)
+        cached = sum(sizes.row_bytes for sizes in self.sizes.values())
         return (16 + cached + sum(field.row_bytes for field in self.fields)) * len(self.selections)
 
     def prepared(self, replicas: int) -> pb.Prepared:
@@ -172,6 +173,7 @@ def _resolve(dataset: Dataset, query: pb.Query, seedless: str, work: Work) -> Re
         genes=chosen.genes,
         fields=chosen.fields,
         tracks=chosen.tracks,
+        sizes={track: RowSizes(track) for track in chosen.tracks},
         reads=Reads(dataset.store, planned.plan, chosen.tracks, rows_of(*selections)),
         findings=findings,
         digests=digests,

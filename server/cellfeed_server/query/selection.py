@@ -126,6 +126,7 @@ class Selector:
                 rows = self._in_part(rows, wanted.split, parts)
             ascending = rows is None or all((np.diff(rows[s.start : s.stop + 1]) > 0).all() for s in slabs(len(rows)))
         for comparison in comparisons:
+            self.work.check()
             findings += comparison.findings()
         return Selection(key, n, rows, whole, ascending, tuple(findings))
 

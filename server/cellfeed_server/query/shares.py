@@ -17,9 +17,8 @@ from cellfeed_server.dataset.columns import JoinedColumn
 from cellfeed_server.dataset.dataset import Dataset
 from cellfeed_server.dataset.genes import JoinedMatrix
 from cellfeed_server.dataset.scan import WORKERS, Reducer, RowRoom, ScannedRows, row_room, scan, unpack_row
+from cellfeed_server.query.filters import WILDCARDS
 from cellfeed_server.work import Work, slabs
-
-_WILDCARDS = frozenset("*?[")
 
 
 class Share(NamedTuple):
@@ -39,25 +38,34 @@ def match_share(dataset: Dataset, layer_name: str | None, patterns: Sequence[str
     unmatched = []
     for pattern in respelled(pa.array(patterns, pa.large_string()), layer.axis.stored).to_pylist():
         work.check()
-        found = fnmatch.filter(names, pattern) if _WILDCARDS.intersection(pattern) else []
+        found = fnmatch.filter(names, pattern) if WILDCARDS.intersection(pattern) else []
         if pattern in known:
             found.append(pattern)
         if not found:
             unmatched.append(pattern)
         matched.update(found)
-    findings = [finding for pattern in unmatched if (finding := _about_unmatched(layer, pattern, matched))]
+    spellings: dict[str, list[str]] = {}
+    for name in names if unmatched else ():
+        spellings.setdefault(name.lower(), []).append(name)
+    findings = []
+    for pattern in unmatched:
+        work.check()
+        if finding := _about_unmatched(layer, pattern, matched, spellings):
+            findings.append(finding)
     if not matched:
         raise Error(str(findings[0]))
     return Share(layer, np.array([name in matched for name in names], np.bool_), findings)
 
 
-def _about_unmatched(layer: JoinedMatrix, pattern: str, matched: set[str]) -> Finding | None:
+def _about_unmatched(
+    layer: JoinedMatrix, pattern: str, matched: set[str], spellings: dict[str, list[str]]
+) -> Finding | None:
     """A pattern for another species' spelling of genes that are matched already is as it should be."""
-    names = layer.axis.stored.to_pylist()
     cause = f"no gene of layer {layer.name.name!r} matches {pattern!r}"
-    in_other_case = [name for name in names if fnmatch.fnmatchcase(name.lower(), pattern.lower())]
+    alike = fnmatch.filter(spellings, pattern.lower()) if WILDCARDS.intersection(pattern) else [pattern.lower()]
+    in_other_case = [name for lower in alike for name in spellings.get(lower, ())]
     if not in_other_case:
-        remedy = f"use * and ? as in a shell; its genes are named like {some(names[:3])}"
+        remedy = f"use * and ? as in a shell; its genes are named like {some(layer.axis.stored[:3].to_pylist())}"
         return Finding("unmatched_pattern", cause, remedy, CELLS)
     if missed := [name for name in in_other_case if name not in matched]:
         return Finding("unknown_pattern", cause, f"patterns heed case, and it has {some(missed[:3])}", CELLS)

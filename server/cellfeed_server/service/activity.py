@@ -15,11 +15,14 @@ from cellfeed_proto.v1 import feed_pb2 as pb
 from cellfeed_server.dataset.dataset import Dataset
 from cellfeed_server.query.resolved import Resolved
 from cellfeed_server.service.caller import Caller
+from cellfeed_server.service.outlet import Outlet
 from cellfeed_server.service.windows import SharedWindows, WindowIterator
+from cellfeed_server.store import policy
 from cellfeed_server.store.budget import Budget
 
 _KEEP_JOB_SECONDS = 10
-_STALLED_SECONDS = 3
+_STALLED_SECONDS = 2
+_LONGEST_STEP_SECONDS = 30  # Of a trainer that is slow, and not paused.
 _EARLIER_JOBS, _EARLIER_SECONDS, _SHOWN_HOSTS = 200, 600, 4
 _HISTORY_TICKS = 6
 _IDLE_SECONDS = 10
@@ -46,9 +49,10 @@ class Traffic(NamedTuple):
 class StreamMeter:
     """One open stream. Its own thread counts; any may read, or set `interrupted`."""
 
-    def __init__(self, dataset: Dataset, caller: Caller, windows: WindowIterator) -> None:
+    def __init__(self, dataset: Dataset, caller: Caller, outlet: Outlet, windows: WindowIterator) -> None:
         self.dataset = dataset
         self.caller = caller
+        self.outlet = outlet
         self.windows = windows
         self.cells = self.bytes = 0
         self.interrupted: str | None = None  # Why the stream must end at its next frame.
@@ -65,9 +69,18 @@ class StreamMeter:
         return seconds
 
     @property
-    def stalled(self) -> bool:
+    def untaken_for(self) -> float:
+        """The seconds for which its last frame has waited to be taken."""
         _, what, since = self._state
-        return what is Wait.SENDING and time.monotonic() - since > _STALLED_SECONDS
+        return time.monotonic() - since if what is Wait.SENDING else 0.0
+
+    @property
+    def stalled(self) -> bool:
+        return self.untaken_for > _STALLED_SECONDS
+
+    @property
+    def is_paused(self) -> bool:
+        return self.outlet.paused_bytes is not None
 
     def times(self) -> pb.Times:
         storage, cpu, sending = self._seconds(time.monotonic())
@@ -85,6 +98,7 @@ class Progress:
         self._epoch = 0
         self.reached: int | None = None
         self._moved_at = time.monotonic()
+        self._steps: deque[float] = deque(maxlen=2)  # When it was last seen to move.
         self._heard_at = -float("inf")
         self._limit = ""
         self._left = False
@@ -105,6 +119,15 @@ class Progress:
         if (reached := report.epoch * self._length + report.reached) > self.reached:
             self.reached = reached
             self._moved_at = time.monotonic()
+            self._steps.append(self._moved_at)
+
+    @property
+    def is_still(self) -> bool:
+        """Whether it has taken no batch for twice as long as its last step took. A slow trainer is not still."""
+        if not self._steps:
+            return True
+        patience = min(max(2 * (self._steps[-1] - self._steps[0]), _STALLED_SECONDS), _LONGEST_STEP_SECONDS)
+        return time.monotonic() - self._steps[-1] > patience
 
     @property
     def limit(self) -> str:
@@ -146,6 +169,11 @@ class JobRecord:
 
     def __post_init__(self) -> None:
         self.progress = Progress(self.query.plan.length)
+
+    @property
+    def is_paused(self) -> bool:
+        """Or has no stream."""
+        return all(stream.is_paused for stream in self.streams)
 
     def traffic(self) -> Traffic:
         return self.ended.plus(*(stream.traffic() for stream in self.streams))
@@ -200,6 +228,7 @@ class Activity:
             job = self._jobs[own_key]
             job.streams.add(stream := new_stream(job))
             self._count_jobs()
+            self._take_back_windows()
         try:
             yield stream
         finally:
@@ -218,7 +247,7 @@ class Activity:
                 self._count_jobs()
 
     def _count_jobs(self) -> None:
-        self._budget.count_jobs(sum(bool(job.streams) for job in self._jobs.values()))
+        self._budget.count_jobs(sum(not job.is_paused for job in self._jobs.values()))
 
     def streams(self) -> list[StreamMeter]:
         with self._lock:
@@ -248,18 +277,49 @@ class Activity:
                 streams[name] += len(job.streams)
             return traffic, streams
 
-    def tick(self) -> None:
-        """Once a second: forgets idle jobs, and takes back windows that others need the memory of."""
-        now, short, starved = time.monotonic(), self._budget.short, self._budget.frames_wait_for_evicted_pages
+    def pause_the_still(self) -> None:
+        """Takes their shares of memory from the streams whose trainers have stopped taking batches."""
         with self._lock:
-            for key, job in list(self._jobs.items()):
-                job.history.append((now, job.traffic()))
-                if starved:
-                    job.windows.free_evicted_pages()
-                for stream in (stream for stream in job.streams if short and stream.stalled):
+            paused = []
+            for job in self._jobs.values():
+                for stream in job.streams:
+                    if stream.stalled and job.progress.is_still:
+                        stream.outlet.pause()
+                    if stream.is_paused:
+                        paused.append(stream)
+            self._count_jobs()
+        room = policy.paused_limit(self._budget.limit)
+        for stream in sorted(paused, key=lambda stream: stream.untaken_for):
+            room -= stream.outlet.paused_bytes or 0
+            if room < 0:
+                stream.caller.cancel()  # Only that frees frames which are on their way. Its trainer asks again.
+
+    def _take_back_windows(self) -> None:
+        """From paused streams if anyone has a use for the room, and from a stalled rank if room was refused."""
+        is_wanted = self._budget.is_wanted
+        is_short = self._budget.short
+        for job in self._jobs.values():
+            has_others = not all(stream.stalled for stream in job.streams)
+            for stream in job.streams:
+                is_due = (is_wanted and stream.is_paused) or (is_short and has_others and stream.stalled)
+                if is_due and stream.windows.holds_any:
                     stream.windows.release()
                     job.windows.stop_waiting()
-                if not job.streams and (short or now - job.idle_since > _KEEP_JOB_SECONDS):
+                    self._budget.forget_peak()
+
+    def tick(self) -> None:
+        """Once a second: forgets idle jobs, and takes back memory that others need."""
+        self.pause_the_still()
+        now = time.monotonic()
+        is_short = self._budget.short
+        is_starved = self._budget.frames_wait_for_evicted_pages
+        with self._lock:
+            self._take_back_windows()
+            for key, job in list(self._jobs.items()):
+                job.history.append((now, job.traffic()))
+                if is_starved:
+                    job.windows.free_evicted_pages()
+                if not job.streams and (is_short or now - job.idle_since > _KEEP_JOB_SECONDS):
                     job.windows.stop_waiting()
                     if not job.progress.in_a_pass:
                         self._earlier[key] = self._jobs.pop(key).status()

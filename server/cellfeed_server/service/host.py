@@ -2,14 +2,18 @@
 
 import ctypes
 import gc
+import math
 import platform
 import shutil
 import threading
+import time
 from collections.abc import Callable, Generator
 from concurrent.futures import Executor, Future, wait
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
+
+from numba.core import event
 
 from cellfeed_proto.channel import HEARTBEAT_SECONDS
 from cellfeed_proto.scheduling import CORES
@@ -53,6 +57,26 @@ def return_memory() -> None:
     gc.collect()
     if _LIBC is not None:
         _LIBC.malloc_trim(0)
+
+
+class CompilerWatch(event.Listener):
+    """On a busy host, compiling kernels may keep the server quiet for longer than a client would otherwise wait."""
+
+    def __init__(self) -> None:
+        self._depth = 0
+        self._ended_at = -math.inf
+        event.register("numba:compile", self)
+
+    def on_start(self, event: Any) -> None:
+        self._depth += 1
+
+    def on_end(self, event: Any) -> None:
+        self._depth -= 1
+        self._ended_at = time.monotonic()
+
+    @property
+    def is_busy(self) -> bool:
+        return self._depth > 0 or time.monotonic() - self._ended_at < 2 * HEARTBEAT_SECONDS
 
 
 class ThreadPerTask(Executor):

@@ -3,6 +3,7 @@
 import time
 from collections import deque
 
+from cellfeed_server import helpers
 from cellfeed_server.dataset.dataset import Dataset
 from cellfeed_server.dataset.served import Served
 from cellfeed_server.service import host
@@ -26,6 +27,9 @@ class Housekeeper:
         service = self._service
         service.activity.tick()
         service.interrupt_outdated()
+        service.store.readers.end_idle()
+        for kind in helpers.EVERY_KIND:
+            kind.end_idle()
         streamed = {meter.dataset for meter in service.activity.streams()}
         self._clear_scratch({*streamed, *(served.dataset for served in service.datasets.values())})
         self._quiet_for = 0 if streamed else self._quiet_for + 1

@@ -23,7 +23,9 @@ from cellfeed_proto.channel import ADD_SEALS, HEARTBEAT_SECONDS, SEAL_GROW, SEAL
 from cellfeed_proto.errors import Exhausted, size_text
 from cellfeed_proto.v1 import feed_pb2 as pb
 from cellfeed_server.store import policy
-from cellfeed_server.store.budget import Budget, Grant
+from cellfeed_server.store.budget import Grant
+from cellfeed_server.store.store import Store
+from cellfeed_server.store.track import Track
 
 _SLACK = 1.25  # A frame's size bounds its packed rows, and its other columns come on top.
 _SLOT_BYTES = int(_SLACK * policy.LARGEST_FRAME)  # Only what is written takes memory.
@@ -67,6 +69,10 @@ class Ring:
             self._free = [slot for slot in os.read(self._pipe, policy.RING_SLOTS) if slot < policy.RING_SLOTS]
             self.attached = True
         return bool(self._free)
+
+    @property
+    def held_bytes(self) -> int:
+        return sum(self._written)
 
     def fits(self, frame: frames.Encoded) -> bool:
         return bool(self._free) and frame.size <= _SLOT_BYTES
@@ -114,14 +120,22 @@ class Rings:
 
 
 class Outlet:
-    """Run `open` first, and `close` at the end."""
+    """A stream's share of memory: room for its frames, and its tracks' claim on the cache.
 
-    def __init__(self, budget: Budget, row_bytes: float, ring: Ring | None) -> None:
-        self._budget = budget
+    Run `open` first, and `close` at the end. Any thread may `pause` it, and it goes on at its next frame.
+    """
+
+    def __init__(self, store: Store, tracks: list[Track], row_bytes: float, ring: Ring | None) -> None:
+        self._store = store
+        self._budget = store.budget
+        self._tracks = tracks
         self._least = policy.least_frame_room(row_bytes)
         self._ring = ring
         self._room: Grant | None = None
         self._by_ring = False
+        self._sent_bytes = 0
+        self._socket_bytes = 0  # Of the copies of the last frame.
+        self.paused_bytes: int | None = None  # While it is paused, those of the frames that are on their way.
 
     def open(self) -> Iterator[bytes]:
         """Yields heartbeats until the budget admits the stream, and then the offer of its ring."""
@@ -136,20 +150,48 @@ class Outlet:
             yield b""
             time.sleep(_ADMISSION_POLL_SECONDS)
         self._room = room
+        self._store.count_users(self._tracks, 1)
         if self._ring is not None:
             yield pb.StreamResponse(ring=self._ring.offer).SerializeToString()
             self._ring.wait_for_slot(_ATTACH_SECONDS)
 
+    def pause(self) -> None:
+        with self._budget.lock:
+            if self._room is not None and self.paused_bytes is None:
+                self.paused_bytes = self._socket_bytes + (0 if self._ring is None else self._ring.held_bytes)
+                self._budget.pause_stream(self._room, self._least, self.paused_bytes)
+                self._store.count_users(self._tracks, -1)
+
+    def _resume(self) -> None:
+        """Hold the budget's lock."""
+        if self._room is not None and self.paused_bytes is not None:
+            self._budget.resume_stream(self._room, self._least, self.paused_bytes)
+            self.paused_bytes = None
+            self._store.count_users(self._tracks, 1)
+
     def close(self) -> None:
-        if self._room is not None:
-            self._budget.close_stream(self._room, self._least)
+        with self._budget.lock:
+            self._resume()
+            if self._room is not None:
+                self._budget.close_stream(self._room, self._least)
+                self._store.count_users(self._tracks, -1)
+                self._room = None
 
     def next_size(self) -> int | None:
         """The size of the next frame. None if the ring has stayed full for a heartbeat's wait."""
+        if (size := self._size_in_its_share()) is None:
+            return None
+        return int(min(size, policy.trusted_frame(self._budget.limit, self._budget.paused_bytes, self._sent_bytes)))
+
+    def _size_in_its_share(self) -> int | None:
         assert self._room is not None
+        if self._by_ring and self._ring is not None and not self._ring.wait_for_slot(HEARTBEAT_SECONDS):
+            return None
         ring = self._ring if self._ring is not None and (self._ring.attached or self._ring.wait_for_slot(0)) else None
         copies = policy.FRAME_COPIES if ring is None else policy.RING_SLOTS
-        room = self._budget.frame_room(self._room, self._least, copies)
+        with self._budget.lock:
+            self._resume()
+            room = self._budget.frame_room(self._room, self._least, copies)
         self._by_ring = ring is not None and policy.suits_a_ring(room)
         if ring is None:
             return room // policy.FRAME_COPIES
@@ -163,9 +205,12 @@ class Outlet:
         return room // policy.RING_SLOTS
 
     def message(self, frame: frames.Encoded, rest: pb.StreamResponse) -> bytes:
+        self._sent_bytes += frame.size
         if self._by_ring and self._ring is not None and self._ring.fits(frame):
+            self._socket_bytes = 0
             rest.slot.CopyFrom(self._ring.put(frame))
             return rest.SerializeToString()
+        self._socket_bytes = policy.FRAME_COPIES * frame.size
         return frame.in_response(rest)
 
 

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import os
-import signal
 import sys
 import time
 from collections.abc import Callable
@@ -24,8 +23,9 @@ from cellfeed_proto.scheduling import schedule_as_batch
 from cellfeed_server.config.settings import Config, DatasetConfig
 from cellfeed_server.dataset.dataset import Dataset
 from cellfeed_server.dataset.served import Served, serve
+from cellfeed_server.owners import PASSES
 from cellfeed_server.query.resolved import get_ready
-from cellfeed_server.service import access, host
+from cellfeed_server.service import access, host, signals
 from cellfeed_server.service.gate import Gate
 from cellfeed_server.service.host import THREADS
 from cellfeed_server.service.housekeeping import Housekeeper
@@ -39,6 +39,7 @@ from cellfeed_server.store.store import Store
 log = logging.getLogger("cellfeed")
 Result = TypeVar("Result")
 ProgressBar = Callable[[str], AbstractContextManager[Callable[[int, int], None]]]
+_BUDGET_A_PASS = 256 << 20  # Whole passes are outside the budget, so a small one is taken as a sign of a small machine.
 _TICK_SECONDS = 1.0
 _PROGRESS_SECONDS = 5.0
 
@@ -71,15 +72,15 @@ class _Server:
             size = host.default_cache_size(settings.cache_dir) if settings.cache_size is None else settings.cache_size
             level = Disk(settings.cache_dir, int(size))
         self._service = Service(Store(int(settings.memory or host.default_memory()), level, settings.threads), tokens)
-        allow_reads(self._service.store.threads, self._service.store.budget.limit)
+        store = self._service.store
+        allow_reads(store.threads, store.budget.limit)
+        PASSES.at_once = max(min(store.threads, store.budget.limit // _BUDGET_A_PASS), PASSES.at_once)
         self._housekeeper = Housekeeper(self._service)
 
     async def serve(self) -> None:
-        settings, service, loop = self._config.server, self._service, asyncio.get_running_loop()
+        settings, service = self._config.server, self._service
         self._stop, self._reload = asyncio.Event(), asyncio.Event()
-        for number in (signal.SIGTERM, signal.SIGINT):
-            loop.add_signal_handler(number, self._stop.set)
-        loop.add_signal_handler(signal.SIGHUP, self._reload.set)
+        signals.listen(self._stop, self._reload, settings.drain)
 
         gate = Gate(service, access.own_user_only(settings, service.tokens))
         server = grpc.server(THREADS, [service.handler()], [gate], SERVER_OPTIONS, 2 * limits.STREAMS)

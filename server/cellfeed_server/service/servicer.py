@@ -4,7 +4,7 @@ import logging
 from collections import Counter
 from collections.abc import Callable, Generator, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from functools import partial
 from typing import Any
 
@@ -39,6 +39,7 @@ from cellfeed_server.checks.review import (
 )
 from cellfeed_server.dataset.dataset import Dataset
 from cellfeed_server.dataset.served import ABOUT_OTHER_FILES, Served
+from cellfeed_server.owners import Cancelled
 from cellfeed_server.query import sums, tables
 from cellfeed_server.query.genes import presence
 from cellfeed_server.query.resolved import Resolved, about, resolve
@@ -47,10 +48,11 @@ from cellfeed_server.service import stream
 from cellfeed_server.service.access import Tokens, bearer
 from cellfeed_server.service.activity import Activity
 from cellfeed_server.service.caller import Caller
+from cellfeed_server.service.host import CompilerWatch
 from cellfeed_server.service.meetings import Meetings
 from cellfeed_server.service.metrics import Reading
 from cellfeed_server.service.outlet import Rings
-from cellfeed_server.store.store import Cancelled, Store
+from cellfeed_server.store.store import Store
 
 log = logging.getLogger("cellfeed")
 _LIMITS = ("storage", "server CPU", "network", "trainer")
@@ -70,6 +72,11 @@ _CODES: list[tuple[type[Exception], Any]] = [
 ]
 
 
+def _sendable(reply: bytes) -> bytes:
+    limits.within("the size of a reply", len(reply), limits.MESSAGE_BYTES, "ask for fewer genes, labels or columns")
+    return reply
+
+
 def _review(resolved: Resolved, query: pb.Query, digests: Mapping[str, str], caller: Caller) -> Review:
     """Prepare gives digests only for a query that passed its review, which a job then keeps through reloads."""
     return review_reading(resolved, query) if digests else review_stream(resolved, query, caller.work)
@@ -84,6 +91,7 @@ class Service:
         self.closed: str | None = "the server is starting"
         self.errors = 0
         self.rings = Rings()
+        self._compiler = CompilerWatch()
         self._meetings, self._reports = Meetings(), ThreadPoolExecutor(1, "report")
 
     def handler(self) -> Any:
@@ -96,11 +104,11 @@ class Service:
 
         def unary(data: bytes, context: Any) -> bytes:
             with self._call(method, context) as caller:
-                return answer(request_type.FromString(data), caller).SerializeToString()
+                return _sendable(answer(request_type.FromString(data), caller).SerializeToString())
 
         def streaming(data: bytes, context: Any) -> Iterator[bytes]:
-            with self._call(method, context) as caller:
-                yield from answer(request_type.FromString(data), caller)
+            with self._call(method, context) as caller, closing(answer(request_type.FromString(data), caller)) as sent:
+                yield from map(_sendable, sent)
 
         if method.server_streaming:
             return grpc.unary_stream_rpc_method_handler(streaming)
@@ -111,10 +119,12 @@ class Service:
 
     @contextmanager
     def _call(self, method: Any, context: Any) -> Iterator[Caller]:
-        caller = Caller(bearer(context.invocation_metadata()), context.peer())
+        caller = Caller(bearer(context.invocation_metadata()), context.peer(), context.cancel)
         if not context.add_callback(caller.work.stop.set):
             caller.work.stop.set()
         if self.closed is not None and method.name not in ("Status", "Report"):
+            if not self.datasets and self._compiler.is_busy:
+                context.set_trailing_metadata([(FAULT, "compiling")])
             context.abort(grpc.StatusCode.UNAVAILABLE, self.closed)
         try:
             yield caller
@@ -172,6 +182,7 @@ class Service:
     def _dataset_of(self, query: pb.Query, caller: Caller) -> Generator[bytes, None, Dataset]:
         """That of the sources which a query keeps to. They are taken out of it, so that equal queries share work."""
         served = self._served(query.dataset, caller)
+        caller.dataset_name = served.name
         check_codes(query.allow)
         ids, marks = list(query.kept_sources), query.kept_marks
         query.ClearField("kept_sources")
@@ -310,8 +321,9 @@ class Service:
         return pb.StatusResponse(jobs=jobs, earlier_jobs=earlier, counters=counters)
 
     def _report(self, request: pb.ReportRequest, caller: Caller) -> pb.ReportResponse:
-        if not self.datasets:
-            return pb.ReportResponse()  # It is starting, and the report is of a stream from before the restart.
+        # It may be starting, and the report be of a stream from before the restart.
+        if not self.datasets or not request.ByteSize():
+            return pb.ReportResponse(compiling=self._compiler.is_busy)
         name = self._served(request.dataset, caller).name
         if request.limit not in _LIMITS:
             raise Error(f"limit {short(request.limit)} is unknown; {nearest(request.limit, _LIMITS)}")

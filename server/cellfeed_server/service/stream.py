@@ -16,11 +16,10 @@ from cellfeed_server.service.activity import Activity, JobRecord, StreamMeter, W
 from cellfeed_server.service.caller import Caller
 from cellfeed_server.service.framing import DuePositions
 from cellfeed_server.service.outlet import Outlet, Ring
-from cellfeed_server.service.windows import Bounds, SharedWindows, WindowIterator
+from cellfeed_server.service.windows import MOST_FRAME_ROWS, Bounds, SharedWindows, WindowIterator
 from cellfeed_server.store.pinned import Damaged
 
 log = logging.getLogger("cellfeed")
-_MOST_FRAME_ROWS = 1 << 14
 _DIFFERENCES = {"data": "its data", "selection": "the selected cells", "sampling": "the sampling columns"}
 
 
@@ -45,10 +44,11 @@ def responses(
     _check_digests(query, request)
     review.advice()
     store, trainer, started = query.dataset.store, request.trainer, time.monotonic()
-    with closing(Outlet(store.budget, query.row_bytes, ring)) as outlet:
+    activity.pause_the_still()
+    with closing(Outlet(store, query.tracks, query.row_bytes, ring)) as outlet:
         yield from outlet.open()
         try:
-            with store.using(*query.tracks), _join_job(query, request, due, caller, activity) as meter:
+            with _join_job(query, request, due, caller, outlet, activity) as meter:
                 yield from _Sender(query, request, due, meter, outlet).responses(request.skip_before, review)
         finally:
             job_name = trainer.name or trainer.job
@@ -94,9 +94,9 @@ class _Sender:
         The window is named only in here, so that a stream that stalls at a yield can be relieved of it.
         """
         meter, base = self._meter, self._base
-        n_rows = min(max(int(size / self._row_bytes), 1), _MOST_FRAME_ROWS)
+        n_rows = min(max(int(size / self._row_bytes), 1), MOST_FRAME_ROWS)
         meter.wait_for(Wait.STORAGE)
-        if (window := meter.windows.window_at(base + position, n_rows)) is None:
+        if (window := meter.windows.window_at(base + position, size)) is None:
             return None
         # While rows are being read ahead, that is what takes the cores.
         meter.wait_for(Wait.STORAGE if meter.windows.is_reading_ahead else Wait.CPU)
@@ -130,7 +130,7 @@ def _job_name(query: Resolved, trainer: pb.StreamRequest.Trainer) -> tuple[Hasha
 
 
 def _join_job(
-    query: Resolved, request: pb.StreamRequest, due: DuePositions, caller: Caller, activity: Activity
+    query: Resolved, request: pb.StreamRequest, due: DuePositions, caller: Caller, outlet: Outlet, activity: Activity
 ) -> AbstractContextManager[StreamMeter]:
     """Ranks share a job. So do the workers of a lone trainer; a request with no trainer shares with nobody."""
     trainer, base = request.trainer, request.epoch * query.plan.length
@@ -153,6 +153,6 @@ def _join_job(
         job.hosts.add(caller.host)
         if trainer.user and not job.streams and not (request.skip_before and job.progress.reached):
             job.progress.begin(request.epoch, start)
-        return StreamMeter(query.dataset, caller, WindowIterator(job.windows, trainer.rank, start, following))
+        return StreamMeter(query.dataset, caller, outlet, WindowIterator(job.windows, trainer.rank, start, following))
 
     return activity.streaming(key if trainer.world_size else None, new_job, new_stream)

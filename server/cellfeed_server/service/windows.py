@@ -8,7 +8,6 @@ What is shared is only a cache: any window can be loaded again, and nothing here
 
 import threading
 import time
-import traceback
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
@@ -19,6 +18,7 @@ import numpy as np
 
 from cellfeed_proto.channel import HEARTBEAT_SECONDS
 from cellfeed_proto.v1 import feed_pb2 as pb
+from cellfeed_server import owners
 from cellfeed_server.query.resolved import Resolved, falls_to
 from cellfeed_server.service.host import THREADS
 from cellfeed_server.store import policy
@@ -29,6 +29,7 @@ from cellfeed_server.store.track import Tally, Track
 
 _INDEX_BYTES = 16  # For each row of a window.
 _INDEX_BYTES_A_TRACK = 32
+MOST_FRAME_ROWS = 1 << 14
 PATIENCE_SECONDS = 2.0  # How long a rank waits for a stalled one, once.
 
 
@@ -73,7 +74,9 @@ class Window:
         replicas = max(part.count, 1)
         for track in query.tracks if self.rows.size else ():
             is_reread = stride is not None and query.reads.calls_for_scratch(track, stride, query.row_bytes, replicas)
-            self.pinned[track] = pin(track, with_totals=track in query.summed, is_reread=is_reread)
+            self.pinned[track] = pin(
+                track, with_totals=track in query.summed, is_reread=is_reread, sizes=query.sizes[track]
+            )
         self.row_bytes = query.row_bytes  # The estimate improves as rows are read.
 
     @property
@@ -185,12 +188,13 @@ class SharedWindows:
     def find(self, position: int) -> _Load | None:
         return next((load for load in self._loads if load.holds(position)), None)
 
-    def take(self, position: int, trust: DiskTrust, least_rows: int | None) -> _Load:
-        """The window at a position. One of `least_rows` is loaded whatever the budget; None marks a read-ahead."""
+    def take(self, position: int, trust: DiskTrust, least_bytes: int | None) -> _Load:
+        """The window at a position. One of `least_bytes` is loaded whatever the budget; None marks a read-ahead."""
         if (load := self.find(position)) is None:
-            choices = self._choices(position, least_rows)
+            choices = self._choices(position, least_bytes)
             load = _Load(choices[0][1])
-            load.future = THREADS.submit(self._load, choices, load.stop, trust, least_rows or 0)
+            work = partial(self._load, choices, load.stop, trust, least_bytes or 0)
+            load.future = THREADS.submit(owners.owned, load.stop, owners.Lane(self._query.dataset.name), work)
             self._loads.append(load)
         load.readers += 1
         return load
@@ -212,25 +216,26 @@ class SharedWindows:
             else Bounds(max(start, self._extent.start), min(bounds.stop, self._extent.stop))
         )
 
-    def _choices(self, position: int, least_rows: int | None) -> list[tuple[int, Bounds]]:
+    def _choices(self, position: int, least_bytes: int | None) -> list[tuple[int, Bounds]]:
         """Ever smaller bounds, from twice the size that last fitted. A read-ahead tries none smaller than that size."""
         usual = self._halvings
         may_grow = usual and self._bounds(position, usual - 1).start == self._bounds(position, usual).start
-        last = usual if least_rows is None else self._query.plan.window_rows.bit_length()
+        last = usual if least_bytes is None else self._query.plan.window_rows.bit_length()
         return [(halvings, self._bounds(position, halvings)) for halvings in range(usual - bool(may_grow), last + 1)]
 
     def _load(
-        self, choices: list[tuple[int, Bounds]], stop: threading.Event, trust: DiskTrust, least_rows: int
+        self, choices: list[tuple[int, Bounds]], stop: threading.Event, trust: DiskTrust, least_bytes: int
     ) -> Window | None:
         for halvings, bounds in choices:
+            least_rows = min(max(least_bytes / self._query.row_bytes, 1), MOST_FRAME_ROWS) if least_bytes else 0
             force = bounds.stop - bounds.start <= least_rows
             stride = self._size(halvings) if self._extent is None else None
             try:
                 window = Window(self._query, self._part, Attempt(bounds, trust, force, stop, stride))
             except NoRoom:
                 continue
-            except Exception as error:
-                traceback.clear_frames(error.__traceback__)  # They hold the window's room, in a cycle with the error.
+            except BaseException as error:
+                owners.forget_frames(error)
                 raise
             with self.changed:
                 self._halvings = halvings
@@ -259,10 +264,14 @@ class WindowIterator:
     def is_reading_ahead(self) -> bool:
         return any(not load.future.done() for load in self._taken[1:])
 
+    @property
+    def holds_any(self) -> bool:
+        return bool(self._taken)
+
     def has_taken(self, load: _Load) -> bool:
         return load in self._taken
 
-    def window_at(self, position: int, least_rows: int) -> Window | None:
+    def window_at(self, position: int, least_bytes: int) -> Window | None:
         """Positions ascend. None means that it is not ready after a heartbeat's wait: ask again."""
         self.position = position
         deadline = time.monotonic() + HEARTBEAT_SECONDS
@@ -270,12 +279,12 @@ class WindowIterator:
             del window
             if time.monotonic() >= deadline:
                 return None
-            self._advance(least_rows, deadline)
+            self._advance(least_bytes, deadline)
         if not self._read_ahead:
             self._start_next(window.bounds)
         return window
 
-    def _advance(self, least_rows: int, deadline: float) -> None:
+    def _advance(self, least_bytes: int, deadline: float) -> None:
         shared = self._shared
         with shared.changed:
             self._current = None
@@ -286,7 +295,7 @@ class WindowIterator:
                 if self._is_too_far_ahead():
                     shared.changed.wait(deadline - time.monotonic())
                     return
-                self._taken.append(shared.take(self.position, self._trust, least_rows))
+                self._taken.append(shared.take(self.position, self._trust, least_bytes))
             future = self._taken[0].future
         if wait([future], deadline - time.monotonic()).done:
             self._current = future.result()

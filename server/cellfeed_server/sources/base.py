@@ -266,7 +266,6 @@ class Source:
     presence: Callable[[], Presence] | None = None
     # By path, the `RangedFile.stamp` of each file that opening read, its own first. Empty for stores and local HDF5.
     stamps: dict[str, str] = field(default_factory=dict)
-    remote: bool = False  # Whether its reads are small and spend their time waiting, so that many should run at once.
     modalities: dict[str, Modality] | None = None  # MuData's.
     main_modality: str | None = None  # The one of them that `layers` are from.
     # If the file says that its X was log-transformed, as scanpy's uns["log1p"] does, the base. Else 0.

@@ -50,6 +50,8 @@ class Budget:
         self.lock = threading.RLock()
         self._used = dict.fromkeys(Use, 0)
         self._jobs = self._streams = self._least_for_frames = 0
+        self._paused_streams = 0
+        self.paused_bytes = 0  # Of their frames, which are outside the budget.
         self._refused_at = self._peak_at = -float("inf")
         self._peak = 0
 
@@ -81,6 +83,16 @@ class Budget:
     def short(self) -> bool:
         """Whether room was refused a moment ago, so that whoever can spare some should."""
         return time.monotonic() - self._refused_at < _SHORT_SECONDS
+
+    @property
+    def is_wanted(self) -> bool:
+        """Whether a job that is under way could use more room than is free."""
+        return self._jobs > 0 and self.free < policy.WINDOWS_A_JOB * policy.window_limit(self.limit)
+
+    def forget_peak(self) -> None:
+        """For when jobs have given their room up, so that the recent past says nothing of what is needed."""
+        with self.lock:
+            self._peak = self.for_streams
 
     def room(self, disk: int) -> policy.Room:
         """What the policy decides by. Jobs get equal room for their windows while memory is contended."""
@@ -146,9 +158,8 @@ class Budget:
     def open_stream(self, least: int) -> Grant | None:
         """Room for a new stream's frames, if they can have `least` bytes. End it with `close_stream`."""
         with self.lock:
-            limits.within(
-                "the number of streams", self._streams + 1, limits.STREAMS, "use fewer workers, or add a replica"
-            )
+            streams = self._streams + self._paused_streams + 1
+            limits.within("the number of streams", streams, limits.STREAMS, "use fewer workers, or add a replica")
             if not policy.admits_stream(self.limit, self._least_for_frames, least):
                 return None
             self._streams += 1
@@ -160,6 +171,21 @@ class Budget:
             self._streams -= 1
             self._least_for_frames -= least
             self.resize(grant, 0)
+
+    def pause_stream(self, grant: Grant, least: int, held: int) -> None:
+        """Until `resume_stream`, it has no share and takes none from others."""
+        with self.lock:
+            self.close_stream(grant, least)
+            self._paused_streams += 1
+            self.paused_bytes += held
+
+    def resume_stream(self, grant: Grant, least: int, held: int) -> None:
+        with self.lock:
+            self._paused_streams -= 1
+            self.paused_bytes -= held
+            self._streams += 1
+            self._least_for_frames += least
+            self.resize(grant, least)
 
     def frame_room(self, grant: Grant, least: int, copies: int = policy.FRAME_COPIES) -> int:
         """The room for a stream's next frames. Its grant follows its share, as far as the cache has made way."""

@@ -89,6 +89,16 @@ class PageCache:
             wanted -= table.evict(self.budget, wanted, stale, one_step=track.users > 0)
         return wanted
 
+    def evict_for(self, track: Track, wanted: int) -> None:
+        """A track that has less than an equal part of the cache takes up to `wanted` bytes from those with more."""
+        if wanted <= 0:
+            return
+        tables = [table for other, table in self._tables.items() if other is track or table.cached_bytes]
+        part = sum(table.cached_bytes for table in tables) // len(tables)
+        wanted = policy.due_to(self.table(track).cached_bytes, part, wanted)
+        for table in sorted(tables, key=lambda table: -table.cached_bytes):
+            wanted -= table.evict(self.budget, min(wanted, table.cached_bytes - part))
+
     def _evict(self, wanted: int) -> None:
         wanted = self.evict_stale(wanted)
         for table in sorted(self._tables.values(), key=lambda table: -table.cached_bytes):

@@ -28,6 +28,7 @@ from cellfeed_server.store.track import Track
 
 _IN_USE_SECONDS = 60.0
 _LEASE_SHARE, _LARGEST_LEASE = 1 / 64, 256 << 20
+_FILE_OVERHEAD = 4_096 + 160  # The rest of its last block, and its entry in the folder.
 _LEDGER = "ledger"
 _RECORD = "place-record"
 _LEARNT = ".learnt"
@@ -94,9 +95,7 @@ class Disk(DiskLevel):
                     time.sleep(0.0005)
             stored = os.pread(descriptor, 16, 0)
             sound = len(stored) == 16 and stored[:8] == stored[8:]
-            self._counted = (
-                int.from_bytes(stored[:8], "little") if sound else sum(s.st_size for _, s in self._listing())
-            )
+            self._counted = int.from_bytes(stored[:8], "little") if sound else _room_of(self._listing())
             yield
             os.pwrite(descriptor, self._counted.to_bytes(8, "little") * 2, 0)
         finally:
@@ -110,16 +109,17 @@ class Disk(DiskLevel):
         """Recounts, then offers each file for removal, the longest unused first."""
         with self._lease_lock, self._counter():
             files = sorted(self._listing(), key=lambda file: file[1].st_mtime)
-            self._counted, self._leased = sum(status.st_size for _, status in files), 0
+            self._counted = _room_of(files)
+            self._leased = 0
             self._versions = {name.rpartition("-")[0] for name, _ in files}
-            self._learnt_bytes = sum(status.st_size for name, status in files if name.endswith(_LEARNT))
+            self._learnt_bytes = _room_of([file for file in files if file[0].endswith(_LEARNT)])
             left = Counter(name.partition("-")[0] for name, _ in files)
             for name, status in sorted(files, key=lambda file: (file[0].endswith(_RECORD), file[0].endswith(_LEARNT))):
                 place = name.partition("-")[0]
                 if (left[place] == 1 or not name.endswith(_RECORD)) and remove(name, status, self.used):
                     os.unlink(os.path.join(self.folder, name))
-                    self._counted -= status.st_size
-                    self._learnt_bytes -= status.st_size if name.endswith(_LEARNT) else 0
+                    self._counted -= _room_for(status.st_size)
+                    self._learnt_bytes -= _room_for(status.st_size) if name.endswith(_LEARNT) else 0
                     left[place] -= 1
 
     def recount(self) -> None:
@@ -206,7 +206,7 @@ class Disk(DiskLevel):
         """Makes a file long enough for its entries, once. False if there is no room."""
         if _length(path) >= data_start:
             return True
-        if not self._take_room(data_start - _length(path)):
+        if not self._take_room(_room_for(data_start) - _length(path)):
             return False
         with self._lease_lock, self._counter(), _opened(path, os.O_CREAT) as descriptor:
             if os.fstat(descriptor).st_size < data_start:
@@ -253,7 +253,7 @@ class Disk(DiskLevel):
         with suppress(OSError):
             os.unlink(os.path.join(self.folder, name))
         with self._tolerant():
-            if self._take_room(len(stored)):
+            if self._take_room(_room_for(len(stored))):
                 with _opened(os.path.join(self.folder, name), os.O_CREAT) as descriptor:
                     _write(descriptor, stored, 0)
 
@@ -271,6 +271,15 @@ def _opened(path: str, flags: int) -> Iterator[int]:
         yield descriptor
     finally:
         os.close(descriptor)
+
+
+def _room_for(size: int) -> int:
+    """The most of the disk that a file takes."""
+    return size + _FILE_OVERHEAD
+
+
+def _room_of(files: list[tuple[str, os.stat_result]]) -> int:
+    return sum(_room_for(status.st_size) for _, status in files)
 
 
 def _length(path: str) -> int:

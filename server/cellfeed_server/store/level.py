@@ -13,6 +13,7 @@ from contextlib import contextmanager
 
 import numpy as np
 
+from cellfeed_proto import limits
 from cellfeed_proto.errors import Exhausted, one_line
 from cellfeed_proto.keyed import digest
 from cellfeed_proto.native import Array, address
@@ -25,7 +26,6 @@ from cellfeed_server.store.track import Track
 log = logging.getLogger("cellfeed")
 _PAUSE_SECONDS = 30.0
 _LONGEST_READ = 1 << 30
-_LARGEST_ROW = 1 << 28
 
 
 def file_name(place: str, version: str, content: str) -> str:
@@ -107,10 +107,17 @@ class DiskLevel(ABC):
         where = files.paths, files.starts, files.shared, self._heads(track, rows), rows
         if prefetch:
             disk_rows.ask_for_entries(*where)
-        # A damaged entry must not claim more memory than any row of this track could need.
-        largest = min((1 << 20) + 1000 * track.total_bytes // max(track.n_rows, 1), _LARGEST_ROW)
-        disk_rows.look_up(*where, entries, largest, prefetch)
+        disk_rows.look_up(*where, entries, limits.MESSAGE_BYTES, prefetch)
+        # A damaged entry must not claim memory, so one that is far larger than the track's rows is checked now.
+        usual = (1 << 20) + 1000 * track.total_bytes // max(track.n_rows, 1)
+        self._drop_unsound(track, rows, entries, np.flatnonzero(entries["size"] > usual))
         return entries
+
+    def _drop_unsound(self, track: Track, rows: Array, entries: Array, places: Array) -> None:
+        if len(places):
+            scratch = np.empty(int(entries["size"][places].max()), np.uint8)
+            targets = np.full(len(places), address(scratch))
+            entries[places[~self.read_into(track, rows[places], entries[places], targets)]] = 0
 
     def look_up_for_reading(self, track: Track, rows: Array) -> Array:
         """`look_up`, and the system starts to read the rows."""
@@ -119,8 +126,7 @@ class DiskLevel(ABC):
     def look_up_verified(self, track: Track, rows: Array) -> Array:
         """`look_up`, where a row that fails its checksum is absent."""
         entries = self.look_up_for_reading(track, rows)
-        found, scratch = np.flatnonzero(entries["offset"]), np.empty(int(entries["size"].max()), np.uint8)
-        entries[found[~self.read_into(track, rows[found], entries[found], np.full(len(found), address(scratch)))]] = 0
+        self._drop_unsound(track, rows, entries, np.flatnonzero(entries["offset"]))
         return entries
 
     def read_into(self, track: Track, rows: Array, entries: Array, targets: Array) -> Array:

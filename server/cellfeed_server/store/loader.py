@@ -1,7 +1,7 @@
 """One attempt to make a window's rows ready: find their pages, place the missing ones, read them, and pin the rows."""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import Future
 from enum import IntEnum
 from functools import partial
@@ -10,6 +10,7 @@ from itertools import pairwise
 import numpy as np
 
 from cellfeed_proto.native import Array, kernel
+from cellfeed_server.owners import Cancelled
 from cellfeed_server.store import policy
 from cellfeed_server.store.budget import Budget, NoRoom, Use
 from cellfeed_server.store.cache import PageCache, PageTable
@@ -18,9 +19,11 @@ from cellfeed_server.store.level import DiskLevel
 from cellfeed_server.store.page import Arena, Page, locate, pages_of
 from cellfeed_server.store.pinned import PinnedRows
 from cellfeed_server.store.policy import Place
-from cellfeed_server.store.track import Segment, Tally, Track
+from cellfeed_server.store.readers import Task
+from cellfeed_server.store.track import RowSizes, Segment, Tally, Track
 
-Task = Callable[[], None]
+_MISJUDGED = 1.5  # Times its estimate, for a read.
+_MISJUDGED_SHARE = 1 / 8  # Of a job's share of the budget. After so much error, the rows are given up.
 
 
 class DiskTrust(IntEnum):
@@ -50,7 +53,13 @@ class RowLoader:
         rows: Array,
         trust: DiskTrust,
         with_totals: bool,
+        sizes: RowSizes | None = None,
     ) -> None:
+        self._may_give_up = sizes is not None and len(rows) > 2
+        self._sizes = sizes or RowSizes(track)
+        self._scale = self._sizes.scale
+        self._expected_bytes = 1.0  # This and the next are of the reads that were misjudged.
+        self._taken_bytes = 0
         self._cache = cache
         self._budget = cache.budget
         self._arena = arena
@@ -135,14 +144,17 @@ class RowLoader:
         track = self._track
         budget = self._budget
         numbers = self._numbers[missing]
+        row_bytes = track.first_row_bytes(numbers) * self._scale
+        distinct = np.minimum(self._counts[missing], track.page_starts[numbers + 1] - track.page_starts[numbers])
         demand = policy.Demand(
-            track.page_bytes(numbers),
-            track.row_bytes(numbers) * self._counts[missing],
+            np.maximum(track.page_bytes(numbers), (row_bytes * distinct).astype(np.int64)),
+            row_bytes * self._counts[missing],
             self._on_disk[missing],
             track.total_bytes - self._table.cached_bytes,
         )
         if admit:
-            self._cache.evict_stale(policy.room_wanted(demand, budget.room(disk_room)) - budget.free)
+            wanted = self._cache.evict_stale(policy.room_wanted(demand, budget.room(disk_room)) - budget.free)
+            self._cache.evict_for(track, wanted)
         room = budget.room(disk_room) if admit else budget.room(0)._replace(free=0)
         places = policy.place(demand, room._replace(window_limit=np.inf) if force else room)
         if places is None:
@@ -163,7 +175,7 @@ class RowLoader:
     def _runs_of_pages(self, chosen: Array, numbers: Array) -> list[Array]:
         """Pages are read several at a time. That spares Python, and a chunk between neighbours is decoded once."""
         segments = self._track.page_segment[numbers[chosen]]
-        pages_a_read = self._track.read_rows[segments] // self._track.page_rows[segments]
+        pages_a_read = np.maximum(self._sizes.read_rows(segments) // self._track.page_rows[segments], 1)
         return _split(chosen, segments, (np.arange(len(chosen)) - np.searchsorted(segments, segments)) // pages_a_read)
 
     def segments_to_read(self) -> list[Segment]:
@@ -174,24 +186,57 @@ class RowLoader:
     def tasks(self) -> Iterator[Task]:
         """Prepare `segments_to_read` first."""
         track = self._track
-        write = self._trust < DiskTrust.READ_ONLY
         for load in self.loads:
-            yield partial(load.run, self._arena, self._disk, write)
+            self._check_sizes()
+            yield Task(partial(self._load, load), track.segments[load.segment].host)
         if self._in_window.any():
             slots = self._slots(self._in_window)
             numbers = self._numbers[self._page_of_slot[slots]]
             segments = track.page_segment[numbers]
-            for part in _split(slots, segments, np.searchsorted(numbers, numbers) // track.read_rows[segments]):
-                yield partial(self._read_for_window, part)
+            before = np.searchsorted(numbers, numbers)  # The rows in earlier pages.
+            for part in _split(slots, segments, before // self._sizes.read_rows(segments), self._sizes.trials(before)):
+                self._check_sizes()
+                segment = int(track.page_segment[self._numbers[self._page_of_slot[part[0]]]])
+                yield Task(partial(self._read_for_window, segment, part), track.segments[segment].host)
 
-    def _read_for_window(self, slots: Array) -> None:
+    def _check_sizes(self) -> None:
+        """Raises NoRoom once the rows have proved far larger than the room that was asked for them."""
+        expected = self._expected_bytes
+        taken = self._taken_bytes
+        slack = _MISJUDGED_SHARE * self._budget.share_of_a_job
+        if self._may_give_up and taken > expected + slack:
+            scale = self._scale * taken / expected
+            self._sizes.measure(scale, scale * self._first_estimate() / len(self._pinned.rows))
+            raise NoRoom
+
+    def _first_estimate(self) -> float:
+        return float(self._track.first_row_bytes(self._numbers) @ self._counts)
+
+    def _load(self, load: "PageLoad") -> None:
+        if taken := load.run(self._arena, self._disk, self._trust < DiskTrust.READ_ONLY):
+            self._count(load.expected_bytes, taken)
+
+    def _count(self, expected: float, taken: int) -> None:
+        if taken > _MISJUDGED * expected:
+            with self._budget.lock:
+                self._expected_bytes += expected
+                self._taken_bytes += taken
+
+    @property
+    def was_abandoned(self) -> bool:
+        """Whether one of its loads was begun for a caller who then left. Ask once they are all over."""
+        return any(isinstance(load.loaded.exception(), Cancelled) for load in self.loads)
+
+    def _read_for_window(self, segment: int, slots: Array) -> None:
         track = self._track
         pinned = self._pinned
         rows, places = _distinct(pinned.rows[slots])
-        records = track.read(int(track.page_segment[self._numbers[self._page_of_slot[slots[0]]]]), rows)
+        records = track.read(segment, rows)
         records = track.with_totals(records) if len(pinned.totals) else records._replace(totals=None)
         (page,) = pages_of(records, [(0, len(rows))], partial(np.empty, dtype=np.uint8))
         pinned.kept.append(page)
+        row_bytes = track.first_row_bytes(self._numbers[self._page_of_slot[slots[0]]]) * self._scale
+        self._count(float(row_bytes) * len(rows), page.buffer.nbytes)
         pages = np.full(len(slots), page.address)
         lengths = np.full(len(slots), len(rows))
         locate(slots, pages, places, lengths, pinned.addresses, pinned.sizes, pinned.totals)
@@ -220,6 +265,9 @@ class RowLoader:
             np.copyto(pinned.sizes, pinned.entries["size"], where=pinned.addresses == 0)
         else:
             pinned.entries = None
+        if n_rows := len(pinned.rows):
+            size = float(pinned.sizes.sum()) + track.overhead * n_rows
+            self._sizes.measure(size / self._first_estimate(), size / n_rows)
         with self._budget.lock:
             self._budget.make_room()  # Sizes were estimates until now.
         return pinned
@@ -247,15 +295,17 @@ class PageLoad:
         self._to_ram = to_ram
         self._to_disk = to_disk
         self._budget = budget
+        self.expected_bytes = estimate
         self._estimate = budget.charge(Use.CACHE, estimate)
         self._first_caller = threading.Lock()
         self.segment = int(track.page_segment[numbers[0]])
         self.loaded: Future[dict[int, Page]] = Future()
         table.loading.update(dict.fromkeys(numbers.tolist(), self))
 
-    def run(self, arena: Arena, disk: DiskLevel | None, write: bool) -> None:
+    def run(self, arena: Arena, disk: DiskLevel | None, write: bool) -> int:
+        """Gives the bytes that this call added to RAM."""
         if not self._first_caller.acquire(blocking=False):
-            return
+            return 0
         try:
             pages = self._read(arena, disk, write)
         except BaseException as error:
@@ -264,6 +314,7 @@ class PageLoad:
             raise
         self._finish(pages)
         self.loaded.set_result(pages)
+        return sum(page.buffer.nbytes for page in pages.values())
 
     def _read(self, arena: Arena, disk: DiskLevel | None, write: bool) -> dict[int, Page]:
         track = self._track
@@ -276,6 +327,7 @@ class PageLoad:
         records = disk.read(track, rows) if disk is not None else None
         if records is None:
             records = track.read(self.segment, rows)
+            track.note_size(self.segment, records)
             if write and self._to_disk and disk is not None:
                 disk.write(track, self.segment, rows, records)
         spans = {}

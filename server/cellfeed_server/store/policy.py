@@ -1,8 +1,8 @@
 """How memory is divided: pure functions of sizes and use, with no files, threads or clocks.
 
 Epochs are scans, so LRU would evict each page just before its next use. Instead a page is admitted only into free
-room and then stays, which makes the hit rate equal to the cached share. Pages give way in two cases only: streams
-need the room, or the pages have gone out of use.
+room and then stays, which makes the hit rate equal to the cached share. Pages give way in three cases only: streams
+need the room, the pages have gone out of use, or another track has far less than its part.
 """
 
 from enum import IntEnum
@@ -25,6 +25,10 @@ _SMALLEST_FRAME = 8 << 10
 _WHOLE_PAGE_WASTE = 1.5  # Pages up to this many times their wanted rows are as well kept whole.
 _DISK_SLACK = 1.1  # Page sizes are estimates, and a write that finds no room means a second read.
 _STALE_AFTER_PASSES = 2.5
+_FAIR_ENOUGH = 0.8
+_PAUSED_BYTES = 256 << 20
+_FIRST_FRAME = 64 << 10
+_FRAMES_TO_GROW = 16
 
 
 class Place(IntEnum):
@@ -115,6 +119,11 @@ def is_new(rows_asked: int, track_rows: int) -> bool:
     return stale_before(rows_asked, track_rows, 1) < 0
 
 
+def due_to(cached: int, equal_part: int, wanted: int) -> int:
+    """What a track may take from others. It stops short of an equal part, so that two never take turns to evict."""
+    return min(wanted, int(_FAIR_ENOUGH * equal_part) - cached)
+
+
 def victims(sizes: Array, last_used: Array, wanted: int, used_before: float = np.inf) -> Array:
     """The fewest pages that free `wanted` bytes, longest unused first. A size of 0 is a page that is not cached."""
     pages = np.flatnonzero((sizes > 0) & (last_used <= used_before))
@@ -129,6 +138,16 @@ def least_frame_room(row_bytes: float) -> int:
 def admits_stream(budget: int, least_of_others: int, least: int) -> bool:
     """Frames may take half of the budget, or all of it for a lone stream."""
     return least_of_others + least <= budget * (_MOST_FRAME_SHARE if least_of_others else 1)
+
+
+def paused_limit(budget: int) -> float:
+    """The most that paused streams' frames may take, outside the budget. They are on their way, so cannot be freed."""
+    return max(budget * _FRAME_SHARE, _PAUSED_BYTES)
+
+
+def trusted_frame(budget: int, paused_bytes: int, sent_bytes: int) -> float:
+    """Where many streams have paused, a new one may be next. So its frames grow only as they are taken."""
+    return max(_FIRST_FRAME, sent_bytes / _FRAMES_TO_GROW) if paused_bytes > paused_limit(budget) / 4 else np.inf
 
 
 def suits_a_ring(room: int) -> bool:

@@ -3,7 +3,6 @@
 import threading
 import time
 from collections.abc import Iterable
-from contextlib import suppress
 
 import numpy as np
 
@@ -41,9 +40,7 @@ class ScratchRows(DiskLevel):
     keeps_everything = False
 
     def __init__(self, most: int | None = None) -> None:
-        super().__init__("TMPDIR")
-        with suppress(OSError):
-            self.folder = scratch.folder()
+        super().__init__(scratch.folder())
         self.used = 0
         self._most = most
         self._kept: dict[str, _SegmentRows] = {}

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Iterable, Iterator
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
@@ -11,33 +11,27 @@ import numpy as np
 
 from cellfeed_proto.native import Array
 from cellfeed_proto.scheduling import CORES
+from cellfeed_server import owners
+from cellfeed_server.owners import POLL_SECONDS, Cancelled
 from cellfeed_server.store import lending
 from cellfeed_server.store.budget import NoRoom
 from cellfeed_server.store.cache import PageCache
 from cellfeed_server.store.disk import Disk
 from cellfeed_server.store.level import DiskLevel
-from cellfeed_server.store.loader import DiskTrust, RowLoader, Task
+from cellfeed_server.store.loader import DiskTrust, RowLoader
 from cellfeed_server.store.page import Arena
 from cellfeed_server.store.pinned import Damaged, PinnedRows
 from cellfeed_server.store.policy import Place
+from cellfeed_server.store.readers import Readers, Task
 from cellfeed_server.store.records import Records
 from cellfeed_server.store.scratch_rows import ScratchRows
-from cellfeed_server.store.track import Lender, Segment, Track
+from cellfeed_server.store.track import Lender, RowSizes, Segment, Track
 
 _MOST_THREADS = 64
 _SCAN_BYTES = 32 << 20
 _PIECE_BYTES = 1 << 20
 _PIECE_ROWS = 12_000  # A reply to `obs` has a piece's rows, with every column.
 _INDEX_BYTES = 64  # For each row that is pinned.
-_POLL_SECONDS = 0.2
-_BUDGET_A_PASS = 256 << 20  # Whole passes are outside the budget, so a small one is taken as a sign of a small machine.
-_FEWEST_PASSES = 2
-_WAITING_READS = 12  # Beyond `threads`, for a job whose reads wait on a network.
-_BUDGET_A_REMOTE_READ = 32 << 20  # These too are outside the budget.
-
-
-class Cancelled(Exception):
-    """Whoever asked has gone."""
 
 
 class Store:
@@ -52,29 +46,21 @@ class Store:
         self.scratch = level if isinstance(level, ScratchRows) else None
         self.budget = self._cache.budget
         self.threads = threads or min(CORES + 1, _MOST_THREADS)
-        self.passes = threading.Semaphore(max(min(self.threads, memory // _BUDGET_A_PASS), _FEWEST_PASSES))
-        # Twice what one caller may use, so that one stuck on slow storage leaves threads for the rest.
-        self._readers = ThreadPoolExecutor(2 * self.threads, "read")
-        self._remote_reads = max(self.threads, min(self.threads + _WAITING_READS, memory // _BUDGET_A_REMOTE_READ))
-        self._remote_readers = ThreadPoolExecutor(2 * self._remote_reads, "remote")
-        # The local readers all start now, so that the server's thread count is steady.
-        all_started = threading.Barrier(2 * self.threads)
-        wait([self._readers.submit(all_started.wait) for _ in range(all_started.parties)])
+        self.readers = Readers(self.threads, memory)
 
     def close(self) -> None:
-        for pool in (self._readers, self._remote_readers):
-            pool.shutdown(wait=False, cancel_futures=True)
+        self.readers.end_idle(0)
 
     @contextmanager
     def using(self, *tracks: Track) -> Iterator[None]:
         """A track with no users gives up its pages to any that wants the room."""
-        self._count_users(tracks, 1)
+        self.count_users(tracks, 1)
         try:
             yield
         finally:
-            self._count_users(tracks, -1)
+            self.count_users(tracks, -1)
 
-    def _count_users(self, tracks: Iterable[Track], change: int) -> None:
+    def count_users(self, tracks: Iterable[Track], change: int) -> None:
         with self.budget.lock:
             for track in tracks:
                 track.users += change
@@ -114,25 +100,27 @@ class Store:
 
     def pin(
         self, track: Track, rows: Array, stop: threading.Event, trust: DiskTrust = DiskTrust.FULL, *,
-        force: bool = False, with_totals: bool = False, is_reread: bool = False,
+        force: bool = False, with_totals: bool = False, is_reread: bool = False, sizes: RowSizes | None = None,
     ) -> PinnedRows:  # fmt: skip
         """Makes int64 rows ready, in any order and with any repeats. Unless `force`, it may raise NoRoom.
 
         `is_reread` says that the caller would read their chunks again and again, so that scratch should keep them.
+        `sizes` is used and improved. If the rows prove far larger than it says, that is NoRoom even with `force`.
         """
         while True:
-            loader = RowLoader(self._cache, self._arena, self.level, track, rows, trust, with_totals)
+            loader = RowLoader(self._cache, self._arena, self.level, track, rows, trust, with_totals, sizes)
             loader.claim(force, is_reread=is_reread)
-            self._prepare(segments := loader.segments_to_read(), stop)
-            self._run(loader.tasks(), stop, self._remote_readers if any(s.remote for s in segments) else None)
-            while wait([load.loaded for load in loader.loads], _POLL_SECONDS).not_done:
+            self._prepare(loader.segments_to_read(), stop)
+            self.readers.run(loader.tasks(), stop)
+            while wait([load.loaded for load in loader.loads], POLL_SECONDS).not_done:
                 if stop.is_set():
                     raise Cancelled
-            if (pinned := loader.finish()) is not None:
-                with self.budget.lock:
-                    track.tally.add(pinned.tally)
-                return pinned
-            trust = trust.lowered()
+            if not loader.was_abandoned:
+                if (pinned := loader.finish()) is not None:
+                    with self.budget.lock:
+                        track.tally.add(pinned.tally)
+                    return pinned
+                trust = trust.lowered()
             del loader  # Its room is needed for the next attempt.
 
     def read_through(self, track: Track, rows: Array, admit: bool, with_totals: bool = True) -> Records:
@@ -144,7 +132,10 @@ class Store:
             for segment in loader.segments_to_read():
                 segment.prepare()
             for task in loader.tasks():
-                task()
+                task.run()
+            wait([load.loaded for load in loader.loads])
+            if loader.was_abandoned:
+                continue
             with suppress(Damaged):
                 if (pinned := loader.finish()) is not None:
                     return pinned.gather(np.arange(len(rows)))
@@ -152,30 +143,18 @@ class Store:
 
     def _prepare(self, segments: list[Segment], stop: threading.Event) -> None:
         """Whole passes run side by side. They may take minutes, so they have threads of their own."""
-        if sum(segment.whole_pass for segment in segments) > 1:
-            with ThreadPoolExecutor(self.threads, "pass") as pool:
-                self._run((segment.prepare for segment in segments), stop, pool)
-        else:
-            for segment in segments:
-                segment.prepare()
-
-    def _run(self, tasks: Iterable[Task], stop: threading.Event, pool: ThreadPoolExecutor | None = None) -> None:
-        """Only a few tasks are queued at a time, so callers take turns."""
-        running: set[Future[None]] = set()
-        at_once = self._remote_reads if pool is self._remote_readers else self.threads
+        lane = owners.lane()
+        steps = [partial(owners.owned, stop, lane._replace(host=one.host), one.prepare) for one in segments]
+        if sum(segment.whole_pass for segment in segments) <= 1:
+            for step in steps:
+                step()
+            return
+        pool = ThreadPoolExecutor(self.threads, "pass")
         try:
-            for task in tasks:
-                if len(running) >= at_once:
-                    done, running = wait(running, return_when=FIRST_COMPLETED)
-                    for future in done:
-                        future.result()
-                if stop.is_set():
-                    raise Cancelled
-                running.add((pool or self._readers).submit(task))
+            for future in [pool.submit(step) for step in steps]:
+                future.result()
         finally:
-            wait(running)
-        for future in running:
-            future.result()
+            pool.shutdown(wait=False, cancel_futures=True)
 
     def scan(self, track: Track, rows: Array | None, stop: threading.Event) -> Iterator[Records]:
         """The records of ascending rows (None for all), in small pieces, by way of the cache."""
@@ -189,20 +168,22 @@ class Store:
     ) -> Iterator[PinnedRows]:
         """Ascending rows (None for all), as many at a time as there is room for."""
         total = track.n_rows if rows is None else len(rows)
-        row_bytes = track.total_bytes // max(track.n_rows, 1) + _INDEX_BYTES
-        step = max(1, min(_SCAN_BYTES, self.budget.limit // 8) // row_bytes)  # A caller may hold two.
-        least = max(1, _PIECE_BYTES // row_bytes)
+        sizes = RowSizes(track)
+        most = total  # Rows, which only ever fall.
         done = 0
         while done < total:
+            row_bytes = int(sizes.row_bytes) + _INDEX_BYTES
+            step = max(1, min(most, min(_SCAN_BYTES, self.budget.limit // 8) // row_bytes))  # A caller may hold two.
             part = np.arange(done, min(done + step, total)) if rows is None else rows[done : done + step]
             if done + step < total:
                 # Ending on a page's edge keeps a tile from being read for two steps.
                 part = part[: np.searchsorted(part, track.page_starts[track.pages_of(part[-1:])[0]]) or None]
+            force = step <= max(1, _PIECE_BYTES // row_bytes)
             try:
-                yield self.pin(track, part.astype(np.int64), stop, force=step <= least, with_totals=with_totals)
+                yield self.pin(track, part.astype(np.int64), stop, force=force, with_totals=with_totals, sizes=sizes)
                 done += len(part)
             except NoRoom:
-                step //= 2
+                most = step // 2
 
     def pieces(self, pinned: PinnedRows, slots: Array, stop: threading.Event) -> Iterator[Records]:
         """The records in some slots, in pieces that fit the processor's cache. Any number of threads may call."""
@@ -236,7 +217,7 @@ class Store:
 
         if self.disk is not None:
             cached = numbers[table.addresses[numbers] != 0].tolist()
-            self._run((partial(save_one, self.disk, number) for number in cached), stop)
+            self.readers.run((Task(partial(save_one, self.disk, number)) for number in cached), stop)
 
     def cached(self, track: Track, rows: Array) -> int:
         """How many of the ascending rows are in either level."""

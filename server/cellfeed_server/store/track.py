@@ -20,6 +20,9 @@ _READ_ENTRIES = 400_000  # Enough to dwarf the Python around a read; few enough 
 _KERNEL_READ_PAGES = 4
 _MOST_ENTRIES = 8_000_000
 _MOST_ROWS = 1 << 16
+_FIRST_READ_ROWS = 2_048  # Until it is known how large the wanted rows are.
+_TRIAL_ROWS = 128
+_TRIALS_TO_DOUBLE = 3
 _BYTES_A_PAGE, _BYTES_A_SEGMENT = 48, 1_500
 
 
@@ -54,7 +57,7 @@ class Segment:
     kernel_reads: bool = False  # Whether rows are packed as they are read, so that a long read needs little room.
     whole_bands: bool = False  # Whether a page holds all the rows of its chunks, however many entries they have.
     whole_pass: bool = False  # Whether the source is read whole for the first of its rows.
-    remote: bool = False  # Whether its reads spend their time waiting, so that many should run at once.
+    host: str = ""  # That its reads wait on, if any.
     kept: Callable[[], Lender] | None = None  # Gives what a whole pass has left.
 
     def paging(self, track_rows: int) -> tuple[int, int]:
@@ -110,8 +113,8 @@ class Track:
         self.page_segment = np.repeat(np.arange(len(firsts)), [len(first) for first in firsts])
         self.n_pages = len(self.page_segment)
         self.paging = digest(self.page_starts)
-        self._overhead = 16 if self.sum_rows else 8  # A row's offset and total.
-        self._row_bytes = np.array([segment.row_bytes + self._overhead for segment in self.segments])
+        self.overhead = 16 if self.sum_rows else 8  # A row's offset and total.
+        self._row_bytes = np.array([segment.row_bytes + self.overhead for segment in self.segments])
         self._first_estimate = float(self._row_bytes @ np.diff(self.segment_starts))
         entries = sum(segment.row_entries * segment.n_rows for segment in self.segments)
         self.row_entries = entries / max(self.n_rows, 1)
@@ -124,12 +127,18 @@ class Track:
         """The pages that hold any of the ascending rows."""
         return np.flatnonzero(np.diff(np.searchsorted(rows, self.page_starts.astype(rows.dtype))))
 
-    def row_bytes(self, pages: Array) -> Array:
-        """The estimated size of a row in each page."""
-        return self._row_bytes[self.page_segment[pages]] * (self._seen[0] / self._seen[1])
+    @property
+    def scale(self) -> float:
+        """The size of the pages that have been read, over the first estimate of it."""
+        return self._seen[0] / self._seen[1]
+
+    def first_row_bytes(self, pages: Array) -> Array:
+        """The first estimate of a row's size in each page."""
+        return self._row_bytes[self.page_segment[pages]]
 
     def page_bytes(self, pages: Array) -> Array:
-        return (self.row_bytes(pages) * (self.page_starts[pages + 1] - self.page_starts[pages])).astype(np.int64) + 8
+        rows = self.page_starts[pages + 1] - self.page_starts[pages]
+        return (self.first_row_bytes(pages) * self.scale * rows).astype(np.int64) + 8
 
     @property
     def table_bytes(self) -> int:
@@ -138,7 +147,7 @@ class Track:
 
     @property
     def total_bytes(self) -> int:
-        return int(self._first_estimate * self._seen[0] / self._seen[1])
+        return int(self._first_estimate * self.scale)
 
     def read(self, segment: int, rows: Array) -> Records:
         """Ascending rows of one segment, numbered as in the dataset: from a lender, or else from the source."""
@@ -156,9 +165,7 @@ class Track:
                     break
         if len(left):
             parts.append((left, reader(rows[left])))
-        records = parts[0][1] if len(parts) == 1 else _in_order(parts)
-        self.note_size(segment, records)
-        return records
+        return parts[0][1] if len(parts) == 1 else _in_order(parts)
 
     def lent_from(self, pages: Array) -> Array:
         """For each of some ascending pages, the `Place` of the lenders that have all of it, or WINDOW if none do."""
@@ -184,9 +191,9 @@ class Track:
         return {segment.file: number for number, segment in enumerate(self.segments)}
 
     def note_size(self, segment: int, records: Records) -> None:
-        """Improves the estimates with some records of one segment."""
+        """Improves the estimates with some consecutive records of one segment."""
         n_rows = len(records.offsets) - 1
-        actual, estimated = float(records.offsets[-1]) + self._overhead * n_rows, self._row_bytes[segment] * n_rows
+        actual, estimated = float(records.offsets[-1]) + self.overhead * n_rows, self._row_bytes[segment] * n_rows
         self._seen = [self._seen[0] + actual, self._seen[1] + estimated]
 
     def with_totals(self, records: Records) -> Records:
@@ -204,6 +211,39 @@ class Track:
             chunks = _count_chunks(own, self.segment_starts[number], float(segment.chunk_rows))
             total += min(chunks * segment.chunk_rows, segment.n_rows)
         return total
+
+
+class RowSizes:
+    """The size of the rows that one reader wants, which may be a hundred times their track's mean."""
+
+    def __init__(self, track: Track) -> None:
+        self._track = track
+        self._measured: tuple[float, float] | None = None  # As `scale` and `row_bytes`.
+
+    @property
+    def scale(self) -> float:
+        """Their size, over the track's first estimate of it."""
+        return self._track.scale if self._measured is None else self._measured[0]
+
+    @property
+    def row_bytes(self) -> float:
+        return self._track.total_bytes / max(self._track.n_rows, 1) if self._measured is None else self._measured[1]
+
+    def measure(self, scale: float, row_bytes: float) -> None:
+        self._measured = scale, row_bytes
+
+    def trials(self, places: Array) -> Array:
+        """Numbers the reads of rows at some places. Until any is measured, they begin small and grow."""
+        if self._measured is not None:
+            return np.zeros_like(places)
+        return (_TRIALS_TO_DOUBLE * np.log2(1 + np.minimum(places / _TRIAL_ROWS, _TRIAL_ROWS))).astype(np.int64)
+
+    def read_rows(self, segments: Array) -> Array:
+        """The most rows to read at once from each of some segments."""
+        usual = self._track.read_rows[segments]
+        if self._measured is None:
+            return np.minimum(usual, _FIRST_READ_ROWS)
+        return np.maximum(usual // max(int(self.scale / self._track.scale), 1), 1)
 
 
 def _in_order(parts: list[tuple[Array, Records]]) -> Records:

@@ -1,13 +1,14 @@
 """The rows of a source that can only be read whole. One pass puts them all in the disk cache, or else in scratch."""
 
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from cellfeed_proto.native import Array
+from cellfeed_server import owners
 from cellfeed_server.sources.base import offsets_of, runs
 from cellfeed_server.sources.matrices.scratch import GrowingScratch
 from cellfeed_server.store.disk import Disk
@@ -33,7 +34,7 @@ class WholePass:
     The disk cache may lose rows at any time, and the pass is then made again.
     """
 
-    __slots__ = ("_bands", "_disk", "_file", "_guard", "_kept", "_lock", "_n_rows", "_row_bytes")
+    __slots__ = ("_bands", "_disk", "_file", "_guard", "_kept", "_n_rows", "_row_bytes", "_work")
 
     def __init__(
         self, bands: Callable[[], Iterator[Records]], guard: Callable[[], AbstractContextManager[Any]],
@@ -42,7 +43,7 @@ class WholePass:
         self._bands, self._guard, self._disk = bands, guard, disk
         self._file, self._n_rows, self._row_bytes = file, n_rows, row_bytes
         self._kept: _Bands | None = None
-        self._lock = threading.Lock()
+        self._work = owners.SharedWork()
 
     def prepare(self) -> None:
         kept = self._kept
@@ -87,18 +88,24 @@ class WholePass:
         return joined(parts)
 
     def _pass(self, failed: _Bands | None, disk: Disk | None) -> None:
+        self._work.run(partial(self._replace, failed, disk))
+
+    def _replace(self, failed: _Bands | None, disk: Disk | None) -> None:
         """Does nothing if another thread has replaced the bands that `failed`."""
-        with self._lock:
-            if self._kept is not failed:
-                return
-            track, scratch, starts, places = self._track(), GrowingScratch(), [0], []
-            with self._guard():
-                for records in self._bands():
-                    rows = np.arange(starts[-1], starts[-1] + len(records.offsets) - 1)
-                    saved = disk is not None and _save(disk, track, rows, records)
-                    places.append(_ON_DISK if saved else _to_scratch(scratch, records))
-                    starts.append(starts[-1] + len(rows))
-            self._kept = _Bands(np.array(starts), np.array(places), scratch)
+        if self._kept is not failed:
+            return
+        track = self._track()
+        scratch = GrowingScratch()
+        starts = [0]
+        places = []
+        with owners.PASSES.take(), self._guard():
+            for records in self._bands():
+                owners.check()
+                rows = np.arange(starts[-1], starts[-1] + len(records.offsets) - 1)
+                saved = disk is not None and _save(disk, track, rows, records)
+                places.append(_ON_DISK if saved else _to_scratch(scratch, records))
+                starts.append(starts[-1] + len(rows))
+        self._kept = _Bands(np.array(starts), np.array(places), scratch)
 
 
 def _save(disk: Disk, track: Track, rows: Array, records: Records) -> bool:

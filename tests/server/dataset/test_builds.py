@@ -9,7 +9,7 @@ import pytest
 from cellfeed_proto.errors import Exhausted
 from cellfeed_server.builds import BuildQueue
 from cellfeed_server.memo import Memo
-from cellfeed_server.store.store import Cancelled
+from cellfeed_server.owners import Cancelled
 from cellfeed_server.work import Work
 
 MB = 1 << 20

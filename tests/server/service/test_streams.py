@@ -20,8 +20,8 @@ MOST_STREAMS = 1_024
 SMALL_BUFFERS = [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 1024)]
 
 
-def open_stream(channel, start=0, size=10**6, **order):
-    query = pb.Query(layer="X", order=pb.Order(**order or {"sequential": {}}))
+def open_stream(channel, start=0, size=10**6, dataset="", **order):
+    query = pb.Query(dataset=dataset, layer="X", order=pb.Order(**order or {"sequential": {}}))
     request = pb.StreamRequest(query=query, runs=[{"start": start, "size": size, "stride": size, "count": 1}])
     call = channel.unary_stream("/cellfeed.v1.Feed/Stream", response_deserializer=pb.StreamResponse.FromString)
     return call(request.SerializeToString())

@@ -11,9 +11,10 @@ import pytest
 import zarr
 
 from cellfeed_proto.errors import DataError
+from cellfeed_server import helpers
 from cellfeed_server.config.options import SourceSpec
 from cellfeed_server.sources.discovery.discover import expand
-from cellfeed_server.sources.formats.hdf5 import direct
+from cellfeed_server.sources.formats.hdf5 import library
 from cellfeed_server.sources.formats.hdf5.file import LocalHdfFile
 from tests.server.sources.opened import cautions, column, matrix, opened
 from tests.server.sources.writers import write
@@ -188,7 +189,8 @@ def test_an_h5py_that_cannot_list_chunks_reads_them_itself(tmp_path, monkeypatch
     cells = rich_cells()
     cells.write_h5ad(tmp_path / "a", compression="gzip")
     # h5py's compiled classes cannot lose a method.
-    monkeypatch.setattr(direct, "hasattr", lambda item, name: name != "chunk_iter", raising=False)
+    monkeypatch.setattr(library, "hasattr", lambda item, name: name != "chunk_iter", raising=False)
+    monkeypatch.setattr(helpers.FOR_FILES, "_is_a_helper", True)
     member = opened(tmp_path / "a")
     assert not member.layers["X"].matrix.fast
     assert_serves(member, cells)

@@ -177,12 +177,12 @@ def test_a_remembering_server_serves_the_right_cells_with_the_same_findings(fold
 
 
 def test_rows_give_way_before_what_was_learnt(tmp_path):
-    disk, learnt, rows = Disk(str(tmp_path), 10_000), learnt_name("a", "1", ""), file_name("b", "1", "")
+    disk, learnt, rows = Disk(str(tmp_path), 100_000), learnt_name("a", "1", ""), file_name("b", "1", "")
     disk.keep_learnt(learnt, b"x" * 100)
-    disk.keep(rows, "x" * 5_000)
+    disk.keep(rows, "x" * 50_000)
     for age, name in enumerate((learnt, rows)):
         os.utime(Path(disk.folder, name), (age, age))
-    assert disk.room(10_000) > 9_000
+    assert disk.room(100_000) > 90_000
     assert disk.recall_bytes(learnt) == b"x" * 100
 
 

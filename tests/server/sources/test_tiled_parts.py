@@ -117,6 +117,6 @@ def test_empty_cells_of_a_layer_that_was_ingested_whole_are_no_gap_unlike_those_
 
 @pytest.mark.parametrize(("threads", "gibibytes", "reads"), [(3, 1, 4), (64, 24, 12), (9, 500, 9)])
 def test_reads_at_a_time_grow_with_threads_and_memory(monkeypatch, threads, gibibytes, reads):
-    monkeypatch.setattr(tiled, "_reads", None)
+    monkeypatch.setattr(tiled._READS, "at_once", None)
     tiled.allow_reads(threads, gibibytes << 30)
-    assert sum(tiled._reads.acquire(blocking=False) for _ in range(100)) == reads
+    assert tiled._READS.at_once == reads

@@ -82,7 +82,9 @@ def test_sorted_runs_keep_every_value(dtype):
     parts = [sparse.random(5_000, 100_000, density, "csr", dtype, random) for density in (1e-5, 0, 1e-7, 2e-5)]
     for part in parts:
         part.data = random.choice(values, part.nnz)
-    runs = SortedRuns(5_000, np.dtype(dtype), (CsrRows(p.indptr.astype(np.int64), p.indices, p.data) for p in parts))
+    runs = SortedRuns(
+        parts[0].shape, np.dtype(dtype), (CsrRows(p.indptr.astype(np.int64), p.indices, p.data) for p in parts)
+    )
     bands = [sparse.csr_matrix(band[::-1], (len(band.indptr) - 1, 100_000)) for band in runs.bands(100)]
     assert len(bands) > 2 and (sparse.vstack(bands) != sum(parts)).nnz == 0
 

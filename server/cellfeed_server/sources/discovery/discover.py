@@ -311,6 +311,9 @@ def opening(spec: SourceSpec, notes: NotesOfVersion | None = None) -> Iterator[S
     elif is_url(path) and not is_s3(path):
         raise DataError("SOMA and TileDB stores are read from a disk or S3; copy it, or mount the bucket")
     elif kind == "soma":
+        from cellfeed_server.sources.formats.tiledb.tiled import try_in_a_helper
+
+        try_in_a_helper(kind, uri, spec)
         from cellfeed_server.sources.formats.tiledb.soma import open_soma
 
         use_pandas()

@@ -124,6 +124,5 @@ def opening_remote(file: RangedFile, group: str, spec: SourceSpec, notes: NotesO
     hdf = RemoteHdfFile(file, notes(file.version) if notes else DiskNotes())
     with hdf.first_open():
         source = open_hdf5(hdf, group, spec)
-        source.remote = True
         source.stamps = {file.path: file.stamp}
         yield source

@@ -18,6 +18,7 @@ from zarr.abc.store import OffsetByteRequest, RangeByteRequest, Store, SuffixByt
 from zarr.core.buffer import default_buffer_prototype
 from zarr.core.sync import sync
 
+from cellfeed_proto import limits
 from cellfeed_proto.errors import DataError, some
 from cellfeed_proto.keyed import digest
 from cellfeed_proto.native import Array
@@ -251,6 +252,14 @@ class _ZarrNode(Node):
             return None
         item = self._item
         files = grid(self.shape, self._item.shards or self._item.chunks)
+        if math.prod(files) > len(self._store.files) + limits.ABSENT_FILES:
+            raise DataError(
+                f"{self.path} lacks more than {limits.ABSENT_FILES:,} of its {math.prod(files):,} chunks; "
+                "if it is not damaged, write it again with larger chunks"
+            )
+        if (chunks := math.prod(grid(self.shape, item.chunks))) > limits.ALWAYS_REASONABLE:
+            size = sum(status.size for status in self._store.files.values())
+            limits.within_reason(f"chunks in {self.path}", chunks, size, 1)
         keys = [f"{item.path}/{item.metadata.encode_chunk_key(place)}" for place in np.ndindex(files)]
         stored = np.array([key in self._store.files for key in keys])
         stored = self._inside_shards(keys, stored, files) if item.shards else stored.reshape(files)

@@ -9,6 +9,7 @@ import numpy as np
 from cellfeed_proto.errors import DataError
 from cellfeed_proto.native import Array
 from cellfeed_proto.rowcodec.forms import carrier
+from cellfeed_server import owners
 from cellfeed_server.sources.base import CsrRows, Matrix, Stored
 from cellfeed_server.sources.matrices.scratch import with_small_chunks
 from cellfeed_server.sources.matrices.sorted_runs import SortedRuns
@@ -35,6 +36,7 @@ class CopiedByRow(Matrix):
     def __init__(self, shape: tuple[int, int], dtype: np.dtype[Any]) -> None:
         self.shape = shape
         self.dtype = dtype
+        self._work = owners.SharedWork()
 
     def entries(self) -> Iterator[LooseEntries]:
         """All of the matrix, at most about `STEP` entries at a time."""
@@ -49,7 +51,12 @@ class CopiedByRow(Matrix):
 
     def prepare(self) -> None:
         if self._copy is None:
-            self._copy = self._sorted(run for run, _ in self._runs())
+            self._work.run(self._copy_once)
+
+    def _copy_once(self) -> None:
+        if self._copy is None:
+            with owners.PASSES.take():
+                self._copy = self._sorted(run for run, _ in self._runs())
 
     def read(self, rows: Array) -> CsrRows:
         self.prepare()
@@ -57,7 +64,7 @@ class CopiedByRow(Matrix):
         return self._copy.read(rows)
 
     def _sorted(self, runs: Iterable[CsrRows]) -> SortedRuns:
-        return SortedRuns(self.shape[0], carrier(self.dtype), runs)
+        return SortedRuns(self.shape, carrier(self.dtype), runs)
 
     def _runs(self) -> Iterator[tuple[CsrRows, bool]]:
         """One or more matrices that add up to this one, each with whether it is the last."""
@@ -65,6 +72,7 @@ class CopiedByRow(Matrix):
         count = 0
         size = max(STEP, self.shape[0] // _ROWS_AN_ENTRY)
         for part in self.entries():
+            owners.check()
             if parts and count + len(part.rows) > size:
                 yield self._by_row(parts), False
                 parts = []
@@ -88,7 +96,7 @@ class CscMatrix(CopiedByRow):
         self._indices = indices
         self._data = data
         self.decode_bytes = max(indices.decode_bytes, data.decode_bytes)
-        self._count = self.stored = check_compressed(name, self.shape[1], indptr, indices, data)
+        self._count = self.stored = check_compressed(name, self.shape[1], self.shape[0], indptr, indices, data)
         self.storage = f"csc (transposed at first use), {data.storage}"
 
     def sample(self, rows: Array) -> CsrRows:

@@ -21,10 +21,11 @@ import numpy as np
 
 from cellfeed_proto.errors import DataError, Exhausted
 from cellfeed_proto.native import Array, address
+from cellfeed_server import owners
 from cellfeed_server.posix import read_pieces
 from cellfeed_server.sources.base import Stored, Tile, expand_ranges, offsets_of
 
-COPYING = threading.RLock()  # Held while huge chunks are decoded, so that only one uses memory at a time.
+_COPIES = owners.Turns(1)  # At decoding huge chunks, so that few of them are in memory at a time.
 _MOST_CHUNK_ENTRIES = 8_000_000  # Of a sparse matrix's arrays. A page has no more, unless one chunk does.
 _MOST_BAND_ENTRIES = 6_000_000  # Making a page of a band takes 16 bytes an entry.
 _MOST_BAND_ROWS = 1 << 16  # No page has more.
@@ -43,11 +44,10 @@ OPTIONAL_USERS: "weakref.WeakSet[GivesWay]" = weakref.WeakSet()
 
 def folder() -> str:
     """TMPDIR. Without one it is /tmp, or /var/tmp on the systems that keep /tmp in memory."""
-    usual = tempfile.gettempdir()
-    is_chosen = usual != "/tmp" or "TMPDIR" in os.environ
-    if not is_chosen and _is_in_memory(usual) and os.access(_LASTING_FOLDER, os.W_OK):
-        return usual if _is_in_memory(_LASTING_FOLDER) else _LASTING_FOLDER
-    return usual
+    if chosen := os.environ.get("TMPDIR"):
+        return os.path.abspath(chosen)
+    has_a_better = _is_in_memory("/tmp") and os.access(_LASTING_FOLDER, os.W_OK) and not _is_in_memory(_LASTING_FOLDER)
+    return _LASTING_FOLDER if has_a_better else "/tmp"
 
 
 def free_disk() -> int:
@@ -75,8 +75,12 @@ class _ScratchFile:
     _making = threading.Lock()
 
     def __init__(self) -> None:
-        with tempfile.TemporaryFile(prefix="cellfeed-", dir=folder()) as file:
-            self.descriptor = os.dup(file.fileno())
+        try:
+            with tempfile.TemporaryFile(prefix="cellfeed-", dir=folder()) as file:
+                self.descriptor = os.dup(file.fileno())
+        except OSError as error:
+            cause = f"no file can be made in {folder()} ({error.strerror}) to copy it by rows"
+            raise Exhausted(f"{cause}; set TMPDIR to a folder on a disk with room") from None
         weakref.finalize(self, os.close, self.descriptor)
         self._end = 0
         self._gaps: dict[int, int] = {}  # From each free extent's start to its stop.
@@ -237,13 +241,18 @@ class Unchunked(Stored):
         self.decode_bytes = array.decode_bytes
         self.storage = f"{array.storage} (decoded at first use)"
         self._copy: tuple[Scratch, dict[int, int]] | None = None  # With each strip's first column and width.
+        self._work = owners.SharedWork()
         self._width = array.shape[1] if len(array.shape) > 1 else 1
         self._entry = np.dtype((self.dtype, (math.prod(array.shape[2:]),)))
 
     def prepare(self) -> None:
         if self._copy is None:
-            with COPYING:
-                self._copy = self._copy or self._write_copy()
+            self._work.run(self._copy_once)
+
+    def _copy_once(self) -> None:
+        if self._copy is None:
+            with _COPIES.take():
+                self._copy = self._write_copy()
 
     def _strip_start(self, column: int) -> int:
         return column * self.shape[0] * self._entry.itemsize
@@ -255,6 +264,7 @@ class Unchunked(Stored):
         band = self._array.chunk
         for start in range(0, self.shape[0], band):
             for row, column, values in self._tiles_in_3d(start, min(start + band, self.shape[0])):
+                owners.check()
                 strips[column] = values.shape[1]
                 scratch.write(values, self._strip_start(column) + row * values[0].nbytes)
         return scratch, strips

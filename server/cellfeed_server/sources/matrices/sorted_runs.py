@@ -13,7 +13,7 @@ import numpy as np
 from cellfeed_proto.native import Array, copy, kernel, start_of
 from cellfeed_server.sources.base import CsrRows, offsets_of
 from cellfeed_server.sources.matrices.scratch import GrowingScratch
-from cellfeed_server.sources.matrices.sparse import from_entries
+from cellfeed_server.sources.matrices.sparse import check_row_lengths, from_entries
 
 _BLOCK = 1024  # Entries.
 _LONGEST_ENTRY = 24  # Bytes.
@@ -22,15 +22,16 @@ _PLACE = np.dtype([("first_row", np.int64), ("last_row", np.int64), ("start", np
 
 
 class SortedRuns:
-    """Each of `runs` has all `n_rows` rows, and some of their entries."""
+    """Each of `runs` has all of the rows, and some of their entries."""
 
-    def __init__(self, n_rows: int, dtype: np.dtype[Any], runs: Iterable[CsrRows]) -> None:
+    def __init__(self, shape: tuple[int, int], dtype: np.dtype[Any], runs: Iterable[CsrRows]) -> None:
         self._dtype = dtype
         self._scratch = GrowingScratch()
-        self._offsets = np.zeros(n_rows + 1, np.int64)
+        self._offsets = np.zeros(shape[0] + 1, np.int64)
         blocks = []
         for run in runs:
             self._offsets += run.indptr
+            check_row_lengths(self._offsets, shape[1])
             blocks.append(self._write(run))
         self._blocks = np.concatenate(blocks)
         self._n_runs = len(blocks)

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from cellfeed_proto import limits
 from cellfeed_proto.errors import DataError
 from cellfeed_proto.native import Array, kernel
 from cellfeed_proto.rowcodec.forms import MAX_WIDTH, carrier
@@ -41,7 +42,15 @@ def as_carrier(data: Array, dtype: Any) -> Array:
     return result
 
 
-def check_compressed(name: str, n_major: int, indptr: Stored, indices: Stored, data: Stored) -> int:
+def check_row_lengths(offsets: Array, width: int) -> None:
+    if (longest := np.diff(offsets).max(initial=0)) > (most := limits.most_entries_a_cell(width)):
+        raise DataError(
+            f"it lists {longest:,} entries or more along an axis of {width:,}, past the limit of {most:,}; "
+            "sum its repeated entries, and write it again"
+        )
+
+
+def check_compressed(name: str, n_major: int, n_minor: int, indptr: Stored, indices: Stored, data: Stored) -> int:
     """Checks the three arrays of a CSR or CSC matrix, and returns the number of entries."""
     if any(len(array.shape) != 1 for array in (indptr, indices, data)) or indptr.dtype.kind not in "iu":
         raise DataError(f"{name} is not a sparse matrix: it needs 1-D data, indices and whole-number indptr")
@@ -55,6 +64,8 @@ def check_compressed(name: str, n_major: int, indptr: Stored, indices: Stored, d
         if (part[0] < last if start else part[0] != 0) or (part[1:] < part[:-1]).any():
             cause = f"has overflowed {indptr.dtype} or is corrupt" if indptr.dtype.itemsize < 8 else "is corrupt"
             raise DataError(f"{name}/indptr {cause}: it does not rise from 0; write it again with int64 offsets")
+        if part[-1] <= data.shape[0]:  # Or else it is corrupt, as is said below.
+            check_row_lengths(np.append(last, part), n_minor)
         last = int(part[-1])
     if not last == data.shape[0] == indices.shape[0]:
         raise DataError(
@@ -67,6 +78,7 @@ def check_compressed(name: str, n_major: int, indptr: Stored, indices: Stored, d
 def check_shape(name: str, shape: Any) -> tuple[int, int]:
     if shape is None or len(shape) != 2 or min(shape) < 0 or shape[1] >= MAX_WIDTH:
         raise DataError(f"{name} has shape {shape}, not that of a matrix of cells by genes")
+    limits.of_a_source(int(shape[0]), 0)
     return int(shape[0]), int(shape[1])
 
 
@@ -81,7 +93,7 @@ class CsrMatrix(Matrix):
         self._indices = indices
         self._data = data
         self.decode_bytes = max(indices.decode_bytes, data.decode_bytes)
-        self.stored = check_compressed(name, self.shape[0], indptr, indices, data)
+        self.stored = check_compressed(name, *self.shape, indptr, indices, data)
         chunk = max(indices.chunk, data.chunk)
         self.chunk_rows = max(1.0, min(chunk * self.shape[0] / max(self.stored, 1), self.shape[0])) if chunk > 1 else 1
         self.fast = indices.fast and data.fast

@@ -14,6 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from cellfeed_proto.errors import StorageFault, Unavailable
+from cellfeed_server import owners
 from cellfeed_server.sources.storage.faults import Unreached
 
 log = logging.getLogger("cellfeed")
@@ -58,6 +59,7 @@ class Host:
         spent = 0.0
         while True:
             with self._slots:
+                owners.check()
                 self._keep_quiet(deadline)
                 began = time.monotonic()
                 try:
@@ -68,13 +70,13 @@ class Host:
                     spent += time.monotonic() - began
                     if (pause := next(pauses, None)) is None or spent > _RETRY_SECONDS:
                         raise
-            time.sleep(pause * random.uniform(0.5, 1.5))
+            owners.sleep(pause * random.uniform(0.5, 1.5))
 
     def _keep_quiet(self, deadline: float) -> None:
         while (left := self._quiet_until - time.monotonic()) > 0:
             if self._quiet_until > deadline:
                 raise StorageFault(f"its storage is unavailable: it limits requests, for {left:,.0f} s more")
-            time.sleep(left)
+            owners.sleep(left)
 
     def _noting_answers(self, send: Callable[[], Result]) -> Result:
         try:
@@ -101,4 +103,4 @@ def outwaiting(action: Callable[[], Result]) -> Result:
             patience = _UNREACHED_SECONDS if isinstance(fault, Unreached) else _OPENING_SECONDS
             if time.monotonic() - first_failure > patience:
                 raise
-        time.sleep(_OPENING_PAUSE)
+        owners.sleep(_OPENING_PAUSE)

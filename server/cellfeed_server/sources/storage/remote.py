@@ -14,6 +14,7 @@ import numpy as np
 from cellfeed_proto.errors import DataError
 from cellfeed_proto.keyed import digest
 from cellfeed_proto.native import Array
+from cellfeed_server import owners
 from cellfeed_server.config.options import SourceOptions, SourceSpec, UrlSecrets, in_bucket, split_root
 from cellfeed_server.sources.base import Meter, changed
 from cellfeed_server.sources.storage.buckets import Bucket, object_stamp
@@ -151,7 +152,11 @@ def fetch(
     if len(requests) == 1:
         send(requests[0])
     else:
-        wait([origin.senders.submit(send, request) for request in requests])
+        sent = [origin.senders.submit(owners.carried(partial(send, request))) for request in requests]
+        while wait(sent, owners.POLL_SECONDS).not_done:
+            owners.check()
+        for future in sent:
+            future.result()
     if failures:
         raise failures[0]
 

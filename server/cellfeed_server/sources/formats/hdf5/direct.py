@@ -1,39 +1,36 @@
 """Reads HDF5 datasets without HDF5, whose global lock would keep decoding to one core.
 
-h5py supplies the chunk table once. After that a read is `pread` and a decompressor, with the GIL released.
+The library supplies the chunk table once. After that a read is `pread` and a decompressor, with the GIL released.
 
 Variable-length strings go from HDF5's global heaps into Arrow, with no Python object for each. Through h5py, a file's
 60,000 gene names cost more than all the rest of opening it.
 """
 
-import ctypes
-import io
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
-import h5py
 import imagecodecs
 import numpy as np
 import pyarrow as pa
 
 from cellfeed_proto.errors import DataError, one_line
-from cellfeed_proto.native import Array, address, at, copy, kernel, ptr, start_of
+from cellfeed_proto.native import Array, address, at, copy, keep_alive, kernel, ptr, start_of
 from cellfeed_server.posix import read_fully, read_pieces
 from cellfeed_server.sources import chunk_reader
 from cellfeed_server.sources.base import TILE_BYTES, Meter, Tile, expand_ranges, offsets_of
 from cellfeed_server.sources.formats.hdf5.inflating import ReadAt, inflate_in_steps
+from cellfeed_server.sources.formats.hdf5.library import NodeHeader
 from cellfeed_server.sources.storage.ranged import Ranges
 
 _SHUFFLE = 2
-_GZIP_FILTERS = ([1], [_SHUFFLE, 1])
+_GZIP_FILTERS = ((1,), (_SHUFFLE, 1))
 _STEPWISE_BYTES = 16 << 20  # Larger gzip chunks are decoded a little at a time.
 _COMPARED_BYTES = 1 << 20
-_DONT_FILTER_PARTIAL_CHUNKS = 2
 FILTER_NAMES = {1: "gzip", _SHUFFLE: "shuffle", 32000: "lzf", 32001: "blosc", 32015: "zstd"}
 STRING_POINTER = np.dtype([("size", "<u4"), ("heap", "<i8"), ("number", "<u4")])
 _HEAP_HEADER_BYTES = 16
@@ -55,82 +52,31 @@ _DECODERS: dict[int, Callable[[Array, Array], Any]] = {
 }
 
 
-def filter_ids(dataset: Any) -> list[int]:
-    plist = dataset.id.get_create_plist()
-    return [plist.get_filter(i)[0] for i in range(plist.get_nfilters())]
-
-
-def understood(dataset: Any, filters: list[int]) -> bool:
+def understood(dataset: NodeHeader) -> bool:
     """Whether the layout is, as far as its header shows, one that this module reads."""
-    codecs = filters[1:] if filters[:1] == [_SHUFFLE] else filters
-    if len(codecs) > 1 or not set(codecs) <= set(_DECODERS):
-        return False
-    if dataset.chunks and not hasattr(dataset.id, "chunk_iter"):  # h5py has it only when built on a recent HDF5.
-        return False
-    if filters and not _filters_partial_chunks(dataset):
-        return False
-    return lists_true_places(dataset)
+    codecs = dataset.filters[1:] if dataset.filters[:1] == (_SHUFFLE,) else dataset.filters
+    is_known = len(codecs) <= 1 and set(codecs) <= set(_DECODERS)
+    return is_known and dataset.has_plain_chunks and dataset.lists_true_places
 
 
-def lists_true_places(dataset: Any) -> bool:
-    """HDF5 may list wrong coordinates for chunks when the only unlimited axis is not the first."""
-    unlimited = [axis for axis, size in enumerate(dataset.maxshape) if size is None]
-    return not (len(unlimited) == 1 and unlimited[0] > 0)
-
-
-@cache
-def _hdf5_library() -> ctypes.CDLL:
-    """The HDF5 that h5py is linked to, whose symbols are found through any of h5py's modules."""
-    return ctypes.CDLL(h5py.h5p.__file__)
-
-
-def _filters_partial_chunks(dataset: Any) -> bool:
-    """A writer may store the chunks at the edges unfiltered. Their masks do not show it, and h5py cannot ask."""
-    plist = dataset.id.get_create_plist()
-    options = ctypes.c_uint()
-    with h5py.h5p.phil:
-        status = _hdf5_library().H5Pget_chunk_opts(ctypes.c_int64(plist.id), ctypes.byref(options))
-    return status >= 0 and not options.value & _DONT_FILTER_PARTIAL_CHUNKS
-
-
-def kernel_reads(dataset: Any, filters: list[int]) -> bool:
+def kernel_reads(dataset: NodeHeader) -> bool:
     """Whether a dataset of plain numbers is, as far as its header shows, one that a kernel can read by itself."""
     if len(dataset.shape) != 1 or not dataset.dtype.isnative or dataset.dtype.itemsize < 4:
         return False
-    inflatable = filters in _GZIP_FILTERS and dataset.chunks[0] <= chunk_reader.TALLEST
-    return not filters or (inflatable and chunk_reader.libdeflate() is not None)
+    if not dataset.filters or not dataset.chunks:
+        return not dataset.filters
+    inflatable = dataset.filters in _GZIP_FILTERS and dataset.chunks[0] <= chunk_reader.TALLEST
+    return inflatable and chunk_reader.libdeflate() is not None
 
 
-def inflates_in_steps(dataset: Any, filters: list[int]) -> bool:
+def inflates_in_steps(dataset: NodeHeader) -> bool:
     """Whether a dataset of plain numbers has chunks that `ChunkTable.tiles` is worth using for."""
-    if filters not in _GZIP_FILTERS or dataset.chunks[2:] != dataset.shape[2:]:
+    if dataset.filters not in _GZIP_FILTERS or not dataset.chunks or dataset.chunks[2:] != dataset.shape[2:]:
         return False
     return math.prod(dataset.chunks) * dataset.dtype.itemsize > _STEPWISE_BYTES
 
 
-def listing(numbers: Any, rank: int) -> Array:
-    """A row for each chunk: its offset, size and filter mask, and the coordinates of its first entry."""
-    return np.asarray(numbers, np.int64).reshape(-1, 3 + rank)
-
-
-def list_chunks(dataset: Any) -> Array:
-    """The `listing` of the chunks that were written. A contiguous dataset is one chunk."""
-    found: list[tuple[int, ...]] = []
-
-    def add(chunk: Any) -> None:
-        found.append((chunk.byte_offset, chunk.size, chunk.filter_mask, *chunk.chunk_offset))
-
-    if dataset.chunks and hasattr(dataset.id, "chunk_iter"):
-        dataset.id.chunk_iter(add)
-    elif dataset.chunks:
-        for number in range(dataset.id.get_num_chunks()):
-            add(dataset.id.get_chunk_info(number))
-    elif dataset.id.get_offset() is not None and dataset.id.get_storage_size():
-        found.append((dataset.id.get_offset(), dataset.id.get_storage_size(), 0, *(0 for _ in dataset.shape)))
-    return listing(found, len(dataset.shape))
-
-
-def listed_ranges(dataset: Any, listed: Array, starts: Array, stops: Array) -> Ranges:
+def listed_ranges(dataset: NodeHeader, listed: Array, starts: Array, stops: Array) -> Ranges:
     """The bytes that HDF5 will read for ascending ranges of rows, whatever the dataset's type and filters."""
     offsets = listed[:, 0]
     sizes = listed[:, 1]
@@ -143,25 +89,13 @@ def listed_ranges(dataset: Any, listed: Array, starts: Array, stops: Array) -> R
     return offsets[touched], (offsets + sizes)[touched]
 
 
-def offsets_are_true(dataset: Any, listed: Array, descriptor: int) -> bool:
-    """They have left out the user block in some HDF5 releases."""
+def offsets_are_true(listed: Array, user_block: int, descriptor: int, stored_chunk: Callable[[Any], bytes]) -> bool:
+    """Those of chunks have left out the user block in some HDF5 releases. `stored_chunk` takes a chunk's corner."""
     smallest = listed[listed[:, 1].argmin()]
-    if not dataset.chunks or (smallest[1] > _COMPARED_BYTES and not dataset.file.userblock_size):
+    if smallest[1] > _COMPARED_BYTES and not user_block:
         return True
-    expected = dataset.id.read_direct_chunk(tuple(smallest[3:].tolist()))[1]
+    expected = stored_chunk(tuple(smallest[3:].tolist()))
     return _bytes_at(descriptor, int(smallest[0]), int(smallest[1])).tobytes() == expected
-
-
-@cache
-def counts_the_user_block() -> bool:
-    """Whether this HDF5's offsets do, as a small file shows."""
-    stream = io.BytesIO()
-    with h5py.File(stream, "w", userblock_size=512) as file:
-        for name, chunks in (("chunked", (8,)), ("contiguous", None)):
-            file.create_dataset(name, data=np.arange(1, 9, dtype=np.uint8), chunks=chunks)
-    with h5py.File(stream) as file:
-        offsets = [int(list_chunks(dataset)[0, 0]) for dataset in file.values()]
-    return all(stream.getvalue()[offset : offset + 8] == bytes(range(1, 9)) for offset in offsets)
 
 
 @dataclass(frozen=True)
@@ -178,9 +112,11 @@ class ChunkTable:
     masks: Array
 
     @classmethod
-    def of(cls, dataset: Any, dtype: np.dtype[Any], listed: Array) -> "ChunkTable | None":
+    def of(
+        cls, dataset: NodeHeader, dtype: np.dtype[Any], listed: Array, fill_value: Callable[[], Any]
+    ) -> "ChunkTable | None":
         """The table of a dataset that is `understood`, or None if anything about its listing is in doubt."""
-        filters = filter_ids(dataset)
+        filters = list(dataset.filters)
         shape = dataset.shape
         if not len(listed) or not math.prod(shape):
             return None
@@ -193,7 +129,7 @@ class ChunkTable:
             return None
         columns = np.full((3, *grid), -1, np.int64)
         columns[(slice(None), *(corners // chunks).T)] = listed[:, :3].T
-        fill = np.zeros((), dtype) if dtype.names else dataset.fillvalue
+        fill = np.zeros((), dtype) if dtype.names or (columns[0] >= 0).all() else fill_value()
         return cls(shape, dtype, chunks, filters, fill, *columns)
 
     @cached_property
@@ -355,14 +291,6 @@ def _unshuffle(planes: Array, out: Array) -> None:
     chunk_reader.unshuffle(ptr(planes, 0), ptr(out, 0), len(out), out.itemsize)
 
 
-def plain_numbers(dataset: Any) -> bool:
-    """Whether the stored bytes are NumPy's: HDF5 also has integers of odd precision and floats of odd layout."""
-    stored = dataset.id.get_type()
-    if dataset.dtype.kind == "b":
-        return stored.get_size() == 1
-    return dataset.dtype.kind in "iuf" and (stored.get_size() == 1 or stored == h5py.h5t.py_create(dataset.dtype))
-
-
 _HEAP_SIGNATURE = int.from_bytes(b"GCOL\x01\0\0\0", "little")
 
 
@@ -445,4 +373,5 @@ def _gather(descriptor: int, file_size: int, order: Array, pointers: Array, offs
         if at(start, np.int64)[1] != size:
             return False
         copy(start_of(data) + offsets[i], start + 16, size)
-    return len(heap) >= 0
+    keep_alive(heap)
+    return True

@@ -1,4 +1,7 @@
-"""An HDF5 file as a tree. No descriptor stays open between reads, so a dataset may have any number of files."""
+"""An HDF5 file as a tree. No descriptor stays open between reads, so a dataset may have any number of files.
+
+The HDF5 library reads it only in a helper process (`library.py`). Most values are then read without it (`direct.py`).
+"""
 
 import math
 import os
@@ -8,21 +11,24 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache, cached_property, partial
 from typing import Any, TypeVar
 
-import h5py
-import hdf5plugin  # noqa: F401  (registers the filters that h5py lacks)
 import numpy as np
 import pyarrow as pa
 
-from cellfeed_proto.errors import DataError, one_line
+from cellfeed_proto import limits
+from cellfeed_proto.errors import DataError
 from cellfeed_proto.native import Array
+from cellfeed_server import helpers
 from cellfeed_server.sources.base import InFile, Meter, Stored, Tile, read_by_slices
 from cellfeed_server.sources.formats.anndata.tree import AbsentChunks, Node, grid, text, to_arrow
-from cellfeed_server.sources.formats.hdf5 import direct
+from cellfeed_server.sources.formats.hdf5 import direct, library
 from cellfeed_server.sources.formats.hdf5.inflating import ReadAt
+from cellfeed_server.sources.formats.hdf5.library import FileHeader, NodeHeader
 from cellfeed_server.sources.storage.files import PinnedFile
 from cellfeed_server.sources.storage.ranged import Ranges
 
 _MANY_STRINGS = 2_000
+_DEEPEST_LINK = 16
+_ENTRIES_A_BYTE = 2_000  # Twice what gzip can hold.
 Answer = TypeVar("Answer")
 
 
@@ -53,34 +59,54 @@ class HdfFile:
         self.meter = Meter()
         self._lock = threading.RLock()
         self._root: HdfNode | None = None
+        self._fatal: str | None = None  # What ended a helper in the block at hand.
+        self._groups: set[object] = set()  # That were looked at in it.
+        self._repeats = 0
 
     @contextmanager
     def open(self) -> Iterator["HdfNode"]:
-        """The root, for one thread at a time. Nested blocks share one handle."""
+        """The root, for one thread at a time. Nested blocks share it. Once a helper is lost, the whole block fails."""
         with self._lock:
             if self._root is not None:
                 yield self._root
                 return
+            self._fatal = None
+            self._repeats = 0
             with self._unchanged():
-                handle = self._handle()
                 try:
-                    self._root = self.ask(lambda: HdfNode(self, handle["/"], "/"))
+                    self._root = HdfNode(self, self.ask("/", library.header, "/"))
                     yield self._root
                 finally:
                     self._root = None
-                    handle.close()
+                    self._groups = set()
+                    if self._fatal is not None:
+                        raise DataError(self._fatal)
 
-    @staticmethod
-    def _open_h5py(file: Any, **options: Any) -> Any:
+    @cached_property
+    def header(self) -> FileHeader:
+        return self.ask("/", library.file_header)
+
+    def note_group(self, address: object) -> None:
+        """Links may lead round in circles."""
+        self._repeats += address in self._groups
+        self._groups.add(address)
+        if self._repeats > limits.REPEATED_GROUPS:
+            self._fatal = f"its links lead to the same groups over {limits.REPEATED_GROUPS} times; save it as H5AD"
+            raise DataError(self._fatal)
+
+    def _in_a_helper(self, where: str | library.Forwarded, read: helpers.Read | None, *call: Any) -> Any:
+        if self._fatal is not None:
+            raise DataError(self._fatal)
+        errand = helpers.Errand("HDF5", self._state, self.size, read)
         try:
-            return h5py.File(file, "r", **options)
-        except OSError as error:
-            cause = "is truncated" if "truncated" in str(error) else "is not a readable HDF5 file"
-            raise DataError(f"it {cause} ({one_line(error)}); copy or write it again") from None
+            return helpers.FOR_FILES.call(errand, library.run, where, *call)
+        except helpers.Fatal as error:
+            self._fatal = str(error)
+            raise
 
-    def _handle(self) -> Any:
-        """A new `h5py.File`."""
-        raise NotImplementedError
+    @property
+    def _state(self) -> object:
+        return self.path, self.version if self.files is None else self.files.status.stamp
 
     def _unchanged(self) -> AbstractContextManager[None]:
         """Around reads. It raises DataError if the file changes."""
@@ -90,8 +116,8 @@ class HdfFile:
         """Raises DataError if it is no longer the file that was opened."""
         raise NotImplementedError
 
-    def ask(self, call: Callable[..., Answer], *arguments: Any) -> Answer:
-        """Makes a call in which h5py may read the file. It must be safe to repeat, and hold no other `ask`."""
+    def ask(self, path: str, function: Callable[..., Answer], *arguments: Any) -> Answer:
+        """Calls a function of `library` on the group or dataset at a path."""
         raise NotImplementedError
 
     def chunks_of(self, node: "HdfNode") -> Array:
@@ -118,14 +144,11 @@ class LocalHdfFile(HdfFile):
         super().__init__(self.files.path, self.files.status.size, self.files.version)
 
     def __getstate__(self) -> dict[str, Any]:
-        """Sources that a helper process has opened are sent to the server without their lock and handle."""
+        """Sources that a helper process has opened are sent to the server without their lock and nodes."""
         return {**vars(self), "_lock": None, "_root": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _lock=threading.RLock())
-
-    def _handle(self) -> Any:
-        return self._open_h5py(self.path, locking=False)
 
     def _unchanged(self) -> AbstractContextManager[None]:
         return self.files.unchanged()
@@ -133,11 +156,11 @@ class LocalHdfFile(HdfFile):
     def check(self) -> None:
         self.files.check()
 
-    def ask(self, call: Callable[..., Answer], *arguments: Any) -> Answer:
-        return call(*arguments)
+    def ask(self, path: str, function: Callable[..., Answer], *arguments: Any) -> Answer:
+        return self._in_a_helper(self.path, None, path, function, *arguments)
 
     def chunks_of(self, node: "HdfNode") -> Array:
-        return direct.list_chunks(node.item)
+        return node.ask(library.list_chunks)
 
     def ranges(self, wanted: Callable[[], Ranges], of_table: bool = False) -> AbstractContextManager[int]:
         return self.files.descriptor()
@@ -152,41 +175,34 @@ class LocalHdfFile(HdfFile):
 
 
 class HdfNode(Node):
-    def __init__(self, file: HdfFile, item: Any, path: str) -> None:
+    def __init__(self, file: HdfFile, header: NodeHeader) -> None:
+        if header.is_group:
+            file.note_group(header.address)
+        limits.within_reason(f"entries in {header.path}", max(header.shape, default=0), file.size, _ENTRIES_A_BYTE)
+        if header.chunks:
+            limits.within_reason(f"chunks in {header.path}", math.prod(grid(header.shape, header.chunks)), file.size, 1)
         self.file = file
-        self.item = item
-        self.path = path
-        self.is_group = isinstance(item, h5py.Group)
+        self.header = header
+        self.path = header.path
+        self.is_group = header.is_group
+        self.shape = header.shape
+        self.dtype = header.dtype
+        self._names: list[str] | None = None
         self._children: dict[str, HdfNode | None] = {}
         self._attributes: dict[str, Any] = {}
-        if isinstance(item, h5py.Dataset):
-            self.shape = item.shape or ()
-            self.dtype = item.dtype
-            plist = item.id.get_create_plist()
-            if plist.get_layout() == h5py.h5d.VIRTUAL or plist.get_external_count():
-                raise _outside(path, "a virtual or externally stored dataset")
-        else:
-            self.shape = ()
-            self.dtype = np.dtype("V1")
+
+    def ask(self, function: Callable[..., Answer], *arguments: Any) -> Answer:
+        return self.file.ask(self.header.path, function, *arguments)
 
     def attr(self, name: str) -> Any:
-        if name not in self._attributes:
-            self._attributes[name] = self.file.ask(self._read_attribute, name)
-        return self._attributes[name]
-
-    def _read_attribute(self, name: str) -> Any:
-        if not h5py.h5a.exists(self.item.id, name.encode()):
-            return None
-        value = self.item.attrs[name]
-        if isinstance(value, h5py.Empty):
-            return None
-        value = value.tolist() if isinstance(value, np.ndarray | np.generic) else value
-        if isinstance(value, list):
-            return [text(entry) if isinstance(entry, bytes) else entry for entry in value]
-        return text(value) if isinstance(value, bytes) else value
+        if name in self.header.attributes and name not in self._attributes:
+            self._attributes[name] = _decoded(self.ask(library.attribute, name))
+        return self._attributes.get(name)
 
     def names(self) -> list[str]:
-        return self.file.ask(lambda: [name for name in self.item if isinstance(name, str)]) if self.is_group else []
+        if self._names is None:
+            self._names = self.ask(library.names) if self.is_group else []
+        return list(self._names)
 
     def get(self, path: str, depth: int = 0) -> "HdfNode | None":
         node: HdfNode | None = self
@@ -199,27 +215,20 @@ class HdfNode(Node):
         return node
 
     def _child(self, name: str, depth: int) -> "HdfNode | None":
-        links = self.item.id.links
-        raw = name.encode()
         path = f"{self.path.rstrip('/')}/{name}"
-        if not self.file.ask(links.exists, raw):
-            return None
-        kind = self.file.ask(links.get_info, raw).type
-        if kind == h5py.h5l.TYPE_HARD:
-            return self.file.ask(lambda: HdfNode(self.file, self.item[name], path))
-        if kind != h5py.h5l.TYPE_SOFT or depth > 16:
-            raise _outside(path, "an external link")
+        found = self.ask(library.child, name, path)
+        if not isinstance(found, bytes):
+            return found and HdfNode(self.file, found)
+        if depth > _DEEPEST_LINK:
+            raise library.outside(path, "an external link")
         # Followed by hand, since a soft link's path may pass through an external one.
-        target = text(self.file.ask(links.get_val, raw))
+        target = text(found)
         with self.file.open() as root:
             return (root if target.startswith("/") else self).get(target, depth + 1)
 
     def referent(self, attribute: str) -> "HdfNode | None":
-        target = self.attr(attribute)
-        if not isinstance(target, h5py.Reference) or not target:
-            return None
-        item = self.file.ask(lambda: self.item.file[target])
-        return self.file.ask(lambda: HdfNode(self.file, item, item.name))
+        found = self.ask(library.referent, attribute) if attribute in self.header.attributes else None
+        return found and HdfNode(self.file, found)
 
     def values(self, start: int = 0, stop: int | None = None, field: str | None = None) -> pa.Array:
         if not self.shape:
@@ -228,9 +237,8 @@ class HdfNode(Node):
         worth_it = stop - start >= (1 if self.file.remote else _MANY_STRINGS)
         if field is None and worth_it and (strings := self._strings(start, stop)) is not None:
             return strings
-        view = self.item if field is None else self.item.fields(field)
         with self.file.near_at_hand(self.bytes_of(np.array([start]), np.array([stop])), of_table=True):
-            return to_arrow(self.file.ask(view.__getitem__, slice(start, stop)))
+            return to_arrow(self.ask(library.entries, slice(start, stop), field))
 
     def bytes_of(self, starts: Array, stops: Array, columns: tuple[int, int] | None = None) -> Callable[[], Ranges]:
         """What gives the ranges of the file that h5py reads for some rows, and any range of columns."""
@@ -239,28 +247,31 @@ class HdfNode(Node):
             listed = self.file.chunks_of(self)
             if columns is not None:
                 listed = listed[(listed[:, 4] >= columns[0]) & (listed[:, 4] < columns[1])]
-            return direct.listed_ranges(self.item, listed, starts, stops)
+            return direct.listed_ranges(self.header, listed, starts, stops)
 
         return wanted
 
     def table(self, dtype: np.dtype[Any]) -> direct.ChunkTable | None:
-        if not direct.understood(self.item, direct.filter_ids(self.item)):
+        if not direct.understood(self.header):
             return None
         listed = self.file.chunks_of(self)
-        if (table := direct.ChunkTable.of(self.item, dtype, listed)) is None:
-            return None
+        table = direct.ChunkTable.of(self.header, dtype, listed, partial(self.ask, library.fill_value))
+        return table if table is not None and self._lies_where_listed(listed) else None
+
+    def _lies_where_listed(self, listed: Array) -> bool:
+        user_block = self.file.header.user_block
         if self.file.files is None:
             # At a URL, comparing a chunk would cost requests, and only a user block gives cause.
-            return table if not self.item.file.userblock_size or direct.counts_the_user_block() else None
+            return not user_block or library.counts_the_user_block()
+        if not self.header.chunks:
+            return True
         with self.file.files.descriptor() as descriptor:
-            return table if direct.offsets_are_true(self.item, listed, descriptor) else None
+            return direct.offsets_are_true(listed, user_block, descriptor, partial(self.ask, library.stored_chunk))
 
     def _strings(self, start: int, stop: int) -> pa.Array | None:
-        kind = h5py.check_string_dtype(self.dtype)
-        if kind is None or kind.length is not None or len(self.shape) != 1:
+        if not self.header.has_varying_strings or len(self.shape) != 1:
             return None
-        plist = h5py.h5i.get_file_id(self.item.id).get_create_plist()
-        if plist.get_sizes() != (8, 8) or plist.get_userblock():
+        if not self.file.header.has_usual_sizes or self.file.header.user_block:
             return None
         table = self.table(direct.STRING_POINTER)
         rows = (np.array([start]), np.array([stop]))
@@ -284,24 +295,21 @@ class HdfNode(Node):
         with file.ranges(partial(ranges, sizes), of_table=True) as descriptor:
             return direct.read_strings(descriptor, file.size, pointers)
 
-    def part(self, index: tuple[slice, ...]) -> Array:
-        return self.file.ask(self.item.__getitem__, index)
+    def part(self, index: tuple[slice | int, ...]) -> Array:
+        return self.ask(library.entries, index)
 
     def absent(self) -> AbsentChunks | None:
         if not self.shape or 0 in self.shape:
             return None
-        dataset = self.item.id
-        chunk = self.item.chunks or self.shape
-        if self.item.chunks is None:
-            count = int(dataset.get_storage_size() > 0)
-        else:
-            count = len(self.file.chunks_of(self)) if self.file.remote else dataset.get_num_chunks()
+        chunk = self.header.chunks or self.shape
+        is_listed = self.file.remote and self.header.chunks
+        count = len(self.file.chunks_of(self)) if is_listed else self.ask(library.count_chunks)
         if count >= math.prod(grid(self.shape, chunk)):
             return None
         marks = np.ones(grid(self.shape, chunk), np.bool_)
-        if count and direct.lists_true_places(self.item):
+        if count and self.header.lists_true_places:
             marks[tuple((self.file.chunks_of(self)[:, 3:] // chunk).T)] = False
-        return AbsentChunks(marks, chunk, self.file.ask(lambda: self.item.fillvalue))
+        return AbsentChunks(marks, chunk, self.ask(library.fill_value))
 
     def stored(self, field: str | None = None) -> Stored:
         if self.is_group or not self.shape:
@@ -314,19 +322,19 @@ class HdfArray(Stored):
         self._file = node.file
         self._path = node.path
         self._field = field
-        dataset = node.item
+        dataset = node.header
         entry = node.dtype if field is None else node.dtype[field]
         self.shape = (*node.shape, *entry.shape)
         self.dtype = entry.base.newbyteorder("=")
-        filters = direct.filter_ids(dataset)
+        filters = dataset.filters
         chunks = dataset.chunks
-        self.fast = field is None and direct.plain_numbers(dataset) and direct.understood(dataset, filters)
-        self.kernel_reads = self.fast and direct.kernel_reads(dataset, filters)
+        self.fast = field is None and dataset.has_plain_numbers and direct.understood(dataset)
+        self.kernel_reads = self.fast and direct.kernel_reads(dataset)
         self.storage = "+".join(direct.FILTER_NAMES.get(kind, f"filter {kind}") for kind in filters) or "plain"
         if chunks and (filters or chunks[1:] != node.shape[1:]):
             self.chunk = chunks[0]
             self.chunk_bytes = math.prod(chunks) * node.dtype.itemsize
-            self.decode_bytes = 0 if self.fast and direct.inflates_in_steps(dataset, filters) else self.chunk_bytes
+            self.decode_bytes = 0 if self.fast and direct.inflates_in_steps(dataset) else self.chunk_bytes
             self.chunk_columns = chunks[1] if chunks[1:2] < node.shape[1:2] and field is None else 0
 
     @cached_property
@@ -364,10 +372,9 @@ class HdfArray(Stored):
         """Gives what indexes the dataset, within some ranges of rows and any range of columns."""
         with self._file.open() as root:
             node = _node(root, self._path)
-            view = node.item if self._field is None else node.item.fields(self._field)
 
             def get(index: Any) -> Array:
-                part = self._file.ask(view.__getitem__, index)
+                part = node.ask(library.entries, index, self._field)
                 self._file.meter.add(part.nbytes)
                 return part
 
@@ -388,5 +395,7 @@ def _node(root: HdfNode, path: str) -> HdfNode:
     return node
 
 
-def _outside(path: str, what: str) -> DataError:
-    return DataError(f"{path} is {what}, which leads outside the file; save a self-contained copy")
+def _decoded(value: Any) -> Any:
+    if isinstance(value, list):
+        return [text(entry) if isinstance(entry, bytes) else entry for entry in value]
+    return text(value) if isinstance(value, bytes) else value

@@ -137,7 +137,7 @@ class _LoomTable(MemoryTable):
             assert isinstance(node, HdfNode)
             self._checks.look_for_gaps(column, node)
             if len(node.shape) > 1:
-                values = Values(to_arrow(node.item[start:stop, 0]))
+                values = Values(to_arrow(node.part((slice(start, stop), 0))))
             else:
                 values = Values(node.values(start, stop)) if column is None else read_column(node, start, stop)
         return values._replace(array=_unescaped(values.array)) if node.dtype.kind == "S" else values

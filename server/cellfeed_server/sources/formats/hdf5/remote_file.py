@@ -1,9 +1,10 @@
 """An HDF5 file at a URL.
 
-h5py has one lock for all files, and holds it while it reads. So it is given only bytes that are already here: when it
+A helper serves many files, and must not wait on a network. So h5py is given only bytes that are already here: when it
 asks for others its call fails, they are fetched, and the call is made again. Values are fetched by the chunk index.
 """
 
+import secrets
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import lru_cache, partial
@@ -14,7 +15,7 @@ import numpy as np
 from cellfeed_proto.errors import DataError
 from cellfeed_proto.native import Array
 from cellfeed_server.sources.chunk_reader import CUT_SHORT, FAULTS
-from cellfeed_server.sources.formats.hdf5 import direct
+from cellfeed_server.sources.formats.hdf5 import library
 from cellfeed_server.sources.formats.hdf5.file import Answer, HdfFile, HdfNode
 from cellfeed_server.sources.formats.hdf5.inflating import ReadAt
 from cellfeed_server.sources.storage.ranged import (
@@ -22,7 +23,6 @@ from cellfeed_server.sources.storage.ranged import (
     BlockCache,
     DiskNotes,
     Extents,
-    RangeCursor,
     RangedFile,
     Ranges,
     union,
@@ -44,11 +44,11 @@ class _NotHere(OSError):
     pass
 
 
-class _Cursor(RangeCursor):
+class _Cursor:
     """What h5py reads from."""
 
     def __init__(self, file: RangedFile, blocks: BlockCache) -> None:
-        super().__init__(file)
+        self._file = file
         self._blocks = blocks
         self.held: list[Extents] = []  # For the call or block at hand.
         self.may_wait = True
@@ -56,7 +56,7 @@ class _Cursor(RangeCursor):
         self.index_rank = 0  # While a dataset's chunks are being listed, its number of axes.
         self.branches: set[int] = set()  # Of that index, those whose nodes are held.
 
-    def _bytes(self, start: int, stop: int) -> Any:
+    def read(self, start: int, stop: int) -> Any:
         if (data := self._find(start, stop)) is None:
             self._need(partial(self._fetch, start, stop))
             data = self._find(start, stop)
@@ -106,6 +106,7 @@ class RemoteHdfFile(HdfFile):
         self._notes = notes
         self._blocks = BlockCache(file, notes)
         self._cursor = _Cursor(file, self._blocks)
+        self._where = library.Forwarded(secrets.token_hex(8), file.size)
         self._chunks: dict[str, Array] = {}
 
     def check(self) -> None:
@@ -120,19 +121,15 @@ class RemoteHdfFile(HdfFile):
         with self._blocks.opening(), self.open():
             yield
 
-    def _handle(self) -> Any:
-        return self.ask(partial(self._open_h5py, self._cursor))
-
-    def ask(self, call: Callable[..., Answer], *arguments: Any) -> Answer:
+    def ask(self, path: str, function: Callable[..., Answer], *arguments: Any) -> Answer:
+        call = partial(self._in_a_helper, self._where, self._cursor.read, path, function)
         cursor = self._cursor
         with self._lock, cursor.holding():
             for _ in range(_MOST_CALLS):
                 could_wait = cursor.may_wait
                 cursor.may_wait = False
                 try:
-                    answer = call(*arguments)
-                    if cursor.lacking is None:  # h5py takes some failures for "no".
-                        return answer
+                    return call(*arguments)
                 except Exception:
                     if cursor.lacking is None:
                         raise
@@ -147,9 +144,9 @@ class RemoteHdfFile(HdfFile):
     def chunks_of(self, node: HdfNode) -> Array:
         if node.path not in self._chunks:
             name = f"chunks of {node.path}"
-            several = node.item.chunks is not None
+            several = node.header.chunks is not None
             if several and (noted := self._notes.recall(name)) is not None:
-                self._chunks[node.path] = direct.listing(np.frombuffer(noted, "<i8"), len(node.shape))
+                self._chunks[node.path] = np.frombuffer(noted, "<i8").reshape(-1, 3 + len(node.shape))
             else:
                 self._chunks[node.path] = self._list_chunks(node)
                 if several:
@@ -162,7 +159,8 @@ class RemoteHdfFile(HdfFile):
             cursor.index_rank = len(node.shape)
             cursor.branches = set()
             try:
-                return self.ask(_counted_then_listed, node.item)
+                node.ask(library.count_chunks)  # It meets the same nodes, and is far cheaper to begin again.
+                return node.ask(library.list_chunks)
             finally:
                 cursor.index_rank = 0
 
@@ -200,13 +198,6 @@ class RemoteHdfFile(HdfFile):
             return data + read_at(size - len(data), offset + len(data)) if 0 < len(data) < size else data
 
         yield read_at
-
-
-def _counted_then_listed(dataset: Any) -> Array:
-    """Counting meets the same nodes as listing does, and is far cheaper to begin again."""
-    if dataset.chunks:
-        dataset.id.get_num_chunks()
-    return direct.list_chunks(dataset)
 
 
 def _is_branch(node: bytes) -> bool:

@@ -60,8 +60,11 @@ def _header(stream: io.BufferedIOBase) -> MatrixHeader:
     dense = form == "array" and field != "pattern"
     if not (dense or form == "coordinate") or field not in _TYPES or symmetry != "general":
         raise DataError(f"it is a {form} {field} {symmetry} matrix; write it as coordinate, integer or real, general")
+    comments = 0
     while (raw := stream.readline(_LONGEST_LINE)) and (raw.isspace() or raw.lstrip().startswith(b"%")):
-        pass
+        comments += len(raw)
+        if comments > _LONGEST_LINE:
+            raise DataError("it has over 1 MiB of comments before its line of sizes; write it again without them")
     if not raw:
         raise DataError("it is cut short before its line of sizes; copy or write it again")
     numbers = raw.split()
@@ -105,6 +108,8 @@ class MarketMatrix(CopiedByRow):
                 if len(block) == block_bytes + _LONGEST_LINE:
                     raise DataError("it has a line of over 1 MiB, where an entry belongs; it is corrupt")
                 part = self._parse(block, count)
+                if len(block) > _LONGEST_LINE and not len(part.values):
+                    raise DataError("it has megabytes of blank lines, where entries belong; it is corrupt")
                 ended = len(block) < block_bytes
                 count += len(part.values)
                 if count > promised:

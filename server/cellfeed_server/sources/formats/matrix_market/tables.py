@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from cellfeed_proto.errors import DataError
 from cellfeed_proto.fields import SplitText, counts_up, split_fields
-from cellfeed_proto.files import decoded
+from cellfeed_proto.files import decoded, inflated
 from cellfeed_server.config.sheets import Doubt, doubt_about, plain_header, typed
 from cellfeed_server.naming import naming
 from cellfeed_server.sources.base import TENX_TYPES, MemoryTable, Values
@@ -84,7 +84,8 @@ class AxisTable(NamedTuple):
 def read_axis(file: RangedFile, most_bytes: int = -1) -> AxisTable:
     name = posixpath.basename(file.path)
     with naming(name), unzipped(file) as stream:
-        if len(data := stream.read(most_bytes)) == most_bytes:
+        data = inflated(stream, file.size) if most_bytes < 0 else stream.read(most_bytes)
+        if len(data) == most_bytes:
             raise DataError("it is too large for a table of names")
         if not (text := decoded(data).replace("\N{NO-BREAK SPACE}", " ")).strip():
             return AxisTable(file.path, SplitText([], [], "\t"), (0,))

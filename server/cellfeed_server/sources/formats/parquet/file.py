@@ -8,21 +8,27 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any, NamedTuple
+from weakref import WeakSet
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from cellfeed_proto import limits
 from cellfeed_proto.errors import DataError, Error, nearest, one_line, some
 from cellfeed_proto.native import Array
+from cellfeed_server import helpers
 from cellfeed_server.config.options import SourceOptions
 from cellfeed_server.sources.base import offsets_of
+from cellfeed_server.sources.formats.parquet import trial
 from cellfeed_server.sources.storage.ranged import RangeCursor, RangedFile
 
 MAGIC = b"PAR1"
 _KEPT_FOOTERS = 64  # Those of all of an atlas's files would take a gigabyte.
 _FETCHED_BYTES = 16 << 20  # Of several row groups at once.
 _PANDAS_INDEX = "__index_level_0__"
+_USUAL_FOOTER_BYTES = 64 << 10
+_TRIED: WeakSet[RangedFile] = WeakSet()  # Those whose footers a helper has survived.
 
 
 class RowGroups:
@@ -33,6 +39,7 @@ class RowGroups:
         self.n_rows = int(self.starts[-1])
         if self.n_rows != footer.num_rows or (np.diff(self.starts) < 0).any():
             raise wrong_row_count()
+        limits.within_reason("rows", self.n_rows, file.size)
 
     def schema(self) -> pa.Schema:
         return _footer(self.file).schema.to_arrow_schema()
@@ -68,9 +75,20 @@ class RowGroups:
                 )
                 for batch in reader.iter_batches(rows, wanted.tolist(), names, use_threads=False):
                     found += len(batch)
+                    _require_utf8(batch)
                     yield batch
             if found != (self.starts[wanted + 1] - self.starts[wanted]).sum():
                 raise wrong_row_count()
+
+
+def _require_utf8(batch: pa.RecordBatch) -> None:
+    """Arrow takes a file's word for it."""
+    for name, column in zip(batch.schema.names, batch.columns, strict=True):
+        if is_text(plain_type(column.type.value_type if is_list(column.type) else column.type)):
+            try:
+                column.validate(full=True)
+            except pa.ArrowInvalid:
+                raise DataError(f"its column {name!r} has text that is not UTF-8; write it again") from None
 
 
 def wrong_row_count() -> DataError:
@@ -89,11 +107,24 @@ def _extent(chunk: Any) -> tuple[int, int]:
 @lru_cache(_KEPT_FOOTERS)
 def _footer(file: RangedFile) -> Any:
     try:
+        tail = _tail(file)
+        if file not in _TRIED:
+            helpers.FOR_FILES.call(helpers.Errand("Parquet", (file.path, file.stamp)), trial.look_at_footer, tail)
+            _TRIED.add(file)
         with _decoding():
-            return pq.read_metadata(_Fetched(file, []))
+            return pq.read_metadata(pa.BufferReader(tail))
     except _Undecodable:
         _require_whole(file.read(0, 64), file.read(max(file.size - len(MAGIC), 0), file.size))
         raise
+
+
+def _tail(file: RangedFile) -> bytes:
+    """The end of the file, with all of its footer."""
+    tail = file.read(max(file.size - _USUAL_FOOTER_BYTES, 0), file.size)
+    size = int.from_bytes(tail[-8:-4], "little") + 8 + len(MAGIC)
+    if tail.endswith(MAGIC) and len(tail) < size <= file.size:
+        return file.read(file.size - size, file.size - len(tail)) + tail
+    return tail
 
 
 def _require_whole(head: bytes, tail: bytes) -> None:

@@ -8,6 +8,7 @@ from functools import lru_cache, partial
 import numpy as np
 import pyarrow as pa
 
+from cellfeed_proto import limits
 from cellfeed_proto.errors import Unavailable, some
 from cellfeed_proto.findings import Finding
 from cellfeed_proto.keyed import digest
@@ -126,6 +127,8 @@ class ListMatrix(Matrix):
         chunks = file.chunks(columns.genes)
         sizes = np.diff(file.starts)
         self._entries = np.array([chunk.num_values for chunk in chunks], np.int64)
+        for column in (columns.genes, columns.values):
+            limits.within_reason("entries", sum(chunk.num_values for chunk in file.chunks(column)), file.file.size)
         sizes = sizes[sizes > 0]
         self.shape = file.n_rows, genes.length
         self.dtype = np.dtype(file.schema().field(columns.values).type.value_type.to_pandas_dtype())

@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from cellfeed_proto import limits
 from cellfeed_proto.errors import DataError, nearest, need, some
 from cellfeed_proto.findings import Finding, Subject
 from cellfeed_proto.native import Array
@@ -28,6 +29,7 @@ from cellfeed_server.sources.formats.tiledb.tiled import (
     long_gaps,
     note_unwritten,
     pin,
+    try_in_a_helper,
     watch,
 )
 from cellfeed_server.sources.matrices.dense import DenseMatrix
@@ -47,6 +49,7 @@ def _snapshot(uri: str, options: SourceOptions, timestamp: int) -> Snapshot[Any]
     def open_with(config: Config) -> Any:
         return tiledb.open(uri, "r", ctx=_context(config), timestamp=timestamp)
 
+    try_in_a_helper("tiledb", uri, options)
     return Snapshot(uri, options, timestamp, open_with)
 
 
@@ -70,6 +73,7 @@ def open_array(uri: str, options: SourceOptions) -> Source:
                 findings.add(Finding("read_as", cause))
             low, high = written
         axes.append(Ids(low, high - low + 1))
+    limits.of_a_source(axes[0].length, axes[1].length)
     layer = Layer(_matrix(snapshot, *axes, options=options, meter=meter), MemoryTable(axes[1].length))
     runs = _unwritten(snapshot, layer.matrix, *axes, options=options)
     note_unwritten(findings, Subject("layer", "X"), runs, schema.sparse)

@@ -14,10 +14,12 @@ from cellfeed_proto.errors import DataError, Error
 from cellfeed_proto.findings import Subject
 from cellfeed_proto.keyed import digest
 from cellfeed_proto.native import Array
+from cellfeed_server import helpers, owners
 from cellfeed_server.config.options import SourceOptions, is_s3
 from cellfeed_server.sources.base import CsrRows, Matrix, Meter, Stored, changed, read_by_slices, runs
 from cellfeed_server.sources.empty_runs import Rows, beside, lost_among, merged, mostly_empty, nearly_empty, unwritten
 from cellfeed_server.sources.findings import Findings
+from cellfeed_server.sources.formats.tiledb import trial
 from cellfeed_server.sources.matrices.sparse import from_entries, numeric
 from cellfeed_server.sources.storage.clouds import s3_settings
 from cellfeed_server.sources.storage.faults import passing_faults
@@ -31,13 +33,14 @@ Config = tuple[tuple[str, str], ...]
 # TileDB's own budgets are gibibytes a read, and none of them is shared between reads.
 _READ_BYTES = 2 << 30
 _FEWEST_READS = 4
-_reads = threading.BoundedSemaphore(_FEWEST_READS)
+_READS = owners.Turns(_FEWEST_READS)
 _BUDGET = "sm.mem.total_budget"
 _BUDGETS = {"soma.init_buffer_bytes": str(32 << 20), _BUDGET: str(_READ_BYTES)}
 # A tenth of the budget must hold the index of an array's tiles, or each read fails until the array is opened again.
 # The budget is only a limit, so the index is taken to be far larger in memory than it has been seen to be.
 _BUDGET_OVER_INDEX = 10
 _INDEX_EXPANSION = 16
+_TRIAL_BYTES = 50 << 30  # A store is given the time of a file of this size.
 _MERGED_ROWS = 4096
 _FEW_ROWS = 64  # Fewer are asked for one by one, in one query.
 _STAMPED = re.compile(r"__(\d+)_(\d+)_")
@@ -50,8 +53,7 @@ _REACH = 32  # Rows that are looked at on each side of a gap.
 
 def allow_reads(threads: int, memory: int) -> None:
     """Lets this process read from TileDB on each of its threads, as far as it has a read's memory for each."""
-    global _reads
-    _reads = threading.BoundedSemaphore(max(_FEWEST_READS, min(threads, memory // _READ_BYTES)))
+    _READS.at_once = max(_FEWEST_READS, min(threads, memory // _READ_BYTES))
 
 
 def context_config(uri: str, options: SourceOptions, metadata_bytes: int = 0) -> Config:
@@ -89,6 +91,13 @@ def pin(options: SourceOptions) -> int:
     if options.timestamp is not None and options.timestamp < 10**11:
         raise DataError(f"timestamp {options.timestamp} looks like seconds; give milliseconds since 1970")
     return options.timestamp or time.time_ns() // 1_000_000
+
+
+def try_in_a_helper(kind: str, uri: str, options: SourceOptions) -> None:
+    """Raises if the library crashes on a "tiledb" array or a "soma" experiment, or is stuck on it."""
+    threading.Thread(target=trial.load, args=(kind,), daemon=True).start()  # Meanwhile.
+    errand = helpers.Errand("TileDB", object(), _TRIAL_BYTES)
+    helpers.FOR_STORES.call(errand, trial.open_all, kind, uri, dict(context_config(uri, options)), pin(options))
 
 
 class Snapshot(Generic[Handle]):
@@ -133,7 +142,7 @@ class Snapshot(Generic[Handle]):
             raise changed("was deleted or replaced")
 
     def read(self, action: Callable[[Handle], Result]) -> Result:
-        with _reads, passing_faults():
+        with _READS.take(), passing_faults():
             try:
                 with passing_faults():
                     return action(self.handle)
