@@ -83,7 +83,7 @@ def _growth(cells: int) -> Figures:
             pass
 
     shares = " and ".join(f"share('g{gene:05}') <= 1" for gene in range(32))
-    with Server(_FOLDER / str(cells), env={}, memory="32MiB") as server:
+    with Server(_FOLDER / str(cells), env={}, memory="128MiB") as server:
         epoch(order=cellfeed.Shuffle(bucket_by="score"), where="share('g00099') <= 1")
         buckets = cellfeed.Shuffle(window=cells, bucket_by="score")
         return {

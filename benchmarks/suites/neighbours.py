@@ -88,7 +88,7 @@ def _paused_jobs(server: Server, web: WebServer) -> Iterator[None]:
 @contextmanager
 def _stalled_streams(server: Server, web: WebServer) -> Iterator[None]:
     with grpc.insecure_channel(server.address, SMALL_BUFFERS) as channel:
-        calls = [open_stream(channel, start, dataset="healthy") for start in range(1_020)]
+        calls = [open_stream(channel, start, dataset="large") for start in range(1_020)]
         _settle(server)
         yield
         del calls
@@ -106,7 +106,7 @@ _NEIGHBOURS: dict[str, Neighbour] = {
     "Three jobs on Parquet, at 3 s a request": _slow_web_server,
     "A job on two long `.mtx.gz` files, killed a second before": _killed_job,
     "30 paused jobs on another dataset": _paused_jobs,
-    "1,020 stalled streams": _stalled_streams,
+    "1,020 stalled streams on another dataset": _stalled_streams,
 }
 
 
@@ -118,11 +118,12 @@ def _beside(neighbour: Neighbour) -> Figures:
         with Server(datasets=datasets, env={}, memory="32MiB", metrics="127.0.0.1:0", log_level="error") as server:
             list(_dataset(server, "growing"))  # It loads the kernels.
             with neighbour(server, web):
+                read = -_source_bytes(server)
                 cpu = -_cpu_seconds(server)
                 for seed in range(_EPOCHS):
                     cells = sum(len(batch["index"]) for batch in _dataset(server, "healthy", seed=seed))
                     assert cells == 10_000
-                return {"cpu_seconds": cpu + _cpu_seconds(server), "source_mb": _source_bytes(server) / 1e6}
+                return {"cpu_seconds": cpu + _cpu_seconds(server), "source_mb": (read + _source_bytes(server)) / 1e6}
 
 
 def _cpu_seconds(server: Server) -> float:

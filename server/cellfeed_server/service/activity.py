@@ -175,6 +175,10 @@ class JobRecord:
         """Or has no stream."""
         return all(stream.is_paused for stream in self.streams)
 
+    @property
+    def holds_memory(self) -> bool:
+        return any(not stream.is_paused or stream.windows.holds_any for stream in self.streams)
+
     def traffic(self) -> Traffic:
         return self.ended.plus(*(stream.traffic() for stream in self.streams))
 
@@ -211,6 +215,8 @@ class Activity:
     def __init__(self, budget: Budget) -> None:
         self._budget, self._lock = budget, threading.Lock()
         self._jobs: dict[Hashable, JobRecord] = {}
+        # All but those that had given up everything at the last tick, so that they cost a new stream nothing.
+        self._holding: set[JobRecord] = set()
         self._ended: dict[str, Traffic] = defaultdict(Traffic)  # For each dataset.
         self._earlier: TTLCache[Hashable, pb.StatusResponse.Job] = TTLCache(_EARLIER_JOBS, _EARLIER_SECONDS)
 
@@ -227,6 +233,7 @@ class Activity:
                 self._jobs[own_key].history.append((time.monotonic(), Traffic()))
             job = self._jobs[own_key]
             job.streams.add(stream := new_stream(job))
+            self._holding.add(job)
             self._count_jobs()
             self._take_back_windows()
         try:
@@ -242,12 +249,14 @@ class Activity:
                     time.monotonic(),
                 )
                 self._ended[name] = self._ended[name].plus(traffic)
+                if not job.streams:
+                    self._holding.discard(job)
                 if key is None:
                     del self._jobs[own_key]
                 self._count_jobs()
 
     def _count_jobs(self) -> None:
-        self._budget.count_jobs(sum(not job.is_paused for job in self._jobs.values()))
+        self._budget.count_jobs(sum(not job.is_paused for job in self._holding))
 
     def streams(self) -> list[StreamMeter]:
         with self._lock:
@@ -280,25 +289,25 @@ class Activity:
     def pause_the_still(self) -> None:
         """Takes their shares of memory from the streams whose trainers have stopped taking batches."""
         with self._lock:
-            paused = []
-            for job in self._jobs.values():
+            for job in self._holding:
                 for stream in job.streams:
                     if stream.stalled and job.progress.is_still:
                         stream.outlet.pause()
-                    if stream.is_paused:
-                        paused.append(stream)
             self._count_jobs()
+
+    def _end_the_longest_paused(self) -> None:
+        """Only that frees frames which are on their way. Their trainers ask again when they go on."""
         room = policy.paused_limit(self._budget.limit)
-        for stream in sorted(paused, key=lambda stream: stream.untaken_for):
+        for stream in sorted(self.streams(), key=lambda stream: stream.untaken_for):
             room -= stream.outlet.paused_bytes or 0
-            if room < 0:
-                stream.caller.cancel()  # Only that frees frames which are on their way. Its trainer asks again.
+            if room < 0 and stream.is_paused:
+                stream.caller.cancel()
 
     def _take_back_windows(self) -> None:
         """From paused streams if anyone has a use for the room, and from a stalled rank if room was refused."""
         is_wanted = self._budget.is_wanted
         is_short = self._budget.short
-        for job in self._jobs.values():
+        for job in self._holding:
             has_others = not all(stream.stalled for stream in job.streams)
             for stream in job.streams:
                 is_due = (is_wanted and stream.is_paused) or (is_short and has_others and stream.stalled)
@@ -309,7 +318,10 @@ class Activity:
 
     def tick(self) -> None:
         """Once a second: forgets idle jobs, and takes back memory that others need."""
+        with self._lock:
+            self._holding = {job for job in self._jobs.values() if job.holds_memory}
         self.pause_the_still()
+        self._end_the_longest_paused()
         now = time.monotonic()
         is_short = self._budget.short
         is_starved = self._budget.frames_wait_for_evicted_pages

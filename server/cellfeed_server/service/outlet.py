@@ -181,7 +181,7 @@ class Outlet:
         """The size of the next frame. None if the ring has stayed full for a heartbeat's wait."""
         if (size := self._size_in_its_share()) is None:
             return None
-        return int(min(size, policy.trusted_frame(self._budget.limit, self._budget.paused_bytes, self._sent_bytes)))
+        return int(min(size, self._budget.trusted_frame(self._sent_bytes)))
 
     def _size_in_its_share(self) -> int | None:
         assert self._room is not None

@@ -51,7 +51,8 @@ class Budget:
         self._used = dict.fromkeys(Use, 0)
         self._jobs = self._streams = self._least_for_frames = 0
         self._paused_streams = 0
-        self.paused_bytes = 0  # Of their frames, which are outside the budget.
+        self._paused_at = -float("inf")
+        self._paused_bytes = 0  # Of their frames, which are outside the budget.
         self._refused_at = self._peak_at = -float("inf")
         self._peak = 0
 
@@ -177,15 +178,21 @@ class Budget:
         with self.lock:
             self.close_stream(grant, least)
             self._paused_streams += 1
-            self.paused_bytes += held
+            self._paused_bytes += held
+            self._paused_at = time.monotonic()
 
     def resume_stream(self, grant: Grant, least: int, held: int) -> None:
         with self.lock:
             self._paused_streams -= 1
-            self.paused_bytes -= held
+            self._paused_bytes -= held
             self._streams += 1
             self._least_for_frames += least
             self.resize(grant, least)
+
+    def trusted_frame(self, sent_bytes: int) -> float:
+        """The largest frame for a stream that has sent so much."""
+        is_pausing = time.monotonic() - self._paused_at < _SHORT_SECONDS
+        return policy.trusted_frame(self.limit, self._paused_bytes if is_pausing else 0, sent_bytes)
 
     def frame_room(self, grant: Grant, least: int, copies: int = policy.FRAME_COPIES) -> int:
         """The room for a stream's next frames. Its grant follows its share, as far as the cache has made way."""

@@ -146,7 +146,7 @@ def paused_limit(budget: int) -> float:
 
 
 def trusted_frame(budget: int, paused_bytes: int, sent_bytes: int) -> float:
-    """Where many streams have paused, a new one may be next. So its frames grow only as they are taken."""
+    """While many streams are pausing, a new one may be next. So its frames grow only as they are taken."""
     return max(_FIRST_FRAME, sent_bytes / _FRAMES_TO_GROW) if paused_bytes > paused_limit(budget) / 4 else np.inf
 
 

@@ -21,6 +21,7 @@ from cellfeed_server.sources.storage.ranged import RangedFile
 BLOCK_BYTES = 4 << 20
 _SAMPLE_BYTES = 64 << 10
 _LONGEST_LINE = 1 << 20
+_SHORT_LINE = 16  # A shorter comment takes as long to pass over.
 _BANNER = ["%%matrixmarket", "matrix"]
 _TYPES = {
     "integer": pa.int32(),  # As in Cell Ranger's HDF5.
@@ -62,7 +63,7 @@ def _header(stream: io.BufferedIOBase) -> MatrixHeader:
         raise DataError(f"it is a {form} {field} {symmetry} matrix; write it as coordinate, integer or real, general")
     comments = 0
     while (raw := stream.readline(_LONGEST_LINE)) and (raw.isspace() or raw.lstrip().startswith(b"%")):
-        comments += len(raw)
+        comments += max(len(raw), _SHORT_LINE)
         if comments > _LONGEST_LINE:
             raise DataError("it has over 1 MiB of comments before its line of sizes; write it again without them")
     if not raw:
