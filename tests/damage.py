@@ -130,6 +130,27 @@ def parquet_of_one_token(folder):
     return path
 
 
+def parquet_of_one_long_name(folder):
+    """A Parquet file whose 2,000 names are one of 500 KB"""
+    cells = make_cells(2_000, density=0)
+    (path,) = write_cells_as_parquet(folder, cells)
+    table = parquet_writers.tahoe_table(cells)
+    names = pa.DictionaryArray.from_arrays(np.zeros(2_000, np.int32), ["a" * 500_000])
+    place = table.column_names.index("BARCODE_SUB_LIB_ID")
+    parquet_writers.write(table.set_column(place, "BARCODE_SUB_LIB_ID", names), path, store_schema=False)
+    return path
+
+
+def names_of_a_vast_width(folder):
+    """An H5AD whose genes' names are 4 MB wide"""
+    make_cells(10).write_h5ad(folder / "a.h5ad")
+    with h5py.File(folder / "a.h5ad", "r+") as file:
+        del file["var/_index"]
+        names = np.array([b"%d" % number for number in range(60)], "S4000000")
+        file.create_dataset("var/_index", data=names, chunks=(1,), compression="gzip")
+    return folder / "a.h5ad"
+
+
 def write_cells_as_parquet(folder, cells):
     parquet_writers.write_tahoe(folder, [cells])
     return list(folder.glob("data/*.parquet"))
@@ -143,5 +164,7 @@ PAST_A_LIMIT = {
     groups_in_circles: "its links lead to the same groups over 200 times",
     too_many_features: "10,000,000 features, past the limit of 8,000,000",
     zarr_of_no_chunks: "lacks more than 200,000 of its",
+    parquet_of_one_long_name: "more bytes of text in 'BARCODE_SUB_LIB_ID' than the limit",
+    names_of_a_vast_width: "more bytes of text in /var/_index than the limit",
     parquet_of_one_token: "more entries than the limit",
 }

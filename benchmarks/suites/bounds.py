@@ -85,9 +85,11 @@ def _growth(cells: int) -> Figures:
     shares = " and ".join(f"share('g{gene:05}') <= 1" for gene in range(32))
     with Server(_FOLDER / str(cells), env={}, memory="128MiB") as server:
         epoch(order=cellfeed.Shuffle(bucket_by="score"), where="share('g00099') <= 1")
+        plain = cellfeed.Shuffle(window=cells)
         buckets = cellfeed.Shuffle(window=cells, bucket_by="score")
         return {
-            "`bucket_by`, with all cells in one window": _cost(server, partial(epoch, order=buckets)),
+            "A plain shuffle, with all cells in one window": _cost(server, partial(epoch, order=plain)),
+            "The same with `bucket_by`": _cost(server, partial(epoch, order=buckets)),
             "A filter of 32 shares": _cost(server, partial(epoch, where=shares)),
         }
 

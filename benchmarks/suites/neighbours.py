@@ -138,7 +138,8 @@ def _source_bytes(server: Server) -> float:
 
 def run() -> Figures:
     once("neighbours", _write)
-    return {"cases": alternate({name: partial(_beside, neighbour) for name, neighbour in _NEIGHBOURS.items()})}
+    cases = alternate({name: partial(_beside, neighbour) for name, neighbour in _NEIGHBOURS.items()})
+    return {"cases": cases}
 
 
 def table(figures: Figures) -> list[str]:

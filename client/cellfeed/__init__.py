@@ -17,10 +17,22 @@ if TYPE_CHECKING:
     from cellfeed._connection import Connection
     from cellfeed._dataset import RemoteDataset
     from cellfeed._local import local
-    from cellfeed._options import Controls, Grouped, Labels, Sequential, Shuffle, Split, Text, Weighted
+    from cellfeed._options import (
+        Batches,
+        Controls,
+        Grouped,
+        Labels,
+        Neighbors,
+        Sequential,
+        Shuffle,
+        Split,
+        Text,
+        Weighted,
+    )
     from cellfeed._steps.gene_tokens import GeneTokens
     from cellfeed._steps.mask import Mask
     from cellfeed._steps.one_hot import OneHot
+    from cellfeed._steps.own import Map
     from cellfeed._steps.rank_tokens import RankTokens
     from cellfeed._steps.scale import Log1p, Normalize
     from cellfeed._steps.thin import Thin
@@ -28,6 +40,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
+    "Batches",
     "Connection",
     "Controls",
     "Error",
@@ -35,7 +48,9 @@ __all__ = [
     "Grouped",
     "Labels",
     "Log1p",
+    "Map",
     "Mask",
+    "Neighbors",
     "Normalize",
     "OneHot",
     "RankTokens",
@@ -57,6 +72,7 @@ _MODULES = {
     "RemoteDataset": "_dataset",
     "local": "_local",
     "GeneTokens": "_steps.gene_tokens",
+    "Map": "_steps.own",
     "Mask": "_steps.mask",
     "Thin": "_steps.thin",
     "OneHot": "_steps.one_hot",

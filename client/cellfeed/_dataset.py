@@ -28,8 +28,9 @@ from cellfeed._epochs.passes import (
     refuse_prepared_loader,
 )
 from cellfeed._epochs.position import EpochPosition
+from cellfeed._epochs.sampler import SamplerDealer
 from cellfeed._internals import Internals
-from cellfeed._options import Grouped, Labels, Order, Sequential, Shuffle, Split, Text
+from cellfeed._options import Batches, Grouped, Labels, Neighbors, Order, Sequential, Shuffle, Split, Text
 from cellfeed._overlap import refuse_overlap_in_fit
 from cellfeed._process import given_rank, worker_info
 from cellfeed._query import CellSelection, Sources
@@ -70,11 +71,11 @@ class RemoteDataset(IterableDataset[Any]):
     returns to the data of a saved state.
 
     What of them: `layer` as `X`, on `genes` in that order; the columns `obs`; and `layers`, `obsm` and `modalities`.
-    `unknown_genes="zero"` keeps genes that the data lacks as empty columns.
+    `unknown_genes="zero"` keeps genes that the data lacks as empty columns. `neighbors` adds each cell's neighbours.
 
     In which order: `order` and `seed`. Every rank gets the same number of batches of up to `batch_size` cells;
     `drop_last` gives only full ones, `allow_empty` permits an empty one, and `repeat` never ends. `rank` and
-    `world_size` are detected unless both are given.
+    `world_size` are detected unless both are given. With `order=Batches(sampler)`, no `batch_size` is needed.
 
     In which form: the steps of `preprocess`, then `layout`, `dtype` and `device`, and last `transform(batch)`.
 
@@ -92,13 +93,14 @@ class RemoteDataset(IterableDataset[Any]):
         address: Address,
         dataset: str | None = None,
         *,
-        batch_size: int,
+        batch_size: int | None = None,
         sources: Sources = None,
         layer: str | None = "X",
         obs: Sequence[str | Labels | Text] = (),
         layers: Sequence[str] = (),
         obsm: Sequence[str] = (),
         modalities: Sequence[str] | Mapping[str, Sequence[str] | None] = (),
+        neighbors: Neighbors | None = None,
         genes: Sequence[str] | None = None,
         unknown_genes: str = "error",
         where: str | None = None,
@@ -137,6 +139,7 @@ class RemoteDataset(IterableDataset[Any]):
         query.layers.extend(check.texts("layers", layers))
         query.obsm.extend(check.texts("obsm", obsm))
         _query.add_modalities(query, modalities)
+        _query.set_neighbors(query, neighbors)
         _query.add_fields(
             query, [*(field_name(name, column) for name, column in wanted.items()), *pipeline.recipe.fields]
         )
@@ -152,7 +155,7 @@ class RemoteDataset(IterableDataset[Any]):
         self._identity = saved.identity(prepared, order, seed)
         self._allowed = (*query.allow, *prepared.allowed)
         self._options: dict[str, Any] = {
-            "batch_size": dealer.batch_size,
+            "batch_size": batch_size if batch_size is None else check.whole("batch_size", batch_size, 1),
             "layer": layer,
             "obs": tuple(wanted.values()),
             "layers": tuple(query.layers),
@@ -166,10 +169,11 @@ class RemoteDataset(IterableDataset[Any]):
             "preprocess": pipeline.steps,
             "layout": form.name,
             "dtype": form.dtype,
+            **({} if neighbors is None else {"neighbors": neighbors}),
         }
         self._describe(query, prepared, wanted, pipeline)
         self._producer = self._make_producer(connection, query, prepared, pipeline, form, transform)
-        self._set_position(replace(dealer, name=prepared.dataset, length=prepared.epoch_length), fixed_rank, job)
+        self._set_position(dealer.on(prepared.dataset, prepared.epoch_length), fixed_rank, job)
         self._judge(self._findings(query, prepared, pipeline))
         self._go_live(prepared)
 
@@ -209,12 +213,16 @@ class RemoteDataset(IterableDataset[Any]):
         form: Layout,
         transform: Callable[[Batch], Any] | None,
     ) -> BatchProducer:
-        paired = query.order.grouped.HasField("controls")
         set_size = query.order.grouped.size or None
         reader = FrameReader(
-            prepared, paired, list(pipeline.recipe.from_text), [column.field for column in self._columns]
+            prepared,
+            frames.companions_of(query),
+            list(pipeline.recipe.from_text),
+            [column.field for column in self._columns],
         )
-        assembler = Assembler(prepared, self._columns, pipeline, form, query.seed, paired, set_size)
+        # A step of the caller's own gets whole tensors, which go to the device afterwards.
+        assembled = form if pipeline.recipe.own is None else form.on_the_host()
+        assembler = Assembler(prepared, self._columns, pipeline, assembled, query.seed, set_size)
         # Loads the kernels here, once, and not in every forked worker.
         quietly(lambda: assembler.rehearse(Rows.merged([reader.empty()], False)))
         request = pb.StreamRequest(query=query, digests=prepared.digests, zstd=connection.compression == "zstd")
@@ -280,6 +288,7 @@ class RemoteDataset(IterableDataset[Any]):
             options=self._options,
             sources=self._sources,
             fingerprint=self._identity["fingerprint"],
+            n_cells=self.n_cells,
             allowed=self._allowed,
             scales=self._scales,
             unknown_labels={column.name: column.unknown for column in self._columns if column.unknown},
@@ -319,6 +328,8 @@ class RemoteDataset(IterableDataset[Any]):
     def _require_end(self) -> None:
         if self._position.dealer.repeat:
             raise _NoLength(f"dataset {self._name!r} has repeat=True, so it has no length; count steps yourself")
+        if not self._position.dealer.has_length:
+            raise _NoLength(f"dataset {self._name!r} has no length, since its sampler has none; give that a __len__")
 
     def __len__(self) -> int:
         """This rank's batches in a whole epoch, which is the same on every rank."""
@@ -356,7 +367,8 @@ class RemoteDataset(IterableDataset[Any]):
         position = self._position.to_save(None if steps_done is None else check.whole("steps_done", steps_done))
         labels = {"labels": dict(self._label_marks)} if self._label_marks else {}
         about = {"order": dict(self._identity["order"]), "sources": self._sources.saved()}
-        return {**self._identity, **about, **labels, **position}
+        mark = self._position.mark_before(position["epoch"], position["position"])
+        return {**self._identity, **about, **labels, **position, **({"sampler": dict(mark)} if mark else {})}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Makes the next pass go on from a saved position, on any world size and batch size."""
@@ -364,11 +376,13 @@ class RemoteDataset(IterableDataset[Any]):
         with self._named_errors():
             place = saved.checked(state, self._identity, self._sources, self._position.dealer)
         self._judge(saved.changed_labels(state, self._label_marks, self._columns))
-        self._position.load(*place)
+        self._position.load(*place, saved.sampler_mark(state))
 
     def batch_at(self, epoch: int, step: int) -> Any:
         """This rank's batch at a step of a whole epoch. The position does not move."""
         _migrations.require_current(self)
+        if isinstance(self._position.dealer, SamplerDealer):
+            raise Error(f"dataset {self._name!r}: only its sampler knows a step's rows; pass those to take(rows)")
         rank, world, _ = self._position.rank()
         deal = self._position.dealer.deal(0, world)
         epoch = check.whole("epoch", epoch, 0, limits.EPOCHS)
@@ -377,6 +391,16 @@ class RemoteDataset(IterableDataset[Any]):
         self._position.dealer.validate(deal)
         with closing(self._producer.batches(epoch, deal, rank, range(step, step + 1), None, Stats())) as batches:
             return next(batches)
+
+    def take(self, rows: Any) -> Any:
+        """One batch of these selected rows, in their order and the dataset's form. The position does not move.
+
+        Rows are numbered as in `batch["index"]`, and may repeat. Random steps draw by the seed, the epoch and the row.
+        """
+        _migrations.require_current(self)
+        with self._named_errors():
+            listed = _query.listed_rows("rows", rows)
+        return self._producer.take(self._position.latest_epoch(), listed)
 
     def stats(self) -> dict[str, Any]:
         """The latest pass in this process: its rate, the time spent waiting, and what limited it."""
@@ -399,6 +423,7 @@ class RemoteDataset(IterableDataset[Any]):
         """Other data in stored order, with the record's genes, label codes and preprocessing. `options` override.
 
         `Mask` and `Thin` are left out, and random choices depend on the cell alone. A split must be the record's own.
+        If the record had a `Map`, give it again as `preprocess=[Map(function)]`.
         """
         result = cls.__new__(cls)
         result._record = record  # Before it is judged, so that one error has all of the refusals.
@@ -425,12 +450,19 @@ class InnerDataset(RemoteDataset):
 def with_own_position(dataset: RemoteDataset) -> RemoteDataset:
     """A copy whose passes leave the original where it stands."""
     twin = copy.copy(dataset)
-    twin._position = copy.deepcopy(dataset._position)
+    dealer = dataset._position.dealer
+    twin._position = copy.deepcopy(dataset._position, {id(dealer): dealer})  # A sampler is not copied.
     return twin
 
 
-def _dealer(batch_size: int, order: Order, drop_last: bool, repeat: bool, allow_empty: bool) -> Dealer:
+def _dealer(batch_size: int | None, order: Order, drop_last: bool, repeat: bool, allow_empty: bool) -> Dealer:
     """From the arguments, checked. The server has yet to give its name and length."""
+    if isinstance(order, Batches):
+        if check.flag("repeat", repeat):
+            raise Error("repeat=True is for cellfeed's own orders; for no end, give Batches a sampler that has none")
+        return SamplerDealer.of(order, check.flag("drop_last", drop_last), check.flag("allow_empty", allow_empty))
+    if batch_size is None:
+        raise Error("batch_size is missing; give the number of cells in a batch, or order=Batches(sampler)")
     batch_size = check.whole("batch_size", batch_size, 1, limits.BATCH_SIZE)
     unit = order.size if isinstance(order, Grouped) else 1
     if batch_size % unit:

@@ -1,6 +1,6 @@
 """Who gets which positions of an epoch. Pure arithmetic, the same on every rank."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from cellfeed_proto import limits
@@ -85,6 +85,17 @@ class Dealer:
     drop_last: bool
     repeat: bool
     allow_empty: bool
+
+    def on(self, name: str, length: int) -> "Dealer":
+        """Once the server has said these."""
+        return replace(self, name=name, length=length)
+
+    @property
+    def has_length(self) -> bool:
+        return not self.repeat
+
+    def set_epoch(self, epoch: int) -> None:
+        """Before an epoch is dealt."""
 
     def deal(self, start: int, world_size: int) -> Deal:
         """The rest of an epoch, from position `start`."""

@@ -71,7 +71,7 @@ def current_state(state: Mapping[str, Any]) -> dict[str, Any]:
 
 def current_split(fields: Mapping[str, Any]) -> dict[str, Any]:
     """Those of a recorded or pickled Split. One with no `by` had the rule that is now called "feed_cell"."""
-    return {"missing": None, **fields, "by": fields["by"] or "feed_cell"}
+    return {"missing": None, "by_cell": None, **fields, "by": fields["by"] or "feed_cell"}
 
 
 def ids_unlike_names(served: list[str]) -> list[str]:

@@ -1,7 +1,7 @@
 """Orders, splits and columns. Each is frozen and checks itself."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from collections.abc import Sequence as Many
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -112,7 +112,55 @@ class Grouped:
             raise Error("Grouped has no column in by; name at least one")
 
 
-Order = Shuffle | Sequential | Weighted | Grouped
+@dataclass(frozen=True, eq=False)
+class Batches:
+    """The caller's own batches. `sampler` is any iterable of lists of selected rows, numbered as in `batch["index"]`.
+
+    Sizes may differ, and rows may repeat. Rank r of w takes batches r, r + w and so on, unless `sharded` says that each
+    rank's sampler gives only its own. Its `set_epoch` is called before each pass, if it has one. It is asked in the
+    trainer's thread, up to 8 steps ahead, or as many as `Connection(prefetch=)` says.
+    """
+
+    sampler: Iterable[Any] = field(repr=False)
+    sharded: bool = False
+
+    def __post_init__(self) -> None:
+        if isinstance(self.sampler, str | Mapping) or not isinstance(self.sampler, Iterable):
+            raise Error(f"sampler={short(self.sampler)} is wrong; give an iterable of lists of rows")
+        check.settle(self, sharded=check.flag("sharded", self.sharded))
+
+
+Order = Shuffle | Sequential | Weighted | Grouped | Batches
+
+
+@dataclass(frozen=True)
+class Neighbors:
+    """Gives each cell the `k` nearest by the coordinates `obsm`, or its neighbours in the stored graph `obsp`.
+
+    A neighbour shares the cell's values in the `within` columns: by default, its source. It passes the dataset's
+    `sources` and `where`, and unless `cross_split`, its split and `rows`.
+    """
+
+    obsm: str | None = None
+    obsp: str | None = None
+    k: int | None = None
+    within: str | Many[str] | None = None
+    cross_split: bool = False
+
+    def __post_init__(self) -> None:
+        if (self.obsm is None) == (self.obsp is None):
+            raise Error("Neighbors needs one of obsm, which names coordinates, and obsp, which names a stored graph")
+        if self.obsp is not None:
+            check.text("obsp", self.obsp)
+            if self.k is not None:
+                raise Error("a stored graph does not say whether its nearest are its largest values; leave k out")
+        elif self.k is None:
+            raise Error(f"Neighbors(obsm={short(self.obsm)}) needs the number of neighbours; pass k=, such as 8")
+        else:
+            check.text("obsm", self.obsm)
+            check.settle(self, k=check.whole("k", self.k, 1, limits.NEIGHBORS))
+        within = check.texts("within", self.within)
+        check.settle(self, within=within or None, cross_split=check.flag("cross_split", self.cross_split))
 
 
 @dataclass(frozen=True)
@@ -122,6 +170,9 @@ class Split:
     Cells that share their value of `by` stay together. It is required: a column such as the donor, "feed_name" to
     split cell by cell, or "feed_cell" to do so on the source's id and the name. With several columns in `by`, a group
     is a tuple of their values. Cells that lack one go to the part `missing`.
+
+    Cells that pass the filter `by_cell`, such as a screen's controls, are split by name whatever their group: with the
+    parts' shares, or equally among parts that list groups.
     """
 
     name: str
@@ -129,8 +180,11 @@ class Split:
     by: str | Many[str] | None = None
     seed: int = 0
     missing: str | None = None
+    by_cell: str | None = None
 
     def __post_init__(self) -> None:
+        if self.by_cell is not None:
+            check.text("by_cell", self.by_cell)
         if self.by is None:
             raise Error(
                 "Split needs by=, the column whose cells stay on one side, such as by='donor'. To split cell by cell, "

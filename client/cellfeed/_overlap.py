@@ -12,6 +12,7 @@ from cellfeed_proto.errors import Error
 from cellfeed_proto.findings import Finding
 from cellfeed_proto.v1 import feed_pb2 as pb
 
+_RULE = ("parts", "by", "seed", "by_cell")  # Of a split.
 _compared_in_fit: WeakKeyDictionary[Any, WeakSet[Any]] = WeakKeyDictionary()  # By training stream.
 
 
@@ -69,10 +70,12 @@ def _count(train: Internals, other: Internals, controls: bool) -> int:
 
 
 def _query_of(side: Internals, controls: bool) -> pb.Query:
-    """Controls under `cross_split` are shared on purpose, and so are never counted."""
+    """Controls and neighbours under `cross_split` are shared on purpose, and so are never counted."""
     query = side.query()
     if query.order.grouped.HasField("controls") and (query.order.grouped.controls.cross_split or not controls):
         query.order.grouped.ClearField("controls")
+    if query.neighbors.cross_split or not controls:
+        query.ClearField("neighbors")
     return query
 
 
@@ -91,11 +94,12 @@ def _queries_abroad(side: Internals, controls: bool) -> Iterator[pb.Query]:
 def _explained(train: Internals, other: Internals, cause: str, or_else: str) -> tuple[str, str]:
     """The cause in full, and its remedy."""
     if not _count(train, other, controls=False):
-        remedy = "give each side its own with split=, or pass Controls(cross_split=True) to share them"
-        return f"{cause}, as controls", remedy
+        kind = "Neighbors" if train.query().HasField("neighbors") else "Controls"
+        remedy = f"give each side its own with split=, or pass {kind}(cross_split=True) to share them"
+        return f"{cause}, as {kind.lower()}", remedy
     one = train.options["split"]
     two = other.options["split"]
-    unlike = [name for name in ("parts", "by", "seed") if one and two and getattr(one, name) != getattr(two, name)]
+    unlike = [name for name in _RULE if one and two and getattr(one, name) != getattr(two, name)]
     if unlike:
         return f"{cause}, since their splits differ in {' and '.join(unlike)}", "let them differ only in name"
     return cause, f"give each its own part of one Split, or filters that exclude each other{or_else}"

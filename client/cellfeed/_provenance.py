@@ -10,8 +10,9 @@ from typing import Any
 from cellfeed import _checks as check
 from cellfeed import _migrations
 from cellfeed._batch.assembler import BatchColumn, wanted_columns
-from cellfeed._options import Labels, Sequential, Split, Text
+from cellfeed._options import Labels, Neighbors, Sequential, Split, Text
 from cellfeed._sources import endings
+from cellfeed._steps.own import Map
 from cellfeed._steps.pipeline import STEPS
 from cellfeed_proto.errors import Error, short, some
 from cellfeed_proto.findings import CELLS, MATRIX, Finding, Subject
@@ -19,7 +20,7 @@ from cellfeed_proto.v1 import feed_pb2 as pb
 
 FORMAT = 1
 ZEROS_ARE_MEANT = ("unmeasured_genes", "unmeasured_features", "low_coverage")  # By a caller's own unknown_genes="zero".
-_KINDS = {kind.__name__: kind for kind in (Labels, Text, *STEPS)}
+_KINDS = {kind.__name__: kind for kind in (Labels, Text, Neighbors, *STEPS)}
 _FORM = ("batch_size", "layer", "obs", "layers", "obsm", "preprocess", "layout", "dtype", "seed")
 
 
@@ -27,6 +28,9 @@ def _written(option: Any) -> dict[str, Any]:
     fields = {entry.name: getattr(option, entry.name) for entry in dataclasses.fields(option)}
     if isinstance(option, Labels):
         fields["vocab"] = list(fields["vocab"].items())  # JSON would turn labels that are numbers into text.
+    if isinstance(option, Map):
+        fields["function"] = option.name
+    fields.pop("sampler", None)
     return {"kind": type(option).__name__, **fields}
 
 
@@ -61,7 +65,11 @@ def options(saved: Any, overrides: Mapping[str, Any]) -> dict[str, Any]:
             f"the record has format version {short(saved['version'])}, and this cellfeed reads {FORMAT}; upgrade it"
         )
     try:
-        found = {name: _read(saved["options"][name]) for name in _FORM}
+        recorded = dict(saved["options"])
+        own = next((step["function"] for step in recorded["preprocess"] if step["kind"] == "Map"), None)
+        recorded["preprocess"] = [step for step in recorded["preprocess"] if step["kind"] != "Map"]
+        found = {name: _read(recorded[name]) for name in _FORM}
+        found["neighbors"] = _read(recorded.get("neighbors"))
         steps = [kept for step in found["preprocess"] if (kept := step.for_inference()) is not None]
         genes = saved["genes"] or None
         labels = saved["labels"]
@@ -73,6 +81,8 @@ def options(saved: Any, overrides: Mapping[str, Any]) -> dict[str, Any]:
     found["preprocess"] = steps
     trained = wanted_columns(found["obs"])
     result = {**found, "order": Sequential(), "unknown_genes": "zero", **overrides}
+    if own is not None:
+        result["preprocess"] = _with_own_step(steps, own, overrides)
     if overrides.get("unknown_genes") == "zero":
         result["allow"] = [*check.allowed(overrides.get("allow")), *ZEROS_ARE_MEANT]
     result.setdefault("genes", genes if result["layer"] is not None else None)
@@ -85,11 +95,22 @@ def options(saved: Any, overrides: Mapping[str, Any]) -> dict[str, Any]:
     return result
 
 
+def _with_own_step(recorded: list[Any], name: str, overrides: Mapping[str, Any]) -> list[Any]:
+    """A record holds only the name of a Map's function. A lone Map takes its place; other steps replace them all."""
+    if "preprocess" not in overrides:
+        raise Error(
+            f"the record's steps end in Map({name}), whose code it cannot hold; pass preprocess=[Map({name})], "
+            "which follows the recorded steps"
+        )
+    given = list(check.items("preprocess", overrides["preprocess"]))
+    return [*recorded, given[0].for_inference()] if [type(step) for step in given] == [Map] else given
+
+
 def _recorded_split(saved: Mapping[str, Any]) -> Split | None:
     if (split := saved["options"].get("split")) is None:
         return None
     split = _migrations.current_split(split)
-    return Split(split["name"], split["parts"], split["by"], split["seed"], split["missing"])
+    return Split(split["name"], split["parts"], split["by"], split["seed"], split["missing"], split["by_cell"])
 
 
 def other_split(saved: Mapping[str, Any], split: Split | None, prepared: pb.Prepared) -> Iterator[Finding]:
@@ -140,7 +161,7 @@ def _moved_ids(split: Split, recorded: list[str] | None, served: list[str]) -> l
 
 def _rule(split: Split) -> dict[str, Any]:
     parts = {name: set(part) if isinstance(part, list) else part for name, part in split.parts.items()}
-    return {"parts": parts, "by": split.by, "seed": split.seed, "missing": split.missing}
+    return {"parts": parts, "by": split.by, "seed": split.seed, "missing": split.missing, "by_cell": split.by_cell}
 
 
 def absent_genes(prepared: pb.Prepared) -> Iterator[Finding]:

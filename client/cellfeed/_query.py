@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from cellfeed import _checks as check
-from cellfeed._options import Grouped, Order, Sequential, Shuffle, Split, Weighted
+from cellfeed._options import Batches, Grouped, Neighbors, Order, Sequential, Shuffle, Split, Weighted
 from cellfeed._sources import given_sources
 from cellfeed_proto import limits
 from cellfeed_proto.errors import Error, short
@@ -75,7 +75,7 @@ def needs_matrix(where: object) -> bool:
 
 def _split_message(split: Split) -> pb.Split:
     columns = check.texts("by", split.by)
-    message = pb.Split(take=split.name, by=columns, seed=split.seed, missing=split.missing)
+    message = pb.Split(take=split.name, by=columns, seed=split.seed, missing=split.missing, by_cell=split.by_cell or "")
     for name, part in split.parts.items():
         if isinstance(part, float):
             message.parts.add(name=name, share=part)
@@ -105,6 +105,34 @@ def row_numbers(rows: Any) -> Array:
     return numbers.astype("<i8")
 
 
+def listed_rows(name: str, rows: Any) -> Array:
+    """The rows of one batch, as int64 of its own. It may be empty."""
+    if hasattr(rows, "detach"):
+        rows = rows.cpu()
+    limits.within(f"the size of {name}", len(rows) if isinstance(rows, range | list) else 0, limits.BATCH_SIZE)
+    try:
+        numbers = np.asarray(rows)
+    except (ValueError, TypeError):
+        numbers = np.empty(())
+    if numbers.ndim != 1 or (len(numbers) and numbers.dtype.kind not in "iu"):
+        remedy = "give a list of whole numbers"
+        if numbers.dtype.kind == "b":
+            remedy = "pass numpy.flatnonzero(mask)"
+        elif numbers.dtype.kind in "iu" and not numbers.ndim:
+            remedy = "make lists of single rows with torch's BatchSampler"
+        raise Error(f"{name} is {short(rows)}, not a list of row numbers; {remedy}")
+    limits.within(f"the size of {name}", len(numbers), limits.BATCH_SIZE)
+    return numbers.astype("<i8")
+
+
+def set_neighbors(query: pb.Query, neighbors: Neighbors | None) -> None:
+    if neighbors is None:
+        return
+    if not isinstance(neighbors, Neighbors):
+        raise Error(f"neighbors={short(neighbors)} is wrong; give Neighbors(obsm=..., k=...) or Neighbors(obsp=...)")
+    query.neighbors.CopyFrom(pb.Query.Neighbors(**vars(neighbors)))
+
+
 def add_fields(query: pb.Query, names: list[str]) -> None:
     """Asks once for each field, such as "obs/donor" or "text/sequence"."""
     for name in dict.fromkeys(names):
@@ -123,6 +151,8 @@ def set_order(query: pb.Query, order: Order, seed: int) -> None:
 def _order_message(order: Order) -> pb.Order:
     if isinstance(order, Sequential):
         return pb.Order(sequential=pb.Order.Sequential())
+    if isinstance(order, Batches):
+        return pb.Order(listed=pb.Order.Listed())
     if isinstance(order, Shuffle):
         if order.block_size == "auto":
             return pb.Order(auto_shuffle=pb.Order.AutoShuffle(window=order.window * (order.window != Shuffle.window)))
@@ -133,7 +163,8 @@ def _order_message(order: Order) -> pb.Order:
         weighted.walk_classes = not order.replace
         return pb.Order(weighted=weighted)
     if not isinstance(order, Grouped):
-        raise Error(f"order={short(order)} is wrong; give Shuffle(), Sequential(), Weighted(...) or Grouped(...)")
+        kinds = "Shuffle(), Sequential(), Weighted(...), Grouped(...) or Batches(sampler)"
+        raise Error(f"order={short(order)} is wrong; give {kinds}")
     grouped = pb.Order.Grouped(by=order.by, size=order.size, drop_short=order.short == "drop")
     if (controls := order.controls) is not None:
         grouped.controls.where = controls.where

@@ -151,7 +151,8 @@ def aggregate(summer: Summer, pipeline: Pipeline) -> Any:
     anndata, pandas = (need(module, "server", "aggregate") for module in ("anndata", "pandas"))
     summer.judge(pipeline.findings(summer.prepared.scales))
     target_sum = pipeline.recipe.target_sum or 0
-    found = summer.sum("pseudobulk", moments=False, target_sum=target_sum, log1p=pipeline.recipe.log)
+    steps = {"target_sum": target_sum, "total_of_genes": pipeline.recipe.total_of_genes, "log1p": pipeline.recipe.log}
+    found = summer.sum("pseudobulk", moments=False, **steps)
     with np.errstate(invalid="ignore"):
         found.sums /= found.measured
     labels = {name: column.to_pylist() for name, column in found.labels.items()}

@@ -10,7 +10,7 @@ from cellfeed_proto import limits
 from cellfeed_proto.keyed import digest
 
 SERVICE = "cellfeed.v1.Feed"
-PROTOCOL = 4  # A client works only with a server that has the same one.
+PROTOCOL = 5  # A client works only with a server that has the same one.
 HEARTBEAT_SECONDS = 1.0
 FAULT = "cellfeed-fault"  # A key of trailing metadata: "storage", "compiling" or "internal". A status cannot tell.
 

@@ -37,6 +37,7 @@ REFUSALS = (
     "mixed_kinds",
     "missing_numbers",
     "changed_labels",
+    "changed_sampler",
     "unlike_model",
     "ranks_disagree",
     "lone_rank",

@@ -12,7 +12,9 @@ from cellfeed_proto.errors import DataError, one_line
 from cellfeed_proto.native import Array
 from cellfeed_proto.v1 import feed_pb2 as pb
 
-CONTROLS, MODALITIES, PRESENT = "controls/", "modalities/", "present/"
+MODALITIES, PRESENT, LINKS = "modalities/", "present/", "links/"
+CONTROLS, NEIGHBORS = "controls", "neighbors"  # The kinds of companion: cells that come with another.
+LINK = np.dtype([("row", "<i4"), ("weight", "<f4")])  # From a cell to a companion's row in the frame.
 _FRAME_TAG = 0x0A
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 _PLAIN = pa.ipc.IpcWriteOptions(use_threads=False)
@@ -30,11 +32,16 @@ _number_type = functools.cache(pa.from_numpy_dtype)
 Filler = Callable[[int], None]
 
 
-def schema(fields: list[pb.Prepared.Field], controls: bool) -> pa.Schema:
-    """The schema of every frame of a stream."""
-    columns = [("index", pa.int64()), *((field.name, _arrow_type(field)) for field in fields)]
-    paired = [(CONTROLS + name, kind) for name, kind in columns] if controls else []
-    return pa.schema([("position", pa.int64()), *columns, *paired])
+def companions_of(query: pb.Query) -> list[str]:
+    is_asked = {CONTROLS: query.order.grouped.HasField("controls"), NEIGHBORS: query.HasField("neighbors")}
+    return [kind for kind in is_asked if is_asked[kind]]
+
+
+def schema(fields: list[pb.Prepared.Field], companions: list[str]) -> pa.Schema:
+    """The schema of every frame of a stream. Its cells come first, and then each of their companions once."""
+    columns = [(field.name, _arrow_type(field)) for field in fields]
+    links = [(LINKS + kind, pa.large_binary()) for kind in companions]
+    return pa.schema([("position", pa.int64()), ("index", pa.int64()), *columns, *links])
 
 
 def _arrow_type(field: pb.Prepared.Field) -> pa.DataType:

@@ -11,6 +11,7 @@ ROWS = 30_000_000
 NAMES = 2_000_000
 READ_BYTES = 4 << 30
 FIELDS = 1_000
+NEIGHBORS = 1_024
 BATCH_SIZE = 1 << 22
 BATCH_BYTES = 16 << 30  # Of one of its arrays.
 TOKENS = 1 << 24  # For a cell.
@@ -31,6 +32,7 @@ PATTERN_CHARS = 200
 
 # Of a source.
 LIBRARY_SECONDS = 10  # Of CPU in one call of a format's library, and one more for each GiB of the file.
+LIBRARY_BYTES = 1 << 30  # Of memory for it, and `EXPANSION` more for each byte of the file.
 SOURCE_CELLS = 500_000_000
 SOURCE_FEATURES = 8_000_000  # The human genome has 6 million bins of 500 bases.
 REPEATED_GROUPS = 200  # In HDF5, where several links may lead to one.

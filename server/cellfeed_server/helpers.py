@@ -8,6 +8,7 @@ A helper imports this module and those of the functions that it is sent. They im
 
 import io
 import os
+import resource
 import signal
 import socket
 import subprocess
@@ -115,7 +116,9 @@ class _Helper:
 class Helpers:
     """Any thread may call. Each call has a helper to itself, which has imported `modules`."""
 
-    def __init__(self, *modules: str) -> None:
+    def __init__(self, *modules: str, reserves: bool = False) -> None:
+        """`reserves` is for a library that asks for far more memory than it uses, and so can have no limit on it."""
+        self._reserves = reserves
         self._modules = modules
         self._changed = threading.Condition()
         self._idle: list[_Helper] = []
@@ -139,10 +142,11 @@ class Helpers:
         seconds = _SUSPECT_SECONDS if errand.state in self._suspects else allowed
         if self._is_a_helper:
             return _limited(seconds, function, arguments, errand.read)
+        memory = None if self._reserves else limits.LIBRARY_BYTES + limits.EXPANSION * errand.size
         # A helper may also be killed from outside, or be brought down by an earlier file.
         for is_new in (False, True):
             try:
-                return self._call(is_new, (seconds, function, arguments), errand.read)
+                return self._call(is_new, (seconds, memory, function, arguments), errand.read)
             except _Died as death:
                 (status,) = death.args
             if status == -signal.SIGPROF:
@@ -150,7 +154,7 @@ class Helpers:
         if status >= 0:
             raise DataError(f"the process that reads it ended with status {status}; check cellfeed's installation")
         self._suspects.append(errand.state)
-        how = f"was stuck on it for {allowed} s" if status == -signal.SIGPROF else "crashed on it"
+        how = f"was stuck on it for {seconds:g} s" if status == -signal.SIGPROF else "crashed on it"
         raise Fatal(f"the {errand.library} library {how}; it is damaged, so copy or write it again")
 
     def _call(self, is_new: bool, request: object, read: Read | None) -> Any:
@@ -206,7 +210,7 @@ class Helpers:
 
 # A call about a file never waits on a network. One about a store may, so it has other helpers.
 FOR_FILES = Helpers("cellfeed_server.sources.formats.hdf5.library")
-FOR_STORES = Helpers()
+FOR_STORES = Helpers(reserves=True)
 EVERY_KIND = (FOR_FILES, FOR_STORES)
 
 # The rest runs in a helper.
@@ -266,7 +270,10 @@ def serve(descriptor: int) -> None:
             if not connection.poll(_RESTING_SECONDS):
                 for tidy in when_resting:
                     tidy()
-            seconds, function, arguments = connection.recv()
+            seconds, memory, function, arguments = connection.recv()
+            if memory is not None:
+                with suppress(OSError, ValueError):  # It has a lower limit already.
+                    resource.setrlimit(resource.RLIMIT_DATA, (memory, resource.getrlimit(resource.RLIMIT_DATA)[1]))
             try:
                 connection.send((_RESULT, _limited(seconds, function, arguments, read)))
             except Exception as error:

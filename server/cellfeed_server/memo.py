@@ -135,6 +135,10 @@ class Learnt(NamedTuple):
         self.keep(facts)
         return facts
 
+    def has_room_for(self, size: int) -> bool:
+        """Whether arrays of so many bytes are worth compressing."""
+        return size <= 2 * self.disk.largest_learnt
+
     def keep(self, facts: Any, arrays: dict[str, pa.Array] | None = None) -> None:
         parts: list[Any] = [self._heading() + json.dumps(facts).encode()]
         if arrays:

@@ -12,7 +12,21 @@ from hypothesis import strategies as st
 from scipy import sparse
 
 import cellfeed
-from cellfeed import Controls, GeneTokens, Grouped, Mask, OneHot, RemoteDataset, Sequential, Shuffle, Thin, Weighted
+from cellfeed import (
+    Batches,
+    Controls,
+    GeneTokens,
+    Grouped,
+    Map,
+    Mask,
+    Neighbors,
+    OneHot,
+    RemoteDataset,
+    Sequential,
+    Shuffle,
+    Thin,
+    Weighted,
+)
 from tests.support import Server, assert_rows, flat, indices
 
 VOCAB = [f"g{i:05}" for i in range(300)]
@@ -34,6 +48,7 @@ steps = st.sampled_from(
         [tokens()],
         [OneHot("dna", 20)],
         [Thin(0.5)],
+        [Thin(0.5), Map(lambda batch, seeds: {**batch, "seeds": seeds})],
         [tokens(padding="max_length"), Mask(0.4, token=300, random=0.3, unchanged=0.1)],
         [Thin(total=20), tokens(padding="packed"), Mask(0.4, on="values")],
     ]
@@ -43,6 +58,7 @@ streams = st.fixed_dictionaries(
         "order": orders,
         "preprocess": steps,
         "modalities": st.sampled_from([(), [PROTEINS]]),
+        "neighbors": st.sampled_from([None, None, Neighbors("pca", k=2)]),
         "seed": st.integers(0, 3),
         "rows": st.integers(150, 400).map(range),
     }
@@ -66,7 +82,7 @@ def atlas(atlas, tmp_path_factory):
         part = atlas.cells[start:stop].copy()
         if start not in WITHOUT_PROTEINS:
             proteins = sparse.csr_matrix(proteins_of(np.arange(start, stop))[1], dtype=np.float32)
-            part = anndata.AnnData(sparse.hstack([part.X, proteins], "csr"), obs=part.obs)
+            part = anndata.AnnData(sparse.hstack([part.X, proteins], "csr"), obs=part.obs, obsm=dict(part.obsm))
             part.var_names = [*VOCAB, "CD3", "CD4"]
             part.var["feature_types"] = ["Gene Expression"] * len(VOCAB) + [PROTEINS] * 2
         part.write_h5ad(folder / f"part{number}.h5ad", compression=[None, "gzip", "lzf"][number % 3])
@@ -98,7 +114,11 @@ def cells_of(batch):
     for i, cell in enumerate(cells):
         cell += [tokens_of(batch, name, i) for name in ("gene_ids", "values", "labels") if name in batch]
         cell += [batch["X"].data[slice(*batch["X"].indptr[i : i + 2])].tobytes()] if "X" in batch else []
-        cell += [batch["one_hot"][i].tobytes()] if "one_hot" in batch else []
+        cell += [batch[name][i].tobytes() for name in ("one_hot", "seeds") if name in batch]
+    if "neighbors" in batch:
+        theirs = cells_of(batch["neighbors"])
+        for neighbor, i in batch["edge_index"].T:
+            cells[i].append(theirs[neighbor])
     return list(zip(cells, cells_of(batch["controls"]), strict=True)) if "controls" in batch else cells
 
 
@@ -171,6 +191,25 @@ def test_repeat_gives_full_batches_across_epochs(atlas, stream, shape):
     for rank in resumed:
         rank.load_state_dict(ranks[0].state_dict())
     assert head + one_pass(resumed, steps - steps // 2) == expected[: steps * per_step]
+
+
+@settings(max_examples=25)
+@given(streams, st.integers(1, 4), st.integers(1, 4), st.floats(0, 1))
+def test_a_sampler_resumes_on_any_ranks_with_no_repeat_or_gap(atlas, stream, before, after, share):
+    random = np.random.default_rng(stream["seed"])
+    lists = [random.choice(stream["rows"], random.integers(1, 30)) for _ in range(13)]
+    stream = {**stream, "order": Batches(lists), "allow_empty": True, "layout": "scipy"}
+
+    def ranks_of(world):
+        return [RemoteDataset(atlas.address, rank=rank, world_size=world, **stream) for rank in range(world)]
+
+    plain, ranks, resumed = ranks_of(1), ranks_of(before), ranks_of(after)
+    expected = [one_pass(plain) for _ in range(2)]
+    assert [cell[0] for cell in expected[0]] == np.concatenate(lists).tolist()
+    head = one_pass(ranks, int(share * (12 // before)))
+    for rank in resumed:
+        rank.load_state_dict(json.loads(json.dumps(ranks[-1].state_dict())))
+    assert [head + one_pass(resumed), one_pass(resumed)] == expected
 
 
 def test_a_state_from_every_step_on_two_ranks_resumes_on_three(atlas):

@@ -3,7 +3,7 @@
 It works on a run of batches at once, since Python's share of the work is much the same for any number of cells.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -16,8 +16,8 @@ from cellfeed._memory import Buffers, Cut
 from cellfeed._options import Labels, Text
 from cellfeed._steps import TOTALS
 from cellfeed._steps.pipeline import Pipeline
-from cellfeed._transport.rows import ADDRESS, MISSING, SIZE, Rows
-from cellfeed_proto import frames
+from cellfeed._transport.rows import ADDRESS, COUNT, MISSING, SIZE, WEIGHT, Columns, Rows, picked
+from cellfeed_proto import frames, limits
 from cellfeed_proto.errors import Error, short, some
 from cellfeed_proto.findings import Finding, Subject
 from cellfeed_proto.keyed import draw, key
@@ -30,6 +30,19 @@ _DENSE_IDS = 1 << 24
 Batch = dict[str, Any]
 Run = dict[str, Any]  # Has a batch's keys, with a `Part` in place of each array.
 _PER_CELL = key("preprocess", "per cell")
+_KINDS = ("", frames.CONTROLS, frames.NEIGHBORS)
+_OWN_DRAW = 1 << 33  # Apart from the draws of every other step.
+
+
+class Epoch(NamedTuple):
+    """What random choices are keyed on, beside a position. Positions past `length` lie in later epochs."""
+
+    number: int
+    length: int = limits.POSITION  # For rows that the caller lists, which come in no sets.
+
+    @property
+    def is_listed(self) -> bool:
+        return self.length == limits.POSITION
 
 
 def wanted_columns(obs: Any) -> dict[str, Wanted]:
@@ -100,12 +113,26 @@ def batch_of(run: Run, number: int) -> Batch:
     return {name: batch_of(part, number) if type(part) is dict else part(number) for name, part in run.items()}
 
 
+class _Cells(NamedTuple):
+    """A run's own cells, or its companions of one kind."""
+
+    cut: Cut
+    columns: Columns
+    matrices: dict[str, Csr]
+
+
+class _Edges(NamedTuple):
+    cut: Cut
+    ends: Array  # Each batch's `edge_index`, flat.
+    weights: Array
+
+
 class UnpackedRun(NamedTuple):
     """A run that needs its frames no longer."""
 
-    cells: Cut
-    columns: dict[str, Array]
-    matrices: dict[str, Csr]
+    cells: _Cells
+    companions: dict[str, _Cells]
+    edges: _Edges | None
     rows: Rows | None  # Kept only for steps that read the frames' text.
 
 
@@ -119,19 +146,16 @@ class Assembler:
         pipeline: Pipeline,
         layout: Layout,
         seed: int,
-        paired: bool,
         set_size: int | None,
     ) -> None:
         self._set_size = set_size
         self._columns = columns
         self._pipeline = pipeline
         self._layout = layout
-        self._paired = paired
         self._width = len(prepared.genes)
-        self._length = prepared.epoch_length
-        self._keys = {prefix: key("preprocess", prefix, seed) for prefix in ("", frames.CONTROLS)}
+        self._n_cells = prepared.dataset_cells
+        self._keys = {kind: key("preprocess", kind and f"{kind}/", seed) for kind in _KINDS}
         self._arrays = [field.name for field in prepared.fields if field.name.startswith("obsm/")]
-        self._prefixes = ("", frames.CONTROLS) if paired else ("",)
         self._widths = {field.name: len(field.features) or self._width for field in prepared.fields}
         self._matrices = []
         for field in prepared.fields:
@@ -141,88 +165,126 @@ class Assembler:
                 direct = dtype == "float32" and field.packed.startswith("int")
                 self._matrices.append((field.name, field.packed, "float32" if direct else field.packed, dtype))
 
+    @property
+    def own_step(self) -> Callable[[Batch, Array], Any] | None:
+        return self._pipeline.recipe.own
+
     def rehearse(self, no_rows: Rows) -> None:
         """Loads or compiles the kernels."""
         buffers = Buffers()
-        batch_of(self.finish(self.unpack(no_rows, Cut.whole(0), buffers), 0, buffers), 0)
+        unpacked = self.unpack(no_rows, Cut.whole(0), buffers)
+        batch_of(self.finish(unpacked, Epoch(0, 1), buffers), 0)
 
-    def unpack(self, rows: Rows, cells: Cut, buffers: Buffers) -> UnpackedRun:
+    def unpack(self, rows: Rows, cut: Cut, buffers: Buffers) -> UnpackedRun:
         """A step of its own, so that a frame in shared memory goes back to the server before the slower work."""
-        columns = rows.columns
-        matrices = {}
-        for prefix in self._prefixes:
-            for name, packed, working, dtype in self._matrices:
-                addresses = columns[ADDRESS + prefix + name]
-                sizes = columns[SIZE + prefix + name]
-                unpacked = partial(unpack, addresses, sizes, packed, self._widths[name], working, buffers)
-                if name == "X":
-                    totals = columns.get(prefix + TOTALS)
-                    matrices[prefix + name] = self._pipeline.matrix(unpacked, totals, len(sizes), working, dtype)
-                else:
-                    matrices[prefix + name] = unpacked()
-        return UnpackedRun(cells, columns, matrices, rows if self._pipeline.recipe.from_text else None)
+        cells = self._unpack(rows.columns, cut, buffers)
+        companions = {}
+        edges = None
+        for kind, columns in rows.companions.items():
+            if kind == frames.CONTROLS:
+                companions[kind] = self._unpack({**columns, "position": rows.columns["position"]}, cut, buffers)
+            else:
+                distinct, their_cut, edges = self._distinct(columns, rows.columns[COUNT + kind], cut)
+                companions[kind] = self._unpack({**distinct, "position": distinct["index"]}, their_cut, buffers)
+        return UnpackedRun(cells, companions, edges, rows if self._pipeline.recipe.from_text else None)
 
-    def finish(self, unpacked: UnpackedRun, epoch: int, buffers: Buffers) -> Run:
-        run = self._cells(unpacked, "", epoch, buffers)
+    def _distinct(self, linked: Columns, counts: Array, cut: Cut) -> tuple[Columns, Cut, _Edges]:
+        """Each batch's companions once, in ascending order, and its edges from those to its cells."""
+        cell = np.arange(len(counts)).repeat(counts)
+        edge_starts = np.concatenate(([0], counts.cumsum()))[cut.edges]
+        n_edges = np.diff(edge_starts)
+        batch = np.arange(cut.batches).repeat(n_edges)
+        names, firsts, places = np.unique(batch * self._n_cells + linked["index"], True, True)
+        starts = names.searchsorted(np.arange(cut.batches + 1) * self._n_cells)
+        index = np.empty(2 * len(cell), np.int64)
+        in_first_row = np.arange(len(cell)) + edge_starts[batch]
+        index[in_first_row] = places - starts[batch]
+        index[in_first_row + n_edges[batch]] = cell - cut.edges[batch]
+        return picked(linked, firsts), Cut(starts), _Edges(Cut(edge_starts), index, linked[WEIGHT])
+
+    def _unpack(self, columns: Columns, cut: Cut, buffers: Buffers) -> _Cells:
+        matrices = {}
+        for name, packed, working, dtype in self._matrices:
+            sizes = columns[SIZE + name]
+            unpacked = partial(unpack, columns[ADDRESS + name], sizes, packed, self._widths[name], working, buffers)
+            if name == "X":
+                matrices[name] = self._pipeline.matrix(unpacked, columns.get(TOTALS), len(sizes), working, dtype)
+            else:
+                matrices[name] = unpacked()
+        return _Cells(cut, columns, matrices)
+
+    def finish(self, unpacked: UnpackedRun, epoch: Epoch, buffers: Buffers) -> Run:
+        cells = unpacked.cells
+        run = self._parts(cells, self._random_keys(cells.columns, "", epoch), buffers)
         if self._set_size is not None:
-            repeats = _repeats(unpacked.columns["index"], self._set_size)
-            run["resampled"] = self._layout.array(repeats, unpacked.cells, buffers)
-        if self._paired:
-            run["controls"] = self._cells(unpacked, frames.CONTROLS, epoch, buffers)
+            size = 1 if epoch.is_listed else self._set_size
+            run["resampled"] = self._layout.array(_repeats(cells.columns["index"], size), cells.cut, buffers)
+        for kind, theirs in unpacked.companions.items():
+            # A neighbour stands at no position, so its row does instead.
+            within = epoch if kind == frames.CONTROLS else Epoch(epoch.number)
+            run[kind] = self._parts(theirs, self._random_keys(theirs.columns, kind, within), buffers)
+        if (edges := unpacked.edges) is not None:
+            shapes: list[tuple[int, ...]] = [(2, count) for count in np.diff(edges.cut.edges).tolist()]
+            run["edge_index"] = self._layout.array(edges.ends, Cut(2 * edges.cut.edges, shapes), buffers)
+            run["edge_weight"] = self._layout.array(edges.weights, edges.cut, buffers)
         return run
 
-    def _cells(self, unpacked: UnpackedRun, prefix: str, epoch: int, buffers: Buffers) -> Run:
-        by_cell = partial(self._layout.array, cut=unpacked.cells, buffers=buffers)
-        columns = unpacked.columns
-        keys = self._random_keys(columns, prefix, epoch)
-        run = self._matrix_parts(unpacked, prefix, keys, buffers)
+    def seeds(self, unpacked: UnpackedRun, epoch: Epoch) -> list[Array]:
+        """For the caller's own step, by batch."""
+        seeds = self._random_keys(unpacked.cells.columns, "", epoch)
+        _own_seeds(seeds)
+        return np.split(seeds, unpacked.cells.cut.edges[1:-1])
+
+    def _parts(self, cells: _Cells, keys: Array, buffers: Buffers) -> Run:
+        by_cell = partial(self._layout.array, cut=cells.cut, buffers=buffers)
+        columns = cells.columns
+        run = self._matrix_parts(cells, keys, buffers)
         for name, encode in self._pipeline.recipe.from_text.items():
-            parts = encode(columns[ADDRESS + prefix + name], columns[SIZE + prefix + name], keys, buffers)
+            parts = encode(columns[ADDRESS + name], columns[SIZE + name], keys, buffers)
             run.update((part, by_cell(values)) for part, values in parts.items())
         if self._arrays:
-            run["obsm"] = {name.removeprefix("obsm/"): by_cell(columns[prefix + name]) for name in self._arrays}
+            run["obsm"] = {name.removeprefix("obsm/"): by_cell(columns[name]) for name in self._arrays}
 
         run["obs"] = {}
         for column in self._columns:
-            values = columns[prefix + column.field]
+            values = columns[column.field]
             values = values if column.ids is None else column.ids[values]
-            run["obs"][column.name] = _texts(values, unpacked.cells) if column.is_text else by_cell(values)
+            run["obs"][column.name] = _texts(values, cells.cut) if column.is_text else by_cell(values)
             if column.nullable:
-                run.setdefault("obs_missing", {})[column.name] = by_cell(columns[MISSING + prefix + column.field])
-        run["index"] = by_cell(columns[prefix + "index"])
+                run.setdefault("obs_missing", {})[column.name] = by_cell(columns[MISSING + column.field])
+        run["index"] = by_cell(columns["index"])
         return run
 
-    def _random_keys(self, columns: dict[str, Array], prefix: str, epoch: int) -> Array:
+    def _random_keys(self, columns: Columns, kind: str, epoch: Epoch) -> Array:
         """One for each cell. They are left unset if no step draws."""
         keys = np.empty(len(columns["position"]), np.uint64)
         if self._pipeline.recipe.per_cell:
-            _cell_keys(_PER_CELL, columns[prefix + "index"], keys)
+            _cell_keys(_PER_CELL, columns["index"], keys)
         elif self._pipeline.recipe.is_random:
-            _row_keys(self._keys[prefix], epoch, self._length, columns["position"], keys)
+            _row_keys(self._keys[kind], *epoch, columns["position"], keys)
         return keys
 
-    def _matrix_parts(self, unpacked: UnpackedRun, prefix: str, keys: Array, buffers: Buffers) -> Run:
+    def _matrix_parts(self, cells: _Cells, keys: Array, buffers: Buffers) -> Run:
         layout = self._layout
-        cells = unpacked.cells
         run: Run = {}
         for name, _, _, dtype in self._matrices:
-            matrix = unpacked.matrices.pop(prefix + name)
+            matrix = cells.matrices.pop(name)
             if name == "X":
-                matrix = self._pipeline.thinned(matrix, unpacked.columns.get(prefix + TOTALS), keys, dtype)
+                matrix = self._pipeline.thinned(matrix, cells.columns.get(TOTALS), keys, dtype)
                 if self._pipeline.tokeniser is not None:
-                    run.update(self._tokens(self._pipeline.tokens(matrix, cells, keys, buffers), dtype, buffers))
+                    run.update(self._tokens(self._pipeline.tokens(matrix, cells.cut, keys, buffers), dtype, buffers))
                     continue
             if matrix.values.dtype != np.dtype(dtype if dtype != "bfloat16" else "V1"):
                 matrix = matrix._replace(values=cast(matrix.values, dtype, name)).without_zeros()
-            laid_out = layout.matrix(matrix, self._widths[name], cells, buffers, dtype)
+            laid_out = layout.matrix(matrix, self._widths[name], cells.cut, buffers, dtype)
             if name == "X":
                 run[name] = laid_out
                 continue
             group, _, inner = name.partition("/")
             run.setdefault(group, {})[inner] = laid_out
             if name.startswith(frames.MODALITIES):
-                present = unpacked.columns[prefix + frames.PRESENT + inner] != 0
-                run.setdefault("present", {})[inner] = layout.array(present, cells, buffers)
+                present = cells.columns[frames.PRESENT + inner] != 0
+                run.setdefault("present", {})[inner] = layout.array(present, cells.cut, buffers)
         return run
 
     def _tokens(self, tokens: dict[str, tuple[Array, Cut]], dtype: str, buffers: Buffers) -> Run:
@@ -259,3 +321,9 @@ def _cell_keys(base: np.uint64, index: Array, keys: Array) -> None:
 def _row_keys(base: np.uint64, epoch: int, length: int, positions: Array, keys: Array) -> None:
     for i in range(len(keys)):
         keys[i] = draw(draw(base, epoch + positions[i] // length), positions[i] % length)
+
+
+@kernel
+def _own_seeds(keys: Array) -> None:
+    for i in range(len(keys)):
+        keys[i] = draw(keys[i], _OWN_DRAW)

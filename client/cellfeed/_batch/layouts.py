@@ -70,6 +70,9 @@ class Layout:
             if self.device.type == "cuda" and not torch.cuda.is_available():
                 raise Error(f"device={short(device)} but torch finds no CUDA device; leave device out")
 
+    def on_the_host(self) -> "Layout":
+        return Layout(self.name, self.dtype, None)
+
     def resolve(self, stored: str, scaled: bool) -> str:
         """The type that a matrix stored as `stored` comes out in."""
         if self.dtype != "stored":
@@ -151,12 +154,13 @@ class Layout:
                 copies.add(torch.cuda.current_stream(self.device).record_event(), batch)
 
     def _arrive(self, item: Any) -> Any:
-        if isinstance(item, list):
-            return item
+        """A step of the caller's own may have put anything in the batch."""
         if isinstance(item, dict):
             return {name: self._arrive(value) for name, value in item.items()}
+        if type(item) is tuple or (type(item) is list and item and not isinstance(item[0], str)):
+            return type(item)(map(self._arrive, item))
         if not isinstance(item, _CsrParts):
-            return item.to(self.device, non_blocking=self._pin_on is not None)
+            return item.to(self.device, non_blocking=self._pin_on is not None) if hasattr(item, "to") else item
         import torch
 
         indptr, columns, values = map(self._arrive, item[:3])

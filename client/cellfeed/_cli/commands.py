@@ -79,7 +79,7 @@ def _show_status(found: dict[str, Any]) -> None:
             job["name"],
             "@".join(filter(None, (job["user"], job["client"]))),
             *(job[key] for key in ("state", *servers, "dataset", "streams", "epoch")),
-            f"{job['position']:,} of {job['epoch_length']:,}",
+            f"{job['position']:,} of {job['epoch_length']:,}" if job["epoch_length"] else f"batch {job['position']:,}",
             round(job["cells_per_second"]),
             f"{job['hit_rate']:.0%}",
             job["limit"],

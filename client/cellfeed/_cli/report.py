@@ -81,6 +81,7 @@ def show_description(data: dict[str, Any]) -> None:
             for x in sorted(data["columns"], key=lambda x: len(x["missing_in"]))
         ],
         ("obsm", "type", "shape"): [(x["name"], x["dtype"], x["shape"]) for x in data["obsm"]],
+        ("obsp",): [(name,) for name in data["obsp"]],
         ("source", "format", "cells", "fast path", "storage"): [
             (x["id"], x["format"], x["n_cells"], "yes" if x["fast_path"] else "no", x["storage"]) for x in sources
         ],

@@ -10,6 +10,7 @@ from typing import Any
 from cellfeed._batch.producer import BatchProducer
 from cellfeed._epochs.meeting import Meeting
 from cellfeed._epochs.position import EpochPosition, Pass
+from cellfeed._epochs.sampler import SamplerDealer
 from cellfeed._process import worker_info
 from cellfeed._transport.stats import Stats
 from cellfeed_proto.errors import Error
@@ -49,7 +50,13 @@ def pass_batches(
     producer: BatchProducer, position: EpochPosition, meeting: Meeting, current: Pass, stats: Stats
 ) -> Generator[Any, None, None]:
     """This process's batches of a pass that has begun. The position moves just before each is yielded."""
-    batches = producer.batches(current.epoch, current.deal, current.trainer.rank, current.steps, current.trainer, stats)
+    if isinstance(dealer := position.dealer, SamplerDealer):
+        lists = dealer.lists(position, current)
+        batches = producer.listed(current.epoch, lists, current.trainer, stats, position.note)
+    else:
+        batches = producer.batches(
+            current.epoch, current.deal, current.trainer.rank, current.steps, current.trainer, stats
+        )
 
     def take(step: int) -> Any:
         batch = next(batches)
@@ -60,8 +67,11 @@ def pass_batches(
         return batch
 
     with closing(batches):
-        for step in current.steps:
-            yield take(step)
+        try:
+            for step in current.steps:
+                yield take(step)
+        except StopIteration:
+            position.run_out(current)
     meeting.leave(position, current)
 
 

@@ -8,7 +8,8 @@ their parent, so the first of them to begin records the pass in the shared state
 import math
 import os
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from cellfeed._deal import Deal, Dealer
@@ -20,6 +21,8 @@ from cellfeed_proto.errors import Error
 from cellfeed_proto.findings import Finding, Refused
 from cellfeed_proto.v1 import feed_pb2 as pb
 
+Mark = dict[str, Any]  # What a sampler had drawn by some batch. `sampler.py` makes them.
+_KEPT_MARKS = 256
 _KEPT_PASSES = 16
 _FEW_BATCHES = 8  # A resumed pass that is left within so many is judged by the pass after it.
 _COUNTED_BATCHES = 16  # A power of two. After so many, a pass's count is shared only when it has doubled.
@@ -47,6 +50,8 @@ class Pass(NamedTuple):
 class EpochPosition:
     """Part of it is this process's own, and part is shared with the dataset's DataLoader workers."""
 
+    _marks: Sequence[Mark] = ()  # Those of the latest batches that this process yielded.
+
     def __init__(
         self, dealer: Dealer, rank: tuple[int, int] | None, name: str, judge: Callable[[Iterable[Finding]], None]
     ) -> None:
@@ -68,6 +73,9 @@ class EpochPosition:
         self._has_module = False
         self._began_in = 0  # The process in which this copy last began a pass.
         self._resumed = self._running = 0  # The iterator that StatefulDataLoader restored, and the last to begin.
+
+    def judge(self, findings: Iterable[Finding]) -> None:
+        self._judge(findings)
 
     def rank(self, state: dict[str, Any] | None = None) -> tuple[int, int, str]:
         if state is None:
@@ -103,20 +111,22 @@ class EpochPosition:
             kept = loaded is not None and loaded[0] == epoch
             state.update(next=loaded if kept else [epoch, 0], finish=True, last=None, chosen=epoch, told=True)
         self._yielded = self._left = None
+        self._dealer.set_epoch(epoch)
 
-    def load(self, epoch: int, position: int, next_worker: int | None) -> None:
+    def load(self, epoch: int, position: int, next_worker: int | None, mark: Mark | None = None) -> None:
         """In a worker with `next_worker`, this is one of several workers' states, and the furthest is the true one."""
         info = worker_info()
         with self._shared.edit() as state:
             state["told"] = True
             if info is None or next_worker is None:
-                state.update(next=[epoch, position], finish=False, loaded=[epoch, position], last=None)
+                state.update(next=[epoch, position], finish=False, loaded=[epoch, position], last=None, mark=mark)
+                self._marks = ()
                 self._yielded = self._left = None
                 return
             record = self._record(state, info, self._iterators + 1)
             if "start" not in record or [epoch, position] > record["start"]:
                 record.update(start=[epoch, position], first=next_worker)
-                state.update(next=[max(epoch + 1, state.get("chosen", 0)), 0], loaded=None)
+                state.update(next=[max(epoch + 1, state.get("chosen", 0)), 0], loaded=None, mark=mark)
         self._yielded = (epoch, position)
         self._next_worker = next_worker
 
@@ -181,11 +191,14 @@ class EpochPosition:
                     record["refusal"] = str(error)  # A late worker must not begin it once the cause is mended.
                     raise
             epoch, position = record.get("start") or self._upcoming(state, iterator)
+            self._dealer.set_epoch(epoch)
             deal = self._dealer.deal(position, trainer.world_size)
             self._dealer.validate(deal)
             if "start" not in record:
                 record.update(start=[epoch, position], first=0)
                 state.update(next=[epoch + 1, 0], finish=False, loaded=None, chosen=0)
+                if not position:
+                    state["mark"] = None
             if not record.get("number"):
                 record["number"] = state["begun"] = state["begun"] + 1
                 state["last"] = {"start": [epoch, position], "world": trainer.world_size, "workers": info is not None}
@@ -196,6 +209,7 @@ class EpochPosition:
         self._yielded = self._place(epoch, deal.position_after(0))
         self._left = deal.steps
         self._batches = 0
+        self._marks = deque(maxlen=_KEPT_MARKS)
         self._next_worker = record["first"]
         self._running = iterator
         self._began_in = os.getpid()
@@ -252,7 +266,9 @@ class EpochPosition:
             (epoch, start) = entry["start"]
             least = entry["least"]
             past_a_peek = not is_peek(least) or entry["ended"]
-            request.passes.add(epoch=epoch, start=start, least=least, most=entry["most"], past_a_peek=past_a_peek)
+            said = request.passes.add(epoch=epoch, start=start, least=least, most=entry["most"])
+            said.past_a_peek = past_a_peek
+            said.sampler = entry.get("agreed", "")
         return request
 
     def has_begun(self) -> bool:
@@ -302,6 +318,46 @@ class EpochPosition:
             for entry in state["history"]:
                 if entry["number"] == current.number:
                     entry.update(least=current.surely_taken(step), most=most * current.steps.step, ended=ended)
+
+    def loaded_mark(self, epoch: int) -> Mark | None:
+        with self._shared.edit() as state:
+            mark = state.get("mark")
+        return mark if mark and mark["epoch"] == epoch else None
+
+    def agree_on(self, current: Pass, first: Mark, for_ranks: str) -> None:
+        """Records the mark of a pass's first step, or refuses if another worker has recorded another."""
+        with self._shared.edit() as state:
+            entry: dict[str, Any] = next((one for one in state["history"] if one["number"] == current.number), {})
+            entry["agreed"] = for_ranks
+            if entry.setdefault("mark", first) == first:
+                return
+        cause = "the DataLoader's workers have copies of the sampler that give other batches"
+        self._judge([Finding("changed_sampler", cause, "seed it and give it a set_epoch, or use no workers")])
+
+    def note(self, mark: Mark) -> None:
+        """Of the batch that is about to be yielded."""
+        assert isinstance(self._marks, deque)
+        self._marks.append(mark)
+
+    def run_out(self, current: Pass) -> None:
+        """For a pass whose length was not known, once it has no more batches."""
+        self._yielded = current.epoch, self._length
+        with self._shared.edit() as state:
+            for entry in state["history"]:
+                entry["ended"] |= entry["number"] == current.number
+
+    def mark_before(self, epoch: int, position: int) -> Mark | None:
+        """The latest that is known, of those that a state at this position can be checked by."""
+        with self._shared.edit() as state:
+            shared = [state.get("mark"), *(entry.get("mark") for entry in state["history"][-1:])]
+        known = (mark for mark in (*shared, *self._marks) if mark and mark["epoch"] == epoch)
+        earlier = (mark for mark in known if mark["batches"] <= position < self._length)
+        return max(earlier, key=lambda mark: mark["batches"], default=None)
+
+    def latest_epoch(self) -> int:
+        """That of the pass under way or last made, or else of the next."""
+        with self._shared.edit() as state:
+            return state["last"]["start"][0] if state["last"] else self._upcoming(state)[0]
 
     def end(self, iterator: int) -> None:
         if iterator == self._running:

@@ -9,7 +9,7 @@ from cellfeed import _checks as check
 from cellfeed import _migrations
 from cellfeed._batch.assembler import BatchColumn
 from cellfeed._deal import Dealer
-from cellfeed._options import Order
+from cellfeed._options import Batches, Order
 from cellfeed._sources import KeptSources, resume_hint
 from cellfeed_proto import limits
 from cellfeed_proto.errors import Error, short
@@ -30,7 +30,8 @@ _MEANINGS = {
 
 def identity(prepared: pb.Prepared, order: Order, seed: int) -> dict[str, Any]:
     """What a position is a position in."""
-    described = json.loads(json.dumps({"kind": type(order).__name__, **asdict(order)}))
+    fields = {"sharded": order.sharded} if isinstance(order, Batches) else asdict(order)
+    described = json.loads(json.dumps({"kind": type(order).__name__, **fields}))
     digests = prepared.digests
     return {
         "version": FORMAT,
@@ -77,6 +78,15 @@ def _recoded(state: Mapping[str, Any], marks: Mapping[str, str], columns: Sequen
 
 def _may_be_sources(state: Mapping[str, Any], differing: list[str]) -> bool:
     return "fingerprint" in differing or ("selection" in differing and state["sources"] is not None)
+
+
+def sampler_mark(state: Mapping[str, Any]) -> dict[str, Any] | None:
+    """What a state says that its sampler had drawn."""
+    if (mark := state.get("sampler")) is None:
+        return None
+    if not isinstance(mark, Mapping) or mark.keys() != {"epoch", "batches", "hash", "shard"}:
+        raise Error("the state's 'sampler' is damaged; pass what state_dict() returned")
+    return dict(mark)
 
 
 def checked(state: Any, mine: dict[str, Any], sources: KeptSources, dealer: Dealer) -> tuple[int, int, int | None]:

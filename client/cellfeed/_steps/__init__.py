@@ -26,6 +26,7 @@ class Recipe:
     # From X, the cells' totals and their keys, to a new X and new totals.
     thin: Callable[[Csr, Array | None, Array], tuple[Csr, Array]] | None = None
     target_sum: float | None = None
+    total_of_genes: bool = False  # Whether that is of the streamed genes, and not of all of the source's.
     log: bool = False
     tokeniser: Callable[[Sequence[str]], Tokeniser] | None = None  # Made from the genes.
     has_token_values: bool = False
@@ -33,6 +34,7 @@ class Recipe:
     masks_values: bool = False
     # By text field: from its addresses and sizes, and the cells' keys, to more parts of the batch.
     from_text: dict[str, Callable[[Array, Array, Array, Buffers], dict[str, Array]]] = field(default_factory=dict)
+    own: Callable[[dict[str, Any], Array], Any] | None = None  # From a finished batch, and a seed for each cell.
 
 
 class Step:

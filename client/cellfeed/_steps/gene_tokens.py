@@ -21,6 +21,8 @@ from cellfeed_proto.keyed import below, draw, uniform
 from cellfeed_proto.native import Array, Pointer, keep_alive, kernel, ptr
 from cellfeed_proto.rowcodec.lanes import fence
 
+_FILL_DRAW = 1 << 32  # Apart from the draws of every other step.
+
 
 @dataclass(frozen=True)
 class GeneTokens(Step):
@@ -29,6 +31,9 @@ class GeneTokens(Step):
     A cell's non-zero genes come in column order. `max_length` counts the class token `cls`; a longer cell keeps its
     highest values (ties to the earlier column, NaN last), or a random subset in random order. `bins` replaces values by
     scGPT's quantile bins, taken before any cut. `cls` and `pad` are names in `vocab`, or ids.
+
+    A value that ties with several edges draws its bin. With `ties="low"` every bin is one plus the number of edges
+    below the value, as in Tahoe-x1. `fill` adds random genes of value zero to a cell, up to `max_length`.
 
     `padding="packed"` gives flat tokens, with `cu_seqlens` and `position_ids` for `mask`. `per_cell` keys the random
     choices of every step on the cell alone, for evaluation.
@@ -45,6 +50,8 @@ class GeneTokens(Step):
     pad_value: float = 0.0
     padding: Padding = "longest"
     per_cell: bool = False
+    ties: Literal["random", "low"] = "random"
+    fill: bool = False
 
     stage = 3
 
@@ -54,6 +61,10 @@ class GeneTokens(Step):
         check.choice("unknown", self.unknown, ("error", "drop"))
         if check.choice("padding", self.padding, get_args(Padding)) == "max_length" and self.max_length is None:
             raise Error("padding='max_length' needs a length to pad to; pass max_length=")
+        if check.choice("ties", self.ties, ("random", "low")) == "low" and self.bins is None:
+            raise Error("ties='low' does nothing by itself; pass bins=")
+        if check.flag("fill", self.fill) and self.max_length is None:
+            raise Error("fill=True needs a length to fill to; pass max_length=")
         cls = None if self.cls is None else token_id("cls", self.cls, vocab)
         check.settle(
             self,
@@ -91,14 +102,16 @@ class GeneTokeniser(Tokeniser):
         values = matrix.values if matrix.values.dtype.kind == "f" else matrix.values.astype(np.float64)
         lengths = np.diff(matrix.indptr)
         lead = int(step.cls is not None)
-        rows = TokenRows.of(lengths, cells, lead, 0, step.max_length, step.padding)
+        pool = self.token_ids.columns if step.fill else self.token_ids.columns[:0]
+        rows = TokenRows.of(np.maximum(lengths, len(pool)), cells, lead, 0, step.max_length, step.padding)
         room = rows.width - lead
         if step.bins:
             refuse_negative(values, "GeneTokens(bins=...)")
         flat, starts = sorted_values(matrix._replace(values=values), self._rows_to_sort(lengths, room), buffers)
         out = {"gene_ids": buffers.empty(rows.shape, np.int64), "values": buffers.empty(rows.shape, values.dtype)}
         targets = (rows.starts, rows.width, *out.values())
-        options = (step.keep == "random", step.bins or 0, lead, step.cls or 0, step.pad, step.pad_value)
+        choices = (step.keep == "random", step.bins or 0, step.ties == "low", pool)
+        options = (*choices, lead, step.cls or 0, step.pad, step.pad_value)
         _tokens(matrix.indptr, matrix.columns, values, ids, keys, starts, flat, *options, *targets)
         return out, rows
 
@@ -162,9 +175,9 @@ def _edge_span(edges: Pointer, n_edges: int, value: float) -> int:
 
 @kernel
 def _bin(
-    values: Pointer, count: int, edges: Pointer, n_edges: int, key: np.uint64, seen: Pointer, found: Pointer
+    values: Pointer, count: int, edges: Pointer, n_edges: int, low: bool, key: np.uint64, seen: Pointer, found: Pointer
 ) -> None:
-    """Replaces values by their bins. A value that equals several edges draws one.
+    """Replaces values by their bins. A value that equals several edges draws one, unless `low`.
 
     Cells have few distinct values, so searches are remembered in `seen` and `found`. The latter has `count` more room.
     """
@@ -177,19 +190,53 @@ def _bin(
             seen[slot] = value
             found[slot] = _edge_span(edges, n_edges, np.float64(value))
         spans[i] = found[slot]
+    if low:
+        for i in range(count):
+            values[i] = 1 + (np.int64(spans[i]) & 0xFFFF) - (np.int64(spans[i]) >> 16)
+        return
     for i in range(count):  # A loop of its own, so that it is vectorised.
         span = np.int64(spans[i])
         values[i] = (span & 0xFFFF) - np.int64(uniform(key, i) * (span >> 16))
 
 
 @kernel
+def _choose_zeros(
+    genes: Pointer, n: int, wanted: int, pool: Array, key: np.uint64, taken: Pointer, chosen: Pointer
+) -> None:
+    """Puts `wanted` columns of `pool` that are not among the `n` `genes` first in `chosen`. `taken` stays clear."""
+    for i in range(n):
+        taken[genes[i]] = 1
+    found = 0
+    if 2 * (n + wanted) < len(pool):  # Most draws are free.
+        draws = 0
+        while found < wanted:
+            column = pool[below(key, draws, len(pool))]
+            draws += 1
+            chosen[found] = column
+            found += taken[column] == 0
+            taken[column] = 1
+    else:
+        for column in pool:
+            chosen[found] = column
+            found += taken[column] == 0
+        for i in range(wanted):
+            other = i + below(key, i, found - i)
+            chosen[i], chosen[other] = chosen[other], chosen[i]
+    for i in range(n):
+        taken[genes[i]] = 0
+    for i in range(wanted):
+        taken[chosen[i]] = 0
+
+
+@kernel
 def _tokens(
     indptr: Array, columns: Array, data: Array, ids: Array, keys: Array, starts: Array, flat: Array,
-    random: bool, bins: int, lead: int, cls: int, pad: int, pad_value: float,
+    random: bool, bins: int, low: bool, pool: Array, lead: int, cls: int, pad: int, pad_value: float,
     out_starts: Array, width: int, out_ids: Array, out_values: Array,
 ) -> None:  # fmt: skip
     n_edges = max(bins - 1, 0)
     order = np.empty(len(ids) + 1, np.int32)
+    taken = np.zeros(len(ids), np.uint8)
     edges = np.empty(n_edges)
     seen = np.empty(SLOTS, data.dtype)
     found = np.empty(SLOTS + width, np.uint32)
@@ -216,12 +263,18 @@ def _tokens(
                 row_values[i] = values[chosen[i]]
         if bins and n:
             _quantiles(ordered, n, ptr(edges, 0), n_edges)
-            _bin(row_values, count, ptr(edges, 0), n_edges, draw(keys[row], 1), ptr(seen, 0), ptr(found, 0))
+            _bin(row_values, count, ptr(edges, 0), n_edges, low, draw(keys[row], 1), ptr(seen, 0), ptr(found, 0))
+        zeros = max(min(len(pool), width - lead) - count, 0)
+        if zeros:
+            _choose_zeros(genes, n, zeros, pool, draw(keys[row], _FILL_DRAW), ptr(taken, 0), chosen)
+            for i in range(zeros):
+                row_ids[count + i] = token[chosen[i]]
+                row_values[count + i] = 0
         start = out_starts[row]
         owned = out_starts[row + 1] - out_starts[row]
-        fill(row_ids, count, owned - lead, pad)
-        fill(row_values, count, owned - lead, pad_value)
+        fill(row_ids, count + zeros, owned - lead, pad)
+        fill(row_values, count + zeros, owned - lead, pad_value)
         write_row(ptr(out_ids, start), 0, owned, ptr(id_line, 0))
         write_row(ptr(out_values, start), 0, owned, ptr(value_line, 0))
     fence()
-    keep_alive((order, edges, seen, found, id_line, value_line))
+    keep_alive((order, taken, edges, seen, found, id_line, value_line))

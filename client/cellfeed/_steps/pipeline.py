@@ -10,8 +10,9 @@ from cellfeed._steps import Recipe, Step
 from cellfeed._steps.gene_tokens import GeneTokens
 from cellfeed._steps.mask import Mask
 from cellfeed._steps.one_hot import OneHot
+from cellfeed._steps.own import Map
 from cellfeed._steps.rank_tokens import RankTokens
-from cellfeed._steps.scale import Log1p, Normalize, factors_for, scale
+from cellfeed._steps.scale import Log1p, Normalize, factors_for, scale, totals_of
 from cellfeed._steps.thin import Thin
 from cellfeed._steps.tokens import Tokeniser
 from cellfeed_proto.errors import Error, short
@@ -21,7 +22,7 @@ from cellfeed_proto.rowcodec.decoder import UNSCALED, Scaling
 from cellfeed_proto.scales import unfit_values
 from cellfeed_proto.v1 import feed_pb2 as pb
 
-STEPS = (Thin, Normalize, Log1p, GeneTokens, RankTokens, OneHot, Mask)
+STEPS = (Thin, Normalize, Log1p, GeneTokens, RankTokens, OneHot, Mask, Map)
 
 
 class Pipeline:
@@ -61,7 +62,7 @@ class Pipeline:
         if self.recipe.thin is not None:
             return unpack(UNSCALED)
         selects = self.tokeniser is not None and self.tokeniser.token_ids.changes
-        if working == "float32" and dtype != "float64" and not selects:
+        if working == "float32" and dtype != "float64" and not selects and not self.recipe.total_of_genes:
             return unpack(self._scaling(totals, n_rows))
         return self._select_and_scale(unpack(UNSCALED), totals, dtype)
 
@@ -84,6 +85,8 @@ class Pipeline:
         return factors_for(n_rows, totals, self.recipe.target_sum, self.recipe.log) if self.scales else UNSCALED
 
     def _select_and_scale(self, matrix: Csr, totals: Array | None, dtype: str) -> Csr:
+        if self.recipe.total_of_genes:
+            totals = totals_of(matrix)
         if self.tokeniser is not None and self.tokeniser.token_ids.changes:
             matrix = self.tokeniser.token_ids.select(matrix)
         if not self.scales:
@@ -97,7 +100,7 @@ def _checked(given: Any, has_matrix: bool) -> tuple[Step, ...]:
         if type(step) not in STEPS:
             raise Error(
                 f"preprocess has {short(step)}; give Thin, Normalize(), Log1p(), GeneTokens, RankTokens, OneHot or "
-                "Mask, and pass your own function as transform="
+                "Mask, and pass your own function as Map(function)"
             )
         if step.needs_matrix and not has_matrix:
             raise Error(f"{type(step).__name__} works on X, and layer is None; give a layer")
@@ -105,6 +108,6 @@ def _checked(given: Any, has_matrix: bool) -> tuple[Step, ...]:
     if stages != sorted(set(stages)):
         raise Error(
             "preprocess takes Thin, then Normalize, then Log1p, then at most one of GeneTokens, RankTokens and "
-            "OneHot, then Mask"
+            "OneHot, then Mask, then one Map"
         )
     return steps

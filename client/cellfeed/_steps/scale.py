@@ -1,6 +1,7 @@
 """Normalising and taking logs, which are done in one pass."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 
@@ -17,22 +18,28 @@ from cellfeed_proto.scales import LINEAR
 class Normalize(Step):
     """Scales each cell so that all of its source's genes sum to `target_sum`, whatever `genes=` keeps.
 
+    With `over="genes"`, the streamed genes sum to it.
+
     A cell whose total is zero or negative comes out empty. A NaN makes all of its cell's values NaN.
     """
 
     target_sum: float = 1e4
+    over: Literal["source", "genes"] = "source"
 
     stage = 1
     fit_scales = LINEAR
 
     def __post_init__(self) -> None:
         check.settle(self, target_sum=check.number("target_sum", self.target_sum, 0))
+        check.choice("over", self.over, ("source", "genes"))
         if not self.target_sum:
             raise Error("target_sum=0 would empty every cell; give a positive number")
 
     def add_to(self, recipe: Recipe) -> None:
         recipe.target_sum = self.target_sum
-        recipe.fields.append(TOTALS)
+        recipe.total_of_genes = self.over == "genes"
+        if not recipe.total_of_genes:
+            recipe.fields.append(TOTALS)
 
 
 @dataclass(frozen=True)
@@ -51,6 +58,21 @@ def factors_for(n_rows: int, totals: Array | None, target_sum: float | None, log
         return Scaling(np.ones(n_rows), log)
     with np.errstate(all="ignore"):
         return Scaling(np.where(totals <= 0, 0.0, target_sum / totals.astype(np.float64, copy=False)), log)
+
+
+def totals_of(matrix: Csr) -> Array:
+    totals = np.empty(len(matrix.indptr) - 1)
+    _sum_rows(matrix.indptr, matrix.values, totals)
+    return totals
+
+
+@kernel
+def _sum_rows(indptr: Array, values: Array, totals: Array) -> None:
+    for row in range(len(totals)):
+        total = 0.0
+        for i in range(indptr[row], indptr[row + 1]):
+            total += values[i]
+        totals[row] = total
 
 
 def scale(matrix: Csr, by: Scaling, double: bool) -> Csr:

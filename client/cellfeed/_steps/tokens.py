@@ -39,6 +39,7 @@ class TokenIds:
         )
         self.ids = np.array([id_ or 0 for id_ in ids], np.int64)
         self.distinct = np.array(sorted(first), np.int64)
+        self.columns = np.array(list(first.values()), np.int32)  # That stand for a token.
         self.changes = len(first) < len(genes)
 
     def select(self, matrix: Csr) -> Csr:

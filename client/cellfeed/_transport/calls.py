@@ -109,7 +109,7 @@ def heed(reply: pb.FetchResponse, told: set[Finding]) -> None:
 
 def _numberings(connection: Connection, query: pb.Query) -> list[str]:
     """Those that a query's rows may have come from. Kept sources settle what each row is."""
-    if query.kept_sources or not query.selection.HasField("rows"):
+    if query.kept_sources or not (query.selection.HasField("rows") or query.order.HasField("listed")):
         return []
     return handed_out(connection.address, query.dataset)
 

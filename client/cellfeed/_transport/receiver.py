@@ -5,6 +5,7 @@ They come over the socket, or through the ring of a server on this host. docs/pr
 
 import fcntl
 import functools
+import math
 import mmap
 import os
 import threading
@@ -26,7 +27,7 @@ from cellfeed._transport.endpoints import Endpoint, endpoints
 from cellfeed._transport.rows import FrameReader, Rows, malformed
 from cellfeed._transport.rpc import ClosedForFork, Retries, Rpc, Unreachable
 from cellfeed._transport.stats import Stats
-from cellfeed_proto import frames
+from cellfeed_proto import frames, limits
 from cellfeed_proto.channel import GET_SEALS, SEAL_SHRINK, host_identity
 from cellfeed_proto.errors import DataError
 from cellfeed_proto.findings import Finding
@@ -35,6 +36,7 @@ from cellfeed_proto.v1 import feed_pb2 as pb
 
 _FAIL_BACK_SECONDS = 30.0  # Until a part tries its own replica again. The wait doubles each time.
 _HEAP_BLOCK_BYTES = 12 << 20  # A larger one saves a few more faults, but each thread's heap keeps up to twice its size.
+_IDLE_SECONDS = 2.0
 _MOST_SLOTS = 64
 _LEAVING = 255
 _SLOTS_LEFT_TO_THE_SERVER = 1
@@ -95,6 +97,10 @@ class Receiver:
         self._parts = [_Part(index, Retries(connection, self._stop)) for index in range(len(self._endpoints))]
         self.warnings: deque[str] = deque()
 
+    @property
+    def epoch(self) -> int:
+        return self._request.epoch
+
     def has(self, stop: int) -> bool:
         """Whether all of the rows before this position have come."""
         return all(part.through >= stop for part in self._parts)
@@ -136,10 +142,14 @@ class Receiver:
         endpoint = self._endpoints[(part.index + part.failovers) % len(self._endpoints)]
         if self._connection.shared_memory and not (request.zstd or self._connection.proxy):
             request.neighbour.CopyFrom(introduction(endpoint))
-        part.rpc = Rpc(self._connection, endpoint, "Stream", request)
+        self._call(part, endpoint, request)
+        assert part.rpc is not None
         part.times = (0.0, 0.0)
         if request.trainer.world_size:
             part.rpc.report = self._reporter(left=False)
+
+    def _call(self, part: _Part, endpoint: Endpoint, request: pb.StreamRequest) -> None:
+        part.rpc = Rpc(self._connection, endpoint, "Stream", request)
 
     def _reporter(self, left: bool) -> Callable[[], pb.ReportRequest]:
         """It does not refer to this receiver, so a call's threads keep nothing of it alive."""
@@ -241,6 +251,51 @@ class Receiver:
                 part.rpc.last_report = self._reporter(left=True)()
             self._close_rpc(part)
             part.pieces.clear()
+
+
+class ListReceiver(Receiver):
+    """For rows that are listed as it goes. Their positions count on from 0. Any thread may `ask`."""
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._asked: deque[tuple[int, Array]] = deque()  # What has not been taken yet, by its first position.
+        self._end = 0
+        self._asking = threading.Lock()
+        self._used_at = [time.monotonic()]
+
+    def ask(self, rows: Array) -> int:
+        """Gives the position of the first."""
+        with self._asking:
+            start = self._end
+            self._end += len(rows)
+            self._used_at[0] = math.inf
+            for first in range(0, len(rows), limits.BATCH_SIZE):
+                self._asked.append((start + first, rows[first : first + limits.BATCH_SIZE]))
+                for part in self._parts:
+                    if (rpc := part.rpc) is not None:
+                        rpc.send(pb.TakeRequest(start=start + first, rows=self._asked[-1][1].tobytes()))
+        return start
+
+    def take(self, expected: Array) -> Rows:
+        rows = super().take(expected)
+        with self._asking:
+            while self._asked and len(expected) and self._asked[0][0] + len(self._asked[0][1]) <= expected[-1] + 1:
+                self._asked.popleft()
+            if not self._asked:
+                self._used_at[0] = time.monotonic()
+        return rows
+
+    def _call(self, part: _Part, endpoint: Endpoint, request: pb.StreamRequest) -> None:
+        """A call with no trainer closes itself when it has been idle, and is opened again when it is needed."""
+        rpc = Rpc(self._connection, endpoint, "Take", pb.TakeRequest(stream=request))
+        if not request.trainer.world_size:
+            used_at = self._used_at
+            rpc.is_spent = lambda: time.monotonic() - used_at[0] > _IDLE_SECONDS
+        with self._asking:
+            for start, rows in self._asked:
+                if len(due := rows[max(part.through - start, 0) :]):
+                    rpc.send(pb.TakeRequest(start=max(start, part.through), rows=due.tobytes()))
+            part.rpc = rpc
 
 
 def introduction(endpoint: Endpoint) -> pb.StreamRequest.Neighbour:

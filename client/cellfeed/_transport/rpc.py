@@ -121,6 +121,8 @@ class Rpc:
         self._is_excused = False
         self._channel: Any = None
         self._replies: Any = None
+        self._requests: SimpleQueue[bytes | None] = SimpleQueue()
+        self.is_spent: Callable[[], bool] = lambda: False  # Asked each second. If it is, the call is closed.
         self._reader = threading.Thread(target=self._read_ahead, name="cellfeed-call", daemon=True)
         self._reporter = threading.Thread(target=self._report_then_close, name="cellfeed-call", daemon=True)
         with forks.RPC_LOCK:
@@ -128,11 +130,21 @@ class Rpc:
             try:
                 forks.OPEN_RPCS.add(self)
                 self._channel = open_channel(connection, endpoint)
-                self._replies = self._channel.unary_stream(f"/{SERVICE}/{method}")(payload, metadata=self._metadata)
+                self._replies = self._call(f"/{SERVICE}/{method}", payload, is_two_way=method == "Take")
                 self._reader.start()
             except BaseException:
                 self.close()
                 raise
+
+    def _call(self, path: str, payload: bytes, is_two_way: bool) -> Any:
+        if not is_two_way:
+            return self._channel.unary_stream(path)(payload, metadata=self._metadata)
+        self._requests.put(payload)
+        return self._channel.stream_stream(path)(iter(self._requests.get, None), metadata=self._metadata)
+
+    def send(self, request: Message) -> None:
+        """A further request of a Take call. Any thread may send."""
+        self._requests.put(request.SerializeToString())
 
     def _read_ahead(self) -> None:
         """Queues each reply, and then None or a failure's code, details and perhaps kind of fault."""
@@ -160,6 +172,8 @@ class Rpc:
                 self._send(self.report)
                 if self._wants_an_excuse:
                     self._ask_for_an_excuse()
+                if self.is_spent():
+                    self.close()
             self._send(lambda: self.last_report)
         finally:
             if self._reader.is_alive():
@@ -242,6 +256,7 @@ class Rpc:
         self._read.put(("CANCELLED", ""))
         if (replies := self._replies) is not None:
             replies.cancel()
+        self._requests.put(None)
 
     def close(self) -> None:
         if self not in forks.OPEN_RPCS:

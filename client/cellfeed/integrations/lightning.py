@@ -99,6 +99,11 @@ class RemoteDataModule(LightningDataModule):
         self._resumed = None
         if internals(stream).options["repeat"]:
             return _EndlessLoader(stream)
+        if not internals(stream).position.dealer.has_length:
+            raise Error(
+                "with no length, Lightning reads a batch ahead, and a resumed run would skip it; "
+                "give the sampler a __len__, such as the steps of an epoch"
+            )
         length = len(stream)
         if trainer is not None and resumed is not None and resumed["epoch"] == trainer.current_epoch:
             # Lightning counts on from the batches that the old world did. On a new world size or batch size, only

@@ -49,6 +49,37 @@ class Query(google.protobuf.message.Message):
         ) -> None: ...
         def ClearField(self, field_name: typing.Literal["features", b"features", "name", b"name"]) -> None: ...
 
+    @typing.final
+    class Neighbors(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        OBSM_FIELD_NUMBER: builtins.int
+        OBSP_FIELD_NUMBER: builtins.int
+        K_FIELD_NUMBER: builtins.int
+        WITHIN_FIELD_NUMBER: builtins.int
+        CROSS_SPLIT_FIELD_NUMBER: builtins.int
+        obsm: builtins.str
+        """With `k`."""
+        obsp: builtins.str
+        k: builtins.int
+        cross_split: builtins.bool
+        @property
+        def within(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+            """Empty: the source."""
+
+        def __init__(
+            self,
+            *,
+            obsm: builtins.str = ...,
+            obsp: builtins.str = ...,
+            k: builtins.int = ...,
+            within: collections.abc.Iterable[builtins.str] | None = ...,
+            cross_split: builtins.bool = ...,
+        ) -> None: ...
+        def HasField(self, field_name: typing.Literal["kind", b"kind", "obsm", b"obsm", "obsp", b"obsp"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["cross_split", b"cross_split", "k", b"k", "kind", b"kind", "obsm", b"obsm", "obsp", b"obsp", "within", b"within"]) -> None: ...
+        def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["obsm", "obsp"] | None: ...
+
     DATASET_FIELD_NUMBER: builtins.int
     LAYER_FIELD_NUMBER: builtins.int
     LAYERS_FIELD_NUMBER: builtins.int
@@ -66,6 +97,7 @@ class Query(google.protobuf.message.Message):
     NUMBERINGS_FIELD_NUMBER: builtins.int
     ALLOW_FIELD_NUMBER: builtins.int
     MODALITIES_FIELD_NUMBER: builtins.int
+    NEIGHBORS_FIELD_NUMBER: builtins.int
     dataset: builtins.str
     """May be empty when the server has one."""
     layer: builtins.str
@@ -112,6 +144,8 @@ class Query(google.protobuf.message.Message):
 
     @property
     def modalities(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Query.Modality]: ...
+    @property
+    def neighbors(self) -> global___Query.Neighbors: ...
     def __init__(
         self,
         *,
@@ -132,9 +166,10 @@ class Query(google.protobuf.message.Message):
         numberings: collections.abc.Iterable[builtins.str] | None = ...,
         allow: collections.abc.Iterable[builtins.str] | None = ...,
         modalities: collections.abc.Iterable[global___Query.Modality] | None = ...,
+        neighbors: global___Query.Neighbors | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_layer", b"_layer", "layer", b"layer", "order", b"order", "selection", b"selection"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_layer", b"_layer", "allow", b"allow", "dataset", b"dataset", "genes", b"genes", "kept_marks", b"kept_marks", "kept_sources", b"kept_sources", "labels", b"labels", "layer", b"layer", "layers", b"layers", "modalities", b"modalities", "numberings", b"numberings", "obs", b"obs", "obsm", b"obsm", "order", b"order", "seed", b"seed", "selection", b"selection", "text", b"text", "zero_unknown_genes", b"zero_unknown_genes"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_layer", b"_layer", "layer", b"layer", "neighbors", b"neighbors", "order", b"order", "selection", b"selection"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_layer", b"_layer", "allow", b"allow", "dataset", b"dataset", "genes", b"genes", "kept_marks", b"kept_marks", "kept_sources", b"kept_sources", "labels", b"labels", "layer", b"layer", "layers", b"layers", "modalities", b"modalities", "neighbors", b"neighbors", "numberings", b"numberings", "obs", b"obs", "obsm", b"obsm", "order", b"order", "seed", b"seed", "selection", b"selection", "text", b"text", "zero_unknown_genes", b"zero_unknown_genes"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_layer", b"_layer"]) -> typing.Literal["layer"] | None: ...
 
 global___Query = Query
@@ -284,10 +319,13 @@ class Split(google.protobuf.message.Message):
     BY_FIELD_NUMBER: builtins.int
     SEED_FIELD_NUMBER: builtins.int
     MISSING_FIELD_NUMBER: builtins.int
+    BY_CELL_FIELD_NUMBER: builtins.int
     take: builtins.str
     seed: builtins.int
     missing: builtins.str
     """The part for cells that lack a value."""
+    by_cell: builtins.str
+    """A filter. The cells that pass it are split by name."""
     @property
     def parts(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Split.Part]: ...
     @property
@@ -302,9 +340,10 @@ class Split(google.protobuf.message.Message):
         by: collections.abc.Iterable[builtins.str] | None = ...,
         seed: builtins.int = ...,
         missing: builtins.str | None = ...,
+        by_cell: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_missing", b"_missing", "missing", b"missing"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_missing", b"_missing", "by", b"by", "missing", b"missing", "parts", b"parts", "seed", b"seed", "take", b"take"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_missing", b"_missing", "by", b"by", "by_cell", b"by_cell", "missing", b"missing", "parts", b"parts", "seed", b"seed", "take", b"take"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_missing", b"_missing"]) -> typing.Literal["missing"] | None: ...
 
 global___Split = Split
@@ -315,6 +354,14 @@ class Order(google.protobuf.message.Message):
 
     @typing.final
     class Sequential(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        def __init__(
+            self,
+        ) -> None: ...
+
+    @typing.final
+    class Listed(google.protobuf.message.Message):
         DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
         def __init__(
@@ -473,6 +520,7 @@ class Order(google.protobuf.message.Message):
     WEIGHTED_FIELD_NUMBER: builtins.int
     GROUPED_FIELD_NUMBER: builtins.int
     AUTO_SHUFFLE_FIELD_NUMBER: builtins.int
+    LISTED_FIELD_NUMBER: builtins.int
     BUCKETS_FIELD_NUMBER: builtins.int
     @property
     def sequential(self) -> global___Order.Sequential: ...
@@ -485,6 +533,8 @@ class Order(google.protobuf.message.Message):
     @property
     def auto_shuffle(self) -> global___Order.AutoShuffle: ...
     @property
+    def listed(self) -> global___Order.Listed: ...
+    @property
     def buckets(self) -> global___Order.Buckets: ...
     def __init__(
         self,
@@ -494,11 +544,12 @@ class Order(google.protobuf.message.Message):
         weighted: global___Order.Weighted | None = ...,
         grouped: global___Order.Grouped | None = ...,
         auto_shuffle: global___Order.AutoShuffle | None = ...,
+        listed: global___Order.Listed | None = ...,
         buckets: global___Order.Buckets | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["auto_shuffle", b"auto_shuffle", "buckets", b"buckets", "grouped", b"grouped", "kind", b"kind", "sequential", b"sequential", "shuffle", b"shuffle", "weighted", b"weighted"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["auto_shuffle", b"auto_shuffle", "buckets", b"buckets", "grouped", b"grouped", "kind", b"kind", "sequential", b"sequential", "shuffle", b"shuffle", "weighted", b"weighted"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["sequential", "shuffle", "weighted", "grouped", "auto_shuffle"] | None: ...
+    def HasField(self, field_name: typing.Literal["auto_shuffle", b"auto_shuffle", "buckets", b"buckets", "grouped", b"grouped", "kind", b"kind", "listed", b"listed", "sequential", b"sequential", "shuffle", b"shuffle", "weighted", b"weighted"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["auto_shuffle", b"auto_shuffle", "buckets", b"buckets", "grouped", b"grouped", "kind", b"kind", "listed", b"listed", "sequential", b"sequential", "shuffle", b"shuffle", "weighted", b"weighted"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["sequential", "shuffle", "weighted", "grouped", "auto_shuffle", "listed"] | None: ...
 
 global___Order = Order
 
@@ -797,6 +848,7 @@ class DescribeResponse(google.protobuf.message.Message):
     LAYERS_FIELD_NUMBER: builtins.int
     COLUMNS_FIELD_NUMBER: builtins.int
     OBSM_FIELD_NUMBER: builtins.int
+    OBSP_FIELD_NUMBER: builtins.int
     SOURCES_FIELD_NUMBER: builtins.int
     FINDINGS_FIELD_NUMBER: builtins.int
     MATCHES_FIELD_NUMBER: builtins.int
@@ -811,6 +863,10 @@ class DescribeResponse(google.protobuf.message.Message):
     def columns(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___DescribeResponse.Column]: ...
     @property
     def obsm(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___DescribeResponse.Array]: ...
+    @property
+    def obsp(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Stored graphs."""
+
     @property
     def sources(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___DescribeResponse.Source]: ...
     @property
@@ -831,12 +887,13 @@ class DescribeResponse(google.protobuf.message.Message):
         layers: collections.abc.Iterable[global___DescribeResponse.Layer] | None = ...,
         columns: collections.abc.Iterable[global___DescribeResponse.Column] | None = ...,
         obsm: collections.abc.Iterable[global___DescribeResponse.Array] | None = ...,
+        obsp: collections.abc.Iterable[builtins.str] | None = ...,
         sources: collections.abc.Iterable[global___DescribeResponse.Source] | None = ...,
         findings: collections.abc.Iterable[global___Finding] | None = ...,
         matches: collections.abc.Iterable[global___DescribeResponse.Match] | None = ...,
         modalities: collections.abc.Iterable[global___DescribeResponse.Modality] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["columns", b"columns", "findings", b"findings", "fingerprint", b"fingerprint", "layers", b"layers", "matches", b"matches", "modalities", b"modalities", "n_cells", b"n_cells", "n_genes", b"n_genes", "name", b"name", "obsm", b"obsm", "sources", b"sources"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["columns", b"columns", "findings", b"findings", "fingerprint", b"fingerprint", "layers", b"layers", "matches", b"matches", "modalities", b"modalities", "n_cells", b"n_cells", "n_genes", b"n_genes", "name", b"name", "obsm", b"obsm", "obsp", b"obsp", "sources", b"sources"]) -> None: ...
 
 global___DescribeResponse = DescribeResponse
 
@@ -953,6 +1010,7 @@ class SumRequest(google.protobuf.message.Message):
     PAGING_FIELD_NUMBER: builtins.int
     PART_FIELD_NUMBER: builtins.int
     TARGET_SUM_FIELD_NUMBER: builtins.int
+    TOTAL_OF_GENES_FIELD_NUMBER: builtins.int
     LOG1P_FIELD_NUMBER: builtins.int
     LOG_BASE_FIELD_NUMBER: builtins.int
     CEILINGS_FIELD_NUMBER: builtins.int
@@ -964,6 +1022,8 @@ class SumRequest(google.protobuf.message.Message):
     """Done to each value, in this order.
     0: none.
     """
+    total_of_genes: builtins.bool
+    """`target_sum` is of the query's genes, and not of all of the source's."""
     log1p: builtins.bool
     log_base: builtins.float
     """Undoes the log of one plus a value, to this base. 0: none."""
@@ -993,6 +1053,7 @@ class SumRequest(google.protobuf.message.Message):
         paging: builtins.str = ...,
         part: global___StreamRequest.Part | None = ...,
         target_sum: builtins.float = ...,
+        total_of_genes: builtins.bool = ...,
         log1p: builtins.bool = ...,
         log_base: builtins.float = ...,
         ceilings: builtins.bytes = ...,
@@ -1001,7 +1062,7 @@ class SumRequest(google.protobuf.message.Message):
         ignore_presence: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["part", b"part", "query", b"query"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["ceilings", b"ceilings", "digests", b"digests", "first_group", b"first_group", "ignore_presence", b"ignore_presence", "log1p", b"log1p", "log_base", b"log_base", "moments", b"moments", "paging", b"paging", "part", b"part", "query", b"query", "target_sum", b"target_sum"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["ceilings", b"ceilings", "digests", b"digests", "first_group", b"first_group", "ignore_presence", b"ignore_presence", "log1p", b"log1p", "log_base", b"log_base", "moments", b"moments", "paging", b"paging", "part", b"part", "query", b"query", "target_sum", b"target_sum", "total_of_genes", b"total_of_genes"]) -> None: ...
 
 global___SumRequest = SumRequest
 
@@ -1387,6 +1448,33 @@ class StreamRequest(google.protobuf.message.Message):
 global___StreamRequest = StreamRequest
 
 @typing.final
+class TakeRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    STREAM_FIELD_NUMBER: builtins.int
+    ROWS_FIELD_NUMBER: builtins.int
+    START_FIELD_NUMBER: builtins.int
+    rows: builtins.bytes
+    """Little-endian int64, of selected cells. They may repeat."""
+    start: builtins.int
+    """The position of the first of them. Positions ascend from one request to the next."""
+    @property
+    def stream(self) -> global___StreamRequest:
+        """In the first request only. Its `runs` are not used."""
+
+    def __init__(
+        self,
+        *,
+        stream: global___StreamRequest | None = ...,
+        rows: builtins.bytes = ...,
+        start: builtins.int = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["stream", b"stream"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["rows", b"rows", "start", b"start", "stream", b"stream"]) -> None: ...
+
+global___TakeRequest = TakeRequest
+
+@typing.final
 class StreamResponse(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -1637,6 +1725,7 @@ class StatusResponse(google.protobuf.message.Message):
         position: builtins.int
         """That the trainer has reached or, if it does not say, that has been sent."""
         epoch_length: builtins.int
+        """0 for a job that lists its rows. Its position then counts batches."""
         cells_per_second: builtins.float
         hit_rate: builtins.float
         limit: builtins.str
@@ -1747,7 +1836,7 @@ class ReportResponse(google.protobuf.message.Message):
 
     COMPILING_FIELD_NUMBER: builtins.int
     compiling: builtins.bool
-    """Given if the request has no `limit`. The server may then be quiet for long, and is worth waiting for."""
+    """Given if the request is empty. The server may then be quiet for long, and is worth waiting for."""
     def __init__(
         self,
         *,
@@ -1772,6 +1861,7 @@ class MeetRequest(google.protobuf.message.Message):
         LEAST_FIELD_NUMBER: builtins.int
         MOST_FIELD_NUMBER: builtins.int
         PAST_A_PEEK_FIELD_NUMBER: builtins.int
+        SAMPLER_FIELD_NUMBER: builtins.int
         epoch: builtins.int
         start: builtins.int
         """The position."""
@@ -1780,6 +1870,8 @@ class MeetRequest(google.protobuf.message.Message):
         most: builtins.int
         past_a_peek: builtins.bool
         """It took two, or the pass has ended."""
+        sampler: builtins.str
+        """Under Listed, equal on ranks whose samplers agree; or empty."""
         def __init__(
             self,
             *,
@@ -1788,8 +1880,9 @@ class MeetRequest(google.protobuf.message.Message):
             least: builtins.int = ...,
             most: builtins.int = ...,
             past_a_peek: builtins.bool = ...,
+            sampler: builtins.str = ...,
         ) -> None: ...
-        def ClearField(self, field_name: typing.Literal["epoch", b"epoch", "least", b"least", "most", b"most", "past_a_peek", b"past_a_peek", "start", b"start"]) -> None: ...
+        def ClearField(self, field_name: typing.Literal["epoch", b"epoch", "least", b"least", "most", b"most", "past_a_peek", b"past_a_peek", "sampler", b"sampler", "start", b"start"]) -> None: ...
 
     @typing.final
     class OptionsEntry(google.protobuf.message.Message):

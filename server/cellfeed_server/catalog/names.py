@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +17,7 @@ from cellfeed_proto.native import Array
 from cellfeed_server.arrow import as_text, is_number, places, spelled_as_numbers
 from cellfeed_server.config.options import split_secrets
 from cellfeed_server.config.sheets import ROW_NUMBER_HEADERS, plain_header, read_table, with_missing
+from cellfeed_server.lazy import cached_property
 from cellfeed_server.naming import naming
 
 _EXAMPLES = 100

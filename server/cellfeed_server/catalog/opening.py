@@ -119,6 +119,7 @@ def _facts(source: Source, spec: SourceSpec, layers: dict[str, Layer]) -> Source
         format=source.format,
         n_cells=int(source.obs.length),
         columns=tuple(source.obs.columns),
+        graphs=tuple(source.graphs),
         reading=source.reading,
         said_log_base=source.said_log_base,
         default_layer=source.default_layer,

@@ -4,7 +4,6 @@ import os
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +15,7 @@ from cellfeed_server.catalog.changes import Touched, Watch
 from cellfeed_server.catalog.features import Genes
 from cellfeed_server.catalog.survey import Sample
 from cellfeed_server.config.options import SourceSpec, is_url
+from cellfeed_server.lazy import cached_property
 from cellfeed_server.sources.base import Layer, Matrix, Meter, Source, SourceTable, Stored
 from cellfeed_server.sources.findings import Findings
 from cellfeed_server.sources.matrices.scratch import Unchunked, band_fits_a_page
@@ -167,6 +167,7 @@ class SourceFacts(NamedTuple):
     format: str
     n_cells: int
     columns: tuple[str, ...]
+    graphs: tuple[str, ...]
     reading: tuple[str, ...]
     said_log_base: float
     default_layer: str | None

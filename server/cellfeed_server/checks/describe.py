@@ -57,6 +57,7 @@ def describe(dataset: Dataset) -> pb.DescribeResponse:
             result.obsm.add(name=name, dtype=dtype.name, shape=shape)
         except Error as error:
             findings.append(Finding("left_out", str(error), subject=Subject("obsm", name)))
+    result.obsp.extend(dataset.graph_names)
     _columns(dataset, result, findings)
     _sources(dataset, result)
     result.matches.extend(pb.DescribeResponse.Match(**match._asdict()) for match in matches(dataset))

@@ -30,19 +30,20 @@ class Reach:
     def of(cls, dataset: Dataset, query: pb.Query, rows: list[Array] | None) -> "Reach":
         order = query.order
         columns = [*query.obs, *query.labels, *query.text, *order.weighted.by, *order.grouped.by]
-        columns += order.grouped.controls.match
+        columns += [*order.grouped.controls.match, *query.neighbors.within]
         columns += filter(None, (order.weighted.column, order.buckets.by))
         if query.selection.HasField("split"):
             columns += splits.columns_of(query.selection.split)
+        filters = query.selection.where, query.selection.split.by_cell, order.grouped.controls.where
         return cls(
             dataset,
             rows,
             dataset.members_with(rows),
             layers=list(dict.fromkeys([query.layer, *query.layers])) if query.HasField("layer") else [],
-            obsm=list(query.obsm),
+            obsm=[*query.obsm, *filter(None, [query.neighbors.obsm])],
             modalities=[modality.name for modality in query.modalities],
             columns=list(dict.fromkeys(columns)),
-            filters=[Filter(text) for text in (query.selection.where, order.grouped.controls.where) if text.strip()],
+            filters=[Filter(text) for text in filters if text.strip()],
         )
 
     def from_reading(self) -> Iterator[Finding]:

@@ -112,7 +112,8 @@ def review_table(dataset: Dataset, request: pb.FetchRequest, work: Work) -> Revi
 
 def _renumbered(dataset: Dataset, query: pb.Query) -> Iterator[Finding]:
     limits.within("the number of numberings", len(query.numberings), limits.FIELDS)
-    if query.selection.HasField("rows") and not all(map(dataset.keeps, query.numberings)):
+    lists_rows = query.selection.HasField("rows") or query.order.HasField("listed")
+    if lists_rows and not all(map(dataset.keeps, query.numberings)):
         cause = "its sources have changed since this program was given row numbers, so rows= may name other cells now"
         remedy = 'pass sources=state["sources"], from the state_dict() of the RemoteDataset that gave them'
         yield Finding("renumbered_rows", cause, remedy, CELLS)

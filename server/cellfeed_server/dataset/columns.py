@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -15,6 +14,7 @@ from cellfeed_proto.keyed import digest
 from cellfeed_proto.labels import as_written
 from cellfeed_proto.native import Array
 from cellfeed_server.arrow import as_text, is_number, text_digest
+from cellfeed_server.lazy import cached_property
 from cellfeed_server.sources.base import Values
 from cellfeed_server.work import slabs
 

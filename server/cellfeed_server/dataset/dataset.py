@@ -2,7 +2,7 @@
 
 import struct
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, NamedTuple
 from weakref import WeakSet
 
@@ -25,6 +25,7 @@ from cellfeed_server.dataset.joins import Annotations
 from cellfeed_server.dataset.members import Member
 from cellfeed_server.dataset.obs import DETECTED, NAME, TOTAL, ObsTable, member_texts, row_sums
 from cellfeed_server.dataset.packings import Packing
+from cellfeed_server.lazy import cached_property
 from cellfeed_server.memo import Learnt, Memo
 from cellfeed_server.migrations import fingerprinted_layers
 from cellfeed_server.sources.base import offsets_of
@@ -238,6 +239,10 @@ class Dataset:
     @cached_property
     def obsm_names(self) -> list[str]:
         return list(dict.fromkeys(name for member in self.members for name in member.record.arrays))
+
+    @cached_property
+    def graph_names(self) -> list[str]:
+        return list(dict.fromkeys(name for member in self.members for name in member.facts.graphs))
 
     def array_type(self, name: str) -> tuple[np.dtype[Any], tuple[int, ...]]:
         """An obsm array's type, and the shape of one cell's entry."""

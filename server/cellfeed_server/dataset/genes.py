@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -19,6 +18,7 @@ from cellfeed_server.catalog.features import Genes
 from cellfeed_server.catalog.record import View
 from cellfeed_server.dataset.columns import common_type
 from cellfeed_server.dataset.members import Member
+from cellfeed_server.lazy import cached_property
 
 
 @dataclass(frozen=True, eq=False)

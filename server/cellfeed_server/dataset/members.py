@@ -6,7 +6,6 @@ Harmonising comes after opening, so what a record holds and the disk cache remem
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cached_property
 from urllib.parse import urlsplit
 
 import numpy as np
@@ -23,6 +22,7 @@ from cellfeed_server.catalog.names import NameTable
 from cellfeed_server.catalog.record import SourceFacts, SourceRecord, View
 from cellfeed_server.config.options import SourceSpec, is_url
 from cellfeed_server.config.sheets import as_numbers
+from cellfeed_server.lazy import cached_property
 from cellfeed_server.naming import naming
 from cellfeed_server.sources.base import Source, Values
 from cellfeed_server.sources.findings import Findings

@@ -9,7 +9,7 @@ Rows that are cut to a few genes carry the whole row's total after them, as a fl
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,7 @@ from cellfeed_proto.rowcodec.forms import carrier
 from cellfeed_server.catalog.features import Genes
 from cellfeed_server.dataset.genes import Axis
 from cellfeed_server.dataset.members import Member
+from cellfeed_server.lazy import cached_property
 from cellfeed_server.memo import Learnt
 from cellfeed_server.migrations import unlike_old_numbers
 from cellfeed_server.sources.base import CsrRows

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from cellfeed_proto.errors import Error
 from cellfeed_proto.keyed import below, draw, key, permute
 from cellfeed_proto.native import Array, kernel
 from cellfeed_server.plan import Plan
@@ -65,6 +66,7 @@ class GroupedPlan(Plan):
         self._size = size
         self._controls = controls
         self.seed = seed
+        self._by_row: list[Array] = []  # The order of `members`, once it is needed. Plans of all seeds share it.
         sets = groups.sizes // size if drop_short else -(-groups.sizes // size)
         self._first_sets = np.concatenate(([0], np.cumsum(sets))).astype(np.int64)
         self.length = int(self._first_sets[-1]) * size
@@ -84,6 +86,22 @@ class GroupedPlan(Plan):
             _pair(key("controls", self.seed, epoch), pools.offsets, self._size, start, chosen)
             rows.append(pools.members[chosen])
         return np.stack(rows).astype(np.int64)
+
+    def listed(self, epoch: int, rows: Array) -> Array:
+        """A listed cell's control depends on the seed, the epoch and the cell."""
+        if self._controls is None:
+            return rows[None]
+        if not self._by_row:
+            self._by_row.append(np.argsort(self._groups.members))
+        members = self._groups.members
+        found = members.searchsorted(rows.astype(members.dtype), sorter=self._by_row[0])
+        places = self._by_row[0][np.minimum(found, len(members) - 1)]
+        if len(lacking := rows[members[places] != rows]):
+            raise Error(f"row {lacking[0]} has no control, so it is not among the dataset's cells; leave it out")
+        pools, pool_of = self._controls
+        chosen = pool_of[places].astype(np.int64)
+        _pair_listed(key("listed controls", self.seed, epoch), pools.offsets, rows, chosen)
+        return np.stack([rows, pools.members[chosen]])
 
 
 @kernel
@@ -110,3 +128,9 @@ def _pair(key: np.uint64, offsets: Array, size: int, start: int, pools: Array) -
         slot, place = divmod(start + i, size)
         n = offsets[pools[i] + 1] - offsets[pools[i]]
         pools[i] = offsets[pools[i]] + permute(draw(draw(key, slot), place // n), n, place % n, False)
+
+
+@kernel
+def _pair_listed(key: np.uint64, offsets: Array, rows: Array, pools: Array) -> None:
+    for i in range(len(pools)):
+        pools[i] = offsets[pools[i]] + below(key, rows[i], offsets[pools[i] + 1] - offsets[pools[i]])

@@ -22,7 +22,7 @@ from cellfeed_server.query.selection import Selection, Selector
 from cellfeed_server.work import Work, slabs
 
 _BYTES_A_CELL = 24  # At the peak of a build.
-_UNFILTERED = "unfiltered_controls"  # Where it is allowed, controls obey no term of `where`.
+_UNFILTERED = "unfiltered_controls"  # Where it is allowed, companions obey no term of `where`.
 _CROSS_SPLIT = "let them come from outside the split or rows with cross_split=True"
 _LARGEST_TABLE = 1 << 22  # Combinations. Among more, those that occur are sorted and searched.
 
@@ -44,7 +44,7 @@ def group(selector: Selector, query: pb.Query, selection: Selection) -> Grouping
     """`selection` is what the query selects."""
     order, work = query.order.grouped, selector.work
     controls = order.controls if order.HasField("controls") else None
-    unfiltered = _UNFILTERED in (*query.allow, *selector.dataset.config.allow)
+    unfiltered = lifts_the_filter(selector, query)
 
     def build() -> Grouping:
         by = selector.label_columns(order.by)
@@ -83,18 +83,30 @@ def _controls_filter(where: str, own: str) -> tuple[str, list[Finding]]:
     return " and ".join(f"(\n{term}\n)" for term in terms) if len(terms) > 1 else own, findings
 
 
-def _candidates(selector: Selector, selected: pb.Selection, where: str, cross_split: bool) -> Selection:
+def lifts_the_filter(selector: Selector, query: pb.Query) -> bool:
+    return _UNFILTERED in (*query.allow, *selector.dataset.config.allow)
+
+
+def companion_candidates(selector: Selector, selected: pb.Selection, where: str, cross_split: bool) -> Selection:
+    """The cells that may come with selected ones, as controls or as neighbours. `where` is for these to pass."""
     wanted = pb.Selection(sources=selected.sources)
     if not cross_split:
         wanted.CopyFrom(selected)
     wanted.where = where
-    if wanted.HasField("split") and not wanted.split.HasField("missing"):
-        known = (f"attr({name!r}) != None" for name in splits.columns_of(wanted.split))
-        wanted.where = " and ".join([f"(\n{where}\n)", *known])
+    if where != selected.where and wanted.HasField("split") and not wanted.split.HasField("missing"):
+        has_a_part = " and ".join(f"attr({name!r}) != None" for name in splits.columns_of(wanted.split))
+        if has_a_part and wanted.split.by_cell:
+            has_a_part = f"{has_a_part} or (\n{wanted.split.by_cell}\n)"
+        wanted.where = " and ".join(f"(\n{term}\n)" for term in (where, has_a_part) if term.strip())
+    return selector.select(wanted)
+
+
+def _candidates(selector: Selector, selected: pb.Selection, where: str, cross_split: bool) -> Selection:
     try:
-        return selector.select(wanted)
+        return companion_candidates(selector, selected, where, cross_split)
     except Error as error:
-        ways = f", or {_CROSS_SPLIT}" if wanted.HasField("split") or wanted.HasField("rows") else ""
+        is_narrowed = not cross_split and (selected.HasField("split") or selected.HasField("rows"))
+        ways = f", or {_CROSS_SPLIT}" if is_narrowed else ""
         if selected.where.strip():
             ways += ". Controls obey each `and` term of where= that uses no column of their own filter"
         raise type(error)(f"no controls: {error}{ways}") from None

@@ -52,7 +52,7 @@ def plan_order(selector: Selector, query: pb.Query, selection: Selection) -> Pla
     """`selection` is what the query selects."""
     order = query.order
     match order.WhichOneof("kind"):
-        case "sequential":
+        case "sequential" | "listed":
             return Planned(SequentialPlan(len(selection), selection.listed), len(selection))
         case "shuffle":
             return _shuffled(selector, order, order.shuffle, selection)

@@ -1,6 +1,6 @@
 """How many times over an epoch would read its source. That decides what scratch keeps, and the advice on speed."""
 
-from functools import cached_property, reduce
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -8,6 +8,7 @@ import numpy as np
 from cellfeed_proto.errors import size_text
 from cellfeed_proto.findings import Finding
 from cellfeed_proto.native import Array
+from cellfeed_server.lazy import cached_property
 from cellfeed_server.plan import Plan
 from cellfeed_server.store import policy
 from cellfeed_server.store.store import Store
@@ -74,6 +75,14 @@ class Reads:
         needed = self._needed_bytes() // replicas
         _, cached = policy.forecast(self._store.budget.share_of_a_job, 0, needed, window, row_bytes / replicas)
         return self._is_worth_keeping(track, window, cached)
+
+    def rereads_for(self, track: Track, rows: Array) -> bool:
+        """As `calls_for_scratch`, for a job that goes on asking for lists of rows like this one."""
+        if self._store.scratch is None or self._needed_bytes() <= self._store.budget.share_of_a_job / 2:
+            return False
+        distinct = np.unique(rows)
+        is_scattered = track.chunk_rows_touched(distinct) >= _TOO_OFTEN * len(distinct)
+        return is_scattered and not all(segment.whole_pass for segment in track.segments)
 
     def _is_worth_keeping(self, track: Track, window: int, cached: float) -> bool:
         """Scratch takes whole pages, which for a few scattered cells is more reading than it saves."""

@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
 
+import numpy as np
 import pyarrow as pa
 
 from cellfeed_proto import frames, limits
@@ -17,9 +17,11 @@ from cellfeed_proto.native import Array
 from cellfeed_proto.v1 import feed_pb2 as pb
 from cellfeed_server.catalog.freshness import MANY_SOURCES
 from cellfeed_server.dataset.dataset import Dataset
-from cellfeed_server.plan import Plan
+from cellfeed_server.lazy import cached_property
+from cellfeed_server.plan import Links, Plan
 from cellfeed_server.query.fields import Field, Fields, choose_fields
 from cellfeed_server.query.genes import GeneChoice, choose_genes
+from cellfeed_server.query.neighbors import Graph, neighbor_graph
 from cellfeed_server.query.orders import plan_order
 from cellfeed_server.query.reads import Reads
 from cellfeed_server.query.selection import Selection, Selector, rows_of
@@ -61,7 +63,9 @@ class Resolved:
     seedless: str  # Equal for queries that differ only in their seed.
     identity: str
     plan: Plan
-    selections: list[Selection]  # The query's own, and then that of its controls if it has any.
+    selections: list[Selection]  # The query's own, and then those that its companions come from.
+    companions: list[str]  # Their kinds.
+    graph: Graph | None
     genes: GeneChoice
     fields: list[Field]
     tracks: list[Track]
@@ -78,8 +82,15 @@ class Resolved:
         return self.selections[0]
 
     @property
-    def paired(self) -> bool:
-        return len(self.selections) > 1
+    def cells_a_position(self) -> float:
+        """With companions, on average."""
+        return 1 + (frames.CONTROLS in self.companions) + (0 if self.graph is None else self.graph.mean_degree)
+
+    def links(self, planned: Array) -> list[Links]:
+        """For each kind of companion, those of some cells as the plan gives them."""
+        count = planned.shape[1]
+        found = [Links(np.arange(count + 1), controls, np.ones(count, np.float32)) for controls in planned[1:]]
+        return found if self.graph is None else [*found, self.graph.of(planned[0])]
 
     @property
     def served(self) -> list[Array] | None:
@@ -106,7 +117,7 @@ class Resolved:
     def row_bytes(self) -> float:
         """What one position takes in memory, roughly."""
         cached = sum(sizes.row_bytes for sizes in self.sizes.values())
-        return (16 + cached + sum(field.row_bytes for field in self.fields)) * len(self.selections)
+        return (16 + cached + sum(field.row_bytes for field in self.fields)) * self.cells_a_position
 
     def prepared(self, replicas: int) -> pb.Prepared:
         prepared = pb.Prepared.FromString(self.about + self.genes.prepared)
@@ -140,6 +151,9 @@ def _resolve(dataset: Dataset, query: pb.Query, seedless: str, work: Work) -> Re
     selection = selector.select(query.selection)
     planned = plan_order(selector, query, selection)
     selections = [selection] if planned.controls is None else [selection, planned.controls]
+    graph = neighbor_graph(selector, query, selection) if query.HasField("neighbors") else None
+    if graph is not None and graph.candidates is not selection:
+        selections.append(graph.candidates)
     chosen = choose_fields(selector, query, rows_of(*selections))
     for subset in chosen.subsets if len(selection) else ():
         subset.measure(dataset.store, int(planned.plan.rows(0, 0, 1)[0, 0]))
@@ -150,7 +164,7 @@ def _resolve(dataset: Dataset, query: pb.Query, seedless: str, work: Work) -> Re
         "data": dataset.fingerprint,
         "selection": selection.digest(keep_order=query.order.HasField("sequential")),
         "sampling": planned.sampling,
-        "fields": chosen.digest(),
+        "fields": chosen.digest() if graph is None else digest(chosen.digest(), graph.digest),
     }
     about = pb.Prepared(
         dataset=dataset.name,
@@ -170,6 +184,8 @@ def _resolve(dataset: Dataset, query: pb.Query, seedless: str, work: Work) -> Re
         identity=seedless,
         plan=planned.plan,
         selections=selections,
+        companions=frames.companions_of(query),
+        graph=graph,
         genes=chosen.genes,
         fields=chosen.fields,
         tracks=chosen.tracks,
@@ -177,7 +193,7 @@ def _resolve(dataset: Dataset, query: pb.Query, seedless: str, work: Work) -> Re
         reads=Reads(dataset.store, planned.plan, chosen.tracks, rows_of(*selections)),
         findings=findings,
         digests=digests,
-        schema=frames.schema(list(about.fields), len(selections) > 1),
+        schema=frames.schema(list(about.fields), frames.companions_of(query)),
         about=about.SerializeToString(),
         uses=planned,
     )

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +17,7 @@ from cellfeed_server.builds import BUILDS
 from cellfeed_server.dataset.columns import JoinedColumn
 from cellfeed_server.dataset.dataset import Dataset
 from cellfeed_server.dataset.obs import SOURCE
+from cellfeed_server.lazy import cached_property
 from cellfeed_server.query import splits
 from cellfeed_server.query.filters import Columns, Comparison, Filter, Texts
 from cellfeed_server.query.shares import match_share, share_column
@@ -61,6 +62,16 @@ class Selection:
     def rows(self) -> Array:
         """Ascending."""
         return np.arange(self.n_cells, dtype=row_type(self.n_cells)) if self.sorted is None else self.sorted
+
+    def places_of(self, rows: Array) -> Array:
+        """Among its ascending rows, for some of them."""
+        return rows if self.sorted is None else self.sorted.searchsorted(rows.astype(self.sorted.dtype, copy=False))
+
+    def has(self, rows: Array) -> Array:
+        """For any numbers."""
+        if self.sorted is None:
+            return (rows >= 0) & (rows < self.n_cells)
+        return self.sorted[np.minimum(self.places_of(rows), len(self) - 1)] == rows
 
     def digest(self, keep_order: bool) -> str:
         rows = self.listed if keep_order and not self.ascending else self.sorted
@@ -110,12 +121,9 @@ class Selector:
         rows = _listed(wanted.rows, n).astype(row_type(n)) if wanted.HasField("rows") else None
         if wanted.sources:
             rows = self._in_sources(rows, wanted.sources)
-        columns = {name: self._compared(name) for name in (test.columns if test else ())}
-        patterns = test.shares if test else {}
-        shares = {name: match_share(self.dataset, self.layer, own, self.work) for name, own in patterns.items()}
-        columns |= {name: share_column(self.dataset, share, self.work) for name, share in shares.items()}
-        parts = splits.assign(self.dataset, wanted.split, self.layer, self.work) if wanted.HasField("split") else None
-        findings = [finding for share in shares.values() for finding in share.findings]
+        findings: list[Finding] = []
+        columns = self._columns_of(test, findings) if test else {}
+        parts = self._assign(wanted.split, findings) if wanted.HasField("split") else None
         size = _BYTES_A_CELL * n + (0 if rows is None else _BYTES_A_LISTED_ROW * len(rows))
         with BUILDS.turn("selecting the cells", size if wanted.ByteSize() else 0, self.work):
             comparisons: list[Comparison] = []
@@ -129,6 +137,24 @@ class Selector:
             self.work.check()
             findings += comparison.findings()
         return Selection(key, n, rows, whole, ascending, tuple(findings))
+
+    def _columns_of(self, test: Filter, findings: list[Finding]) -> Columns:
+        """It adds to `findings`."""
+        columns = {name: self._compared(name) for name in test.columns}
+        shares = {name: match_share(self.dataset, self.layer, own, self.work) for name, own in test.shares.items()}
+        findings += (finding for share in shares.values() for finding in share.findings)
+        return columns | {name: share_column(self.dataset, share, self.work) for name, share in shares.items()}
+
+    def _assign(self, split: pb.Split, findings: list[Finding]) -> splits.Assignment:
+        """It adds to `findings`."""
+        if not split.by_cell.strip():
+            return splits.assign(self.dataset, split, None, self.layer, self.work)
+        try:
+            alone = self.select(pb.Selection(where=split.by_cell))
+        except Error as error:
+            raise type(error)(f"by_cell: {error}") from None
+        findings += (finding for finding in alone.findings if finding.code != "dropped_source")
+        return splits.assign(self.dataset, split, alone.rows, self.layer, self.work)
 
     def _in_sources(self, rows: Array | None, ids: Sequence[str]) -> Array | None:
         chosen = np.zeros(len(self.dataset.members), np.bool_)

@@ -54,8 +54,13 @@ def is_by_cell(split: pb.Split) -> bool:
     return split.by in ([NAME], [CELL]) and not lists_groups
 
 
-def assign(dataset: Dataset, split: pb.Split, layer: str | None, work: Work) -> Assignment:
-    """It is shared by all the parts of one split. Raises if a part is empty."""
+def assign(
+    dataset: Dataset, split: pb.Split, by_cell: Callable[[], Array] | None, layer: str | None, work: Work
+) -> Assignment:
+    """It is shared by all the parts of one split. Raises if a part is empty.
+
+    `by_cell` gives the rows that are split by name: with the parts' shares, or equally among parts that list groups.
+    """
     limits.within("the number of parts", len(split.parts), limits.FIELDS)
     names, parts = part_names(split), sorted(split.parts, key=lambda part: part.name)
     limits.within("the number of columns", len(split.by), limits.FIELDS)
@@ -70,6 +75,8 @@ def assign(dataset: Dataset, split: pb.Split, layer: str | None, work: Work) -> 
 
     if not split.by:
         raise Error(f"the split has no by; give a column, or {NAME!r} to split cell by cell")
+    if by_cell is not None and is_by_cell(split):
+        raise Error("by_cell does nothing in a split that is cell by cell already; leave it out")
     if CELL in columns_of(split):
         raise Error(f"by={CELL!r} draws a part for each cell; give shares, and no other column")
 
@@ -82,6 +89,10 @@ def assign(dataset: Dataset, split: pb.Split, layer: str | None, work: Work) -> 
                 assigned = _by_listed_groups(by, parts, work)
             else:
                 assigned = _by_group(by, key("split", split.seed), lambda keys: _by_share(keys, edges), work)
+            if by_cell is not None:
+                equal = np.arange(1, len(parts)) / len(parts)
+                by_names = _by_cell(dataset, equal if by_name else edges, pb.Split(seed=split.seed), work)
+                assigned[by_cell()] = by_names[by_cell()]
             for slab in work.slabs(len(assigned)) if split.HasField("missing") else ():
                 assigned[slab][assigned[slab] == NO_VALUE] = names.index(split.missing)
             if empty := [name for number, name in enumerate(names) if not (assigned == number).any()]:

@@ -222,6 +222,7 @@ class _ValueSteps(NamedTuple):
 
     cut: Array  # As `Axis.cut` gives it. Empty for none.
     target_sum: float  # 0 for none.
+    total_of_genes: bool
     log1p: bool
     expm1: float  # What a value is multiplied by first. 0 for no such step.
     ceilings: Array  # By group and gene, flat. Empty for none.
@@ -233,6 +234,7 @@ def _adder(request: pb.SumRequest, layer: JoinedMatrix, genes: GeneChoice, table
     steps = _ValueSteps(
         cut=np.empty(0, np.int32) if cut is None else np.ascontiguousarray(cut, np.int32),
         target_sum=request.target_sum,
+        total_of_genes=request.total_of_genes,
         log1p=request.log1p,
         expm1=math.log(request.log_base) if request.log_base > 1 else 0.0,
         ceilings=np.frombuffer(request.ceilings, "<f8").copy(),
@@ -274,7 +276,10 @@ def _add_rows(
             values[i] = stored[i]
         factor = 1.0
         if steps.target_sum:
-            factor = 0.0 if totals[row] <= 0 else steps.target_sum / totals[row]
+            total = 0.0 if steps.total_of_genes else totals[row]
+            for i in range(n if steps.total_of_genes else 0):
+                total += values[i]
+            factor = 0.0 if total <= 0 else steps.target_sum / total
         if steps.log1p or factor != 1:
             scale_row(values, n, factor, steps.log1p, looked_up)
         if steps.expm1:

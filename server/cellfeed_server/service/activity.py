@@ -13,6 +13,7 @@ from cachetools import TTLCache
 
 from cellfeed_proto.v1 import feed_pb2 as pb
 from cellfeed_server.dataset.dataset import Dataset
+from cellfeed_server.plan.listed import ListedPlan
 from cellfeed_server.query.resolved import Resolved
 from cellfeed_server.service.caller import Caller
 from cellfeed_server.service.outlet import Outlet
@@ -191,6 +192,7 @@ class JobRecord:
         }
         furthest = max((stream.windows.position for stream in self.streams), default=self.position)
         epoch, position = self.progress.place(furthest)
+        is_listed = isinstance(self.query.plan, ListedPlan)
         asked = tally.ram + tally.disk + tally.source
         return pb.StatusResponse.Job(
             name=self.trainer.name or self.trainer.job or self.query.identity[:8],
@@ -201,8 +203,8 @@ class JobRecord:
             streams=len(self.streams),
             world_size=max(self.trainer.world_size, 1),
             epoch=epoch,
-            position=position,
-            epoch_length=self.query.plan.length,
+            position=position % self.query.plan.length if is_listed else position,
+            epoch_length=0 if is_listed else self.query.plan.length,
             cells_per_second=(traffic.cells - before.cells) / max(now - then, 1e-3),
             hit_rate=1 - tally.source / asked if asked else 0.0,
             limit=self.progress.limit or max(waits, key=waits.__getitem__),

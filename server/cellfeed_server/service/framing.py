@@ -13,6 +13,7 @@ from cellfeed_proto.native import Array
 from cellfeed_proto.v1 import feed_pb2 as pb
 from cellfeed_server.query.resolved import Resolved
 from cellfeed_server.service.windows import Window
+from cellfeed_server.sources.base import offsets_of
 
 _LARGE = 512 << 10  # Records of this many bytes in all are copied straight into the message.
 
@@ -72,26 +73,53 @@ def cut(window: Window, positions: Array, origin: int, most_bytes: int) -> Frame
         positions = positions[mine]
         slots = found[mine]
     kept = min((rows.fitting(slots, most_bytes) for rows in window.pinned.values()), default=len(slots))
+    if window.links and kept > 1:
+        kept = _fitting_with_companions(window, slots[:kept], most_bytes)
     if kept < len(slots):
         return FrameCut(positions[:kept], slots[:kept], positions.item(kept - 1) + 1)
     return FrameCut(positions, slots, through)
 
 
+def _fitting_with_companions(window: Window, slots: Array, most_bytes: int) -> int:
+    """A companion is counted for each cell that has it, though it is sent once."""
+    sizes = np.zeros(len(slots), np.int64)
+    for pinned in window.pinned.values():
+        sizes += pinned.sizes[slots]
+    sizes = sizes.cumsum()
+    for offsets, companions, _ in (links.of(slots) for links in window.links):
+        for pinned in window.pinned.values():
+            sizes += offsets_of(pinned.sizes[companions])[offsets[1:]]
+    return max(int(sizes.searchsorted(most_bytes, "right")), 1)
+
+
+def _with_companions(window: Window, chosen: FrameCut) -> tuple[Array, Array, list[pa.Array]]:
+    """The positions and slots of all of a frame's rows, and its columns of links."""
+    if not window.links:
+        return chosen.positions, chosen.slots, []
+    every = [links.of(chosen.slots) for links in window.links]
+    companions = np.unique(np.concatenate([links.rows for links in every]))
+    columns = []
+    for links in every:
+        entries = np.empty(len(links.rows), frames.LINK)
+        entries["row"] = len(chosen.slots) + companions.searchsorted(links.rows)
+        entries["weight"] = links.weights
+        offsets = np.append(links.offsets, np.full(len(companions), len(entries))) * frames.LINK.itemsize
+        columns.append(frames.records(offsets, entries.view(np.uint8)))
+    return np.append(chosen.positions, np.full(len(companions), -1)), np.append(chosen.slots, companions), columns
+
+
 def encode(query: Resolved, window: Window, chosen: FrameCut, encoder: frames.Encoder) -> frames.Encoded:
     """This, or writing the frame, raises Damaged if a row in the disk cache fails its checksum."""
-    columns = [frames.numbers(chosen.positions)]
+    positions, slots, links = _with_companions(window, chosen)
+    rows = window.rows[slots]
     unfilled = {}
-    for role, window_rows in enumerate(window.rows):
-        rows = window_rows[chosen.slots]
-        slots = chosen.slots + role * len(window_rows) if role else chosen.slots
-        records = {}
-        for track, pinned in window.pinned.items():
-            room = pinned.room_for(slots) if track in query.verbatim and not encoder.zstd else None
-            if room is not None and len(room.data) >= _LARGE and not pinned.needs_bytes_for_totals:
-                records[track] = room
-                unfilled[pa.py_buffer(room.data).address] = partial(pinned.copy_to, slots, room.offsets)
-            else:
-                records[track] = pinned.gather(slots)
-        columns.append(frames.numbers(rows))
-        columns += [field.fill(rows if field.track is None else records[field.track]) for field in query.fields]
-    return encoder.encode(columns, unfilled)
+    records = {}
+    for track, pinned in window.pinned.items():
+        room = pinned.room_for(slots) if track in query.verbatim and not encoder.zstd else None
+        if room is not None and len(room.data) >= _LARGE and not pinned.needs_bytes_for_totals:
+            records[track] = room
+            unfilled[pa.py_buffer(room.data).address] = partial(pinned.copy_to, slots, room.offsets)
+        else:
+            records[track] = pinned.gather(slots)
+    columns = [field.fill(rows if field.track is None else records[field.track]) for field in query.fields]
+    return encoder.encode([frames.numbers(positions), frames.numbers(rows), *columns, *links], unfilled)

@@ -259,6 +259,13 @@ def _other_epoch(me: _Reader, beside: list[_Reader], theirs: list[_Reader], sinc
         return None
     if any(rival.lived_with(other) for rival in rivals for other in partners):
         return None
+    if _samplers_differ(me.said, partners[-1].said):
+        return Finding(
+            "ranks_disagree",
+            f"the samplers of ranks {me.said.trainer.rank} and {partners[-1].said.trainer.rank} give other batches, or "
+            "another number of them",
+            "seed them alike; or if each gives its own rank's share, pass sharded=True and make them equally long",
+        )
     return Finding(
         "ranks_disagree",
         f"{_standing(me.said)} but {_standing(partners[-1].said)}, so they would repeat some cells and miss others",
@@ -273,6 +280,12 @@ def _standing(said: pb.MeetRequest) -> str:
     return f"rank {said.trainer.rank} is on epoch {current.epoch}{resumed}"
 
 
+def _samplers_differ(one: pb.MeetRequest, other: pb.MeetRequest) -> bool:
+    mine = one.passes[-1]
+    theirs = [p.sampler for p in other.passes if (p.epoch, p.start) == (mine.epoch, mine.start) and p.sampler]
+    return bool(mine.sampler and theirs) and mine.sampler not in theirs
+
+
 def _out_of_step(one: pb.MeetRequest, other: pb.MeetRequest) -> bool:
     def place(said: pb.MeetRequest, of: pb.MeetRequest.Pass) -> tuple[int, int]:
         return of.epoch if said.epochs_differ else 0, of.start
@@ -280,6 +293,8 @@ def _out_of_step(one: pb.MeetRequest, other: pb.MeetRequest) -> bool:
     def taken_of_their_pass(said: pb.MeetRequest, they: pb.MeetRequest) -> int | None:
         return max((p.most for p in said.passes if place(said, p) == place(they, they.passes[-1])), default=None)
 
+    if _samplers_differ(one, other):
+        return True
     if place(one, one.passes[-1]) == place(other, other.passes[-1]):
         return False
     by_one = taken_of_their_pass(one, other)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Generator, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import grpc
@@ -110,6 +111,13 @@ class Service:
             with self._call(method, context) as caller, closing(answer(request_type.FromString(data), caller)) as sent:
                 yield from map(_sendable, sent)
 
+        def both_ways(messages: Iterator[bytes], context: Any) -> Iterator[bytes]:
+            requests = map(request_type.FromString, messages)
+            with self._call(method, context) as caller, closing(answer(requests, caller)) as sent:
+                yield from map(_sendable, sent)
+
+        if method.client_streaming:
+            return grpc.stream_stream_rpc_method_handler(both_ways)
         if method.server_streaming:
             return grpc.unary_stream_rpc_method_handler(streaming)
         if method.name == "Report":
@@ -129,7 +137,7 @@ class Service:
         try:
             yield caller
             return
-        except Cancelled:
+        except (Cancelled, grpc.RpcError):
             code, message = grpc.StatusCode.UNAVAILABLE, "the call was cancelled"
         except DecodeError:
             code, message = grpc.StatusCode.INVALID_ARGUMENT, f"the request is not a {method.input_type.name}"
@@ -272,7 +280,14 @@ class Service:
         with about(dataset):
             yield (yield from caller.wait_for(prepare, pb.PrepareResponse))
 
-    def _stream(self, request: pb.StreamRequest, caller: Caller) -> Iterator[bytes]:
+    def _take(self, requests: Iterator[pb.TakeRequest], caller: Caller) -> Iterator[bytes]:
+        if (first := next(requests, None)) is not None:
+            first.stream.ClearField("runs")
+            yield from self._stream(first.stream, caller, chain([first], requests))
+
+    def _stream(
+        self, request: pb.StreamRequest, caller: Caller, lists: Iterator[pb.TakeRequest] | None = None
+    ) -> Iterator[bytes]:
         dataset = self._served(request.query.dataset, caller).dataset
         if (
             request.can_list_sources
@@ -287,7 +302,7 @@ class Service:
             query = yield from caller.wait_for(lambda: resolve(dataset, request.query, caller.work))
             review = yield from caller.wait_for(lambda: _review(query, request.query, request.digests, caller))
             with self.rings.ring_for(request.neighbour) as ring:
-                yield from stream.responses(query, review, request, due, caller, self.activity, ring)
+                yield from stream.responses(query, review, request, due, caller, self.activity, ring, lists)
 
     def _warm(self, request: pb.WarmRequest, caller: Caller) -> Iterator[bytes]:
         dataset = yield from self._dataset_of(request.query, caller)

@@ -1,6 +1,7 @@
 """Signals, taken on a thread of their own, so that SIGTERM ends the server even while something holds the GIL."""
 
 import asyncio
+import ctypes
 import math
 import os
 import signal
@@ -24,7 +25,8 @@ def listen(stop: asyncio.Event, reload: asyncio.Event, drain: float) -> None:
     pipe, for_python = os.pipe()
     os.set_blocking(for_python, False)
     signal.set_wakeup_fd(for_python)
-    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    libc = ctypes.CDLL(None)
+    libc.signal(signal.SIGALRM, libc._exit)  # The first process of a container is spared the default action.
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, lambda number, frame: None)
 

@@ -17,8 +17,11 @@ from typing import NamedTuple
 import numpy as np
 
 from cellfeed_proto.channel import HEARTBEAT_SECONDS
+from cellfeed_proto.native import Array
 from cellfeed_proto.v1 import feed_pb2 as pb
 from cellfeed_server import owners
+from cellfeed_server.plan import Links
+from cellfeed_server.plan.listed import ListedPlan
 from cellfeed_server.query.resolved import Resolved, falls_to
 from cellfeed_server.service.host import THREADS
 from cellfeed_server.store import policy
@@ -61,22 +64,26 @@ class Window:
         size = bounds.stop - bounds.start
         self.bounds = bounds
         self.trust = trust
-        index_bytes = size * (1 + query.paired) * (_INDEX_BYTES + _INDEX_BYTES_A_TRACK * len(query.tracks))
-        self._index_room = store.budget.ask(Use.INDEXES, index_bytes, force)
+        index_bytes = size * query.cells_a_position * (_INDEX_BYTES + _INDEX_BYTES_A_TRACK * len(query.tracks))
+        self._index_room = store.budget.ask(Use.INDEXES, int(index_bytes), force)
         epoch, first = divmod(bounds.start, query.plan.length)
-        self.rows = query.plan.rows(epoch, first, first + size)  # The cells, and then their controls if they have any.
+        planned = query.plan.rows(epoch, first, first + size)
         self.places = None  # Of the positions that fall to this replica, counted from the start. None for all.
         if part.count > 1:
-            self.places = np.flatnonzero(falls_to(part, query.tracks, query.dataset.n_cells, self.rows[0]))
-            self.rows = np.ascontiguousarray(self.rows[:, self.places])
+            self.places = np.flatnonzero(falls_to(part, query.tracks, query.dataset.n_cells, planned[0]))
+            planned = np.ascontiguousarray(planned[:, self.places])
+        # By slot: the cells, and then each of their companions once. The links' rows are slots too.
+        self.rows, self.links = _with_companions(planned[0], query.links(planned))
         self.pinned: dict[Track, PinnedRows] = {}
-        pin = partial(store.pin, rows=self.rows.reshape(-1), stop=stop, trust=trust, force=force)
+        pin = partial(store.pin, rows=self.rows, stop=stop, trust=trust, force=force)
         replicas = max(part.count, 1)
         for track in query.tracks if self.rows.size else ():
-            is_reread = stride is not None and query.reads.calls_for_scratch(track, stride, query.row_bytes, replicas)
-            self.pinned[track] = pin(
-                track, with_totals=track in query.summed, is_reread=is_reread, sizes=query.sizes[track]
-            )
+            if stride is not None:
+                is_reread = query.reads.calls_for_scratch(track, stride, query.row_bytes, replicas)
+            else:
+                is_reread = isinstance(query.plan, ListedPlan) and query.reads.rereads_for(track, self.rows)
+            sizes = query.sizes[track]
+            self.pinned[track] = pin(track, with_totals=track in query.summed, is_reread=is_reread, sizes=sizes)
         self.row_bytes = query.row_bytes  # The estimate improves as rows are read.
 
     @property
@@ -92,6 +99,14 @@ class Window:
     @property
     def tally(self) -> Tally:
         return next((rows.tally for rows in self.pinned.values()), Tally())
+
+
+def _with_companions(cells: Array, links: list[Links]) -> tuple[Array, list[Links]]:
+    if not links:
+        return cells, links
+    distinct, places = np.unique(np.concatenate([one.rows for one in links]), return_inverse=True)
+    slots = np.split(places + len(cells), np.cumsum([len(one.rows) for one in links])[:-1])
+    return np.concatenate([cells, distinct]), [one._replace(rows=own) for one, own in zip(links, slots, strict=True)]
 
 
 @dataclass(eq=False)
@@ -129,6 +144,10 @@ class SharedWindows:
         self._finished: dict[int, int] = {}  # For each rank, the position after its last stream.
         self._halvings = 0  # Of the plan's window, in the last one that fitted.
         self._patient = True
+
+    def move_to(self, extent: Bounds) -> None:
+        """For a lone request that goes on to more positions, once it has let go of its windows."""
+        self._extent = extent
 
     def join(self, reader: "WindowIterator") -> None:
         self._patient |= not self._readers
@@ -323,6 +342,9 @@ class WindowIterator:
             elif shared.find(position) is not None or not shared.kept_before(bounds.start):
                 self._taken.append(shared.take(position, DiskTrust.FULL, None))
                 self._read_ahead = True
+
+    def move_to(self, extent: Bounds) -> None:
+        self._shared.move_to(extent)
 
     def distrust(self, window: Window) -> None:
         """After damage in the disk cache, the window is loaded again with less trust in it."""

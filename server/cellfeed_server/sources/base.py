@@ -264,6 +264,7 @@ class Source:
     reading: tuple[str, ...] = ()
     default_layer: str | None = None  # Stands for X in a dataset that has none.
     presence: Callable[[], Presence] | None = None
+    graphs: dict[str, Callable[[], Matrix]] = field(default_factory=dict)  # obsp. Each is opened when it is used.
     # By path, the `RangedFile.stamp` of each file that opening read, its own first. Empty for stores and local HDF5.
     stamps: dict[str, str] = field(default_factory=dict)
     modalities: dict[str, Modality] | None = None  # MuData's.

@@ -243,9 +243,13 @@ class Disk(DiskLevel):
         """Stores a small JSON value, if there is room, in place of any other of that name."""
         self._keep_bytes(name, json.dumps(value).encode())
 
+    @property
+    def largest_learnt(self) -> float:
+        return min(self.limit * _LEARNT_SHARE / 4, _LARGEST_LEARNT)
+
     def keep_learnt(self, name: str, data: bytes) -> None:
         """`keep`, for a `learnt_name`. Nothing is stored that would take most of the share of such files."""
-        if len(data) <= min(self.limit * _LEARNT_SHARE / 4, _LARGEST_LEARNT):
+        if len(data) <= self.largest_learnt:
             self._keep_bytes(name, data)
 
     def _keep_bytes(self, name: str, data: bytes) -> None:

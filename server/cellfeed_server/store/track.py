@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -12,6 +11,7 @@ import pyarrow as pa
 from cellfeed_proto import frames
 from cellfeed_proto.keyed import digest
 from cellfeed_proto.native import Array, kernel
+from cellfeed_server.lazy import cached_property
 from cellfeed_server.sources.base import expand_ranges, offsets_of
 from cellfeed_server.store.policy import Place
 from cellfeed_server.store.records import Records

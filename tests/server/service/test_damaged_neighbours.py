@@ -59,8 +59,8 @@ def test_a_reload_names_a_file_that_hdf5_spins_on_and_jobs_go_on(tmp_path):
 def test_a_column_that_hdf5_spins_on_is_refused_and_the_rest_of_its_file_is_served(tmp_path):
     cells = stuck_in_a_column(tmp_path / "a.h5ad")
     with Server(tmp_path) as server:
-        for _ in range(2):
-            with pytest.raises(cellfeed.Error, match=rf"a\.h5ad.*{STUCK}"):
+        for seconds in (10, 1):
+            with pytest.raises(cellfeed.Error, match=rf"a\.h5ad: the HDF5 library was stuck on it for {seconds} s"):
                 RemoteDataset(server.address, batch_size=100, obs=["note"])
         (batch,) = RemoteDataset(server.address, batch_size=1000, layout="scipy", obs=["feed_name", "kind"])
         assert_rows([batch], cells.X)
@@ -105,7 +105,7 @@ def test_sigterm_ends_a_server_whose_gil_is_held(atlas):
             pool.submit(client.describe)
             eventually(lambda: "held" in server.log)
             server.process.send_signal(signal.SIGTERM)
-            assert server.process.wait(15) == -signal.SIGALRM
+            assert server.process.wait(15) == signal.SIGALRM
 
 
 def test_a_crash_is_the_files_fault_and_a_helper_that_is_killed_once_is_not(tmp_path):

@@ -34,6 +34,7 @@ class Trainer(transformers.Trainer):
     """
 
     gather_function: Any
+    _train_batch_size: int
     _training: TrainingLoader | None = None
     _evaluating: EvaluationLoader | None = None
     _packs_rightly: tuple[tuple[Any, RemoteDataset], ...] = ()  # Each model and dataset that passed the trial.
@@ -43,7 +44,7 @@ class Trainer(transformers.Trainer):
             return super().get_train_dataloader()
         self._check(self.train_dataset)
         # The Trainer's logs and rates count with this.
-        self._train_batch_size = internals(self.train_dataset).options["batch_size"]
+        self._train_batch_size = internals(self.train_dataset).options["batch_size"] or self._train_batch_size
         return TrainingLoader(self.train_dataset, self._input_names(), self.args)
 
     def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:

@@ -53,9 +53,7 @@ class _TrainerLoader:
     def __init__(self, stream: RemoteDataset, names: InputNames, args: Any) -> None:
         self._stream = stream
         self._names = names
-        self.dataset = range(
-            internals(stream).position.dealer.length
-        )  # The Trainer takes its length for the number of examples.
+        self.dataset = range(internals(stream).epoch_cells)  # The Trainer takes its length for the number of examples.
         self._batches: Iterable[Batch] = stream
         if args.dataloader_num_workers:
             self._batches = DataLoader(
@@ -99,7 +97,7 @@ class TrainingLoader(_TrainerLoader):
 
     def stands_at(self, epoch: int, batches_done: int) -> bool:
         """Whether the next pass is the rest of this epoch after so many batches."""
-        if internals(self._stream).options["repeat"]:
+        if not internals(self._stream).position.dealer.has_length:
             return True
         return (internals(self._stream).position.upcoming()[0], self._stream.steps_left) == (
             epoch,

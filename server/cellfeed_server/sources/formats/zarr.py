@@ -25,7 +25,7 @@ from cellfeed_proto.native import Array
 from cellfeed_server.config.options import SourceOptions
 from cellfeed_server.sources.base import LocalFiles, Meter, Source, Stored, changed, read_by_slices
 from cellfeed_server.sources.findings import Findings
-from cellfeed_server.sources.formats.anndata.layout import is_anndata, read_anndata, said_log_base
+from cellfeed_server.sources.formats.anndata.layout import is_anndata, read_anndata, said_log_base, stored_graphs
 from cellfeed_server.sources.formats.anndata.mudata import is_mudata, read_mudata
 from cellfeed_server.sources.formats.anndata.tree import AbsentChunks, Node, grid, to_arrow
 from cellfeed_server.sources.storage.files import FileStatus, Folder, LocalFolder, sample_bytes, trusted_for
@@ -73,6 +73,7 @@ def open_zarr(folder: Folder, group: str, options: SourceOptions) -> Source:
     source = Source("zarr", obs, layers, obsm, store.version, store.check, store.meter, findings)
     source.files = store.local_files
     source.said_log_base = said_log_base(top)
+    source.graphs = stored_graphs(lambda: nullcontext(root), top)
     return source
 
 

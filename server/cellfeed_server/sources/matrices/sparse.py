@@ -1,7 +1,6 @@
 """Matrices over stored arrays: CSR, and entries in any order."""
 
 from collections.abc import Callable
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -10,6 +9,7 @@ from cellfeed_proto import limits
 from cellfeed_proto.errors import DataError
 from cellfeed_proto.native import Array, kernel
 from cellfeed_proto.rowcodec.forms import MAX_WIDTH, carrier
+from cellfeed_server.lazy import cached_property
 from cellfeed_server.sources.base import (
     CsrRows,
     InFile,

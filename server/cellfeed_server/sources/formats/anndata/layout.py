@@ -1,13 +1,14 @@
 """AnnData's on-disk layouts, up to anndata 0.14's, over an HDF5 or Zarr tree."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 
 import numpy as np
 
 from cellfeed_proto.errors import DataError, one_line, short, some
-from cellfeed_proto.findings import Finding, Subject
+from cellfeed_proto.findings import CELLS, Finding, Subject
 from cellfeed_server.sources.base import Layer, Matrix, SourceTable, Stored
 from cellfeed_server.sources.findings import Findings
 from cellfeed_server.sources.formats.anndata.absent_chunks import OBS, VAR, check_dense, check_sparse
@@ -129,6 +130,23 @@ def read_obsm(opener: Opener, top: Node, findings: Findings) -> dict[str, Stored
             with _optional(f"obsm {name!r}", findings, Subject("obsm", name)):
                 arrays[name] = _array(opener, group[key], findings, Subject("obsm", name))
     return arrays
+
+
+def stored_graphs(opener: Opener, top: Node) -> dict[str, Callable[[], Matrix]]:
+    """As `Source.graphs`."""
+    with suppress(*_UNREADABLE):
+        if (group := top.get("obsp")) is not None and group.is_group:
+            return {name: partial(_graph, opener, f"{group.path}/{key}") for name, key in members(group).items()}
+    return {}
+
+
+def _graph(opener: Opener, path: str) -> Matrix:
+    findings = Findings()
+    with opener() as root:
+        matrix = _matrix(root[path.lstrip("/")], findings, CELLS)
+    if refusal := next((finding for finding in findings if finding.is_refusal), None):
+        raise DataError(str(refusal))
+    return matrix
 
 
 def _array(opener: Opener, node: Node, findings: Findings, subject: Subject) -> Stored:

@@ -10,7 +10,6 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
@@ -20,6 +19,7 @@ import pyarrow as pa
 
 from cellfeed_proto.errors import DataError, one_line
 from cellfeed_proto.native import Array, address, at, copy, keep_alive, kernel, ptr, start_of
+from cellfeed_server.lazy import cached_property
 from cellfeed_server.posix import read_fully, read_pieces
 from cellfeed_server.sources import chunk_reader
 from cellfeed_server.sources.base import TILE_BYTES, Meter, Tile, expand_ranges, offsets_of

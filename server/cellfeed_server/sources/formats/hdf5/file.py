@@ -8,7 +8,7 @@ import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import cache, cached_property, partial
+from functools import cache, partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -18,6 +18,7 @@ from cellfeed_proto import limits
 from cellfeed_proto.errors import DataError
 from cellfeed_proto.native import Array
 from cellfeed_server import helpers
+from cellfeed_server.lazy import cached_property
 from cellfeed_server.sources.base import InFile, Meter, Stored, Tile, read_by_slices
 from cellfeed_server.sources.formats.anndata.tree import AbsentChunks, Node, grid, text, to_arrow
 from cellfeed_server.sources.formats.hdf5 import direct, library
@@ -234,11 +235,16 @@ class HdfNode(Node):
         if not self.shape:
             raise DataError(f"{self.path} is not a column of values")
         stop = self.shape[0] if stop is None else min(stop, self.shape[0])
+        if self.dtype.kind in "SUV":
+            self._require_little_text(self.shape[0] * self.dtype.itemsize)
         worth_it = stop - start >= (1 if self.file.remote else _MANY_STRINGS)
         if field is None and worth_it and (strings := self._strings(start, stop)) is not None:
             return strings
         with self.file.near_at_hand(self.bytes_of(np.array([start]), np.array([stop])), of_table=True):
             return to_arrow(self.ask(library.entries, slice(start, stop), field))
+
+    def _require_little_text(self, size: int) -> None:
+        limits.within_reason(f"bytes of text in {self.path}", size, self.file.size)
 
     def bytes_of(self, starts: Array, stops: Array, columns: tuple[int, int] | None = None) -> Callable[[], Ranges]:
         """What gives the ranges of the file that h5py reads for some rows, and any range of columns."""
@@ -279,6 +285,7 @@ class HdfNode(Node):
             return None
         with self.file.ranges(partial(table.byte_ranges, *rows), of_table=True) as descriptor:
             pointers = table.read(descriptor, *rows, Meter())
+        self._require_little_text(int(pointers["size"].sum(dtype=np.int64)))
         return self._from_heaps(pointers)
 
     def _from_heaps(self, pointers: Array) -> pa.Array | None:

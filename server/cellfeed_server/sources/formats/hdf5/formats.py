@@ -10,7 +10,13 @@ from cellfeed_server.config.options import SourceOptions
 from cellfeed_server.sources.base import Layer, Source, SourceTable, Stored
 from cellfeed_server.sources.findings import Findings
 from cellfeed_server.sources.formats.anndata.absent_chunks import OBS, VAR, ColumnChecks, check_distinct, check_sparse
-from cellfeed_server.sources.formats.anndata.layout import dense_array, is_anndata, read_anndata, said_log_base
+from cellfeed_server.sources.formats.anndata.layout import (
+    dense_array,
+    is_anndata,
+    read_anndata,
+    said_log_base,
+    stored_graphs,
+)
 from cellfeed_server.sources.formats.anndata.mudata import is_mudata, read_mudata
 from cellfeed_server.sources.formats.anndata.r_missing import watched
 from cellfeed_server.sources.formats.anndata.tables import PathTable
@@ -59,7 +65,8 @@ def open_hdf5(file: HdfFile, group: str, options: SourceOptions) -> Source:
             top = root[path] if path else root
             if is_mudata(top):
                 return source("h5mu", **read_mudata(file.open, top, options, findings)._asdict())
-            return source("h5ad", *read_anndata(file.open, path, findings), said_log_base=said_log_base(top))
+            parts = read_anndata(file.open, path, findings)
+            return source("h5ad", *parts, said_log_base=said_log_base(top), graphs=stored_graphs(file.open, top))
         if is_loom(root):
             return source("loom", *read_loom(file.open, root, findings))
         if root.get("X") is not None and file.path.endswith(".h5ad"):

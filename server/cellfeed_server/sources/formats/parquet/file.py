@@ -12,6 +12,7 @@ from weakref import WeakSet
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from cellfeed_proto import limits
@@ -60,6 +61,9 @@ class RowGroups:
         With a `buffer`, that many bytes of a column are fetched at a time. Without, a few whole groups are.
         """
         extents = np.array([[_extent(chunk) for chunk in self.chunks(name, groups)] for name in names], np.int64)
+        texts = [field.name for field in map(self.schema().field, names) if is_text(plain_type(field.type))]
+        for name in texts:
+            self._require_little_text(name, sum(chunk.total_uncompressed_size for chunk in self.chunks(name, groups)))
         fetch = np.cumsum((extents[..., 1] - extents[..., 0]).sum(0)) // _FETCHED_BYTES
         for part in np.split(np.arange(len(groups)), np.flatnonzero(np.diff(fetch)) + 1):
             cursor = _Fetched(self.file, [] if buffer else sorted(extents[:, part].reshape(-1, 2).tolist()))
@@ -69,6 +73,7 @@ class RowGroups:
                 reader = pq.ParquetFile(
                     cursor,
                     metadata=_footer(self.file),
+                    read_dictionary=texts,  # So that their size is known before they are spelled out.
                     buffer_size=buffer,
                     pre_buffer=False,
                     page_checksum_verification=True,
@@ -76,9 +81,15 @@ class RowGroups:
                 for batch in reader.iter_batches(rows, wanted.tolist(), names, use_threads=False):
                     found += len(batch)
                     _require_utf8(batch)
+                    for name in texts:
+                        lengths = pc.binary_length(batch[name].dictionary).take(batch[name].indices)
+                        self._require_little_text(name, pc.sum(lengths).as_py() or 0)
                     yield batch
             if found != (self.starts[wanted + 1] - self.starts[wanted]).sum():
                 raise wrong_row_count()
+
+    def _require_little_text(self, name: str, size: int) -> None:
+        limits.within_reason(f"bytes of text in {name!r}", size, self.file.size)
 
 
 def _require_utf8(batch: pa.RecordBatch) -> None:

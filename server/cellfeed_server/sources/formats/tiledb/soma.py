@@ -105,12 +105,15 @@ class _Opening:
                 layers.setdefault("raw", raw.get("data") or next(iter(raw.values())))
             arrays = measurement.get("obsm", {})
             obsm = {key: self._obsm(arrays[key], obs.ids) for key in arrays}
+            stored = measurement.get("obsp", {})
+            graphs = {key: partial(self._graph, stored.members()[key][0], obs.ids) for key in stored}
         version, check = watch(self._snapshots)
         if own_names := [table.index for table in self._tables if table.own_index]:
             version = digest(version, *own_names)  # A disk cache may hold the names that other columns gave.
         source = Source("soma", obs, layers, obsm, version, check, self._meter, self._findings(obs, layers, obsm))
         source.default_layer = default_layer(layers)
         source.presence = presence
+        source.graphs = dict(graphs)
         return source
 
     def _presence(self, measurement: Any) -> Callable[[], Presence]:
@@ -187,6 +190,12 @@ class _Opening:
             layers[name] = Layer(array if isinstance(array, Matrix) else DenseMatrix(name, array), var)
             self._arrays[layers[name].matrix] = snapshot, var.ids
         return layers
+
+    def _graph(self, uri: str, cells: Ids) -> Matrix:
+        """It is no part of the store's version, and is read as it was at the same time as the rest."""
+        with passing_faults(), soma.open(uri, "r", **self._how) as array:
+            found = self._array(self._snapshot(array), cells, cells)
+        return found if isinstance(found, Matrix) else DenseMatrix("obsp", found)
 
     def _obsm(self, array: Any, cells: Ids) -> Stored:
         # Old stores report a shape of 2^31 or more.
