@@ -26,7 +26,7 @@ fuzz: $(VENV)/dev.ok  ## The fuzz test of the parsers, a hundred times as long
 test-releases: $(VENV)/dev.ok  ## Each release, from git history, against today's code
 	$(BIN)/pytest tests/releases
 
-test-integrations: $(VENV)/dev.ok  ## Lightning, scvi-tools, torchdata and the examples
+test-integrations: $(VENV)/models.ok  ## Lightning, scvi-tools, torchdata, the recipes and the examples
 	$(BIN)/pytest -n 2 --dist loadgroup tests/integrations
 
 test-newest: $(NEWEST)/ready.ok  ## Sources and the client, on the newest Python, anndata, pandas and zarr
@@ -63,6 +63,10 @@ $(VENV)/demo.ok: pyproject.toml constraints.txt | $(BIN)/python
 $(VENV)/dev.ok: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) --editable '.[dev]'
 	touch $@ $(VENV)/demo.ok
+
+$(VENV)/models.ok: tests/integrations/models.txt $(VENV)/dev.ok
+	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target $(VENV)/models --requirement $<
+	touch $@
 
 # h5py has no wheel for a later Python. conda-forge has torch for the CPU, where PyPI's brings gigabytes of CUDA.
 $(NEWEST)/bin/python:

@@ -115,6 +115,7 @@ def lab(tmp_path_factory):
         cells = plate(number, 500, 400, 100)
         cells.obs["perturbation"] = random.choice(["control", "KRAS", "TP53"], 500)
         cells.obs["tissue"], cells.obs["n_genes"] = random.choice(["lung", "gut"], 500), cells.X.getnnz(1) * 3
+        cells.obsm["spatial"] = np.random.default_rng(number).random((500, 2))
         cells.raw = cells.copy()
         cells.write_h5ad(folder / "data" / f"plate{number}.h5ad")
     sequences = [

@@ -60,7 +60,7 @@ def run_lengths(monkeypatch):
     lengths, finish = [], BatchProducer._finish
 
     def counted(self, epoch, begun):
-        lengths.append(begun.unpacked.cells.batches)
+        lengths.append(begun.unpacked.cells.cut.batches)
         return finish(self, epoch, begun)
 
     monkeypatch.setattr(BatchProducer, "_finish", counted)

@@ -26,8 +26,8 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.M | re.S)
 
 
-# The tutorial makes its own data, and test_tutorial.py follows it.
-WITH_PYTHON = [page for page in PAGES if blocks(page, "python") and page.name != "tutorial.md"]
+# test_tutorial.py and test_recipes.py follow their own pages.
+WITH_PYTHON = [page for page in PAGES if blocks(page, "python") and page.stem not in ("tutorial", "recipes")]
 
 
 @pytest.mark.slow
