@@ -76,6 +76,12 @@ def floats() -> Path:
     return _rewritten("floats", normalise)
 
 
+def slides() -> Path:
+    """Cells lie at random, so a batch's neighbours are scattered rows, and few are shared."""
+    random = np.random.default_rng(0)
+    return _rewritten("slides", lambda cells: cells.obsm.update(spatial=random.random((len(cells), 2))))
+
+
 def chosen_genes() -> list[str]:
     with h5py.File(plain() / "plate0.h5ad") as file:
         return random_genes(anndata.io.read_elem(file["var"]).index.tolist())
@@ -176,6 +182,21 @@ def thin() -> Path:
         return [WORK / "million.h5ad"]
 
     return _copies("thin", one, 20)
+
+
+def thin_slides(millions: int) -> Path:
+    """Thin cells of one tissue, at random in a square."""
+
+    def fill(folder: Path) -> None:
+        cells, random = anndata.read_h5ad(min(thin().iterdir())), np.random.default_rng(0)
+        cells.obs["tissue"] = pd.Categorical(["lung"]).repeat(len(cells))
+        names = cells.obs_names
+        for number in range(millions):
+            cells.obs_names = f"{number}-" + names
+            cells.obsm["spatial"] = random.random((len(cells), 2), np.float32)
+            cells.write_h5ad(folder / f"{number}.h5ad")
+
+    return _folder(f"thin-slides-{millions}", fill)
 
 
 SOMA_FILES = 1

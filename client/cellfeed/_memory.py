@@ -106,8 +106,11 @@ class Lease:
 
     def take_back(self, span: tuple[int, int]) -> None:
         self._lent.remove(span)
-        if self._shrunk and self._lent:
-            self._advise(*span, self._DISCARD)
+        if self._shrunk and (others := self._lent.copy()):  # The whole gap, or the pages at its edges would stay.
+            first = self._allocation.start
+            start = max((stop for _, stop in others if stop <= span[0]), default=first)
+            stop = min((start for start, _ in others if start >= span[1]), default=first + self._allocation.size)
+            self._advise(start, stop, self._DISCARD)
 
     def shrink(self) -> None:
         """From now on, only what is lent holds memory. The rest reads as zeros, so nothing more may be lent."""

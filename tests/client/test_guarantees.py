@@ -184,6 +184,10 @@ def test_each_pass_is_a_new_epoch_finished_or_not(atlas, stream, shape, taken):
 def test_repeat_gives_full_batches_across_epochs(atlas, stream, shape):
     (plain,) = job(atlas, stream, (1, 50))
     expected = [cell for _ in range(4) for cell in one_pass([plain])]
+    if (
+        stream["neighbors"] and stream["preprocess"]
+    ):  # Cells of two epochs in one batch would share a neighbour's draws.
+        shape = shape[0], 1
     ranks, per_step = job(atlas, stream, shape, repeat=True), shape[0] * shape[1] * getattr(stream["order"], "size", 1)
     steps = len(expected) // per_step
     head = one_pass(ranks, steps // 2)

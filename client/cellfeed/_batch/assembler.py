@@ -184,12 +184,16 @@ class Assembler:
             if kind == frames.CONTROLS:
                 companions[kind] = self._unpack({**columns, "position": rows.columns["position"]}, cut, buffers)
             else:
-                distinct, their_cut, edges = self._distinct(columns, rows.columns[COUNT + kind], cut)
-                companions[kind] = self._unpack({**distinct, "position": distinct["index"]}, their_cut, buffers)
+                distinct, their_cut, edges = self._distinct(columns, rows.columns, cut)
+                companions[kind] = self._unpack(distinct, their_cut, buffers)
         return UnpackedRun(cells, companions, edges, rows if self._pipeline.recipe.from_text else None)
 
-    def _distinct(self, linked: Columns, counts: Array, cut: Cut) -> tuple[Columns, Cut, _Edges]:
-        """Each batch's companions once, in ascending order, and its edges from those to its cells."""
+    def _distinct(self, linked: Columns, own: Columns, cut: Cut) -> tuple[Columns, Cut, _Edges]:
+        """Each batch's neighbours once, in ascending order, and its edges from those to its cells.
+
+        A neighbour has the position of the first cell that it belongs to.
+        """
+        counts = own[COUNT + frames.NEIGHBORS]
         cell = np.arange(len(counts)).repeat(counts)
         edge_starts = np.concatenate(([0], counts.cumsum()))[cut.edges]
         n_edges = np.diff(edge_starts)
@@ -200,7 +204,8 @@ class Assembler:
         in_first_row = np.arange(len(cell)) + edge_starts[batch]
         index[in_first_row] = places - starts[batch]
         index[in_first_row + n_edges[batch]] = cell - cut.edges[batch]
-        return picked(linked, firsts), Cut(starts), _Edges(Cut(edge_starts), index, linked[WEIGHT])
+        distinct = {**picked(linked, firsts), "position": own["position"][cell[firsts]]}
+        return distinct, Cut(starts), _Edges(Cut(edge_starts), index, linked[WEIGHT])
 
     def _unpack(self, columns: Columns, cut: Cut, buffers: Buffers) -> _Cells:
         matrices = {}
@@ -220,9 +225,7 @@ class Assembler:
             size = 1 if epoch.is_listed else self._set_size
             run["resampled"] = self._layout.array(_repeats(cells.columns["index"], size), cells.cut, buffers)
         for kind, theirs in unpacked.companions.items():
-            # A neighbour stands at no position, so its row does instead.
-            within = epoch if kind == frames.CONTROLS else Epoch(epoch.number)
-            run[kind] = self._parts(theirs, self._random_keys(theirs.columns, kind, within), buffers)
+            run[kind] = self._parts(theirs, self._random_keys(theirs.columns, kind, epoch), buffers)
         if (edges := unpacked.edges) is not None:
             shapes: list[tuple[int, ...]] = [(2, count) for count in np.diff(edges.cut.edges).tolist()]
             run["edge_index"] = self._layout.array(edges.ends, Cut(2 * edges.cut.edges, shapes), buffers)
@@ -257,11 +260,15 @@ class Assembler:
 
     def _random_keys(self, columns: Columns, kind: str, epoch: Epoch) -> Array:
         """One for each cell. They are left unset if no step draws."""
-        keys = np.empty(len(columns["position"]), np.uint64)
+        positions = columns["position"]
+        if kind == frames.NEIGHBORS:  # Cells share one, so within an epoch it is keyed on its row.
+            positions = positions // epoch.length * self._n_cells + columns["index"]
+            epoch = Epoch(epoch.number, self._n_cells)
+        keys = np.empty(len(positions), np.uint64)
         if self._pipeline.recipe.per_cell:
             _cell_keys(_PER_CELL, columns["index"], keys)
         elif self._pipeline.recipe.is_random:
-            _row_keys(self._keys[kind], *epoch, columns["position"], keys)
+            _row_keys(self._keys[kind], *epoch, positions, keys)
         return keys
 
     def _matrix_parts(self, cells: _Cells, keys: Array, buffers: Buffers) -> Run:

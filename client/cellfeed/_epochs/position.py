@@ -349,7 +349,7 @@ class EpochPosition:
     def mark_before(self, epoch: int, position: int) -> Mark | None:
         """The latest that is known, of those that a state at this position can be checked by."""
         with self._shared.edit() as state:
-            shared = [state.get("mark"), *(entry.get("mark") for entry in state["history"][-1:])]
+            shared = [state.get("mark"), *(entry.get("mark") for entry in state.get("history", [])[-1:])]
         known = (mark for mark in (*shared, *self._marks) if mark and mark["epoch"] == epoch)
         earlier = (mark for mark in known if mark["batches"] <= position < self._length)
         return max(earlier, key=lambda mark: mark["batches"], default=None)
