@@ -190,6 +190,7 @@ def thin_slides(millions: int) -> Path:
     def fill(folder: Path) -> None:
         cells, random = anndata.read_h5ad(min(thin().iterdir())), np.random.default_rng(0)
         cells.obs["tissue"] = pd.Categorical(["lung"]).repeat(len(cells))
+        cells.var_names = "gene-" + cells.var_names
         names = cells.obs_names
         for number in range(millions):
             cells.obs_names = f"{number}-" + names

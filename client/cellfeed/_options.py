@@ -118,7 +118,7 @@ class Batches:
 
     Sizes may differ, and rows may repeat. Rank r of w takes batches r, r + w and so on, unless `sharded` says that each
     rank's sampler gives only its own. Its `set_epoch` is called before each pass, if it has one. It is asked in the
-    trainer's thread, up to 8 steps ahead, or as many as `Connection(prefetch=)` says.
+    trainer's thread, up to 16 steps ahead, or as many as `Connection(prefetch=)` says.
     """
 
     sampler: Iterable[Any] = field(repr=False)

@@ -120,7 +120,7 @@ def test_what_is_no_list_of_rows_is_named(atlas, batch, remedy):
         list(listed(atlas, [[1], batch]))
 
 
-@pytest.mark.parametrize(("prefetch", "ahead"), [(0, 0), (1, 1), (3, 3), (None, 8)])
+@pytest.mark.parametrize(("prefetch", "ahead"), [(0, 0), (1, 1), (3, 3), (None, 16)])
 def test_the_sampler_is_asked_only_so_far_ahead_and_in_the_trainers_thread(atlas, prefetch, ahead):
     asked = []
 

@@ -40,7 +40,7 @@ _RUN_BYTES = 16 << 20
 _LEAST_RUNS_AHEAD = 3
 _MOST_THREADS = 8  # By default. More would queue for the GIL.
 _THREADED_BYTES = 1 << 20  # A smaller run is mostly Python's work, which threads only slow down.
-_LISTS_AHEAD = 8  # Of a sampler, by default.
+_LISTS_AHEAD = 16  # Of a sampler, by default. With half as many, the threads run dry between requests.
 _RECENT_RUNS = 4  # A batch that outlives so many later runs is being kept, and its own is shrunk around it.
 
 show_compiling()
