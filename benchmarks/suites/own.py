@@ -3,6 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -37,13 +38,13 @@ def _with_neighbours(address: str) -> Trial:
     return lambda: {"cells_per_second": timed(mean for _ in cells)["cells_per_second"]}
 
 
-def _milliseconds(fetch: Callable[[np.ndarray], object]) -> float:
-    random, found = np.random.default_rng(0), []
-    for _ in range(200):
+def _call(fetch: Callable[[np.ndarray], object], count: int) -> Figures:
+    random, found = np.random.default_rng(), []
+    for _ in range(count):
         rows, started = random.choice(data.CELLS, _SIZE, replace=False), time.perf_counter()
         fetch(rows)
         found.append(time.perf_counter() - started)
-    return round(1e3 * statistics.median(found), 2)
+    return {"ms": 1e3 * statistics.median(found)}
 
 
 def _build(folder: Path) -> Figures:
@@ -66,15 +67,19 @@ def run() -> Figures:
         cases |= {CELLSTREAM: cellstream(data.plain())[0], _PLAIN: warm(address), _NEAR: _with_neighbours(address)}
         rates = alternate(cases)
         options = {"batch_size": _SIZE, "obs": ["cell_type"]}
-        take = _milliseconds(cellfeed.RemoteDataset(address, **options).take)
-        anew = _milliseconds(lambda rows: next(iter(cellfeed.RemoteDataset(address, rows=rows, **options))))
-    builds = alternate({str(n): lambda n=n: _build(data.thin_slides(n)) for n in _SLIDES}, 3)
+        take = cellfeed.RemoteDataset(address, **options).take
+
+        def anew(rows: np.ndarray) -> object:
+            return next(iter(cellfeed.RemoteDataset(address, rows=rows, **options)))
+
+        calls = alternate({"take": partial(_call, take, 200), "anew": partial(_call, anew, 10)})
+    builds = alternate({str(n): partial(_build, data.thin_slides(n)) for n in _SLIDES}, 3)
     shares = {name: ratio(rates, name, base) for name, base in _BASES.items()}
-    return {"rates": rates, "shares": shares, "take_ms": take, "new_dataset_ms": anew, "builds": builds}
+    return {"rates": rates, "shares": shares, "calls": calls, "builds": builds}
 
 
 def table(figures: Figures) -> list[str]:
-    rates, shares, builds = figures["rates"], figures["shares"], figures["builds"]
+    rates, shares, calls, builds = (figures[name] for name in ("rates", "shares", "calls", "builds"))
     rows = [
         [name, spread(case), f"{times(shares[name])} {_BASES[name].removesuffix(_REMOTE)}" if name in shares else ""]
         for name, case in rates.items()
@@ -82,8 +87,8 @@ def table(figures: Figures) -> list[str]:
     costs = [[f"{n}M", f"{build['seconds']:.1f}", f"{build['bytes_a_cell']:.0f}"] for n, build in builds.items()]
     return [
         grid(["Case", "Cells/s", "Ratio"], rows),
-        f"{median_of(rates)} `take` of {_SIZE} rows costs {figures['take_ms']:.1f} ms, and a new dataset with those "
-        f"`rows` {figures['new_dataset_ms']:.0f} ms: medians of 200 calls.",
+        f"{median_of(rates)} `take` of {_SIZE} rows costs {calls['take']['ms']:.1f} ms, and a new dataset with those "
+        f"`rows` {calls['anew']['ms']:.0f} ms.",
         grid(["Cells in the graph", "Seconds to build", "Bytes a cell at the peak"], costs),
         median_of(builds),
     ]
