@@ -53,7 +53,9 @@ def _build(folder: Path) -> Figures:
         Path(f"/proc/{server.pid}/clear_refs").write_text("5")
         before, started = memory_mb(server.pid, "VmRSS"), time.perf_counter()
         neighbors = cellfeed.Neighbors("spatial", k=8, within="tissue")
-        cells = cellfeed.RemoteDataset(server.address, batch_size=_SIZE, neighbors=neighbors).n_cells
+        cells = cellfeed.RemoteDataset(
+            server.address, batch_size=_SIZE, neighbors=neighbors, allow=["shared_slides"]
+        ).n_cells
         seconds = time.perf_counter() - started
         return {"seconds": seconds, "bytes_a_cell": (memory_mb(server.pid) - before) * 1e6 / cells}
 

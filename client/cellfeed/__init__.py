@@ -29,6 +29,7 @@ if TYPE_CHECKING:
         Text,
         Weighted,
     )
+    from cellfeed._predict import predict
     from cellfeed._steps.gene_tokens import GeneTokens
     from cellfeed._steps.mask import Mask
     from cellfeed._steps.one_hot import OneHot
@@ -63,6 +64,7 @@ __all__ = [
     "Weighted",
     "connect",
     "local",
+    "predict",
 ]
 
 # Names load at first use, so that importing the package, as the server's command does, never imports torch.
@@ -71,6 +73,7 @@ _MODULES = {
     "Connection": "_connection",
     "RemoteDataset": "_dataset",
     "local": "_local",
+    "predict": "_predict",
     "GeneTokens": "_steps.gene_tokens",
     "Map": "_steps.own",
     "Mask": "_steps.mask",

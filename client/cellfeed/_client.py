@@ -10,6 +10,7 @@ import pyarrow as pa
 from cellfeed import _checks as check
 from cellfeed import _query, _summaries
 from cellfeed._connection import Address, Connection, connection_of
+from cellfeed._description import Description
 from cellfeed._options import Split
 from cellfeed._query import CellSelection, Sources
 from cellfeed._sources import given_sources
@@ -17,6 +18,7 @@ from cellfeed._summaries import Summer
 from cellfeed._transport import calls
 from cellfeed._transport.calls import fetch, prepare
 from cellfeed._transport.endpoints import Endpoint
+from cellfeed._variable_genes import variable_genes
 from cellfeed_proto.channel import plain
 from cellfeed_proto.errors import DataError
 from cellfeed_proto.findings import CODES
@@ -65,10 +67,20 @@ class Client:
 
         return calls.ask_any(self.connection, ask)
 
-    def describe(self, dataset: str | None = None) -> dict[str, Any]:
-        """A dataset's sources, layers, columns and findings, as `cellfeed describe --json` prints them."""
+    def describe(self, dataset: str | None = None) -> Description:
+        """A dataset's sources, layers, columns and findings, as `cellfeed describe --json` prints them.
+
+        It is a dict that shows itself as tables. Only then is the server asked to count the labels.
+        """
         request = pb.DescribeRequest(dataset=_query.query(dataset, None, CellSelection()).dataset)
-        return calls.ask_any(self.connection, partial(self._ask, "Describe", request, pb.DescribeResponse))
+        found = calls.ask_any(self.connection, partial(self._ask, "Describe", request, pb.DescribeResponse))
+        return Description(found, partial(self._count_labels, found["name"]))
+
+    def _count_labels(self, dataset: str, columns: list[str]) -> pa.Table:
+        request = pb.FetchRequest(
+            query=pb.Query(dataset=dataset, labels=columns, allow=CODES), table=pb.FetchRequest.COUNTS
+        )
+        return fetch(replace(self.connection, retry_for=0), request, "counting labels")
 
     def status(self) -> dict[str, Any]:
         """The jobs on every replica that answers, and the sums of their counters."""
@@ -97,11 +109,12 @@ class Client:
     ) -> pa.Table:
         """The selected cells in ascending order: `feed_index`, then `columns`, or the name and every stored column.
 
-        `feed_index` is a cell's row in the served dataset. `layer` is what `feed_total` and the like are taken from.
+        `feed_index` is a cell's row in the served dataset. Labels come as dictionaries, which pandas makes categorical.
+        `layer` is what `feed_total` and the like are taken from.
         """
         query = _query.query(dataset, layer, CellSelection(sources, where, rows, split), allow=allow)
         query.obs.extend(check.texts("columns", columns))
-        return fetch(self.connection, query, pb.FetchRequest.OBS, "obs", for_user=True)
+        return fetch(self.connection, pb.FetchRequest(query=query), "obs", for_user=True)
 
     def read(
         self,
@@ -115,19 +128,27 @@ class Client:
         genes: Sequence[str] | None = None,
         layer: str | None = "X",
         obs: Sequence[str] | None = None,
+        obsm: Sequence[str] = (),
         modalities: Any = (),
+        sample: int | None = None,
+        stratify: str | Sequence[str] | None = None,
+        seed: int = 0,
         allow: Sequence[str] = (),
     ) -> Any:
         """The selected cells as AnnData, with var and their names, in the order of `rows` or `names`, or as stored.
 
         Values keep their stored type. `obs` defaults to the stored columns and `feed_source`. `modalities` go to obsm.
         A result that would be too large is refused.
+
+        `sample` draws that many of the selected cells, or all if there are fewer. With `stratify`, the labels of those
+        columns keep their shares, and each gets a cell if there are enough.
         """
-        from cellfeed._read import Reading  # It brings in the kernels, and torch where that is installed.
+        from cellfeed._read import Reading, Sample  # It brings in the kernels, and torch where that is installed.
 
         cells = CellSelection(sources, where, rows, split)
+        drawn = Sample.of(sample, stratify, seed)
         obs = self._stored_columns(dataset, sources) if obs is None else obs
-        return Reading(self.connection, dataset, layer, genes, obs, modalities, allow).read(cells, names)
+        return Reading(self.connection, dataset, layer, genes, obs, obsm, modalities, allow).read(cells, names, drawn)
 
     def _stored_columns(self, dataset: str | None, sources: Sources) -> list[str]:
         return [name for name in column_names(self, dataset, sources) if name not in _UNREAD]
@@ -137,7 +158,7 @@ class Client:
     ) -> pa.Table:
         """The genes of a layer in order: `feed_gene`, then the stored columns. Only a state's `sources` change them."""
         query = _query.query(dataset, layer, CellSelection(sources), allow=allow)
-        return fetch(self.connection, query, pb.FetchRequest.VAR, "var")
+        return fetch(self.connection, pb.FetchRequest(query=query, table=pb.FetchRequest.VAR), "var")
 
     def gene_stats(
         self,
@@ -150,14 +171,20 @@ class Client:
         layer: str = "X",
         genes: Sequence[str] | None = None,
         measured_only: bool = True,
+        preprocess: Any = (),
+        nonzero_median: bool = False,
         allow: Sequence[str] = (),
     ) -> pa.Table:
         """`gene`, `mean`, `variance` (over n - 1), `detected` and `measured`, the cells that were measured for it.
 
         The mean and variance are over those cells, or with `measured_only=False` count the others as zeros.
+        `preprocess` may hold `Normalize` and `Log1p`. `nonzero_median` adds that column, to within 1%, for two more
+        passes. After `Normalize()`, it has Geneformer's medians.
         """
         query = _query.query(dataset, layer, CellSelection(sources, where, rows, split), genes, allow)
-        return _summaries.gene_stats(self._summer(query, ()), check.flag("measured_only", measured_only))
+        options = check.flag("measured_only", measured_only), check.flag("nonzero_median", nonzero_median)
+        pipeline = _summaries.scaling(preprocess, "gene_stats")
+        return _summaries.gene_stats(self._summer(query, ()), pipeline, *options)
 
     def highly_variable_genes(
         self,
@@ -178,7 +205,7 @@ class Client:
 
         `flavor` is "seurat_v3", which needs counts, or "seurat", which normalises counts and takes logs as they are.
         """
-        choose = _summaries.variable_genes(flavor, n_top_genes, span)
+        choose = variable_genes(flavor, n_top_genes, span)
         by = () if batch_key is None else (check.text("batch_key", batch_key),)
         query = _query.query(dataset, layer, CellSelection(sources, where, rows, split), allow=allow)
         return choose(self._summer(query, by))
@@ -187,7 +214,8 @@ class Client:
         self,
         dataset: str | None = None,
         *,
-        by: str | Sequence[str],
+        by: str | Sequence[str] = (),
+        func: str | Sequence[str] | None = None,
         preprocess: Any = (),
         sources: Sources = None,
         where: str | None = None,
@@ -197,13 +225,16 @@ class Client:
         layer: str = "X",
         allow: Sequence[str] = (),
     ) -> Any:
-        """AnnData with each group's means, over the cells whose source has the gene, and `n_cells` in obs.
+        """AnnData with a row for each group, which is a value of each `by` column, and `n_cells` in obs.
 
-        A group is a value of each `by` column. `preprocess` may hold `Normalize` and `Log1p`, which apply to each cell.
+        `X` has the means. Or `func` lists any of "sum", "mean", "var" and "count_nonzero", each of which is a layer.
+        They are over the cells whose source has the gene, which the layer `measured` counts. `preprocess` may hold
+        `Normalize` and `Log1p`, which apply to each cell.
         """
-        columns, pipeline = _summaries.check_aggregate(by, preprocess)
+        columns, functions = _summaries.check_aggregate(by, func)
+        pipeline = _summaries.scaling(preprocess, "aggregate")
         query = _query.query(dataset, layer, CellSelection(sources, where, rows, split), genes, allow)
-        return _summaries.aggregate(self._summer(query, columns), pipeline)
+        return _summaries.aggregate(self._summer(query, columns), pipeline, functions)
 
     def _summer(self, query: pb.Query, by: Sequence[str]) -> Summer:
         query.layer = query.layer or "X"
@@ -221,5 +252,6 @@ def column_names(client: Client, dataset: str | None, sources: Sources) -> list[
     if not kept.ids or set(kept.ids) == {source["id"] for source in about["sources"]}:
         return names
     first_cell = CellSelection(replace(kept, selected=()).saved(), rows=[0])
-    stored = fetch(client.connection, _query.query(dataset, None, first_cell, allow=CODES), pb.FetchRequest.OBS, "obs")
+    request = pb.FetchRequest(query=_query.query(dataset, None, first_cell, allow=CODES))
+    stored = fetch(client.connection, request, "obs")
     return [name for name in names if name in (*stored.column_names, "feed_source", *_UNREAD)]

@@ -81,5 +81,7 @@ Address = str | Sequence[str] | Connection
 
 
 def connection_of(address: Address) -> Connection:
-    address = address if isinstance(address, Connection) else getattr(address, "address", address)
+    """A client, and whatever has an `address`, stand for their servers."""
+    if not isinstance(address, Connection):
+        address = getattr(address, "connection", None) or getattr(address, "address", address)
     return address if isinstance(address, Connection) else Connection(address)

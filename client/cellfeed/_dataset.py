@@ -39,7 +39,7 @@ from cellfeed._steps import Step
 from cellfeed._steps.pipeline import Pipeline
 from cellfeed._terminal import waiting
 from cellfeed._transport.calls import fetch_presence, prepare
-from cellfeed._transport.numberings import Numbering
+from cellfeed._transport.numberings import Numbering, handed_out
 from cellfeed._transport.rows import FrameReader, Rows
 from cellfeed._transport.stats import Stats
 from cellfeed_proto import frames, limits
@@ -150,6 +150,9 @@ class RemoteDataset(IterableDataset[Any]):
             order = replace(order, block_size=prepared.shuffle.block_size, window=prepared.shuffle.window)
             _query.set_order(query, order, seed)
         self._sources = given_sources(sources).settled(prepared)
+        # Rows that other datasets gave before this one was made may be numbered otherwise.
+        earlier = [] if query.kept_sources else handed_out(connection.address, prepared.dataset)
+        self._other_numberings = set(earlier) - {prepared.numbering}
         if query.kept_sources:
             self._sources.pin(query)
         self._identity = saved.identity(prepared, order, seed)
@@ -363,12 +366,14 @@ class RemoteDataset(IterableDataset[Any]):
         return EpochSampler(self._position, self._position.dealer.repeat)
 
     def state_dict(self, steps_done: int | None = None) -> dict[str, Any]:
-        """The position after the batches yielded, or after `steps_done` of this pass. It is the same on every rank."""
+        """The position after the batches yielded, or after `steps_done` of this pass. It is the same on every rank.
+
+        Only a sharded sampler's differs.
+        """
         position = self._position.to_save(None if steps_done is None else check.whole("steps_done", steps_done))
         labels = {"labels": dict(self._label_marks)} if self._label_marks else {}
         about = {"order": dict(self._identity["order"]), "sources": self._sources.saved()}
-        mark = self._position.mark_before(position["epoch"], position["position"])
-        return {**self._identity, **about, **labels, **position, **({"sampler": dict(mark)} if mark else {})}
+        return {**self._identity, **about, **labels, **position, **self._position.about_the_sampler(position)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Makes the next pass go on from a saved position, on any world size and batch size."""
@@ -377,6 +382,7 @@ class RemoteDataset(IterableDataset[Any]):
             place = saved.checked(state, self._identity, self._sources, self._position.dealer)
         self._judge(saved.changed_labels(state, self._label_marks, self._columns))
         self._position.load(*place, saved.sampler_mark(state))
+        self._position.opening(state.get("sampler_opening"))
 
     def batch_at(self, epoch: int, step: int) -> Any:
         """This rank's batch at a step of a whole epoch. The position does not move."""
@@ -400,7 +406,20 @@ class RemoteDataset(IterableDataset[Any]):
         _migrations.require_current(self)
         with self._named_errors():
             listed = _query.listed_rows("rows", rows)
+        self._refuse_renumbered_rows()
         return self._producer.take(self._position.latest_epoch(), listed)
+
+    def _refuse_renumbered_rows(self) -> None:
+        """As `rows=` would be, until this dataset has given row numbers of its own."""
+        if not self._other_numberings or self._stats.batches:
+            return
+        if others := self._other_numberings.intersection(handed_out(self._producer.connection.address, self._name)):
+            query = self._internals.query()
+            query.order.CopyFrom(pb.Order(listed=pb.Order.Listed()))
+            query.numberings.extend(sorted(others))
+            found = prepare(self._producer.connection, query).findings
+            self._judge(Finding.of(finding) for finding in found if finding.code == "renumbered_rows")
+        self._other_numberings = set()
 
     def stats(self) -> dict[str, Any]:
         """The latest pass in this process: its rate, the time spent waiting, and what limited it."""

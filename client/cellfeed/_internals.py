@@ -1,12 +1,12 @@
 """All that the rest of the package takes from a RemoteDataset beyond its public names."""
 
-from collections.abc import Generator, Iterable, Mapping
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from cellfeed import _checks as check
 from cellfeed._batch.assembler import Batch
-from cellfeed._batch.producer import BatchProducer
+from cellfeed._batch.producer import BatchProducer, Listed
 from cellfeed._connection import Connection
 from cellfeed._deal import Dealer
 from cellfeed._epochs.position import EpochPosition
@@ -14,6 +14,7 @@ from cellfeed._epochs.sampler import SamplerDealer
 from cellfeed._sources import KeptSources
 from cellfeed._transport.stats import Stats
 from cellfeed_proto.findings import Finding
+from cellfeed_proto.native import Array
 from cellfeed_proto.v1 import feed_pb2 as pb
 
 _TRIAL_CELLS = 8
@@ -62,6 +63,10 @@ class Internals:
             dealer = Dealer(self.name, self.n_cells, _TRIAL_CELLS, 1, False, False, False)
         deal = dealer.deal(0, 1)
         return self._producer.batches(0, deal, 0, range(min(count, deal.steps)), None, Stats())
+
+    def batches_of(self, lists: Iterator[Array]) -> Generator[Any, None, None]:
+        """As `take` would give them in epoch 0, but fetched ahead. The position does not move."""
+        return self._producer.listed(0, (Listed(rows, None) for rows in lists), None, Stats())
 
 
 def internals(dataset: Any) -> Internals:

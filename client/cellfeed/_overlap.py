@@ -94,7 +94,8 @@ def _queries_abroad(side: Internals, controls: bool) -> Iterator[pb.Query]:
 def _explained(train: Internals, other: Internals, cause: str, or_else: str) -> tuple[str, str]:
     """The cause in full, and its remedy."""
     if not _count(train, other, controls=False):
-        kind = "Neighbors" if train.query().HasField("neighbors") else "Controls"
+        has_neighbors = any(_query_of(side, controls=True).HasField("neighbors") for side in (train, other))
+        kind = "Neighbors" if has_neighbors else "Controls"
         remedy = f"give each side its own with split=, or pass {kind}(cross_split=True) to share them"
         return f"{cause}, as {kind.lower()}", remedy
     one = train.options["split"]
@@ -102,4 +103,7 @@ def _explained(train: Internals, other: Internals, cause: str, or_else: str) -> 
     unlike = [name for name in _RULE if one and two and getattr(one, name) != getattr(two, name)]
     if unlike:
         return f"{cause}, since their splits differ in {' and '.join(unlike)}", "let them differ only in name"
+    if any(side.query().order.HasField("listed") for side in (train, other)):
+        cause += ", since a sampler may name any selected cell"
+        or_else = f", or its own rows={or_else}"
     return cause, f"give each its own part of one Split, or filters that exclude each other{or_else}"

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
-from itertools import chain
+from itertools import chain, compress
 from typing import Any
 
 import numpy as np
@@ -59,13 +59,22 @@ def query(dataset: str | None, layer: str | None, cells: CellSelection, genes: A
     if layer is not None:
         result.layer = check.text("layer", layer)
     if genes is not None:
-        names = check.items("genes", genes)
+        names = check.items("genes", _chosen_genes(genes))
         limits.within("the number of genes", len(names), limits.GENES)
         if not names:
             raise Error("genes is empty; list at least one, or pass None for all")
         result.genes.extend(check.texts("genes", names))
     cells.write(result)
     return result
+
+
+def _chosen_genes(genes: Any) -> Any:
+    """The table of `highly_variable_genes` stands for those that it marks, also as a DataFrame."""
+    if not hasattr(genes, "columns"):
+        return genes
+    if not {"gene", "highly_variable"} <= set(getattr(genes, "column_names", genes.columns)):
+        raise Error("genes is a table with no columns 'gene' and 'highly_variable'; give one column of names")
+    return list(compress(check.items("genes", genes["gene"]), check.items("genes", genes["highly_variable"])))
 
 
 def needs_matrix(where: object) -> bool:

@@ -1,8 +1,9 @@
 """Some cells as AnnData."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -38,6 +39,21 @@ _BYTES_A_VALUE = 8
 _BYTES_A_COLUMN_INDEX = 4
 
 
+class Sample(NamedTuple):
+    cells: int
+    stratify: tuple[str, ...]
+    seed: int
+
+    @classmethod
+    def of(cls, cells: Any, stratify: Any, seed: Any) -> "Sample | None":
+        if cells is None:
+            if stratify is not None:
+                raise Error("stratify does nothing by itself; pass sample=, the number of cells")
+            return None
+        count = check.whole("sample", cells, 1, limits.ROWS)
+        return cls(count, check.texts("stratify", stratify), check.whole("seed", seed, 0, 2**64 - 1))
+
+
 @dataclass(frozen=True)
 class Reading:
     """What to read of each cell, as `Client.read` was given it."""
@@ -47,10 +63,11 @@ class Reading:
     layer: str | None
     genes: Sequence[str] | None
     obs: Sequence[str]
+    obsm: Sequence[str]
     modalities: Any
     allow: Any
 
-    def read(self, cells: CellSelection, names: Any) -> Any:
+    def read(self, cells: CellSelection, names: Any, sample: Sample | None) -> Any:
         need("anndata", "server", "read")
         if cells.rows is not None and names is not None:
             raise Error("rows and names both list the cells; give one of them")
@@ -61,6 +78,9 @@ class Reading:
             asked = _rows_named(self.connection, query, check.texts("names", names))
         if asked is not None:
             cells = replace(cells, rows=asked[np.sort(np.unique(asked, return_index=True)[1])])
+        if sample is not None:
+            cells = self._sampled(cells, sample)
+            asked = None
         repeats = 0 if asked is None else len(asked) - len(cells.rows)
         stream = self._stream(cells, repeats)
         whole = _joined(stream)
@@ -89,14 +109,26 @@ class Reading:
         check.judge(left_out, dataset=prepared.dataset)
         return replace(cells, sources=given_sources(cells.sources).settled(prepared).saved())
 
+    def _sampled(self, cells: CellSelection, sample: Sample) -> CellSelection:
+        cells = self._settled(cells)
+        query = _query.query(self.dataset, self.layer, cells, allow=self._allowed)
+        query.MergeFrom(pb.Query(labels=sample.stratify, seed=sample.seed))
+        drawn = fetch(
+            self.connection, pb.FetchRequest(query=query, table=pb.FetchRequest.SAMPLE, sample=sample.cells), "sampling"
+        )
+        return replace(cells, rows=drawn["feed_index"].to_numpy())
+
     def _stream(self, cells: CellSelection, repeats: int) -> RemoteDataset:
         """It refuses a result that would be too large. `repeats` is how many more rows that has than the selection."""
         query = _query.query(self.dataset, self.layer, cells, self.genes, self._allowed)
+        query.obsm.extend(check.texts("obsm", self.obsm))
         _query.add_modalities(query, self.modalities)
         _query.set_order(query, Sequential(), 0)
         prepared = prepare(self.connection, query)
         n_cells = prepared.selected_cells + repeats
         others = _BYTES_A_NAME + _BYTES_A_VALUE * (len(check.items("obs", self.obs)) + 1)
+        arrays = (field for field in prepared.fields if field.name.startswith("obsm/"))
+        others += sum(math.prod(field.shape) * np.dtype(field.dtype).itemsize for field in arrays)
         usual, most = _matrix_bytes(prepared)
         if prepared.selected_cells < prepared.dataset_cells and n_cells * (most + others) > limits.READ_BYTES:
             sample = next(iter(self._dataset(cells, _SAMPLED, Weighted(cells=_SAMPLED))))
@@ -112,6 +144,7 @@ class Reading:
             layer=self.layer,
             genes=self.genes,
             obs=[*check.items("obs", self.obs), _NAME],
+            obsm=self.obsm,
             modalities=self.modalities,
             allow=self._allowed if isinstance(order, Sequential) else (*self._allowed, "repeated_reads"),
             batch_size=batch_size,
@@ -125,14 +158,16 @@ class Reading:
     def _var_table(self, stream: RemoteDataset) -> pa.Table:
         cells = CellSelection(internals(stream).sources.saved())
         query = _query.query(self.dataset, self.layer, cells, allow=self._allowed)
-        return fetch(self.connection, query, pb.FetchRequest.VAR, "var")
+        return fetch(self.connection, pb.FetchRequest(query=query, table=pb.FetchRequest.VAR), "var")
 
 
 def _rows_named(connection: Connection, query: pb.Query, names: tuple[str, ...]) -> Array:
     limits.within("the number of names", len(names), limits.NAMES, "select with where= or obs_file")
     if not names:
         raise Error("names is empty; list at least one, or pass None for all")
-    found = fetch(connection, query, pb.FetchRequest.NAMED, "finding the names", names)
+    found = fetch(
+        connection, pb.FetchRequest(query=query, table=pb.FetchRequest.NAMED, names=names), "finding the names"
+    )
     places = pc.index_in(pa.array(names, pa.large_string()), found[_NAME])
     if places.null_count:
         unknown = [name for name, place in zip(names, places.to_pylist(), strict=True) if place is None]

@@ -1,10 +1,10 @@
-"""Gene statistics, pseudobulk and variable genes, from sums that the servers take."""
+"""Gene statistics and pseudobulk, from sums that the servers take."""
 
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import reduce
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -19,18 +19,16 @@ from cellfeed._transport import calls
 from cellfeed._transport.calls import ask_in_parts, heed
 from cellfeed._transport.endpoints import Endpoint
 from cellfeed_proto import frames
-from cellfeed_proto.errors import Error, need, one_line, some
+from cellfeed_proto.bins import BINS_AN_OCTAVE, OCTAVES, value_of
+from cellfeed_proto.errors import Error, need, some
 from cellfeed_proto.findings import Finding
 from cellfeed_proto.moments import Moments
 from cellfeed_proto.native import Array
-from cellfeed_proto.scales import COUNTS, LINEAR, LOGS, unfit_values
 from cellfeed_proto.v1 import feed_pb2 as pb
 
-Columns = dict[str, Array]
-_BINS = 20
-_LEAST_MEAN = 1e-12
-_FEWEST_IN_SPAN = 4  # A local parabola needs more genes than its three terms.
-_CEILINGS_A_PASS = 1 << 24  # They travel in one message.
+_FUNCTIONS = ("sum", "mean", "var", "count_nonzero")
+_ROUNDING = 1e-12  # Of a sum that is made from a mean.
+Collected = TypeVar("Collected")
 
 
 @dataclass
@@ -91,27 +89,42 @@ class Summer:
 
     def sum(self, title: str, moments: bool = True, **steps: Any) -> GroupSums:
         """`steps` are fields of SumRequest."""
+
+        def collect(tables: Iterator[pa.Table]) -> _Arriving:
+            pieces = _Arriving(len(self.genes), moments)
+            for table in tables:
+                pieces.add(table)
+            return pieces
+
+        parts = self._pass(title, collect, moments=moments, **steps)
+        return reduce(_merged, (parts.pop(0).whole() for _ in range(len(parts))))
+
+    def histogram(self, title: str, octaves: bytes, **steps: Any) -> tuple[Array, Array]:
+        """The ascending places of the bins that hold values, and the running count of those. A place may repeat."""
+        parts = self._pass(title, list, histogram=octaves, **steps)
+        table = pa.concat_tables(table for part in parts for table in part).sort_by("place")
+        return table["place"].to_numpy(), table["count"].to_numpy().cumsum()
+
+    def _pass(self, title: str, collect: Callable[[Iterator[pa.Table]], Collected], **fields: Any) -> list[Collected]:
+        """What `collect` makes of each replica's tables."""
         about = {"query": self._query, "digests": self.prepared.digests, "paging": self.prepared.paging}
         reached = dict[int, tuple[int, int]]()
         lock = threading.Lock()
 
-        def ask(endpoint: Endpoint, part: pb.StreamRequest.Part, stop: threading.Event) -> _Arriving:
-            request = pb.SumRequest(**about, part=part, moments=moments, **steps)  # type: ignore[arg-type]
-            pieces = _Arriving(len(self.genes), moments)
+        def tables(endpoint: Endpoint, part: pb.StreamRequest.Part, stop: threading.Event) -> Iterator[pa.Table]:
+            request = pb.SumRequest(**about, part=part, **fields)  # type: ignore[arg-type]
             for reply in calls.replies(self._connection, endpoint, "Sum", request, pb.FetchResponse):
                 if stop.is_set():
                     break
                 if data := reply.table:
-                    pieces.add(frames.read_table(data))
+                    yield frames.read_table(data)
                 with lock:
                     heed(reply, self._told)
                     reached[part.index] = reply.progress.done, reply.progress.total
                     advance(*map(sum, zip(*reached.values(), strict=True)))
-            return pieces
 
         with progress(title) as advance:
-            parts = ask_in_parts(self._connection, not self.prepared.paging, ask)
-        return reduce(_merged, (parts.pop(0).whole() for _ in range(len(parts))))
+            return ask_in_parts(self._connection, not self.prepared.paging, lambda *asked: collect(tables(*asked)))
 
 
 def _merged(total: GroupSums, part: GroupSums) -> GroupSums:
@@ -125,189 +138,104 @@ def _merged(total: GroupSums, part: GroupSums) -> GroupSums:
     return total
 
 
-def gene_stats(summer: Summer, measured_only: bool) -> pa.Table:
-    summer.judge()
-    found = summer.sum("gene statistics", ignore_presence=not measured_only)
+def scaling(preprocess: Any, call: str) -> Pipeline:
+    pipeline = Pipeline(preprocess, has_matrix=True)
+    if others := [type(step).__name__ for step in pipeline.steps if not isinstance(step, Normalize | Log1p)]:
+        raise Error(f"{others[0]} has no mean; {call} takes only Normalize() and Log1p()")
+    return pipeline
+
+
+def _judged_steps(summer: Summer, pipeline: Pipeline) -> dict[str, Any]:
+    """As fields of SumRequest."""
+    summer.judge(pipeline.findings(summer.prepared.scales))
+    recipe = pipeline.recipe
+    return {"target_sum": recipe.target_sum or 0, "total_of_genes": recipe.total_of_genes, "log1p": recipe.log}
+
+
+def gene_stats(summer: Summer, pipeline: Pipeline, measured_only: bool, nonzero_median: bool) -> pa.Table:
+    steps = _judged_steps(summer, pipeline)
+    found = summer.sum("gene statistics", ignore_presence=not measured_only, **steps)
     stored = found.moments(0)
-    mean, variance = (
-        found.over_measured(0) if measured_only else stored.with_zeros(found.cells[0])
-    ).mean_and_variance()
-    measured = found.measured[0].astype(np.int64)
-    columns = {"mean": mean, "variance": variance, "detected": stored.n.astype(np.int64), "measured": measured}
+    counted = found.over_measured(0) if measured_only else stored.with_zeros(found.cells[0])
+    mean, variance = counted.mean_and_variance()
+    detected = stored.n.astype(np.int64)
+    columns = {"mean": mean, "variance": variance, "detected": detected, "measured": found.measured[0].astype(np.int64)}
+    if nonzero_median:
+        columns["nonzero_median"] = np.where(np.isnan(stored.mean), np.nan, _nonzero_medians(summer, steps))
     return pa.table({"gene": summer.genes, **columns})
 
 
-def check_aggregate(by: Any, preprocess: Any) -> tuple[tuple[str, ...], Pipeline]:
+def _nonzero_medians(summer: Summer, steps: dict[str, Any]) -> Array:
+    """One pass finds the octaves of each gene's two middle values, and the next their bins."""
+    n_genes = len(summer.genes)
+    places, running = summer.histogram("medians, pass 1 of 2", b"", **steps)
+    if not len(places):
+        return np.full(n_genes, np.nan)
+    edges = _counted_before(places, running, np.arange(n_genes + 1) * OCTAVES)
+    counts = np.diff(edges)
+    middles = edges[:-1, None] + np.column_stack([(counts - 1) // 2, counts // 2])
+    octaves = _holding(places, running, middles)
+    within = middles - _counted_before(places, running, octaves)
+
+    places, running = summer.histogram("medians, pass 2 of 2", (octaves % OCTAVES).astype(np.uint8).tobytes(), **steps)
+    firsts = np.arange(2 * n_genes).reshape(-1, 2) * BINS_AN_OCTAVE
+    bins = _holding(places, running, _counted_before(places, running, firsts) + within) % BINS_AN_OCTAVE
+    return np.where(counts > 0, value_of(octaves % OCTAVES * BINS_AN_OCTAVE + bins).mean(axis=1), np.nan)
+
+
+def _counted_before(places: Array, running: Array, wanted: Array) -> Array:
+    return np.append(0, running)[places.searchsorted(wanted)]
+
+
+def _holding(places: Array, running: Array, ranks: Array) -> Array:
+    """The places of the values of these ranks, which count from 0."""
+    return places.take(running.searchsorted(ranks, "right"), mode="clip")
+
+
+def check_aggregate(by: Any, func: Any) -> tuple[tuple[str, ...], tuple[str, ...]]:
     columns = check.texts("by", by)
-    pipeline = Pipeline(preprocess, has_matrix=True)
-    if not columns or len(set(columns)) < len(columns) or "n_cells" in columns:
-        raise Error("by needs at least one obs column, each named once, and none named 'n_cells'")
-    if others := [type(step).__name__ for step in pipeline.steps if not isinstance(step, Normalize | Log1p)]:
-        raise Error(f"{others[0]} has no mean; aggregate takes only Normalize() and Log1p()")
-    return columns, pipeline
+    if len(set(columns)) < len(columns) or "n_cells" in columns:
+        raise Error("by needs each obs column named once, and none named 'n_cells'")
+    functions = tuple(check.choice("func", name, _FUNCTIONS) for name in check.items("func", func))
+    if func is not None and not functions:
+        raise Error(f"func is empty; list any of {some(_FUNCTIONS)}, or pass None for means in X")
+    return columns, functions
 
 
-def aggregate(summer: Summer, pipeline: Pipeline) -> Any:
+def aggregate(summer: Summer, pipeline: Pipeline, functions: tuple[str, ...]) -> Any:
     anndata, pandas = (need(module, "server", "aggregate") for module in ("anndata", "pandas"))
-    summer.judge(pipeline.findings(summer.prepared.scales))
-    target_sum = pipeline.recipe.target_sum or 0
-    steps = {"target_sum": target_sum, "total_of_genes": pipeline.recipe.total_of_genes, "log1p": pipeline.recipe.log}
-    found = summer.sum("pseudobulk", moments=False, **steps)
-    with np.errstate(invalid="ignore"):
-        found.sums /= found.measured
+    needs_moments = "var" in functions or "count_nonzero" in functions
+    found = summer.sum("pseudobulk", moments=needs_moments, **_judged_steps(summer, pipeline))
+    layers = _from_moments(found, functions) if needs_moments else _from_sums(found, functions or ("mean",))
     labels = {name: column.to_pylist() for name, column in found.labels.items()}
-    names = pandas.Index(["_".join(map(str, group)) for group in zip(*labels.values(), strict=True)], dtype=object)
+    names = ["_".join(map(str, group)) for group in zip(*labels.values(), strict=True)] or ["all"]
     obs = {name: pandas.Categorical(values) for name, values in labels.items()}
+    index = anndata.utils.make_index_unique(pandas.Index(names, dtype=object))
     return anndata.AnnData(
-        found.sums,
-        obs=pandas.DataFrame({**obs, "n_cells": found.cells}, index=anndata.utils.make_index_unique(names)),
+        None if functions else layers.pop("mean"),
+        obs=pandas.DataFrame({**obs, "n_cells": found.cells}, index=index),
         var=pandas.DataFrame(index=pandas.Index(summer.genes.to_pylist(), dtype=object)),
+        layers={**layers, "measured": found.measured.astype(np.promote_types(found.measured.dtype, np.int32))},
     )
 
 
-def variable_genes(flavor: str, n_top_genes: int, span: float) -> Callable[[Summer], pa.Table]:
-    """Seurat's two methods, with scanpy's conventions. The arguments are checked before the server does any work.
-
-    Each batch gives a score for each gene, which is NaN where the batch's sources did not measure it.
-    """
-    n_top = check.whole("n_top_genes", n_top_genes, 1)
-    if not 0 < check.number("span", span) <= 1:
-        raise Error(f"span={span} is wrong; give the share of genes in each local fit, above 0 and at most 1")
-    is_v3 = check.choice("flavor", flavor, ("seurat_v3", "seurat")) == "seurat_v3"
-    loess = need("skmisc.loess", "loess", "flavor='seurat_v3'").loess if is_v3 else None
-
-    def choose(summer: Summer) -> pa.Table:
-        fit = (COUNTS,) if is_v3 else (*LINEAR, LOGS)
-        summer.judge(unfit_values(summer.prepared.scales, f"flavor={flavor!r}", fit))
-        columns = _seurat_v3(summer, n_top, span, loess) if is_v3 else _seurat(summer, n_top)
-        return pa.table({"gene": summer.genes, **columns})
-
-    return choose
+def _from_sums(found: GroupSums, functions: tuple[str, ...]) -> dict[str, Array]:
+    layers = {"sum": found.sums} if "sum" in functions else {}
+    if "mean" in functions:
+        with np.errstate(invalid="ignore"):
+            layers["mean"] = np.divide(found.sums, found.measured, out=None if layers else found.sums)
+    return layers
 
 
-def _seurat_v3(summer: Summer, n_top: int, span: float, loess: Any) -> Columns:
-    found = summer.sum("variable genes, pass 1 of 2")
-    batches = [found.over_measured(number) for number in range(len(found.cells))]
-    expected = np.array([_trend(batch, span, loess, _name(found, number)) for number, batch in enumerate(batches)])
-    if unfitted := [_name(found, number) for number in np.flatnonzero(np.isnan(expected).all(1)).tolist()]:
-        fault = f"too few genes vary in {some(unfitted, 3)} to fit a trend"
-        if len(unfitted) == len(batches):
-            raise Error(f"{fault}; select more cells, or raise span")
-        advice = Finding(
-            "small_batches", f"{fault}, so those cells have no say", "choose a batch_key with larger batches"
-        )
-        check.judge([advice], summer.prepared.allowed)
-    scores = _clipped_variances(summer, batches, expected) / expected
-    ranks = np.argsort(np.argsort(-scores, kind="stable"))
-    among_top = (ranks < n_top) & ~np.isnan(scores)
-    rank = np.ma.median(np.ma.array(ranks.astype(float), mask=~among_top), 0).filled(np.nan)
-    n_batches = among_top.sum(0)
-    means, variances = reduce(Moments.merged, batches).mean_and_variance()
-    return {
-        "highly_variable": _first(n_top, np.lexsort((-n_batches, rank)), n_batches > 0),
-        "highly_variable_rank": rank,
-        "means": means,
-        "variances": variances,
-        "variances_norm": _mean_of_known(scores),
-        **({"highly_variable_nbatches": n_batches} if found.labels else {}),
-    }
-
-
-def _trend(batch: Moments, span: float, loess: Any, name: str) -> Array:
-    """The variance that each gene's mean leads one to expect. All are NaN if too few genes vary."""
-    mean, variance = batch.mean_and_variance()
-    # The fit's cells are cut between distinct means, so rounding must not part genes that have the same total count.
-    total = np.rint(mean * batch.n)
-    mean = np.where(np.isclose(total, mean * batch.n, 1e-11, 0), total / np.maximum(batch.n, 1), mean)
-    varies = (variance > 0) & (mean > 0) & np.isfinite(variance)
-    if span * varies.sum() < _FEWEST_IN_SPAN:
-        return np.full(len(mean), np.nan)
-    model = loess(np.log10(mean[varies]), np.log10(variance[varies]), span=span, degree=2)
-    try:
-        model.fit()
-    except ValueError as error:
-        raise Error(
-            f"no trend of variance on mean fits {name} ({one_line(error)}); raise span, or use more cells"
-        ) from None
-    expected = np.where(np.isnan(variance), np.nan, 1.0)
-    expected[varies] = 10**model.outputs.fitted_values
-    return expected
-
-
-def _clipped_variances(summer: Summer, batches: list[Moments], expected: Array) -> Array:
-    """About the unclipped mean, with no value more than sqrt(n) expected deviations above it."""
-    variances = np.empty_like(expected)
-    step = max(_CEILINGS_A_PASS // expected.shape[1], 1)
-    for first in range(0, len(batches), step):
-        own = batches[first : first + step]
-        ceilings = np.array([batch.mean + np.sqrt(batch.n * expected[first + i]) for i, batch in enumerate(own)])
-        data = np.where(np.isnan(ceilings), np.inf, ceilings).astype("<f8").tobytes()
-        found = summer.sum("variable genes, pass 2 of 2", ceilings=data, first_group=first)
-        for i, batch in enumerate(own):
-            clipped = found.moments(i).with_zeros(batch.n)
-            squares = clipped.scatter + batch.n * (clipped.mean - batch.mean) ** 2
-            variances[first + i] = squares / np.maximum(batch.n - 1, 1)
-    return variances
-
-
-def _seurat(summer: Summer, n_top: int) -> Columns:
-    """Seurat takes moments of normalised values without the log, so counts are normalised, and logs are undone."""
-    bases = [scale.base for scale in summer.prepared.scales if scale.kind == LOGS]
-    steps: dict[str, Any] = {"log_base": max(bases) or np.e} if bases else {"target_sum": Normalize.target_sum}
-    found = summer.sum("variable genes", **steps)
-    batches = (found.over_measured(number) for number in range(len(found.cells)))
-    means, dispersions, scores, top = np.stack([_dispersions(b, n_top, bool(found.labels)) for b in batches], axis=1)
-    n_batches = top.sum(0).astype(np.int64)
-    score = _mean_of_known(scores)
-    columns = {"means": _mean_of_known(means), "dispersions": _mean_of_known(dispersions), "dispersions_norm": score}
-    if not found.labels:
-        return {"highly_variable": n_batches > 0, **columns}
-    return {
-        "highly_variable": _first(n_top, np.lexsort((-score, -n_batches)), ~np.isnan(score)),
-        **columns,
-        "highly_variable_nbatches": n_batches,
-        "highly_variable_intersection": n_batches == len(top),
-    }
-
-
-def _dispersions(batch: Moments, n_top: int, expressed_only: bool) -> Array:
-    """Four rows: the log mean, the log dispersion, its z-score among genes of like mean, and 1 for the top genes."""
-    mean, variance = batch.mean_and_variance()
-    result = np.zeros((4, len(mean)))
-    result[:3, ~np.isfinite(variance)] = np.nan
-    used = np.isfinite(variance) & ((mean > 0) | (not expressed_only))
-    if used.any():
-        mean = np.where(mean == 0, _LEAST_MEAN, mean)[used]
-        variance = variance[used]
-        dispersion = np.log(np.where(variance == 0, np.nan, variance) / mean)
-        score = _standardised_in_bins(dispersion, np.log1p(mean))
-        least = np.sort(score[~np.isnan(score)])[-n_top:].min(initial=np.inf)
-        result[:, used] = np.log1p(mean), dispersion, score, score >= least
-    return result
-
-
-def _standardised_in_bins(values: Array, by: Array) -> Array:
-    """A value that is alone in its bin scores 1."""
-    bins = np.linspace(by.min(), by.max(), _BINS + 1)[1:-1].searchsorted(by)
-    scores = np.full(len(values), np.nan)
-    for number in range(_BINS):
-        own = (bins == number) & ~np.isnan(values)
-        with np.errstate(invalid="ignore", divide="ignore"):
-            scores[own] = (values[own] - values[own].mean()) / values[own].std(ddof=1) if own.sum() > 1 else 1
-    return scores
-
-
-def _name(found: GroupSums, batch: int) -> str:
-    return "".join(f"{name} {labels[batch].as_py()}" for name, labels in found.labels.items()) or "the selected cells"
-
-
-def _mean_of_known(values: Array) -> Array:
-    """Over the batches."""
-    with np.errstate(invalid="ignore"):
-        return np.nansum(values, 0) / (~np.isnan(values)).sum(0)
-
-
-def _first(count: int, order: Array, eligible: Array) -> Array:
-    chosen = np.zeros(len(order), np.bool_)
-    chosen[order[eligible[order]][:count]] = True
-    return chosen
+def _from_moments(found: GroupSums, functions: tuple[str, ...]) -> dict[str, Array]:
+    shape = found.measured.shape
+    layers = {name: np.empty(shape, np.int64 if name == "count_nonzero" else np.float64) for name in functions}
+    for group in range(len(found.cells)):
+        stored = found.moments(group)
+        mean, variance = found.over_measured(group).mean_and_variance()
+        total = stored.n * stored.mean
+        total = np.where(np.isclose(total, total.round(), _ROUNDING, 0), total.round(), total)  # Counts stay whole.
+        values = {"sum": total, "mean": mean, "var": variance, "count_nonzero": stored.n}
+        for name, layer in layers.items():
+            layer[group] = values[name]
+    return layers

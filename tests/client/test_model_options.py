@@ -64,3 +64,11 @@ def test_short_cells_are_filled_with_distinct_genes_of_value_zero(atlas, length,
     np.testing.assert_array_equal(batch["gene_ids"][:, :width][plain["mask"]], plain["gene_ids"][plain["mask"]])
     drawn = np.bincount(ids[values == 0], minlength=known)
     assert abs(drawn - drawn.mean()).max() < 5 * drawn.mean() ** 0.5
+
+
+def test_a_part_with_only_cells_that_are_split_by_name_is_empty(atlas):
+    parts = {"val": ["control"], "train": "rest"}
+    with fails("part 'val' of the split is empty"):
+        RemoteDataset(
+            atlas.address, batch_size=8, split=Split("val", parts, "treatment", by_cell="treatment == 'control'")
+        )

@@ -183,3 +183,14 @@ def test_a_graph_is_built_once_and_remembered(slides, tmp_path):
 def test_mistakes_are_named(slides, make, cause):
     with fails(cause):
         RemoteDataset(slides.address, batch_size=9, neighbors=make())
+
+
+def test_neighbours_obey_the_filter_whatever_is_allowed(slides):
+    options = {"batch_size": 803, "where": "donor != 'D3'", "allow": ["unfiltered_controls"]}
+    (batch,) = RemoteDataset(slides.address, neighbors=NEAREST, **options)
+    assert "D3" not in set(slides.cells.obs["donor"].iloc[batch["neighbors"]["index"].numpy()])
+
+
+def test_sources_that_share_a_slides_name_get_advice(slides):
+    with pytest.warns(cellfeed.Warning, match="add 'feed_source' to within"):
+        RemoteDataset(slides.address, batch_size=8, neighbors=Neighbors("spatial", k=2, within="fov"))

@@ -321,3 +321,47 @@ def test_provenance_asks_for_the_map_and_keeps_the_other_steps(atlas):
     first, second = (list(again).pop() for _ in range(2))
     np.testing.assert_allclose(first["X"].sum(1), 5, rtol=1e-5)
     assert first["seeds"].tolist() == second["seeds"].tolist()
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("more", [0, 3])
+def test_a_seeded_sampler_with_no_set_epoch_resumes_in_a_later_epoch(atlas, workers, more):
+    def seeded():
+        return BatchSampler(RandomSampler(range(700), generator=torch.Generator().manual_seed(1)), 100, False)
+
+    alone, saved, resumed = seeded(), listed(atlas, seeded()), listed(atlas, seeded())
+    epochs = [list(alone) for _ in range(4)]
+    assert [indices(saved), indices(saved), indices(islice(saved, more))] == [*epochs[:2], epochs[2][:more]]
+    resumed.load_state_dict(json.loads(json.dumps(saved.state_dict())))
+    loader = DataLoader(resumed, batch_size=None, num_workers=workers)
+    assert [indices(loader), indices(loader)] == [epochs[2][more:], epochs[3]]
+
+
+class SeedsNumPy:
+    set_epoch = staticmethod(np.random.seed)
+
+    def __iter__(self):
+        return (np.random.randint(0, 1_000, 3) for _ in range(6))
+
+
+def test_workers_keep_a_samplers_own_seeding_and_do_not_repeat_a_generator(atlas):
+    loader = DataLoader(listed(atlas, SeedsNumPy()), batch_size=None, num_workers=2)
+    for epoch in range(2):
+        assert indices(loader) == np.random.RandomState(epoch).randint(0, 1_000, (6, 3)).tolist()
+    loader = DataLoader(listed(atlas, ([row] for row in range(4))), batch_size=None, num_workers=2)
+    assert indices(loader) == [[0], [1], [2], [3]]
+    with fails("a generator is used up"):
+        list(loader)
+
+
+def test_take_refuses_rows_that_added_files_have_moved(tmp_path):
+    cells = write_files(tmp_path / "b", [50])
+    with Server(tmp_path) as server:
+        old = RemoteDataset(server.address, batch_size=5, layout="scipy")
+        write_files(tmp_path / "a", [20], prefix="new", density=0.3)
+        server.reload()
+        new = RemoteDataset(server.address, batch_size=5, layout="scipy")
+        with fails("renumbered_rows"):
+            new.take([3])
+        assert_rows([old.take([3])], cells.X)
+        assert new.take(next(iter(new))["index"])["X"].shape[0] == 5

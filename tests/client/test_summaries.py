@@ -2,7 +2,9 @@
 
 import anndata
 import numpy as np
+import pandas as pd
 import pytest
+from scipy import sparse
 
 import cellfeed
 from tests.server.checks.refusals import refused
@@ -88,3 +90,63 @@ def test_variable_genes_undo_logs_of_the_base_that_the_file_states(tmp_path, bas
         found = cellfeed.connect(server.address).highly_variable_genes(flavor="seurat", n_top_genes=100)
     scanpy.pp.highly_variable_genes(cells, flavor="seurat", n_top_genes=100)
     assert found["highly_variable"].to_pylist() == cells.var["highly_variable"].tolist()
+
+
+FUNCTIONS = ["sum", "mean", "var", "count_nonzero"]
+
+
+@pytest.mark.parametrize("functions", [FUNCTIONS, ["sum", "mean"], ["var"]])
+@pytest.mark.parametrize("is_logged", [False, True])
+def test_each_function_of_aggregate_is_scanpys(colon, functions, is_logged):
+    client, cells, scanpy = colon
+    cells = logged(cells, scanpy) if is_logged else cells.copy()
+    cells.X = cells.X.astype(np.float64)
+    expected = scanpy.get.aggregate(cells, ["batch", "Celltype"], functions)
+    steps = [cellfeed.Normalize(), cellfeed.Log1p()] * is_logged
+    found = client.aggregate(by=["batch", "Celltype"], func=functions, preprocess=steps)[expected.obs_names]
+    assert set(found.layers) == {*functions, "measured"} and found.X is None
+    for name in functions:
+        np.testing.assert_allclose(found.layers[name], expected.layers[name], 1e-6, 1e-9)
+    if "sum" in functions and not is_logged:
+        np.testing.assert_array_equal(found.layers["sum"], expected.layers["sum"])
+
+
+def test_aggregate_goes_by_the_cells_that_were_measured(tmp_path):
+    one, two = make_cells(300, genes=["a", "b", "c"], density=0.5), make_cells(200, genes=["b", "a"], seed=1)
+    one.write_h5ad(tmp_path / "one.h5ad"), two.write_h5ad(tmp_path / "two.h5ad")
+    frames = [cells.to_df().astype(float).assign(kind=cells.obs["kind"].astype(str)) for cells in (one, two)]
+    values = pd.concat(frames).set_index("kind")
+    with Server(tmp_path) as first, Server(tmp_path) as second:
+        client = cellfeed.connect([first.address, second.address])
+        for by, groups in (("kind", values.groupby("kind")), ([], values.groupby(lambda kind: "all"))):
+            found = client.aggregate(by=by, func=FUNCTIONS)
+            expected = groups.sum(), groups.mean(), groups.var(), groups.agg(lambda x: (x > 0).sum()), groups.count()
+            for name, table in zip([*FUNCTIONS, "measured"], expected, strict=True):
+                np.testing.assert_allclose(found.to_df(name).loc[table.index, table.columns], table)
+        with pytest.raises(cellfeed.Error, match="func='median' is unknown"):
+            client.aggregate(func="median")
+
+
+def nonzero_medians(matrix):
+    columns = (column[column != 0] for column in matrix.toarray().T)
+    return [np.median(column) if len(column) else np.nan for column in columns]
+
+
+def test_geneformers_medians_are_within_a_hundredth(colon):
+    client, cells, _ = colon
+    scaled = sparse.diags(1e4 / np.asarray(cells.X.sum(1, dtype=float)).ravel()) @ cells.X
+    found = client.gene_stats(preprocess=[cellfeed.Normalize()], nonzero_median=True)
+    np.testing.assert_allclose(found["nonzero_median"], nonzero_medians(scaled), 0.01)
+    np.testing.assert_allclose(found["mean"], np.asarray(scaled.mean(0)).ravel(), 1e-6)
+
+
+def test_medians_of_few_negative_or_no_values_on_replicas(tmp_path):
+    cells = make_cells(2_000, density=0.002)
+    cells.X = cells.X.multiply(np.geomspace(1e-5, 1e6, 60) * np.resize([1, -1, 1, 0], 60)).tocsr()
+    cells.write_h5ad(tmp_path / "a.h5ad")
+    with Server(tmp_path) as first, Server(tmp_path) as second:
+        client = cellfeed.connect([first.address, second.address])
+        found = client.gene_stats(nonzero_median=True, where="depth > 300", genes=cells.var_names[::-1])
+        expected = nonzero_medians(cells.X[cells.obs["depth"].to_numpy() > 300][:, ::-1])
+        np.testing.assert_allclose(found["nonzero_median"], expected, 0.01)
+        assert np.isnan(client.gene_stats(nonzero_median=True, genes=["g00003"])["nonzero_median"]).all()

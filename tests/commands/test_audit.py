@@ -115,3 +115,15 @@ def test_bench_names_the_transport_and_no_trainer(studies):
     for options, transport in (([], "shared memory"), (["--compression=zstd"], "socket")):
         said = run("bench", studies.address, "--seconds=0.5", *options).stdout
         assert f"/s by {transport}" in said and "limit: " in said and "trainer" not in said
+
+
+def test_a_label_with_no_validation_cell_is_found_and_the_plot_says_so(tmp_path):
+    cells = make_cells(400)
+    cells.obs["cell_type"] = np.where(cells.obs["donor"] == "D1", "rare", cells.obs["kind"])
+    cells.write_h5ad(tmp_path / "a.h5ad")
+    with Server(tmp_path / "a.h5ad") as server:
+        options = '--split={"train": "rest", "val": ["D2"]}', "--split-by=donor", f"--plot={tmp_path / 'a.svg'}"
+        found = audit(server, *options)
+        assert about(found, "label_on_one_side") == ["cell_type"]
+        assert "val has no cell of 'rare'" in (tmp_path / "a.svg").read_text()
+        assert not about(audit(server, *options, "--where=cell_type != 'rare'"), "label_on_one_side")

@@ -34,8 +34,12 @@ def follow(clone):
             return step[0]
         program, *arguments = shlex.split(step["command"].replace(SHOWN_ADDRESS, address))
         if arguments[:2] == ["serve", "--config"]:
-            (config,) = arguments[2:]
-            server = servers.enter_context(Server(config=folder / config, listen=address))
+            servers.close()
+            files = {
+                flag[2:].replace("-", "_"): folder / name
+                for flag, name in zip(arguments[1::2], arguments[2::2], strict=True)
+            }
+            server = servers.enter_context(Server(**files, listen=address))
             output = f"listening on {server.address}\n"
         else:
             output = printed(program, arguments, folder)

@@ -5,6 +5,7 @@ import sys
 
 import anndata
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 
@@ -50,10 +51,10 @@ def test_the_hugging_face_example_learns(lab, tmp_path):
 
 
 def test_embeddings_are_written_in_cell_order(lab, tmp_path):
-    torchrun(2, EXAMPLES / "embeddings.py", lab.address, tmp_path / "out.npy")
+    torchrun(2, EXAMPLES / "embeddings.py", lab.address, tmp_path / "out")
     x = anndata.concat([anndata.read_h5ad(path) for path in sorted((lab.folder / "data").iterdir())]).X
     weights = torch.randn(400, 16, generator=torch.Generator().manual_seed(0)).numpy()
-    np.testing.assert_allclose(np.load(tmp_path / "out.npy"), x.log1p() @ weights, atol=1e-3)
+    np.testing.assert_allclose(np.stack(pd.read_parquet(tmp_path / "out")["embedding"]), x.log1p() @ weights, atol=1e-3)
 
 
 def test_accelerate_neither_loses_nor_repeats_a_cell(lab, tmp_path):

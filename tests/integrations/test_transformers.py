@@ -1,3 +1,4 @@
+import json
 import subprocess
 import sys
 from pathlib import Path
@@ -6,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 
+import cellfeed
 from tests.support import torchrun
 
 pytestmark = pytest.mark.xdist_group("transformers")
@@ -113,3 +115,28 @@ def test_what_would_lose_cells_is_refused_with_the_remedy(ranks):
     for rank in ranks:
         for case, remedy in remedies.items():
             assert remedy in rank["refusals"][case], case
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_classifier_ignores_unlabelled_cells_names_its_cells_and_keeps_its_provenance(atlas, tmp_path):
+    import transformers
+
+    from cellfeed.integrations.transformers import Trainer
+
+    options = {"obs": ["note"], "transform": lambda batch: {**batch, "labels": batch["obs"]["note"]}}
+    steps = [cellfeed.GeneTokens(list(atlas.cells.var_names), max_length=9)]
+    cells = cellfeed.RemoteDataset(atlas.address, batch_size=50, rows=range(700, 900), preprocess=steps, **options)
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8}
+    model = transformers.BertForSequenceClassification(transformers.BertConfig(vocab_size=300, **sizes))
+    arguments = transformers.TrainingArguments(tmp_path, num_train_epochs=1, report_to=[], use_cpu=True)
+    trainer = Trainer(model, arguments, train_dataset=cells)
+    trainer.train()
+    trainer.save_model(str(tmp_path / "final"))
+    for folder in ("final", "checkpoint-4"):
+        assert json.loads((tmp_path / folder / "cellfeed_provenance.json").read_text()) == cells.provenance()
+    logits, labels, metrics = output = trainer.predict(cells)
+    assert output.index.tolist() == list(range(700, 900))
+    notes = atlas.cells.obs["note"].iloc[output.index]
+    assert labels.tolist() == [{"x": 0, "é y": 1}.get(note, -100) for note in notes]
+    loss = torch.nn.functional.cross_entropy(torch.tensor(logits), torch.tensor(labels))
+    assert metrics["test_loss"] == pytest.approx(loss.item(), rel=1e-4)

@@ -346,13 +346,20 @@ class EpochPosition:
             for entry in state["history"]:
                 entry["ended"] |= entry["number"] == current.number
 
-    def mark_before(self, epoch: int, position: int) -> Mark | None:
-        """The latest that is known, of those that a state at this position can be checked by."""
+    def opening(self, first_batch: str | None = None) -> str | None:
+        """A hash of the first batch that the sampler gave in epoch 0. The first that is given is kept."""
+        with self._shared.edit() as state:
+            state["opening"] = state.get("opening") or first_batch
+            return state["opening"]
+
+    def about_the_sampler(self, place: dict[str, int]) -> dict[str, Any]:
+        """For a state at this epoch and position: the latest mark that it can be checked by, and the opening."""
         with self._shared.edit() as state:
             shared = [state.get("mark"), *(entry.get("mark") for entry in state.get("history", [])[-1:])]
-        known = (mark for mark in (*shared, *self._marks) if mark and mark["epoch"] == epoch)
-        earlier = (mark for mark in known if mark["batches"] <= position < self._length)
-        return max(earlier, key=lambda mark: mark["batches"], default=None)
+        known = (mark for mark in (*shared, *self._marks) if mark and mark["epoch"] == place["epoch"])
+        earlier = (dict(mark) for mark in known if mark["batches"] <= place["position"] < self._length)
+        latest = max(earlier, key=lambda mark: mark["batches"], default=None)
+        return {key: value for key, value in {"sampler": latest, "sampler_opening": self.opening()}.items() if value}
 
     def latest_epoch(self) -> int:
         """That of the pass under way or last made, or else of the next."""

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from itertools import count, islice
+from itertools import chain, count, islice
 from typing import Any
 
 import numpy as np
@@ -37,7 +37,9 @@ class _SamplerDeal(Deal):
 @dataclass(frozen=True)
 class SamplerDealer(Dealer):
     order: Batches
-    _passes: list[int] = field(default_factory=list)  # The numbers of those that this copy of the sampler has begun.
+    _passes: list[int] = field(
+        default_factory=list
+    )  # An entry for each that this copy of the sampler has been through.
 
     @classmethod
     def of(cls, order: Batches, drop_last: bool, allow_empty: bool) -> "SamplerDealer":
@@ -102,7 +104,7 @@ class SamplerDealer(Dealer):
         deal = current.deal
         trainer = current.trainer
         shard = [trainer.rank, trainer.world_size] if self.order.sharded else None
-        drawing = _Drawing(self._iterator(current), trainer.rank * _END if shard else 0)
+        drawing = _Drawing(self._iterator(position, current), trainer.rank * _END if shard else 0)
         position.judge(list(drawing.skip(deal.start, position.loaded_mark(current.epoch), shard)))
         for step in count():
             group = drawing.take(deal.world)
@@ -138,22 +140,35 @@ class SamplerDealer(Dealer):
                 "correct its __len__, or remove it"
             )
 
-    def _iterator(self, current: Pass) -> Iterator[Any]:
-        """A worker's copy of the sampler is brought to where the trainer's own would be."""
-        sampler = self.order.sampler
-        missed = current.number - 1 - len(self._passes)
-        self._passes.append(current.number)
+    def _iterator(self, position: EpochPosition, current: Pass) -> Iterator[Any]:
         if (info := worker_info()) is None:
-            return iter(sampler)
+            return self._caught_up(position, current, 0)
         generators = _SharedGenerators(digest(repr((info.seed - info.id, current.number))))
-        keeps_state = not isinstance(sampler, Sequence | np.ndarray | Iterator) and not hasattr(sampler, "set_epoch")
         with generators.in_use():
-            for _ in range(missed if keeps_state else 0):
-                self._passes.append(0)
-                for _ in islice(sampler, None if self.has_length else 1):
-                    pass
-            batches = iter(sampler)
+            self.set_epoch(current.epoch)  # It may seed those.
+            batches = self._caught_up(position, current, current.number - 1 - len(self._passes))
         return generators.drawn_from(batches)
+
+    def _caught_up(self, position: EpochPosition, current: Pass, missed: int) -> Iterator[Any]:
+        """A sampler with no `set_epoch` is run through the passes that it missed, as a worker's copy or on resuming."""
+        sampler = self.order.sampler
+        is_new = not self._passes
+        self._passes.extend([current.number] * (missed + 1))
+        if isinstance(sampler, Iterator):
+            return iter(()) if missed else sampler
+        batches = iter(sampler)
+        if isinstance(sampler, Sequence | np.ndarray) or hasattr(sampler, "set_epoch"):
+            return batches
+        if is_new and (first := list(islice(batches, 1))):
+            batches = chain(first, batches)
+            opening = digest(listed_rows("the sampler's batch 0", first[0]))
+            if position.opening(None if current.epoch else opening) == opening:
+                missed = current.epoch
+        for _ in range(missed):
+            for _ in islice(batches, None if self.has_length else 1):
+                pass
+            batches = iter(sampler)
+        return batches
 
 
 class _Drawing:

@@ -1,7 +1,7 @@
 """Calls with whole answers, such as a table or what a stream will hold: asked of one replica, of all, or in parts."""
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import closing
 from typing import Any, TypeVar
@@ -114,17 +114,14 @@ def _numberings(connection: Connection, query: pb.Query) -> list[str]:
     return handed_out(connection.address, query.dataset)
 
 
-def fetch(
-    connection: Connection, query: pb.Query, table: Any, title: str, names: Sequence[str] = (), for_user: bool = False
-) -> pa.Table:
-    """`for_user` is whether the user gets the table's row numbers."""
-    request = pb.FetchRequest(query=query, table=table, names=names)
-    request.query.numberings.extend(_numberings(connection, query))
+def fetch(connection: Connection, request: pb.FetchRequest, title: str | None, for_user: bool = False) -> pa.Table:
+    """`title` is for a progress bar. `for_user` is whether the user gets the table's row numbers."""
+    request.query.numberings.extend(_numberings(connection, request.query))
 
     def ask(endpoint: Endpoint) -> pa.Table:
         pieces = []
         told: set[Finding] = set()
-        with progress(title) as advance:
+        with progress(title or "", hidden=title is None) as advance:
             for reply in replies(connection, endpoint, "Fetch", request, pb.FetchResponse):
                 advance(reply.progress.done, reply.progress.total)
                 heed(reply, told)
@@ -132,13 +129,21 @@ def fetch(
                     Numbering(connection.address, reply.dataset, reply.numbering)
                 if reply.table:
                     pieces.append(frames.read_table(reply.table))
-        return pa.concat_tables(pieces)
+        return pa.concat_tables([pieces[0], *(_with_dictionaries(piece, pieces[0]) for piece in pieces[1:])])
 
     return ask_any(connection, ask)
 
 
+def _with_dictionaries(piece: pa.Table, first: pa.Table) -> pa.Table:
+    for place, field in enumerate(first.schema):
+        if pa.types.is_dictionary(field.type):
+            coded = pa.DictionaryArray.from_arrays(piece[place].combine_chunks(), first[place].chunk(0).dictionary)
+            piece = piece.set_column(place, field, coded)
+    return piece
+
+
 def fetch_presence(connection: Connection, query: pb.Query, n_genes: int) -> dict[str, Array]:
-    table = fetch(connection, query, pb.FetchRequest.PRESENCE, "presence").to_pydict()
+    table = fetch(connection, pb.FetchRequest(query=query, table=pb.FetchRequest.PRESENCE), "presence").to_pydict()
     masks = (np.unpackbits(np.frombuffer(bits, np.uint8), count=n_genes).view(np.bool_) for bits in table["measured"])
     return dict(zip(table["dataset_id"], masks, strict=True))
 

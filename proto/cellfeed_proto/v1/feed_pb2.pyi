@@ -908,28 +908,44 @@ class FetchRequest(google.protobuf.message.Message):
     class _TableEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[FetchRequest._Table.ValueType], builtins.type):
         DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
         OBS: FetchRequest._Table.ValueType  # 0
-        """`query.obs` (all stored columns if empty) of the selected cells, with labels as values."""
+        """`query.obs` (all stored columns if empty) of the selected cells. See `FetchResponse.table`."""
         VAR: FetchRequest._Table.ValueType  # 1
         """The genes of `query.layer`."""
         PRESENCE: FetchRequest._Table.ValueType  # 3
         """Of a Census: `dataset_id`, and `measured`, a bit for each gene, most significant first."""
         NAMED: FetchRequest._Table.ValueType  # 4
         """`feed_index` and `feed_name` of the selected cells that have one of `names`."""
+        SAMPLE: FetchRequest._Table.ValueType  # 5
+        """`feed_index` of `sample` selected cells, by `query.seed`, in the shares of `query.labels`."""
+        COUNTS: FetchRequest._Table.ValueType  # 6
+        """For each `column` of labels, its commonest: `label` and `cells`; and the number of its `labels`."""
 
     class Table(_Table, metaclass=_TableEnumTypeWrapper): ...
     OBS: FetchRequest.Table.ValueType  # 0
-    """`query.obs` (all stored columns if empty) of the selected cells, with labels as values."""
+    """`query.obs` (all stored columns if empty) of the selected cells. See `FetchResponse.table`."""
     VAR: FetchRequest.Table.ValueType  # 1
     """The genes of `query.layer`."""
     PRESENCE: FetchRequest.Table.ValueType  # 3
     """Of a Census: `dataset_id`, and `measured`, a bit for each gene, most significant first."""
     NAMED: FetchRequest.Table.ValueType  # 4
     """`feed_index` and `feed_name` of the selected cells that have one of `names`."""
+    SAMPLE: FetchRequest.Table.ValueType  # 5
+    """`feed_index` of `sample` selected cells, by `query.seed`, in the shares of `query.labels`."""
+    COUNTS: FetchRequest.Table.ValueType  # 6
+    """For each `column` of labels, its commonest: `label` and `cells`; and the number of its `labels`."""
 
     QUERY_FIELD_NUMBER: builtins.int
     TABLE_FIELD_NUMBER: builtins.int
     NAMES_FIELD_NUMBER: builtins.int
+    START_FIELD_NUMBER: builtins.int
+    COUNT_FIELD_NUMBER: builtins.int
+    SAMPLE_FIELD_NUMBER: builtins.int
     table: global___FetchRequest.Table.ValueType
+    start: builtins.int
+    """OBS gives the selected cells from this place,"""
+    count: builtins.int
+    """and so many at most. 0: all."""
+    sample: builtins.int
     @property
     def query(self) -> global___Query: ...
     @property
@@ -940,9 +956,12 @@ class FetchRequest(google.protobuf.message.Message):
         query: global___Query | None = ...,
         table: global___FetchRequest.Table.ValueType = ...,
         names: collections.abc.Iterable[builtins.str] | None = ...,
+        start: builtins.int = ...,
+        count: builtins.int = ...,
+        sample: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["query", b"query"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["names", b"names", "query", b"query", "table", b"table"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["count", b"count", "names", b"names", "query", b"query", "sample", b"sample", "start", b"start", "table", b"table"]) -> None: ...
 
 global___FetchRequest = FetchRequest
 
@@ -956,7 +975,7 @@ class FetchResponse(google.protobuf.message.Message):
     NUMBERING_FIELD_NUMBER: builtins.int
     FINDINGS_FIELD_NUMBER: builtins.int
     table: builtins.bytes
-    """An Arrow IPC stream."""
+    """An Arrow IPC stream. Where the first has a dictionary column, later ones have only its indices."""
     dataset: builtins.str
     """With `findings`."""
     numbering: builtins.str
@@ -1016,6 +1035,7 @@ class SumRequest(google.protobuf.message.Message):
     CEILINGS_FIELD_NUMBER: builtins.int
     FIRST_GROUP_FIELD_NUMBER: builtins.int
     MOMENTS_FIELD_NUMBER: builtins.int
+    HISTOGRAM_FIELD_NUMBER: builtins.int
     IGNORE_PRESENCE_FIELD_NUMBER: builtins.int
     paging: builtins.str
     target_sum: builtins.float
@@ -1033,6 +1053,11 @@ class SumRequest(google.protobuf.message.Message):
     """Of `ceilings`."""
     moments: builtins.bool
     """`sums` then has three for each gene: the number of its stored values, their mean, and their squares about it."""
+    histogram: builtins.bytes
+    """The table is then `place` and `count`: how many of each gene's values fall in each of its bins, where any do.
+    If it is empty, the bins are the 128 octaves of cellfeed_proto/bins.py. Else it has two octaves for each gene, a
+    byte each, and the bins are the 128 of the first and the 128 of the second.
+    """
     ignore_presence: builtins.bool
     """`measured` then goes by the source alone, also in a Census."""
     @property
@@ -1059,10 +1084,12 @@ class SumRequest(google.protobuf.message.Message):
         ceilings: builtins.bytes = ...,
         first_group: builtins.int = ...,
         moments: builtins.bool = ...,
+        histogram: builtins.bytes | None = ...,
         ignore_presence: builtins.bool = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["part", b"part", "query", b"query"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["ceilings", b"ceilings", "digests", b"digests", "first_group", b"first_group", "ignore_presence", b"ignore_presence", "log1p", b"log1p", "log_base", b"log_base", "moments", b"moments", "paging", b"paging", "part", b"part", "query", b"query", "target_sum", b"target_sum", "total_of_genes", b"total_of_genes"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_histogram", b"_histogram", "histogram", b"histogram", "part", b"part", "query", b"query"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_histogram", b"_histogram", "ceilings", b"ceilings", "digests", b"digests", "first_group", b"first_group", "histogram", b"histogram", "ignore_presence", b"ignore_presence", "log1p", b"log1p", "log_base", b"log_base", "moments", b"moments", "paging", b"paging", "part", b"part", "query", b"query", "target_sum", b"target_sum", "total_of_genes", b"total_of_genes"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_histogram", b"_histogram"]) -> typing.Literal["histogram"] | None: ...
 
 global___SumRequest = SumRequest
 
@@ -1182,6 +1209,7 @@ class Prepared(google.protobuf.message.Message):
     GENES_FIELD_NUMBER: builtins.int
     FIELDS_FIELD_NUMBER: builtins.int
     SOURCES_FIELD_NUMBER: builtins.int
+    SOURCE_ROWS_FIELD_NUMBER: builtins.int
     SOURCE_AXIS_FIELD_NUMBER: builtins.int
     MEASURED_FIELD_NUMBER: builtins.int
     DIGESTS_FIELD_NUMBER: builtins.int
@@ -1218,6 +1246,10 @@ class Prepared(google.protobuf.message.Message):
     def fields(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Prepared.Field]: ...
     @property
     def sources(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    @property
+    def source_rows(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """For each source, the start and the stop of its rows."""
+
     @property
     def source_axis(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """For each source, its entry in `measured`."""
@@ -1256,6 +1288,7 @@ class Prepared(google.protobuf.message.Message):
         genes: collections.abc.Iterable[builtins.str] | None = ...,
         fields: collections.abc.Iterable[global___Prepared.Field] | None = ...,
         sources: collections.abc.Iterable[builtins.str] | None = ...,
+        source_rows: collections.abc.Iterable[builtins.int] | None = ...,
         source_axis: collections.abc.Iterable[builtins.int] | None = ...,
         measured: collections.abc.Iterable[builtins.bytes] | None = ...,
         digests: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
@@ -1271,7 +1304,7 @@ class Prepared(google.protobuf.message.Message):
         row_entries: builtins.float = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["shuffle", b"shuffle"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["allowed", b"allowed", "dataset", b"dataset", "dataset_cells", b"dataset_cells", "digests", b"digests", "epoch_length", b"epoch_length", "fields", b"fields", "findings", b"findings", "genes", b"genes", "measured", b"measured", "numbering", b"numbering", "paging", b"paging", "protocol", b"protocol", "read_factor", b"read_factor", "row_entries", b"row_entries", "scales", b"scales", "selected_cells", b"selected_cells", "shuffle", b"shuffle", "source_axis", b"source_axis", "source_marks", b"source_marks", "sources", b"sources"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["allowed", b"allowed", "dataset", b"dataset", "dataset_cells", b"dataset_cells", "digests", b"digests", "epoch_length", b"epoch_length", "fields", b"fields", "findings", b"findings", "genes", b"genes", "measured", b"measured", "numbering", b"numbering", "paging", b"paging", "protocol", b"protocol", "read_factor", b"read_factor", "row_entries", b"row_entries", "scales", b"scales", "selected_cells", b"selected_cells", "shuffle", b"shuffle", "source_axis", b"source_axis", "source_marks", b"source_marks", "source_rows", b"source_rows", "sources", b"sources"]) -> None: ...
 
 global___Prepared = Prepared
 

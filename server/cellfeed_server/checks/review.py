@@ -98,11 +98,12 @@ def review_table(dataset: Dataset, request: pb.FetchRequest, work: Work) -> Revi
             if finding.subject and finding.subject.kind == "var"
         )
         return Review(Reach(dataset, [], [], sources_only=True), allowed, tuple(about_var))
-    if request.table != pb.FetchRequest.OBS:
+    if request.table not in (pb.FetchRequest.OBS, pb.FetchRequest.SAMPLE):
         return Review(Reach(dataset, [], [], sources_only=True), allowed)  # The stream that it is for has its own.
     selector = Selector(dataset, layer_of(asked), work)
     selection = selector.select(asked.selection)
-    query = pb.Query(selection=asked.selection, obs=asked.obs or dataset.obs.names)
+    columns = asked.labels if request.table == pb.FetchRequest.SAMPLE else asked.obs or dataset.obs.names
+    query = pb.Query(selection=asked.selection, obs=columns)
     reach = Reach.of(dataset, query, rows_of(selection))
     found = [*selection.findings, *_renumbered(dataset, asked)]
     found += _about_filters(reach, selector, asked.selection)
@@ -114,7 +115,7 @@ def _renumbered(dataset: Dataset, query: pb.Query) -> Iterator[Finding]:
     limits.within("the number of numberings", len(query.numberings), limits.FIELDS)
     lists_rows = query.selection.HasField("rows") or query.order.HasField("listed")
     if lists_rows and not all(map(dataset.keeps, query.numberings)):
-        cause = "its sources have changed since this program was given row numbers, so rows= may name other cells now"
+        cause = "its sources have changed since this program was given row numbers, so those may name other cells now"
         remedy = 'pass sources=state["sources"], from the state_dict() of the RemoteDataset that gave them'
         yield Finding("renumbered_rows", cause, remedy, CELLS)
 

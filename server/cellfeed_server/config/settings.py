@@ -41,6 +41,7 @@ _HEADINGS = (*SourceSpec.model_fields, "options")
 class JoinedTable(Strict):
     path: str = Field(min_length=1)
     on: str = Field(default="feed_name", min_length=1)
+    prefix: str = ""
 
 
 def _tables(value: Any) -> Any:

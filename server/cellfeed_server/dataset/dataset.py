@@ -19,9 +19,9 @@ from cellfeed_server.catalog.ids import IdFinder
 from cellfeed_server.catalog.remembered import FEWEST_SOURCES
 from cellfeed_server.config.settings import DatasetConfig
 from cellfeed_server.dataset import tracks
+from cellfeed_server.dataset.annotations import Annotations
 from cellfeed_server.dataset.columns import JoinedColumn
 from cellfeed_server.dataset.genes import JoinedMatrix, join_matrix
-from cellfeed_server.dataset.joins import Annotations
 from cellfeed_server.dataset.members import Member
 from cellfeed_server.dataset.obs import DETECTED, NAME, TOTAL, ObsTable, member_texts, row_sums
 from cellfeed_server.dataset.packings import Packing
@@ -88,6 +88,7 @@ class Dataset:
         self.n_cells = int(self.starts[-1])
         self.results = Memo(max(min(_KEPT_BYTES_A_CELL * self.n_cells, caches.most_kept_bytes), _LEAST_KEPT_BYTES))
         self.obs = ObsTable(self.members, parts.tables, self.results, self.learnt)
+        self.joined_arrays = {name: table for table in parts.tables for name in table.arrays}
         self.tracks: dict[Subject, Track] = {}  # Their cached pages go with them.
         self.subset_tracks: dict[Subject, WeakSet[Track]] = {}
         self._checks = SourceChecks({member.id: member.record for member in self.members}, just_opened)
@@ -238,7 +239,8 @@ class Dataset:
 
     @cached_property
     def obsm_names(self) -> list[str]:
-        return list(dict.fromkeys(name for member in self.members for name in member.record.arrays))
+        stored = dict.fromkeys(name for member in self.members for name in member.record.arrays)
+        return [*stored, *self.joined_arrays]
 
     @cached_property
     def graph_names(self) -> list[str]:
@@ -246,6 +248,8 @@ class Dataset:
 
     def array_type(self, name: str) -> tuple[np.dtype[Any], tuple[int, ...]]:
         """An obsm array's type, and the shape of one cell's entry."""
+        if (table := self.joined_arrays.get(name)) is not None:
+            return table.arrays[name].dtype, table.arrays[name].entry_shape
         arrays = {member.id: member.record.arrays[name] for member in self.members if name in member.record.arrays}
         if not arrays:
             hint = self.why_left_out(Subject("obsm", name)) or nearest(name, self.obsm_names)
@@ -255,6 +259,21 @@ class Dataset:
             found = some(f"{shape} in {source}" for shape, source in shapes.items())
             raise Error(f"obsm {name!r} has several shapes ({found}); serve those sources as separate datasets")
         return np.result_type(*{array.dtype for array in arrays.values()}), next(iter(shapes))
+
+    def array_digest(self, name: str) -> str:
+        """Of an array that the fingerprint's sources do not hold; else empty."""
+        return self.joined_arrays[name].arrays[name].digest if name in self.joined_arrays else ""
+
+    def require_array(self, name: str, rows: list[Array] | None) -> None:
+        """Raises unless each cell in some lists of ascending rows has an entry. None stands for all cells."""
+        self.array_type(name)
+        if (table := self.joined_arrays.get(name)) is not None:
+            if count := table.unlisted(rows):
+                remedy = "select only the cells that it has, or make it again for all"
+                raise Error(f"{count:,} selected cells have no obsm {name!r}, as {table.name} lacks them; {remedy}")
+        elif lacking := [member.id for member in self.members_with(rows) if name not in member.record.arrays]:
+            cause = f" ({why})" if (why := self.why_left_out(Subject("obsm", name))) else ""
+            raise Error(f"obsm {name!r} is missing in {some(lacking)}{cause}; leave those out with sources=")
 
     # Its columns. `layer` is the matrix that totals come from.
 
@@ -300,6 +319,9 @@ class Dataset:
 
     def array_track(self, name: str) -> Track:
         def build() -> Track:
+            if (table := self.joined_arrays.get(name)) is not None:
+                own = zip(self.members, np.split(table.rows, self.starts[1:-1]), strict=True)
+                return self.caches.track(subject, [tracks.joined_segment(*pair, name, table) for pair in own])
             dtype, _ = self.array_type(name)
             return self.caches.track(subject, [tracks.array_segment(member, name, dtype) for member in self.members])
 

@@ -2,8 +2,8 @@
 
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
 from itertools import count
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -14,17 +14,19 @@ from cellfeed_proto.errors import DataError, nearest, some
 from cellfeed_proto.fields import counts_up
 from cellfeed_proto.findings import Finding, Subject
 from cellfeed_proto.frames import record_addresses
-from cellfeed_proto.keyed import draw, hash_bytes
+from cellfeed_proto.keyed import digest, draw, hash_bytes
 from cellfeed_proto.native import Array, kernel
-from cellfeed_server.arrow import as_text, is_number, places, spelled_as_numbers, text_digest
+from cellfeed_server.arrow import as_text, is_number, places, spelled_as_numbers
 from cellfeed_server.builds import BUILDS
 from cellfeed_server.catalog.names import Match, match_of
 from cellfeed_server.config.options import is_url, split_secrets
+from cellfeed_server.config.settings import JoinedTable
 from cellfeed_server.config.sheets import ROW_NUMBER_HEADERS, Doubt, doubt_about, plain_header, read_table, typed
+from cellfeed_server.dataset.annotations import Annotations, TableArray, as_numpy, unmatched
 from cellfeed_server.dataset.columns import JoinedColumn, code_type
-from cellfeed_server.dataset.members import Member, relabelled
+from cellfeed_server.dataset.members import Member
 from cellfeed_server.naming import naming
-from cellfeed_server.sources.base import Values, offsets_of
+from cellfeed_server.sources.base import offsets_of
 from cellfeed_server.sources.storage.files import PinnedFile
 from cellfeed_server.work import Work, slabs
 
@@ -41,59 +43,36 @@ class JoinColumn(NamedTuple):
     labels: JoinedColumn
 
 
-@dataclass(frozen=True, eq=False)
-class Annotations:
-    name: str  # Of the file.
-    version: str
-    data: dict[str, pa.Array]
-    before_relabelling: dict[str, pa.Array]  # The columns that have been.
-    rows: Array  # Each cell's row in `data`, or -1.
-    by_name: bool
-    findings: tuple[Finding, ...]
-    matches: tuple[Match, ...]
-
-    def of_cells(self, spans: list[slice]) -> "Annotations":
-        """For a dataset of some of the cells."""
-        return replace(self, rows=np.concatenate([self.rows[span] for span in spans]))
-
-    def gives_the_same_as(self, other: "Annotations") -> bool:
-        def digests(table: Annotations) -> dict[str, str]:
-            return {name: text_digest(column) for name, column in table.data.items()}
-
-        return self.version == other.version or (
-            np.array_equal(self.rows, other.rows) and digests(self) == digests(other)
-        )
-
-    def unlisted(self, rows: list[Array] | None) -> int:
-        """How many cells in some lists of rows (None for all cells) have no row in the table."""
-        if rows is None:
-            return int(np.count_nonzero(self.rows < 0))
-        return sum(int(np.count_nonzero(self.rows[part[slab]] < 0)) for part in rows for slab in slabs(len(part)))
-
-    def head(self, column: str, length: int) -> pa.Array:
-        """Some cells' values. In a table of cells, they are in its own order."""
-        return self.data[column][:length] if self.by_name else self.read(column, 0, length).array
-
-    def read(self, column: str, start: int, stop: int) -> Values:
-        rows = self.rows[start:stop]
-        return Values(self.data[column].take(pa.array(rows, mask=rows < 0)))
-
-
 def join_table(
-    path: str, key: str | None, members: list[Member], taken: set[str], on: JoinColumn | None
+    entry: JoinedTable, key: str | None, members: list[Member], taken: set[Subject], on: JoinColumn | None
 ) -> Annotations:
-    """Reads a table and joins it, on cell name if there is no `on`. `taken` is the dataset's column names so far."""
+    """Reads a table and joins it, on cell name if there is no `on`. `taken` is the dataset's names so far."""
+    path = entry.path
     with naming(split_secrets(path)[0]):
         if is_url(path):
             raise DataError("an obs_file is a local file; download it")
-        version = PinnedFile(path).stamp()
-        with BUILDS.turn("reading the table", _PEAK_FACTOR * os.path.getsize(path), Work()):
-            return _joined(path, version, key, members, taken, on)
+        if not os.path.isdir(path):
+            version = PinnedFile(path).stamp()
+            with BUILDS.turn("reading the table", _PEAK_FACTOR * os.path.getsize(path), Work()):
+                table = _joined(entry, version, key, members, on)
+        elif on is None:
+            from cellfeed_server.dataset.results import join_results
+
+            table = join_results(Path(path).absolute(), members)
+        else:
+            raise DataError("a folder that predict wrote has a row for each cell; leave `on` out")
+        table = table.as_served(entry.prefix, members[0].relabel)
+        names = [*(Subject("column", name) for name in table.data), *(Subject("obsm", name) for name in table.arrays)]
+        if clash := [name for name in names if name in taken]:
+            remedy = 'rename or remove it in the table, or give the table a prefix: {path = "...", prefix = "my_"}'
+            raise DataError(f"the dataset already has the {clash[0].kind} {some(one.name for one in clash)}; {remedy}")
+        return table
 
 
 def _joined(
-    path: str, version: str, key: str | None, members: list[Member], taken: set[str], on: JoinColumn | None
+    entry: JoinedTable, version: str, key: str | None, members: list[Member], on: JoinColumn | None
 ) -> Annotations:
+    path = entry.path
     name = os.path.basename(path)
     relabel = members[0].relabel
     ids = pa.array([member.id for member in members], pa.large_string())
@@ -105,30 +84,34 @@ def _joined(
         sources = places(as_text(data.pop("feed_source")), ids) if "feed_source" in data else None
     for nameless in ("", "__index_level_0__"):
         data.pop(nameless, None)
-    if clash := [column for column in data if column in taken]:
-        raise DataError(f"the dataset already has the column {some(clash)}; rename or remove it in the table")
+    arrays = {column: _as_array(column, data.pop(column)) for column in list(data) if _is_list(data[column].type)}
     rows = _join_by_name(keys, sources, members) if on is None else _join_by_column(keys, sources, members, on.labels)
 
     findings = []
     for column in data if delimiter else ():
         data[column], doubt = _typed(column, data[column], delimiter, keys, rows)
         if doubt is not None:
-            findings.append(doubt_about(column, doubt._replace(is_measure=doubt.is_measure and column not in relabel)))
+            is_measure = doubt.is_measure and entry.prefix + column not in relabel
+            findings.append(doubt_about(column, doubt._replace(is_measure=is_measure)))
     if on is None:
         findings += _about_names(keys, rows, members)
     for cause, remedy in _mismatches(keys, sources, rows, members, on):
         findings += (Finding("unused_option", cause, remedy, Subject("column", column)) for column in data)
-    stored = {column: data[column] for column in relabel if column in data}
-    return Annotations(
-        name=name,
-        version=version,
-        data=data | {column: relabelled(Values(array), relabel[column]).array for column, array in stored.items()},
-        before_relabelling=stored,
-        rows=rows,
-        by_name=on is None,
-        findings=tuple(replace(finding, cause=f"{name}: {finding.cause}") for finding in findings),
-        matches=() if on is None else _matches(f"obs_file {name} on {on.name}", keys, rows, on.labels),
-    )
+    matches = () if on is None else _matches(f"obs_file {name} on {on.name}", keys, rows, on.labels)
+    return Annotations(name, version, data, arrays, rows, tuple(findings), by_name=on is None, matches=matches)
+
+
+def _is_list(kind: pa.DataType) -> bool:
+    return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType) and is_number(kind.value_type)
+
+
+def _as_array(name: str, lists: pa.Array) -> TableArray:
+    """pandas saves lists of one length as it does any others."""
+    lengths = pc.list_value_length(lists).unique()
+    if len(lengths) != 1 or lengths.null_count:
+        raise DataError(f"its column {name!r} has lists of several lengths, or none in some rows; remove it")
+    values = as_numpy(pa.chunked_array([pa.FixedSizeListArray.from_arrays(lists.flatten(), lengths[0].as_py())]))
+    return TableArray(values.dtype, values.shape[1:], 1, digest(values), values.__getitem__)
 
 
 def _typed(name: str, texts: pa.Array, delimiter: str, keys: pa.Array, rows: Array) -> tuple[pa.Array, Doubt | None]:
@@ -158,17 +141,13 @@ def _matches(option: str, keys: pa.Array, rows: Array, column: JoinedColumn) -> 
 
 
 def _about_names(names: pa.Array, rows: Array, members: list[Member]) -> Iterator[Finding]:
-    matched = int(np.count_nonzero(rows >= 0))
-    if not matched:
+    if rows.max(initial=-1) < 0:
         cells = as_text(members[0].column(None, 0, min(2, members[0].n_cells)).array).to_pylist()
         raise DataError(
             f"none of its rows names a served cell: it has {some(names[:2].to_pylist())} and the cells are "
             f"named like {some(cells)}; name the right column with obs_key"
         )
-    if matched < len(names):
-        yield Finding("unmatched_rows", f"{len(names) - matched:,} of its {len(names):,} rows match no cell")
-    if matched < len(rows):
-        yield Finding("unmatched_rows", f"{len(rows) - matched:,} cells have no row, and count as missing")
+    yield from unmatched(len(names), rows)
 
 
 def _mismatches(

@@ -12,8 +12,8 @@ from cellfeed_proto.findings import Subject
 from cellfeed_server.arrow import as_text, is_number
 from cellfeed_server.builds import BUILDS
 from cellfeed_server.dataset import columns
+from cellfeed_server.dataset.annotations import Annotations
 from cellfeed_server.dataset.columns import JoinedColumn, Piece
-from cellfeed_server.dataset.joins import Annotations
 from cellfeed_server.dataset.members import Member
 from cellfeed_server.dataset.scan import Reducer, ScannedRows, scan
 from cellfeed_server.memo import Learnt, Memo
@@ -113,7 +113,7 @@ class ObsTable:
         return column
 
     def _join(self, name: str, work: Work) -> JoinedColumn:
-        size = (_UNIQUE_TEXT_BYTES if self._looks_unique(name, work) else _COLUMN_BYTES) * self._n_cells
+        size = (_UNIQUE_TEXT_BYTES if self.looks_unique(name, work) else _COLUMN_BYTES) * self._n_cells
         with BUILDS.turn(f"reading the column {name!r}", size, work):
             return self._sources() if name == SOURCE else columns.join(name, self._pieces(name, work))
 
@@ -187,7 +187,7 @@ class ObsTable:
         As labels, such a column would take some 200 bytes a cell.
         """
         self.require(name)
-        if not self._looks_unique(name, work):
+        if not self.looks_unique(name, work):
             return None
         if (table := self.annotations.get(name)) is not None:
             return lambda rows: as_text(table.read(name, rows.start, rows.stop).array)
@@ -195,7 +195,7 @@ class ObsTable:
             return None
         return partial(self._texts, name, self.categoricals(name, work))
 
-    def _looks_unique(self, name: str, work: Work) -> bool:
+    def looks_unique(self, name: str, work: Work) -> bool:
         """Judged on the first cells of the largest source that has the column. No value depends on the answer."""
 
         def judge() -> bool:

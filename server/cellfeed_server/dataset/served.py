@@ -10,17 +10,18 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 
 from cellfeed_proto.errors import DataError, Error, nearest, short, some
-from cellfeed_proto.findings import CELLS, Finding
+from cellfeed_proto.findings import CELLS, Finding, Subject
 from cellfeed_proto.keyed import digest
 from cellfeed_server import host_memory
 from cellfeed_server.catalog.catalog import Advance, Catalog, Found, left_out
 from cellfeed_server.catalog.ids import SourceId, shortest_ids
 from cellfeed_server.catalog.names import read_gene_map, read_label_map
 from cellfeed_server.catalog.survey import FEWEST_RUNS, sampled_runs
-from cellfeed_server.config.settings import DatasetConfig
+from cellfeed_server.config.settings import DatasetConfig, JoinedTable
 from cellfeed_server.dataset import columns
+from cellfeed_server.dataset.annotations import Annotations
 from cellfeed_server.dataset.dataset import MARK, Dataset, Mark, Parts, sampled_identity
-from cellfeed_server.dataset.joins import Annotations, JoinColumn, join_table
+from cellfeed_server.dataset.joins import JoinColumn, join_table
 from cellfeed_server.dataset.members import Harmoniser, Member
 from cellfeed_server.dataset.obs import BUILT_IN, NAME, SOURCE
 from cellfeed_server.dataset.options import unused_options
@@ -143,17 +144,18 @@ class Served:
         _refuse_mixed_modalities(self.name, members)
         parts = Parts(self.name, config, members, [], [*map(left_out, found.skipped), *found.findings])
         for entry in config.obs_file:
-            parts = self._with_table(parts, entry.path, entry.on)
+            parts = self._with_table(parts, entry)
         names = Dataset(parts, self.caches).obs.names if config.relabel else []
         findings = [*parts.findings, *unused_options(config, members, names)]
         dataset = Dataset(parts._replace(findings=list(dict.fromkeys(findings))), self.caches, just_opened=True)
         _refuse_no_genes(dataset)
         return dataset, found
 
-    def _with_table(self, parts: Parts, path: str, on: str) -> Parts:
+    def _with_table(self, parts: Parts, entry: JoinedTable) -> Parts:
         """If no source has the column that it is joined on, no cell has a row."""
         so_far = Dataset(parts, self.caches)
         findings = list(parts.findings)
+        on = entry.on
         if on == NAME:
             column = None
         elif on == SOURCE or on in so_far.obs.names:
@@ -162,7 +164,9 @@ class Served:
             column = JoinColumn(on, columns.join(on, [so_far.n_cells]))
             cause = f"no source has the column {on!r} to join on"
             findings.append(Finding("unused_option", cause, nearest(on, so_far.obs.names), CELLS))
-        table = join_table(path, parts.config.obs_key, parts.members, {*so_far.obs.names, *BUILT_IN}, column)
+        taken = {Subject("column", name) for name in (*so_far.obs.names, *BUILT_IN)}
+        taken |= {Subject("obsm", name) for name in so_far.obsm_names}
+        table = join_table(entry, parts.config.obs_key, parts.members, taken, column)
         return parts._replace(tables=[*parts.tables, table], findings=[*findings, *table.findings])
 
     def _serve(self, config: DatasetConfig, dataset: Dataset, found: Found) -> bool:

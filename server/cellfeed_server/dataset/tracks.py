@@ -12,11 +12,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from cellfeed_proto.findings import CELLS, Subject
+from cellfeed_proto.keyed import digest
 from cellfeed_proto.native import Array
 from cellfeed_proto.rowcodec.encoder import MAX_HEADER
 from cellfeed_proto.rowcodec.forms import carrier
 from cellfeed_server.arrow import text_digest
 from cellfeed_server.catalog.record import SourceUse
+from cellfeed_server.dataset.annotations import Annotations
 from cellfeed_server.dataset.members import Member
 from cellfeed_server.dataset.packings import TOTAL_BYTES, KnownPackings, OtherPackings, Packing, SameFiles, with_totals
 from cellfeed_server.migrations import unlike_old_numbers, unlike_old_texts
@@ -221,6 +223,22 @@ def array_segment(member: Member, name: str, dtype: np.dtype[Any]) -> Segment:
         prepare=_Preparing(member, array),
         host=member.host,
     )
+
+
+def joined_segment(member: Member, table_rows: Array, name: str, table: Annotations) -> Segment:
+    """As `array_segment`. Cells that the table lacks share pages with the others, as zeros that are never sent."""
+    array = table.arrays[name]
+    entries = math.prod(array.entry_shape)
+    size = entries * array.dtype.itemsize
+
+    def read(rows: Array) -> Records:
+        data = np.zeros((len(rows), *array.entry_shape), array.dtype)
+        if (listed := table_rows[rows] >= 0).any():
+            data[listed] = array.take(table_rows[rows][listed])
+        return Records(np.arange(len(rows) + 1) * size, data.reshape(-1).view(np.uint8))
+
+    file = member.record.cache_file("joined obsm", name, array.digest, table.version, digest(table_rows))
+    return Segment(member.n_cells, read, file, size, entries, max(1, min(array.chunk, member.n_cells)), aligned=False)
 
 
 def text_size(members: list[Member], name: str | None, get: TextReader) -> float:

@@ -196,8 +196,8 @@ class _FieldMaker:
     def array(self, name: str) -> Field:
         dtype, shape = self._dataset.array_type(name)
         about = pb.Prepared.Field(name=f"obsm/{name}", dtype=dtype.name, shape=shape)
-        track = self._present(Subject("obsm", name), self._dataset.array_track(name))
-        return Field(about, track, as_stored)
+        self._dataset.require_array(name, self._served)
+        return Field(about, self._dataset.array_track(name), as_stored, self._dataset.array_digest(name))
 
     def column(self, name: str) -> Field:
         about = pb.Prepared.Field(name=f"obs/{name}")

@@ -103,6 +103,7 @@ def _measured(dataset: Dataset, layer: JoinedMatrix | None, names: pa.Array, wor
     size = len(numbers) * (len(names) // 8)
     limits.within("the size of the table of genes that each source has", size, limits.MESSAGE_BYTES, "list fewer genes")
     prepared = pb.Prepared(sources=[member.id for member in members], source_axis=[numbers[mark] for mark in marks])
+    prepared.source_rows.extend(dataset.start_of(one) + cells for one in members for cells in (0, one.n_cells))
     if layer is None:
         prepared.measured.append(b"")
         return prepared

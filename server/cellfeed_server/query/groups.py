@@ -44,7 +44,7 @@ def group(selector: Selector, query: pb.Query, selection: Selection) -> Grouping
     """`selection` is what the query selects."""
     order, work = query.order.grouped, selector.work
     controls = order.controls if order.HasField("controls") else None
-    unfiltered = lifts_the_filter(selector, query)
+    unfiltered = _UNFILTERED in (*query.allow, *selector.dataset.config.allow)
 
     def build() -> Grouping:
         by = selector.label_columns(order.by)
@@ -81,10 +81,6 @@ def _controls_filter(where: str, own: str) -> tuple[str, list[Finding]]:
             remedy = "write where= as terms joined by `and`, each on the controls' columns alone or on none of them"
             findings.append(Finding(_UNFILTERED, cause, remedy, CELLS))
     return " and ".join(f"(\n{term}\n)" for term in terms) if len(terms) > 1 else own, findings
-
-
-def lifts_the_filter(selector: Selector, query: pb.Query) -> bool:
-    return _UNFILTERED in (*query.allow, *selector.dataset.config.allow)
 
 
 def companion_candidates(selector: Selector, selected: pb.Selection, where: str, cross_split: bool) -> Selection:

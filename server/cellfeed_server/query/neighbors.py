@@ -9,18 +9,18 @@ import pyarrow as pa
 
 from cellfeed_proto import limits
 from cellfeed_proto.errors import DataError, Error, nearest, short, some
+from cellfeed_proto.findings import CELLS, Finding
 from cellfeed_proto.keyed import digest
 from cellfeed_proto.native import Array
 from cellfeed_proto.scheduling import CORES
 from cellfeed_proto.v1 import feed_pb2 as pb
 from cellfeed_server.builds import BUILDS
 from cellfeed_server.dataset.columns import JoinedColumn
-from cellfeed_server.dataset.members import Member
 from cellfeed_server.dataset.obs import SOURCE
 from cellfeed_server.plan import Links
 from cellfeed_server.plan.groups import Groups
-from cellfeed_server.query.groups import companion_candidates, lifts_the_filter, number_classes
-from cellfeed_server.query.selection import Selection, Selector, row_type
+from cellfeed_server.query.groups import companion_candidates, number_classes
+from cellfeed_server.query.selection import Selection, Selector, row_type, rows_of
 from cellfeed_server.sources.base import offsets_of
 from cellfeed_server.work import Work, slabs
 
@@ -39,6 +39,7 @@ class Graph:
     candidates: Selection  # Every cell that may come as a neighbour.
     links: Links
     digest: str
+    findings: list[Finding]
 
     @property
     def nbytes(self) -> int:
@@ -60,9 +61,8 @@ def neighbor_graph(selector: Selector, query: pb.Query, selection: Selection) ->
     limits.within("k", asked.k, limits.NEIGHBORS)
     if not asked.WhichOneof("kind") or bool(asked.k) != asked.HasField("obsm"):
         raise Error("Neighbors takes obsm with a k of 1 or more, or else obsp alone")
-    where = "" if lifts_the_filter(selector, query) else query.selection.where
-    candidates = companion_candidates(selector, query.selection, where, asked.cross_split)
-    options = digest(asked.SerializeToString(deterministic=True))
+    candidates = companion_candidates(selector, query.selection, query.selection.where, asked.cross_split)
+    options = digest(asked.SerializeToString(deterministic=True), dataset.array_digest(asked.obsm))
 
     def build() -> Graph:
         within = selector.label_columns(asked.within or [SOURCE])
@@ -74,9 +74,22 @@ def neighbor_graph(selector: Selector, query: pb.Query, selection: Selection) ->
             links = (_nearest if asked.k else _stored)(selector, asked, selection, candidates, within)
             if learnt is not None and learnt.has_room_for(sum(array.nbytes for array in links)):
                 learnt.keep(None, dict(zip(Links._fields, map(pa.array, links), strict=True)))
-        return Graph(selection, candidates, links, digest(*links))
+        return Graph(selection, candidates, links, digest(*links), list(_shared_slides(selector, asked, candidates)))
 
     return dataset.results.get(("graph", options, selection.key, candidates.key), build, selector.work)
+
+
+def _shared_slides(selector: Selector, asked: pb.Query.Neighbors, candidates: Selection) -> Iterator[Finding]:
+    if asked.k and asked.within and SOURCE not in asked.within:
+        slides, pieces = (
+            number_classes(selector.label_columns(names), candidates.rows(), 0, selector.work)[1]
+            for names in (asked.within, [*asked.within, SOURCE])
+        )
+        if pieces > slides:
+            cause = f"several sources have the same {some(asked.within)}, so a cell may get neighbours from another"
+            yield Finding(
+                "shared_slides", cause, f"unless they are parts of one slide, add {SOURCE!r} to within", CELLS
+            )
 
 
 def _classes(within: dict[str, JoinedColumn], selection: Selection, rows: Array, work: Work) -> tuple[Array, int]:
@@ -86,13 +99,6 @@ def _classes(within: dict[str, JoinedColumn], selection: Selection, rows: Array,
             remedy = f'leave them out with where="attr({name!r}) != None"'
             raise Error(f"{lacking:,} selected cells have no {name!r} to look for neighbours within; {remedy}")
     return number_classes(within, rows, 0, work)
-
-
-def _require(selector: Selector, candidates: Selection, kind: str, name: str, holders: list[Member]) -> None:
-    held = set(holders)
-    members = selector.dataset.members_with([candidates.rows()])
-    if lacking := [member.id for member in members if member not in held]:
-        raise Error(f"{kind} {name!r} is missing in {some(lacking)}; leave those out with sources=")
 
 
 def _nearest(
@@ -108,7 +114,7 @@ def _nearest(
     dtype, shape = dataset.array_type(asked.obsm)
     if len(shape) > 1 or 0 in shape:
         raise Error(f"obsm {asked.obsm!r} has entries of shape {shape}, not coordinates; name another")
-    _require(selector, candidates, "obsm", asked.obsm, [m for m in dataset.members if asked.obsm in m.record.arrays])
+    dataset.require_array(asked.obsm, rows_of(candidates))
     width = math.prod(shape)
     size = len(candidates) * (_BYTES_A_CELL + _BYTES_A_COORDINATE * width) + len(selection) * asked.k * _BYTES_AN_EDGE
     with BUILDS.turn("finding each cell's neighbours", size, work):
@@ -168,7 +174,8 @@ def _stored(
     name = asked.obsp
     if name not in dataset.graph_names:
         raise Error(f"there is no obsp {short(name)}; {nearest(name, dataset.graph_names)}")
-    _require(selector, selection, "obsp", name, [member for member in dataset.members if name in member.facts.graphs])
+    if lacking := [member.id for member in dataset.members_with(rows_of(selection)) if name not in member.facts.graphs]:
+        raise Error(f"obsp {name!r} is missing in {some(lacking)}; leave those out with sources=")
     rows = selection.rows()
     _classes(within, selection, rows[:0], work)
     counts, targets, weights = [], [], []

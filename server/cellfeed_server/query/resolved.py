@@ -160,6 +160,8 @@ def _resolve(dataset: Dataset, query: pb.Query, seedless: str, work: Work) -> Re
     findings = [finding for one in selections for finding in one.findings] + chosen.findings
     if planned.grouping is not None:
         findings += planned.grouping.findings
+    if graph is not None:
+        findings += graph.findings
     digests = {
         "data": dataset.fingerprint,
         "selection": selection.digest(keep_order=query.order.HasField("sequential")),

@@ -59,9 +59,11 @@ class Selection:
         rows = self.listed if self.ascending or self.listed is None else np.sort(self.listed)
         return None if len(self) == self.n_cells else rows
 
-    def rows(self) -> Array:
+    def rows(self, places: slice = slice(None)) -> Array:
         """Ascending."""
-        return np.arange(self.n_cells, dtype=row_type(self.n_cells)) if self.sorted is None else self.sorted
+        if self.sorted is None:
+            return np.arange(*places.indices(self.n_cells), dtype=row_type(self.n_cells))
+        return self.sorted[places]
 
     def places_of(self, rows: Array) -> Array:
         """Among its ascending rows, for some of them."""

@@ -89,14 +89,16 @@ def assign(
                 assigned = _by_listed_groups(by, parts, work)
             else:
                 assigned = _by_group(by, key("split", split.seed), lambda keys: _by_share(keys, edges), work)
+            for slab in work.slabs(len(assigned)) if split.HasField("missing") else ():
+                assigned[slab][assigned[slab] == NO_VALUE] = names.index(split.missing)
+            if by_cell is not None:
+                assigned[by_cell()] = NO_VALUE  # A part of nothing but these is as good as empty.
+            if empty := [name for number, name in enumerate(names) if not (assigned == number).any()]:
+                raise Error(f"part {short(empty[0])} of the split is empty; {_FILL_LISTED if by_name else _FILL_SHARE}")
             if by_cell is not None:
                 equal = np.arange(1, len(parts)) / len(parts)
                 by_names = _by_cell(dataset, equal if by_name else edges, pb.Split(seed=split.seed), work)
                 assigned[by_cell()] = by_names[by_cell()]
-            for slab in work.slabs(len(assigned)) if split.HasField("missing") else ():
-                assigned[slab][assigned[slab] == NO_VALUE] = names.index(split.missing)
-            if empty := [name for number, name in enumerate(names) if not (assigned == number).any()]:
-                raise Error(f"part {short(empty[0])} of the split is empty; {_FILL_LISTED if by_name else _FILL_SHARE}")
         return Assignment(assigned, by)
 
     identity = pb.Split(parts=parts)

@@ -13,9 +13,10 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from cellfeed_proto.bins import BINS_AN_OCTAVE, OCTAVES, bin_of
 from cellfeed_proto.errors import DataError, Error, Exhausted, Unavailable, some
 from cellfeed_proto.moments import Moments
-from cellfeed_proto.native import Array, kernel, ptr
+from cellfeed_proto.native import Array, Pointer, kernel, ptr
 from cellfeed_proto.rowcodec.decoder import LOOKED_UP, scale_row
 from cellfeed_proto.v1 import feed_pb2 as pb
 from cellfeed_server.arrow import as_text, places
@@ -34,6 +35,7 @@ _STUDY = "dataset_id"
 _MOST_COMBINATIONS = 1 << 62
 _MOMENTS = 4  # The number of values; the first of them; and the sum and the squares about that one.
 _ACCUMULATOR_BYTES = 64 << 20  # A group has several only while all take less than this.
+_HISTOGRAM_BYTES = 512 << 20
 _STRIPE = 256  # Neighbouring rows that go to one accumulator.
 
 
@@ -57,7 +59,7 @@ def sums(dataset: Dataset, request: pb.SumRequest, work: Work) -> Iterator[pa.Ta
                 rows = rows[(numbers >= asked.start) & (numbers < asked.stop)]
             yield rows
 
-    table = _empty_table(len(asked), len(genes.names), request.moments, work)
+    table = _empty_table(len(asked), len(genes.names), request, work)
     with BUILDS.turn(f"counting the cells of {len(asked):,} groups", 8 * len(asked) * len(coverage.masks), work):
         cells = np.full((len(asked), len(coverage.masks)), 0, np.int64)
     for rows in own_rows():
@@ -69,6 +71,9 @@ def sums(dataset: Dataset, request: pb.SumRequest, work: Work) -> Iterator[pa.Ta
 
     reducer = Reducer(_adder(request, layer, genes, table), accumulators, needs_totals=bool(request.target_sum))
     scan(dataset.store, dataset.matrix_track(layer), own_rows(), int(cells.sum()), reducer, work)
+    if request.HasField("histogram"):
+        yield from _histogram(table[0])
+        return
     for slab in slabs(len(asked), max(_REPLY_NUMBERS // (table[0, 0].size + len(genes.names)), 1)):
         values = np.stack(_moments(table[slab]), axis=1) if request.moments else table[slab].sum(axis=1)
         labels = groups.labels(slice(asked.start + slab.start, asked.start + slab.stop))
@@ -76,10 +81,19 @@ def sums(dataset: Dataset, request: pb.SumRequest, work: Work) -> Iterator[pa.Ta
         yield pa.table({**labels, "cells": cells[slab].sum(1), "measured": measured, "sums": _lists(values)})
 
 
+def _histogram(accumulators: Array) -> Iterator[pa.Table]:
+    flat = accumulators.reshape(len(accumulators), -1)
+    for slab in slabs(flat.shape[1]):
+        places = np.flatnonzero(counts := flat[:, slab].sum(axis=0))
+        yield pa.table({"place": slab.start + places, "count": counts[places].astype(np.int64)})
+
+
 def _check(request: pb.SumRequest, resolved: Resolved) -> None:
     check_part(request.part)
     if not request.query.HasField("layer") or not 0 <= request.target_sum < math.inf:
         raise Error("sums need a layer, and a finite target_sum of 0 or more")
+    if len(request.histogram) not in (0, 2 * len(resolved.genes.names)):
+        raise Error("histogram does not fit the genes; give two octaves for each, or none")
     if request.digests and dict(request.digests) != resolved.digests:
         raise DataError("it has changed since these sums began, or differs between replicas; ask again")
     if request.part.count > 1 and not request.part.by_row and request.paging != resolved.tracks[0].paging:
@@ -195,11 +209,13 @@ def _coverage(selector: Selector, query: pb.Query, genes: GeneChoice, by_study: 
     return _Coverage(len(genes.names), masks, dataset.starts, of_source, is_census, studies.values, of_study)
 
 
-def _empty_table(n_groups: int, n_genes: int, moments: bool, work: Work) -> Array:
-    """By group, accumulator and gene; then the sum, or the moments."""
-    depth = _MOMENTS if moments else 1
+def _empty_table(n_groups: int, n_genes: int, request: pb.SumRequest, work: Work) -> Array:
+    """By group, accumulator and gene; then the sum, the moments or the bins."""
+    depth, room = _MOMENTS if request.moments else 1, _ACCUMULATOR_BYTES
+    if request.HasField("histogram"):
+        depth, room = 2 * BINS_AN_OCTAVE if request.histogram else OCTAVES, _HISTOGRAM_BYTES
     size = 8 * depth * n_groups * n_genes
-    each = min(max(_ACCUMULATOR_BYTES // max(size, 1), 1), WORKERS)
+    each = min(max(room // max(size, 1), 1), WORKERS)
     with BUILDS.turn(f"summing {n_genes:,} genes in {n_groups:,} groups", size * each, work):
         return np.full((n_groups, each, n_genes, depth), 0.0)
 
@@ -226,6 +242,7 @@ class _ValueSteps(NamedTuple):
     log1p: bool
     expm1: float  # What a value is multiplied by first. 0 for no such step.
     ceilings: Array  # By group and gene, flat. Empty for none.
+    octaves: Array  # Two for each gene, for a histogram within those. Empty for none.
 
 
 def _adder(request: pb.SumRequest, layer: JoinedMatrix, genes: GeneChoice, table: Array) -> Take:
@@ -238,6 +255,7 @@ def _adder(request: pb.SumRequest, layer: JoinedMatrix, genes: GeneChoice, table
         log1p=request.log1p,
         expm1=math.log(request.log_base) if request.log_base > 1 else 0.0,
         ceilings=np.frombuffer(request.ceilings, "<f8").copy(),
+        octaves=np.frombuffer(request.histogram, np.uint8).copy(),
     )
     rooms = [(row_room(width, layer.dtype), np.empty(width + LOOKED_UP)) for _ in range(WORKERS)]
 
@@ -246,6 +264,20 @@ def _adder(request: pb.SumRequest, layer: JoinedMatrix, genes: GeneChoice, table
         return _add_rows(piece.edges, totals, piece.owners, steps, *rooms[worker], table)
 
     return take
+
+
+@kernel
+def _count_bins(genes: Pointer, values: Pointer, n: int, octaves: Array, counts: Pointer) -> None:
+    for i in range(n):
+        if abs(values[i]) > 0:
+            gene = np.int64(genes[i])
+            octave, within = divmod(bin_of(values[i]), BINS_AN_OCTAVE)
+            if not len(octaves):
+                counts[gene * OCTAVES + octave] += 1
+                continue
+            for place in (2 * gene, 2 * gene + 1):
+                if octaves[place] == octave:
+                    counts[place * BINS_AN_OCTAVE + within] += 1
 
 
 @kernel
@@ -294,7 +326,12 @@ def _add_rows(
             for i in range(n):
                 sums[genes[i]] += values[i]
             continue
+        if depth > _MOMENTS:
+            _count_bins(genes, values, n, steps.octaves, sums)
+            continue
         for i in range(n):
+            if values[i] == 0:  # Normalising can make one.
+                continue
             gene = ptr(sums, _MOMENTS * genes[i])
             if gene[0] == 0:
                 gene[1] = values[i]  # Sums are about it, so that a large mean does not swamp a small variance.

@@ -1,4 +1,4 @@
-"""Whole-dataset work on request: obs, var, finding cells by name, and warming the cache."""
+"""Whole-dataset work on request: obs, var, label counts, samples, finding cells by name, and warming the cache."""
 
 from collections.abc import Iterator
 
@@ -8,28 +8,48 @@ import pyarrow.compute as pc
 
 from cellfeed_proto import limits
 from cellfeed_proto.errors import Error
+from cellfeed_proto.native import Array
 from cellfeed_proto.v1 import feed_pb2 as pb
-from cellfeed_server.arrow import places
+from cellfeed_server.arrow import as_text, places
+from cellfeed_server.builds import BUILDS
 from cellfeed_server.catalog.record import View
 from cellfeed_server.dataset import columns, tracks
+from cellfeed_server.dataset.columns import JoinedColumn
 from cellfeed_server.dataset.dataset import Dataset
 from cellfeed_server.dataset.members import Member
 from cellfeed_server.dataset.obs import NAME
+from cellfeed_server.plan.groups import Groups
 from cellfeed_server.query.fields import choose_fields
+from cellfeed_server.query.groups import number_classes
 from cellfeed_server.query.resolved import check_part, falls_to, layer_of
 from cellfeed_server.query.selection import Selector, rows_of
 from cellfeed_server.work import Work, slabs
 
 _PIECE = 1 << 15
 _LEAST_NAMES_AT_ONCE = 1 << 18
+_LARGEST_DICTIONARY = 16 << 20
+_SAMPLE_BYTES = 24  # For each selected cell.
+_COMMONEST = 5
+_NO_COUNTS = pa.schema({"column": pa.string(), "label": pa.large_string(), "cells": pa.int64(), "labels": pa.int64()})
 
 
-def obs(dataset: Dataset, query: pb.Query, work: Work) -> Iterator[pa.Table]:
+def obs(dataset: Dataset, request: pb.FetchRequest, work: Work) -> Iterator[pa.Table]:
     """The selected cells in ascending order, with their row numbers as `feed_index`."""
+    query = request.query
     layer = layer_of(query)
-    rows = Selector(dataset, layer, work).select(query.selection).rows()
+    selection = Selector(dataset, layer, work).select(query.selection)
+    wanted = range(len(selection))[request.start :][: request.count or None]
+    rows = selection.rows(slice(wanted.start, wanted.stop))
     names = list(dict.fromkeys(query.obs)) or [NAME, *dataset.obs.names]
     held = {name: dataset.column(name, layer, work) for name in names if name != NAME}
+    coded = {name for name, column in held.items() if _is_coded(dataset, name, column, work)}
+
+    def values(name: str, part: Array, is_first: bool) -> pa.Array:
+        if name not in coded:
+            return held[name].decoded(part)
+        codes = pa.array(held[name].values[part], mask=held[name].missing(part))
+        return pa.DictionaryArray.from_arrays(codes, held[name].labels) if is_first else codes
+
     pieces: Iterator[tuple[int, pa.Array | None]] = ((_PIECE, None) for _ in range(0, len(rows), _PIECE))
     if NAME in names:
         texts = map(tracks.texts_of, dataset.store.scan(dataset.text_track(NAME), rows, work.stop))
@@ -37,14 +57,63 @@ def obs(dataset: Dataset, query: pb.Query, work: Work) -> Iterator[pa.Table]:
     done = 0
     for size, text in pieces:
         part = rows[done : done + size]
-        data = {name: text if name == NAME else held[name].decoded(part) for name in names}
+        data = {name: text if name == NAME else values(name, part, not done) for name in names}
         work.advance(done := done + len(part), len(rows))
         yield pa.table({"feed_index": part.astype(np.int64), **data})
 
 
-def var(dataset: Dataset, query: pb.Query, work: Work) -> Iterator[pa.Table]:
+def _is_coded(dataset: Dataset, name: str, column: JoinedColumn, work: Work) -> bool:
+    """Text of which most cells have their own gains nothing by a dictionary."""
+    fits = column.labels is not None and column.labels.nbytes < _LARGEST_DICTIONARY
+    return fits and not dataset.obs.looks_unique(name, work)
+
+
+def sample(dataset: Dataset, request: pb.FetchRequest, work: Work) -> Iterator[pa.Table]:
+    """Cells that lack a label are a class too."""
+    query = request.query
+    limits.within("sample", request.sample, limits.ROWS)
+    selector = Selector(dataset, layer_of(query), work)
+    selection = selector.select(query.selection)
+    strata = selector.label_columns(query.labels)
+    with BUILDS.turn("drawing a sample", _SAMPLE_BYTES * len(selection), work):
+        rows = selection.rows()
+        classes = Groups.of(rows, *number_classes(strata, rows, 0, work))
+        random = np.random.default_rng(query.seed)
+        counts = _shares(classes.sizes, min(request.sample, len(rows)), random)
+        members = np.split(classes.members, classes.offsets[1:-1])
+        drawn = [random.choice(members[number], counts[number], replace=False) for number in np.flatnonzero(counts)]
+    yield pa.table({"feed_index": np.sort(np.concatenate([rows[:0], *drawn])).astype(np.int64)})
+
+
+def _shares(sizes: Array, total: int, random: np.random.Generator) -> Array:
+    """In proportion to the sizes, but one for each if there are enough."""
+    least = np.zeros(len(sizes), np.int64)
+    while total >= len(sizes):
+        rare = (least == 0) & (sizes * (total - least.sum()) < sizes[least == 0].sum())
+        if not rare.any():
+            break
+        least[rare] = 1
+    rest = np.cumsum(sizes * (least == 0))
+    whole = max(int(rest[-1]), 1)
+    return least + np.diff((rest * (total - least.sum()) + random.integers(whole)) // whole, prepend=0)
+
+
+def counts(dataset: Dataset, request: pb.FetchRequest, work: Work) -> Iterator[pa.Table]:
+    """Of the columns in `query.labels`, but for those that are unique text."""
+    limits.within("the number of columns", len(request.query.labels), limits.FIELDS)
+    for name in request.query.labels:
+        if dataset.obs.unique_text(name, work) is None and (column := dataset.column(name, None, work)).labels:
+            parts = (column.values[slab] + np.int64(1) for slab in work.slabs(dataset.n_cells))
+            cells = np.sum([np.bincount(part, minlength=len(column.labels) + 1)[1:] for part in parts], axis=0)
+            top = np.argsort(-cells, kind="stable")[:_COMMONEST]
+            found = {"label": as_text(column.labels.take(top)), "cells": cells[top]}
+            yield pa.table({"column": [name] * len(top), **found, "labels": [len(cells)] * len(top)})
+    yield _NO_COUNTS.empty_table()
+
+
+def var(dataset: Dataset, request: pb.FetchRequest, work: Work) -> Iterator[pa.Table]:
     """A row for each gene, named in `feed_gene`. Its values come from the first source that has the gene."""
-    layer = dataset.layer(layer_of(query) or "X")
+    layer = dataset.layer(layer_of(request.query) or "X")
     axis = layer.axis
     holders: dict[str, tuple[Member, View]] = {}  # The first of each list of genes.
     for member, view in layer.views.items():

@@ -44,7 +44,6 @@ from cellfeed_server.owners import Cancelled
 from cellfeed_server.query import sums, tables
 from cellfeed_server.query.genes import presence
 from cellfeed_server.query.resolved import Resolved, about, resolve
-from cellfeed_server.query.tables import named_cells
 from cellfeed_server.service import stream
 from cellfeed_server.service.access import Tokens, bearer
 from cellfeed_server.service.activity import Activity
@@ -61,7 +60,10 @@ _STATUS_BYTES = 2000  # A status travels in HTTP/2 headers, which clients cap at
 _TABLES = {
     pb.FetchRequest.OBS: tables.obs,
     pb.FetchRequest.VAR: tables.var,
-    pb.FetchRequest.PRESENCE: presence,
+    pb.FetchRequest.PRESENCE: lambda dataset, request, work: presence(dataset, request.query, work),
+    pb.FetchRequest.NAMED: tables.named_cells,
+    pb.FetchRequest.SAMPLE: tables.sample,
+    pb.FetchRequest.COUNTS: tables.counts,
 }
 _CODES: list[tuple[type[Exception], Any]] = [
     (Unavailable, grpc.StatusCode.UNAVAILABLE),
@@ -221,11 +223,9 @@ class Service:
     def _fetch(self, request: pb.FetchRequest, caller: Caller) -> Iterator[bytes]:
         dataset = yield from self._dataset_of(request.query, caller)
         work = caller.work
-        if request.table not in (*_TABLES, pb.FetchRequest.NAMED):
+        if request.table not in _TABLES:
             raise Error(f"this server has no table of kind {request.table}; upgrade it")
-
-        make = _TABLES.get(request.table)
-        pieces = make(dataset, request.query, work) if make else named_cells(dataset, request, work)
+        pieces = _TABLES[request.table](dataset, request, work)
         yield from self._send_table(dataset, pieces, partial(review_table, dataset, request, work), caller)
 
     def _sum(self, request: pb.SumRequest, caller: Caller) -> Iterator[bytes]:

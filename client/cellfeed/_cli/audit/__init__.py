@@ -62,7 +62,8 @@ def audit(connection: Connection, as_json: bool, plot: str | None, strict: bool,
 def verdict(told: list[Finding], allowed: Collection[str], found: dict[str, Any], trial: Trial) -> list[Entry]:
     """`told` is what a trainer would be told, and `found` the audit's numbers."""
     entries = [_entry(finding) for finding in told]
-    entries += [*_leaks(found, trial), *_uneven_split(found), *_poor_mixing(found, trial), *_low_coverage(found)]
+    entries += [*_leaks(found, trial), *_one_sided(found, trial), *_uneven_split(found)]
+    entries += [*_poor_mixing(found, trial), *_low_coverage(found)]
     return [entry for entry in entries if entry["kind"] not in allowed]
 
 
@@ -93,6 +94,16 @@ def _belongs_on_one_side(column: str, trial: Trial) -> bool:
     if column in trial.split_by:  # Split by study and donor, two studies may each have a donor 1.
         return False
     return is_origin(column) or (column in trial.columns and not is_cell_type(column))
+
+
+def _one_sided(found: dict[str, Any], trial: Trial) -> Iterator[Entry]:
+    for column, parts in found["absent_labels"].items():
+        lacking = [f"{part} has no cell of {some(labels, 3)}" for part, labels in parts.items() if labels]
+        is_target = is_cell_type(column) or (column in trial.columns and found["split_labels"][column]["shared"])
+        if lacking and is_target and column not in trial.split_by and not is_origin(column):
+            cause = f"of the labels of {column}, {'; '.join(lacking)}, so held-out scores say nothing of those"
+            remedy = "try another --split-seed, list the groups, or leave those labels out with --where"
+            yield _entry(Finding("label_on_one_side", cause, remedy, Subject("column", column)))
 
 
 def _uneven_split(found: dict[str, Any]) -> Iterator[Entry]:

@@ -167,6 +167,7 @@ class DryRun:
             "splits": {name: len(table) for name, table in tables.items()},
             "split_shares": {name: {"asked": asked.get(name), "got": len(tables[name]) / total} for name in splits},
             "split_labels": {column: _spread([part[column] for part in held.values()]) for column in columns if splits},
+            "absent_labels": {column: _absent(held, column) for column in self._labels if splits},
             "overlaps": [_overlap(pair, held) for pair in combinations(tables, 2)],
         }
 
@@ -259,6 +260,12 @@ def _spread(parts: list[set[Any]]) -> dict[str, int]:
     """From each part's labels: how many there are in all, and how many are in more than one part."""
     homes = Counter(label for labels in parts for label in labels)
     return {"labels": len(homes), "shared": sum(count > 1 for count in homes.values())}
+
+
+def _absent(held: Mapping[str, Any], column: str) -> dict[str, list[Any]]:
+    """For each part, the labels that only other parts have."""
+    labels = set().union(*(part[column] for part in held.values()))
+    return {name: sorted(labels - part[column]) for name, part in held.items()}
 
 
 def _overlap(pair: tuple[str, str], held: Mapping[str, Any]) -> dict[str, Any]:

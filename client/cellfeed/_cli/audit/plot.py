@@ -1,5 +1,6 @@
 """An audit as a figure, with a panel for each part that has something to show."""
 
+import textwrap
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +11,8 @@ from cellfeed._cli.audit.measure import LEAST_COVERAGE, Trial, is_cell_type, is_
 from cellfeed_proto.errors import Error
 
 _MOST_BARS = 20
+_MOST_FINDINGS = 8
+_CHARACTERS_A_PANEL = 78
 _FEWEST_ROWS = 4
 _LONGEST_NAME = 36
 _PANEL_INCHES = 6.5
@@ -41,16 +44,25 @@ def save_plot(figure: Any, found: dict[str, Any], trial: Trial, path: str) -> No
     if not stacks:
         raise Error("--plot has nothing to draw, as there are no labels and no matrix; give --split, or leave it out")
     height = max(sum(_MARGIN_INCHES + _ROW_INCHES * panel.rows for panel in stack) for stack in stacks)
-    figure.set_size_inches(_PANEL_INCHES * len(stacks), height)
+    verdict = _verdict(found["findings"], _CHARACTERS_A_PANEL * len(stacks))
+    figure.set_size_inches(_PANEL_INCHES * len(stacks), height + _ROW_INCHES * len(verdict))
     for side, stack in zip(figure.subfigures(1, len(stacks), squeeze=False).flat, stacks, strict=True):
         grid = side.add_gridspec(len(stack), height_ratios=[panel.rows for panel in stack], hspace=0.08)
         for place, panel in enumerate(stack):
             _draw(side.add_subplot(grid[place]), panel)
-    figure.suptitle(f"Audit of {found['dataset']}", parse_math=False)
+    heading = "\n".join([f"Audit of {found['dataset']}", *verdict])
+    figure.suptitle(heading, x=0.01, horizontalalignment="left", fontsize="medium", parse_math=False)
     try:
         figure.savefig(path)
     except (OSError, ValueError) as error:
         raise Error(f"--plot {path}: {error}; give a writable .png, .svg or .pdf") from None
+
+
+def _verdict(findings: list[dict[str, Any]], width: int) -> list[str]:
+    texts = [f"{x['severity']} ({x['kind']}): {x['message']}" for x in findings[:_MOST_FINDINGS]] or ["No findings."]
+    if len(findings) > _MOST_FINDINGS:
+        texts.append(f"and {len(findings) - _MOST_FINDINGS:,} more")
+    return [line for text in texts for line in textwrap.wrap(text, width, subsequent_indent="    ", max_lines=3)]
 
 
 def _mixing(found: dict[str, Any]) -> _Panel | None:

@@ -23,8 +23,15 @@ from cellfeed.integrations.transformers._packing import PackingTrial
 
 __all__ = ["Trainer"]
 _STATE_FILE = "cellfeed_state.json"
+_PROVENANCE_FILE = "cellfeed_provenance.json"
 _BATCHES_TRIED = 8  # For one that has two cells with tokens.
 _SKIP_THE_POSITION = "or set ignore_data_skip=True to go on from the start of an epoch"
+
+
+class Predictions(transformers.trainer_utils.PredictionOutput):
+    """It unpacks as the stock one does. `index` has the row of each prediction's cell."""
+
+    index: Any
 
 
 class Trainer(transformers.Trainer):
@@ -37,6 +44,7 @@ class Trainer(transformers.Trainer):
     _train_batch_size: int
     _training: TrainingLoader | None = None
     _evaluating: EvaluationLoader | None = None
+    _evaluated_rows: Any = None
     _packs_rightly: tuple[tuple[Any, RemoteDataset], ...] = ()  # Each model and dataset that passed the trial.
 
     def get_train_dataloader(self) -> Any:
@@ -68,6 +76,21 @@ class Trainer(transformers.Trainer):
         if eval_dataset is None and not self.is_in_train:
             self._refuse_overlap()
         return super().evaluate(eval_dataset, *others, **options)
+
+    def predict(self, test_dataset: Any, *others: Any, **options: Any) -> Any:
+        output = super().predict(test_dataset, *others, **options)
+        if isinstance(test_dataset, RemoteDataset):
+            output = Predictions(*output)
+            output.index = self._evaluated_rows
+        return output
+
+    def save_model(self, output_dir: str | None = None, *others: Any, **options: Any) -> None:
+        """With the provenance of `train_dataset`, also in each checkpoint."""
+        if isinstance(self.train_dataset, RemoteDataset) and self.args.should_save:
+            folder = Path(output_dir or self.args.output_dir)
+            folder.mkdir(parents=True, exist_ok=True)
+            (folder / _PROVENANCE_FILE).write_text(json.dumps(self.train_dataset.provenance()))
+        super().save_model(output_dir, *others, **options)
 
     def _eval_streams(self) -> dict[str, RemoteDataset]:
         named = {"eval_dataset": self.eval_dataset}
@@ -127,7 +150,9 @@ class Trainer(transformers.Trainer):
 
     def _input_names(self) -> InputNames:
         self._set_signature_columns_if_needed()
-        return InputNames(frozenset(self._signature_columns), self.args.remove_unused_columns, self._loss_shifts_labels)
+        named = frozenset(self._signature_columns)
+        labels = frozenset(("labels", *self.label_names))
+        return InputNames(named, self.args.remove_unused_columns, self._loss_shifts_labels, labels)
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         if self._training is not None and self.args.should_save:
@@ -178,7 +203,8 @@ class Trainer(transformers.Trainer):
             self.gather_function, self.args.average_tokens_across_devices = before
         if (loss := dataloader.mean_loss()) is not None:
             output.metrics[f"{metric_key_prefix}_loss"] = loss
-        predictions, labels = dataloader.in_cell_order((output.predictions, output.label_ids))
+        outputs = output.predictions, output.label_ids, dataloader.rows()
+        predictions, labels, self._evaluated_rows = dataloader.in_cell_order(outputs)
         return output._replace(predictions=predictions, label_ids=labels)
 
     def prediction_step(

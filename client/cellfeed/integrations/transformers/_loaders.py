@@ -17,6 +17,7 @@ from cellfeed_proto.errors import Error
 from cellfeed_proto.native import Array
 
 _IGNORED = -100  # Hugging Face's label for no label, and its padding of outputs.
+_UNLABELLED = -1  # cellfeed's.
 _THEIR_NAMES = {"gene_ids": "input_ids", "mask": "attention_mask"}
 _PER_TOKEN = ("gene_ids", "values", "position_ids", "labels", "input_ids")
 
@@ -27,11 +28,15 @@ class InputNames(NamedTuple):
     named: frozenset[str]
     only_named: bool
     causal: bool
+    labels: frozenset[str]  # The arguments that its loss compares with.
 
     def inputs(self, batch: Batch) -> dict[str, Any]:
         if "cu_seqlens" in batch:
             batch = self._as_one_row(batch)
         inputs = {name if name in self.named else _THEIR_NAMES.get(name, name): part for name, part in batch.items()}
+        for name in self.labels & inputs.keys():
+            if torch.is_tensor(codes := inputs[name]) and codes.dtype == torch.int64:
+                inputs[name] = codes.masked_fill(codes == _UNLABELLED, _IGNORED)
         return {name: part for name, part in inputs.items() if name in self.named or not self.only_named}
 
     def _as_one_row(self, batch: Batch) -> Batch:
@@ -183,11 +188,15 @@ class EvaluationLoader(_TrainerLoader, DataLoaderStateMixin):
         total, weight = self._accelerator.reduce(mine, "sum")
         return (total / weight).item()
 
+    def rows(self) -> Array:
+        """Of all ranks' cells, in the order of the stream."""
+        return torch.cat(self._rows).numpy()
+
     def in_cell_order(self, outputs: Any) -> Any:
         """By row number. A sequential stream keeps its order, which may be that of `rows=`."""
         if not self._sorts:
             return outputs
-        order = torch.cat(self._rows).argsort(stable=True).numpy()
+        order = self.rows().argsort(kind="stable")
 
         def sort(array: Array) -> Array:
             return array[order]

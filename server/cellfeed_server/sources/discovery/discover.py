@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from cellfeed_proto.errors import DataError, guess
 from cellfeed_proto.findings import Finding
+from cellfeed_proto.results import MANIFEST
 from cellfeed_server.config.options import SourceOptions, SourceSpec, is_listable, is_s3, is_url, split_root
 from cellfeed_server.naming import naming
 from cellfeed_server.sources.base import Source
@@ -237,6 +238,9 @@ def _contents(path: str, spec: SourceSpec, seen: set[str], named: bool) -> Itera
     folders, files = folder.entries() if is_url(path) else (folder.children(), [])
     if _store_kind(folder, {*folders, *files}):
         yield path.rstrip("/")
+    elif MANIFEST in (*folders, *files):
+        if named:
+            raise DataError("it holds results of predict; give it as obs_file, beside the data that they are of")
     elif (real := path if is_url(path) else os.path.realpath(path)) not in seen:
         if {"census_data", "census_info"} <= set(folders):
             organisms = sorted(f"census_data/{name}" for name in folder.children("census_data") if name[0].isalpha())
