@@ -24,9 +24,10 @@ args = TrainingArguments(
     disable_tqdm=True,
 )
 
-genes = cellfeed.connect(address).var()["feed_gene"].to_pylist()
-vocab = ["<pad>", "<mask>", *genes]
-steps = [cellfeed.RankTokens(vocab, dict.fromkeys(genes, 1.0), max_length=32), cellfeed.Mask(rate=0.15)]
+stats = cellfeed.connect(address).gene_stats(preprocess=[cellfeed.Normalize()], nonzero_median=True)
+medians = stats.to_pandas().set_index("gene")["nonzero_median"].dropna()
+vocab = ["<pad>", "<mask>", *medians.index]
+steps = [cellfeed.RankTokens(vocab, medians, max_length=32), cellfeed.Mask(rate=0.15)]
 parts = {"train": 0.8, "val": 0.2}
 train, val = (
     cellfeed.RemoteDataset(address, batch_size=32, preprocess=steps, split=cellfeed.Split(name, parts, by="donor"))

@@ -11,8 +11,7 @@ import cellfeed
 from cellfeed.integrations.scvi import ScviDataModule
 
 address, folder = sys.argv[1:]
-table = cellfeed.connect(address).highly_variable_genes(n_top_genes=2_000, batch_key="plate")
-genes = table.filter(table["highly_variable"])["gene"]
+genes = cellfeed.connect(address).highly_variable_genes(n_top_genes=2_000, batch_key="plate")
 
 data = ScviDataModule(address, batch_key="plate", genes=genes)
 model = scvi.model.SCVI(registry=data.registry)
