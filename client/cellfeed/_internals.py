@@ -46,6 +46,11 @@ class Internals:
         dealer = self.position.dealer
         return self.n_cells if isinstance(dealer, SamplerDealer) else dealer.length
 
+    @property
+    def fields_digest(self) -> str:
+        """Of its genes, and of the columns, joined arrays and graph that its batches hold."""
+        return pb.StreamRequest.FromString(self._producer.request).digests["fields"]
+
     def query(self) -> pb.Query:
         """A copy, kept to the sources that were served when the dataset was made."""
         query = pb.StreamRequest.FromString(self._producer.request).query

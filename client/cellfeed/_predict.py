@@ -24,6 +24,7 @@ from cellfeed._terminal import progress
 from cellfeed._transport.calls import fetch, prepare
 from cellfeed_proto.errors import Error, short
 from cellfeed_proto.findings import CODES
+from cellfeed_proto.keyed import digest
 from cellfeed_proto.native import Array
 from cellfeed_proto.results import INDEX, NAME, SOURCE, Manifest
 from cellfeed_proto.v1 import feed_pb2 as pb
@@ -54,16 +55,23 @@ def predict(dataset: RemoteDataset, function: Callable[[Any], Mapping[str, Any]]
     batch_size = inner.options["batch_size"] or _BATCH_SIZE
     query = _cells_query(inner)
     folder = ResultFolder(Path(path).expanduser(), _planned(dataset, query, batch_size))
-    _run(inner, query, function, folder, [part for part in folder.missing() if part % world == rank], batch_size)
+    if not (missing := folder.missing()) and rank == 0:
+        print(
+            f"cellfeed: {path} is finished, so nothing was run. For another model, give another path", file=sys.stderr
+        )
+    _run(inner, query, function, folder, [part for part in missing if part % world == rank], batch_size)
     return folder.finish()
 
 
 def _cells_query(inner: Internals) -> pb.Query:
-    """For the selected cells alone. The dataset has been judged already."""
+    """For the cells alone, which controls may narrow. The dataset has been judged already."""
     whole = inner.query()
     layer = whole.layer if whole.HasField("layer") else None
-    query = pb.Query(dataset=whole.dataset, layer=layer, selection=whole.selection, allow=CODES)
-    query.order.listed.SetInParent()
+    allow = {*CODES} - {"unfiltered_controls"} | {*whole.allow}  # That one changes which cells are controls.
+    query = pb.Query(dataset=whole.dataset, layer=layer, selection=whole.selection, allow=sorted(allow))
+    query.order.CopyFrom(
+        whole.order if whole.order.grouped.HasField("controls") else pb.Order(listed=pb.Order.Listed())
+    )
     inner.sources.pin(query)
     return query
 
@@ -74,12 +82,15 @@ def _planned(dataset: RemoteDataset, query: pb.Query, batch_size: int) -> Manife
     prepared = prepare(inner.connection, query)
     cells = min(max(prepared.selected_cells // _PARTS, _FEWEST_PART_CELLS), _MOST_PART_CELLS)
     spans = np.reshape(prepared.source_rows, (-1, 2)).tolist()
+    marks = np.frombuffer(prepared.source_marks, np.uint8).reshape(len(spans), -1)
     return Manifest(
         run=secrets.token_hex(12),
         n_cells=prepared.selected_cells,
         part_cells=-(-cells // batch_size) * batch_size,
         columns={},
         selection=prepared.digests["selection"],
+        inputs=digest(inner.fields_digest, prepared.digests["sampling"]),
+        source_marks={name: marks[place].tobytes().hex() for place, name in enumerate(prepared.sources)},
         source_rows={name: span for name, span in zip(prepared.sources, spans, strict=True) if span[0] < span[1]},
         sources=inner.sources.saved(),
         provenance=dataset.provenance(),

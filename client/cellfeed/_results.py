@@ -15,11 +15,11 @@ import pyarrow.parquet as pq
 
 from cellfeed_proto.errors import Error, one_line, some
 from cellfeed_proto.native import Array
-from cellfeed_proto.results import INDEX, MANIFEST, NAME, SOURCE, UNFINISHED, Manifest, part_name
+from cellfeed_proto.results import INDEX, MANIFEST, NAME, SOURCE, TO_FINISH, UNFINISHED, Manifest, part_name
 
 _TEMPORARY = ".cellfeed-"
 _GROUP_BYTES = 1 << 20  # A server reads a row group at a time.
-_INPUTS = ("layer", "layers", "obsm", "neighbors", "preprocess")  # The options that decide what the function is given.
+_INPUTS = ("layer", "layers", "obs", "obsm", "neighbors", "preprocess", "dtype", "seed")  # Of the options.
 _INDEX_COLUMN = {"name": INDEX, "field_name": INDEX, "pandas_type": "int64", "numpy_type": "int64", "metadata": None}
 _FOR_PANDAS = {"pandas": json.dumps({"index_columns": [INDEX], "column_indexes": [], "columns": [_INDEX_COLUMN]})}
 _NEW_PATH = "give another path, or remove the folder"
@@ -39,7 +39,7 @@ class ResultFolder:
             elif names:
                 raise Error(f"it holds {some(names, 3)}, and is no folder of predict's; give a new or empty one")
             if self.missing():
-                (path / UNFINISHED).write_text("Some parts are missing. Run predict again, and it will write them.\n")
+                (path / UNFINISHED).write_text(f"Some parts are missing: {TO_FINISH}.\n")
 
     @contextmanager
     def _named_errors(self) -> Iterator[None]:
@@ -168,6 +168,8 @@ def _agreeing(stored: Manifest, mine: Manifest) -> Manifest:
     pairs |= {"genes": (then["genes"], now["genes"]), "modalities": (then.get("features"), now.get("features"))}
     if differing := [name for name, pair in pairs.items() if not _keeps(*pair)]:
         raise Error(f"it holds results that were made with other {differing[0]}; restore that, or {_NEW_PATH}")
+    if stored.inputs != mine.inputs:
+        raise Error(f"it holds results of other labels, obsm or controls; restore those, or {_NEW_PATH}")
     return stored
 
 

@@ -15,6 +15,7 @@ from cellfeed_proto.errors import DataError, short
 FORMAT = 1
 MANIFEST = "_cellfeed.json"
 UNFINISHED = "UNFINISHED"  # No reader of Parquet passes over this file, so none takes some of the parts for all.
+TO_FINISH = "run predict again on every rank, or on one with a dataset that has rank=0 and world_size=1"
 INDEX, SOURCE, NAME = IDS = ("feed_index", "feed_source", "feed_name")
 
 
@@ -25,6 +26,8 @@ class Manifest:
     part_cells: int
     columns: dict[str, str]  # Each one's type, such as "float32[64]".
     selection: str  # A hash of the selected rows.
+    inputs: str  # A hash of the columns, arrays and companions that the function was given.
+    source_marks: dict[str, str]  # By id, in hex.
     source_rows: dict[str, list[int]]  # By id, the start and the stop of `feed_index`.
     sources: dict[str, Any]  # As a saved state has them.
     provenance: dict[str, Any]

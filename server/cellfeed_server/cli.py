@@ -24,11 +24,7 @@ _DATASET_OPTIONS: list[tuple[str, str, dict[str, Any]]] = [
     ("--allow", "A finding to serve every query despite.", {"metavar": "CODE", **_MANY}),
     ("--join", "How genes are joined: union or intersection. [default: union]", {}),
     ("--ids", "Name sources by path from the PATH given, or by file name: path or name. [default: path]", {}),
-    (
-        "--obs-file",
-        "A CSV or Parquet table of cells, or a folder from predict.",
-        {"metavar": "FILE", **_MANY},
-    ),
+    ("--obs-file", "A CSV or Parquet table of cells, or a folder from predict.", {"metavar": "FILE", **_MANY}),
     ("--obs-key", "Its column of cell names.", {}),
     ("--layer", "The stored layer to serve as X.", {}),
     ("--gene-key", "The var column that names genes.", {}),

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import numpy as np
@@ -15,7 +16,19 @@ import pytest
 import torch
 
 import cellfeed
-from cellfeed import Batches, GeneTokens, Log1p, Map, Neighbors, RemoteDataset, Split, Weighted, predict
+from cellfeed import (
+    Batches,
+    Controls,
+    GeneTokens,
+    Grouped,
+    Log1p,
+    Map,
+    Neighbors,
+    RemoteDataset,
+    Split,
+    Weighted,
+    predict,
+)
 from tests.support import Server, assert_rows, eventually, fails, flat, make_cells, run, whole, write_files
 
 WEIGHTS = np.random.default_rng(0).integers(-3, 4, (60, 8)).astype(np.float32)  # So that sums are exact.
@@ -138,6 +151,13 @@ def test_another_folder_is_refused_and_left_alone(made, atlas, tmp_path):
         (stream(atlas.address), never, "results of other data"),
         (stream(made.address, where="depth > 5"), never, "another selection, of 13,005 cells"),
         (stream(made.address, preprocess=[Log1p()]), never, "other preprocess"),
+        (stream(made.address, seed=1), never, "other seed"),
+        (stream(made.address, obs=["kind"]), never, "other obs"),
+        (
+            stream(made.address, order=Grouped("kind", 7, Controls("depth < 99"))),
+            never,
+            "other labels, obsm or controls",
+        ),
         (stream(made.address, genes=["g00001"]), never, "other genes"),
         (stream(made.address), lambda batch: {**embed(batch), "z": batch["X"] @ WEIGHTS[:, :3]}, r"float32\[3\]"),
         (stream(made.address), lambda batch: {"other": batch["index"]}, "it has the columns"),
@@ -239,7 +259,7 @@ def test_results_outlast_added_and_removed_files_and_may_lie_among_them(made, tm
 @pytest.mark.filterwarnings("ignore:Observation names")
 def test_names_may_repeat_and_a_rewritten_source_is_refused(tmp_path):
     cells = make_cells(50)
-    cells.obs_names = ["twin", "twin", *cells.obs_names[2:]]
+    cells.obs_names = ["twin", "twin", *cells.obs_names[:1:-1]]
     cells.write_h5ad(path := tmp_path / "a.h5ad")
     with Server(path) as server:
         predict(stream(server.address, rows=range(49, 0, -1)), embed, out := tmp_path / "out")
@@ -261,6 +281,8 @@ def test_new_results_at_one_path_are_not_served_from_the_cache_and_a_prefix_part
             arrays = whole(server.address, obsm=["z", "my_z"])[1]["obsm"]
             np.testing.assert_array_equal([arrays["z"], arrays["my_z"]], [made.z, sign * made.z])
             eventually(lambda: server.counters()["disk_cache_bytes"])
+            with nullcontext() if sign == 1 else fails("results of other labels, obsm or controls"):
+                predict(stream(server.address, obsm=["my_z"]), embed, tmp_path / "second")
     assert "already has the obsm 'z'" in run("inspect", made.data, "--obs-file", out, "--obs-file", out).stderr
 
 
@@ -278,6 +300,31 @@ def test_a_damaged_part_or_a_later_format_is_refused(made, tmp_path):
 
 
 def test_lists_in_a_table_that_pandas_saved_are_obsm(made, tmp_path):
-    pd.read_parquet(made.out).sample(frac=1, random_state=0).to_parquet(tmp_path / "saved.parquet", index=False)
+    table = pd.read_parquet(made.out).assign(ragged=[[1] * (row % 3) for row in range(13_005)])
+    table.sample(frac=1, random_state=0).to_parquet(tmp_path / "saved.parquet", index=False)
     with Server(made.data, obs_file=tmp_path / "saved.parquet") as server:
         np.testing.assert_array_equal(whole(server.address, obsm=["z"])[1]["obsm"]["z"], made.z)
+
+
+def test_numbered_cells_must_have_the_data_that_they_had(tmp_path):
+    cells = make_cells(50)
+    cells.obs_names = [f"cell_{row + 1}" for row in range(50)]
+    cells.write_h5ad(path := tmp_path / "a.h5ad")
+    with Server(path) as server:
+        predict(stream(server.address), embed, out := tmp_path / "out")
+    cells.obs["added"] = 1
+    cells.write_h5ad(path)
+    assert run("inspect", path, "--obs-file", out).returncode == 0
+    cells.X = cells.X[::-1]
+    cells.write_h5ad(path)
+    assert "have only numbers, and its data is not as it was" in run("inspect", path, "--obs-file", out).stderr
+
+
+def test_cells_that_are_dropped_for_want_of_a_control_are_left_out(made, tmp_path):
+    obs = made.cells.obs
+    order = Grouped("kind", 7, Controls("depth < 50 and donor != 'D1'", "donor", missing="drop"))
+    dataset = stream(made.address, order=order, allow=["dropped_group"])
+    assert predict(dataset, lambda batch: {"control": batch["controls"]["index"]}, tmp_path)
+    found = pd.read_parquet(tmp_path)
+    assert found.index.tolist() == np.flatnonzero(obs["donor"] != "D1").tolist()
+    assert obs["donor"].iloc[found["control"]].tolist() == obs["donor"].iloc[found.index].tolist()

@@ -37,9 +37,7 @@ class _SamplerDeal(Deal):
 @dataclass(frozen=True)
 class SamplerDealer(Dealer):
     order: Batches
-    _passes: list[int] = field(
-        default_factory=list
-    )  # An entry for each that this copy of the sampler has been through.
+    _passes: list[int] = field(default_factory=list)  # One for each that this copy of the sampler has been through.
 
     @classmethod
     def of(cls, order: Batches, drop_last: bool, allow_empty: bool) -> "SamplerDealer":

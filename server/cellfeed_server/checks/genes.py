@@ -160,7 +160,7 @@ def unmeasured(dataset: Dataset, layer: str, members: list[Member], streamed: pa
             fewest = min(fewest, own)
     if lacking:
         cause = f"layer {layer!r} has as few as {fewest:,} of the {len(streamed):,} genes, and the rest would be zeros"
-        remedy = "list the genes that are there in genes=, or leave the source out with a filter on feed_source"
+        remedy = "list the genes that are there in genes=, or do not serve the source, or filter it out by feed_source"
         yield Finding("unmeasured_genes", cause, remedy, MATRIX, tuple(lacking))
 
 

@@ -93,7 +93,7 @@ def mixed(found: list[pb.Scale]) -> Iterator[Finding]:
             if scale.counts_layer:
                 remedy = f"serve those sources with the option layer = {scale.counts_layer!r}, which has their counts"
             else:
-                remedy = "no layer there holds counts, so leave those sources out with a filter on feed_source"
+                remedy = "no layer there holds counts, so do not serve those sources, or filter them out by feed_source"
             yield Finding("mixed_scales", cause, remedy, MATRIX, tuple(scale.sources))
 
 

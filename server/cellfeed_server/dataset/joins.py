@@ -22,9 +22,9 @@ from cellfeed_server.catalog.names import Match, match_of
 from cellfeed_server.config.options import is_url, split_secrets
 from cellfeed_server.config.settings import JoinedTable
 from cellfeed_server.config.sheets import ROW_NUMBER_HEADERS, Doubt, doubt_about, plain_header, read_table, typed
-from cellfeed_server.dataset.annotations import Annotations, TableArray, as_numpy, unmatched
+from cellfeed_server.dataset.annotations import Annotations, TableArray, unmatched
 from cellfeed_server.dataset.columns import JoinedColumn, code_type
-from cellfeed_server.dataset.members import Member
+from cellfeed_server.dataset.members import HasMark, Member
 from cellfeed_server.naming import naming
 from cellfeed_server.sources.base import offsets_of
 from cellfeed_server.sources.storage.files import PinnedFile
@@ -44,7 +44,12 @@ class JoinColumn(NamedTuple):
 
 
 def join_table(
-    entry: JoinedTable, key: str | None, members: list[Member], taken: set[Subject], on: JoinColumn | None
+    entry: JoinedTable,
+    key: str | None,
+    members: list[Member],
+    taken: set[Subject],
+    on: JoinColumn | None,
+    has_mark: HasMark,
 ) -> Annotations:
     """Reads a table and joins it, on cell name if there is no `on`. `taken` is the dataset's names so far."""
     path = entry.path
@@ -58,14 +63,15 @@ def join_table(
         elif on is None:
             from cellfeed_server.dataset.results import join_results
 
-            table = join_results(Path(path).absolute(), members)
+            table = join_results(Path(path).absolute(), members, has_mark)
         else:
             raise DataError("a folder that predict wrote has a row for each cell; leave `on` out")
         table = table.as_served(entry.prefix, members[0].relabel)
         names = [*(Subject("column", name) for name in table.data), *(Subject("obsm", name) for name in table.arrays)]
         if clash := [name for name in names if name in taken]:
-            remedy = 'rename or remove it in the table, or give the table a prefix: {path = "...", prefix = "my_"}'
-            raise DataError(f"the dataset already has the {clash[0].kind} {some(one.name for one in clash)}; {remedy}")
+            remedy = 'rename or remove it there, or in a config file write obs_file = {path = "...", prefix = "my_"}'
+            alike = (one.name for one in clash if one.kind == clash[0].kind)
+            raise DataError(f"the dataset already has the {clash[0].kind} {some(alike)}; {remedy}")
         return table
 
 
@@ -84,7 +90,7 @@ def _joined(
         sources = places(as_text(data.pop("feed_source")), ids) if "feed_source" in data else None
     for nameless in ("", "__index_level_0__"):
         data.pop(nameless, None)
-    arrays = {column: _as_array(column, data.pop(column)) for column in list(data) if _is_list(data[column].type)}
+    arrays = {column: _as_array(data.pop(column)) for column in list(data) if _is_array(data[column])}
     rows = _join_by_name(keys, sources, members) if on is None else _join_by_column(keys, sources, members, on.labels)
 
     findings = []
@@ -101,16 +107,17 @@ def _joined(
     return Annotations(name, version, data, arrays, rows, tuple(findings), by_name=on is None, matches=matches)
 
 
-def _is_list(kind: pa.DataType) -> bool:
-    return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType) and is_number(kind.value_type)
-
-
-def _as_array(name: str, lists: pa.Array) -> TableArray:
+def _is_array(column: pa.Array) -> bool:
     """pandas saves lists of one length as it does any others."""
-    lengths = pc.list_value_length(lists).unique()
-    if len(lengths) != 1 or lengths.null_count:
-        raise DataError(f"its column {name!r} has lists of several lengths, or none in some rows; remove it")
-    values = as_numpy(pa.chunked_array([pa.FixedSizeListArray.from_arrays(lists.flatten(), lengths[0].as_py())]))
+    kind = column.type
+    if not isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType) or not is_number(kind.value_type):
+        return False
+    has_gaps = column.null_count or (column.flatten().null_count and not pa.types.is_floating(kind.value_type))
+    return not has_gaps and len(pc.list_value_length(column).unique()) == 1 and len(column[0]) > 0
+
+
+def _as_array(lists: pa.Array) -> TableArray:
+    values = lists.flatten().to_numpy(zero_copy_only=False).reshape(len(lists), -1)
     return TableArray(values.dtype, values.shape[1:], 1, digest(values), values.__getitem__)
 
 

@@ -3,7 +3,7 @@
 Harmonising comes after opening, so what a record holds and the disk cache remembers is the same with and without it.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from urllib.parse import urlsplit
@@ -126,6 +126,9 @@ class Member:
         if isinstance(value := self.spec.constants[name], str):
             return Values(pa.DictionaryArray.from_arrays(np.zeros(stop - start, np.int8), [value]))
         return Values(pa.repeat(value, stop - start))
+
+
+HasMark = Callable[[Member, bytes], bool]  # Whether it has the data of which this packed `Mark` was made.
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """A folder that `predict` wrote, as a table of annotations. Its arrays stay on disk, and are read by row group."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,20 +13,21 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from cellfeed_proto.errors import DataError, some
+from cellfeed_proto.errors import DataError, one_line, some
 from cellfeed_proto.keyed import digest
 from cellfeed_proto.native import Array
-from cellfeed_proto.results import IDS, INDEX, MANIFEST, NAME, Manifest, part_name
+from cellfeed_proto.results import IDS, INDEX, MANIFEST, NAME, TO_FINISH, Manifest, part_name
 from cellfeed_server import owners
 from cellfeed_server.arrow import as_text
 from cellfeed_server.catalog.ids import IdFinder
 from cellfeed_server.dataset.annotations import Annotations, TableArray, array_form, as_numpy, unmatched
 from cellfeed_server.dataset.columns import code_type
-from cellfeed_server.dataset.members import Member
+from cellfeed_server.dataset.members import HasMark, Member
 from cellfeed_server.naming import naming
 from cellfeed_server.sources.base import offsets_of
 from cellfeed_server.sources.storage.files import PinnedFile
 
+_PROBED_NAMES = 8
 _REMEDY = "run predict on the data as it is served, into a new folder"
 
 
@@ -38,8 +40,14 @@ class _Parts:
     @contextmanager
     def opened(self, number: int, **options: object) -> Iterator[pq.ParquetFile]:
         file = self.files[number]
-        with naming(part_name(number)), file.unchanged(), pq.ParquetFile(file.path, **options) as parquet:
-            yield parquet
+        with naming(part_name(number)), file.unchanged():
+            try:
+                with pq.ParquetFile(file.path, **options) as parquet:
+                    yield parquet
+            except (pa.ArrowInvalid, OSError) as error:
+                if getattr(error, "errno", None):
+                    raise
+                raise DataError(f"cannot be read ({one_line(error)}); remove it, and run predict again") from None
 
     def columns(self, number: int, names: list[str], labels: list[str]) -> pa.Table:
         owners.check()
@@ -65,14 +73,14 @@ class _Parts:
             return as_numpy(column)[rows - starts[groups][which] + offsets_of(sizes[groups])[which]]
 
 
-def join_results(folder: Path, members: list[Member]) -> Annotations:
+def join_results(folder: Path, members: list[Member], has_mark: HasMark) -> Annotations:
     """Cells are found by their place in their source, so names may repeat. Every name is checked."""
     if not (folder / MANIFEST).exists():
         raise DataError(f"it is a folder with no {MANIFEST}; give a table, or a whole folder that predict wrote")
     manifest = Manifest.read(folder)
     if missing := manifest.missing(folder):
         cause = f"it is unfinished, and lacks {len(missing):,} of its {len(manifest.parts):,} parts"
-        raise DataError(f"{cause}; run predict again, which does only those")
+        raise DataError(f"{cause}; {TO_FINISH}")
     parts = _Parts(folder, manifest, [PinnedFile(str(folder / part_name(number))) for number in manifest.parts])
     with parts.opened(0) as first:
         fields = [field for field in first.schema_arrow if field.name not in IDS]
@@ -83,7 +91,7 @@ def join_results(folder: Path, members: list[Member]) -> Annotations:
         if (form := array_form(field.type))
     }
     plain = [field for field in fields if field.name not in arrays]
-    rows = _rows_of_cells(parts, members)
+    rows = _rows_of_cells(parts, members, has_mark)
     return Annotations(
         name=folder.name,
         version=digest(manifest.run, *(file.stamp() for file in parts.files)),
@@ -100,13 +108,16 @@ def _column(parts: _Parts, field: pa.Field) -> pa.Array:
     return pa.concat_tables(pieces).column(0).combine_chunks()
 
 
-def _rows_of_cells(parts: _Parts, members: list[Member]) -> Array:
+def _rows_of_cells(parts: _Parts, members: list[Member], has_mark: HasMark) -> Array:
     manifest = parts.manifest
     starts = offsets_of(np.array([member.n_cells for member in members]))
     rows = np.full(starts[-1], -1, code_type(manifest.n_cells))
     ids = sorted(manifest.source_rows, key=manifest.source_rows.__getitem__)
     firsts = np.array([manifest.source_rows[name][0] for name in ids])
     served = _served_sources(manifest, members)
+    for name, number in served.items():
+        if _is_numbered(member := members[number]) and not has_mark(member, bytes.fromhex(manifest.source_marks[name])):
+            raise DataError(f"the cells of {member.id!r} have only numbers, and its data is not as it was; {_REMEDY}")
     for part in manifest.parts:
         table = parts.columns(part, [INDEX, NAME], [])
         index = table[INDEX].to_numpy()
@@ -137,6 +148,13 @@ def _served_sources(manifest: Manifest, members: list[Member]) -> dict[str, int]
         if alike or finder.has(name) is not None:
             found[name] = (alike or numbers)[0]
     return found
+
+
+def _is_numbered(member: Member) -> bool:
+    """Names such as 0, 1, 2 or cell_1, cell_2 would fit any cells."""
+    names = as_text(member.column(None, 0, min(member.n_cells, _PROBED_NAMES)).array).to_pylist()
+    numbers = [int(last[1]) for name in names if (last := re.search(r"(\d{1,18})\D*$", name or ""))]
+    return len(numbers) == len(names) and bool((np.diff(numbers) == 1).all())
 
 
 def _check_names(member: Member, rows: Array, names: pa.ChunkedArray, span: list[int]) -> None:

@@ -166,8 +166,12 @@ class Served:
             findings.append(Finding("unused_option", cause, nearest(on, so_far.obs.names), CELLS))
         taken = {Subject("column", name) for name in (*so_far.obs.names, *BUILT_IN)}
         taken |= {Subject("obsm", name) for name in so_far.obsm_names}
-        table = join_table(entry, parts.config.obs_key, parts.members, taken, column)
+        table = join_table(entry, parts.config.obs_key, parts.members, taken, column, self._has_mark)
         return parts._replace(tables=[*parts.tables, table], findings=[*findings, *table.findings])
+
+    def _has_mark(self, member: Member, packed: bytes) -> bool:
+        (mark,) = _unpacked(packed, 1)
+        return Mark.of(self._sampled(member, mark.runs)).content == mark.content
 
     def _serve(self, config: DatasetConfig, dataset: Dataset, found: Found) -> bool:
         key = _key(dataset.parts)

@@ -15,6 +15,7 @@ from cellfeed_server.arrow import as_text
 from cellfeed_server.builds import BUILDS
 from cellfeed_server.dataset.columns import JoinedColumn, distinct_in_slabs
 from cellfeed_server.dataset.obs import SOURCE
+from cellfeed_server.lazy import cached_property
 from cellfeed_server.plan.groups import Groups
 from cellfeed_server.query import splits
 from cellfeed_server.query.filters import Filter
@@ -22,7 +23,7 @@ from cellfeed_server.query.selection import Selection, Selector
 from cellfeed_server.work import Work, slabs
 
 _BYTES_A_CELL = 24  # At the peak of a build.
-_UNFILTERED = "unfiltered_controls"  # Where it is allowed, companions obey no term of `where`.
+_UNFILTERED = "unfiltered_controls"  # Where it is allowed, controls obey no term of `where`.
 _CROSS_SPLIT = "let them come from outside the split or rows with cross_split=True"
 _LARGEST_TABLE = 1 << 22  # Combinations. Among more, those that occur are sorted and searched.
 
@@ -34,6 +35,11 @@ class Grouping:
     controls: tuple[Groups, Array] | None = None  # The pools, and the pool of each entry of `groups.members`.
     candidates: Selection | None = None  # Every cell that may come as a control.
     findings: tuple[Finding, ...] = ()
+
+    @cached_property
+    def rows(self) -> Array:
+        """Ascending."""
+        return np.sort(self.groups.members)
 
     @property
     def nbytes(self) -> int:

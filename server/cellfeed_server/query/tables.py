@@ -20,7 +20,7 @@ from cellfeed_server.dataset.members import Member
 from cellfeed_server.dataset.obs import NAME
 from cellfeed_server.plan.groups import Groups
 from cellfeed_server.query.fields import choose_fields
-from cellfeed_server.query.groups import number_classes
+from cellfeed_server.query.groups import group, number_classes
 from cellfeed_server.query.resolved import check_part, falls_to, layer_of
 from cellfeed_server.query.selection import Selector, rows_of
 from cellfeed_server.work import Work, slabs
@@ -34,12 +34,17 @@ _NO_COUNTS = pa.schema({"column": pa.string(), "label": pa.large_string(), "cell
 
 
 def obs(dataset: Dataset, request: pb.FetchRequest, work: Work) -> Iterator[pa.Table]:
-    """The selected cells in ascending order, with their row numbers as `feed_index`."""
+    """The selected cells in ascending order, with their row numbers as `feed_index`.
+
+    Under an order with controls, they are those that have one.
+    """
     query = request.query
     layer = layer_of(query)
-    selection = Selector(dataset, layer, work).select(query.selection)
-    wanted = range(len(selection))[request.start :][: request.count or None]
-    rows = selection.rows(slice(wanted.start, wanted.stop))
+    selector = Selector(dataset, layer, work)
+    selection = selector.select(query.selection)
+    wanted = slice(request.start, request.start + request.count if request.count else None)
+    has_controls = query.order.grouped.HasField("controls")
+    rows = group(selector, query, selection).rows[wanted] if has_controls else selection.rows(wanted)
     names = list(dict.fromkeys(query.obs)) or [NAME, *dataset.obs.names]
     held = {name: dataset.column(name, layer, work) for name in names if name != NAME}
     coded = {name for name, column in held.items() if _is_coded(dataset, name, column, work)}
