@@ -10,7 +10,6 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, nullcontext
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +18,7 @@ import pyarrow as pa
 
 from cellfeed._dataset import RemoteDataset
 from cellfeed._internals import Internals, internals
-from cellfeed._results import ResultFolder
+from cellfeed._results import ResultFolder, Results
 from cellfeed._terminal import progress
 from cellfeed._transport.calls import fetch, prepare
 from cellfeed_proto.errors import Error, short
@@ -29,7 +28,8 @@ from cellfeed_proto.native import Array
 from cellfeed_proto.results import INDEX, NAME, SOURCE, Manifest
 from cellfeed_proto.v1 import feed_pb2 as pb
 
-_PARTS = 64  # Where the bounds below allow. A killed rank loses at most one.
+_FEWEST_PARTS = 16  # This and the next hold where the bounds below allow. A killed rank loses its latest part.
+_PARTS_A_RANK = 4
 _FEWEST_PART_CELLS = 4_096
 _MOST_PART_CELLS = 65_536
 _BATCH_SIZE = 512  # For a dataset that has none.
@@ -80,7 +80,8 @@ def _planned(dataset: RemoteDataset, query: pb.Query, batch_size: int) -> Manife
     """With no columns, as those are known only from the first results."""
     inner = internals(dataset)
     prepared = prepare(inner.connection, query)
-    cells = min(max(prepared.selected_cells // _PARTS, _FEWEST_PART_CELLS), _MOST_PART_CELLS)
+    parts = max(_FEWEST_PARTS, _PARTS_A_RANK * inner.position.rank()[1])
+    cells = min(max(prepared.selected_cells // parts, _FEWEST_PART_CELLS), _MOST_PART_CELLS)
     spans = np.reshape(prepared.source_rows, (-1, 2)).tolist()
     marks = np.frombuffer(prepared.source_marks, np.uint8).reshape(len(spans), -1)
     return Manifest(
@@ -102,27 +103,28 @@ def _run(
 ) -> None:
     """A part's batches are counted from its first cell, so they are the same on any number of ranks."""
     manifest = folder.manifest
-    total = sum(min(manifest.part_cells, manifest.n_cells - part * manifest.part_cells) for part in parts)
-    due: deque[pa.Table] = deque()  # The ids of the parts whose rows have been asked for.
+    total = sum(map(manifest.cells_in, parts))
     done = 0
+    asked: deque[pa.Table] = deque()  # The ids of the parts whose rows have been asked for.
 
     def lists() -> Iterator[Array]:
         for ids in _ids(inner, query, manifest, parts):
-            due.append(ids)
+            asked.append(ids)
             yield from np.split(ids[INDEX].to_numpy(), range(size, len(ids), size))
 
-    def results(first: Any, length: int) -> Iterator[dict[str, Array]]:
+    def results() -> Iterator[Results]:
         nonlocal done
-        for start, batch in zip(range(0, length, size), chain([first], batches), strict=False):
-            cells = min(size, length - start)
-            yield _results(function, batch, cells)
-            advance(done := done + cells, total)
+        for part in parts:
+            for start in range(0, manifest.cells_in(part), size):
+                cells = min(size, manifest.cells_in(part) - start)
+                values = _results(function, next(batches), cells)
+                ids = asked[0] if start + cells < len(asked[0]) else asked.popleft()
+                yield Results(part, ids, start, values)
+                advance(done := done + cells, total)
 
     is_first_rank = inner.position.rank()[0] == 0
     with closing(inner.batches_of(lists())) as batches, progress("predicting", hidden=not is_first_rank) as advance:
-        for part, first in zip(parts, batches, strict=False):
-            ids = due.popleft()
-            folder.write(part, ids, results(first, len(ids)))
+        folder.write(results())
 
 
 def _ids(inner: Internals, query: pb.Query, manifest: Manifest, parts: list[int]) -> Iterator[pa.Table]:

@@ -3,11 +3,15 @@
 import json
 import os
 import secrets
+from collections import deque
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from dataclasses import replace
+from itertools import chain, groupby
 from pathlib import Path
-from typing import Any, BinaryIO
+from queue import Queue
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -18,11 +22,29 @@ from cellfeed_proto.native import Array
 from cellfeed_proto.results import INDEX, MANIFEST, NAME, SOURCE, TO_FINISH, UNFINISHED, Manifest, part_name
 
 _TEMPORARY = ".cellfeed-"
+_GROUPS_BEHIND = 8
 _GROUP_BYTES = 1 << 20  # A server reads a row group at a time.
 _INPUTS = ("layer", "layers", "obs", "obsm", "neighbors", "preprocess", "dtype", "seed")  # Of the options.
 _INDEX_COLUMN = {"name": INDEX, "field_name": INDEX, "pandas_type": "int64", "numpy_type": "int64", "metadata": None}
 _FOR_PANDAS = {"pandas": json.dumps({"index_columns": [INDEX], "column_indexes": [], "columns": [_INDEX_COLUMN]})}
 _NEW_PATH = "give another path, or remove the folder"
+
+
+class Results(NamedTuple):
+    """Of the cells of a part from `start` on."""
+
+    part: int
+    ids: pa.Table  # Of the whole part.
+    start: int
+    values: dict[str, Array]
+
+    @property
+    def cells(self) -> int:
+        return len(next(iter(self.values.values())))
+
+
+class _CutShort(Exception):
+    """The function failed within a part."""
 
 
 class ResultFolder:
@@ -31,6 +53,7 @@ class ResultFolder:
     def __init__(self, path: Path, planned: Manifest) -> None:
         self._path = path
         self.manifest = planned
+        self._has_failed = False  # In the thread that writes.
         with self._named_errors():
             path.mkdir(parents=True, exist_ok=True)
             names = [name for name in os.listdir(path) if name != UNFINISHED and not name.startswith(".")]
@@ -61,7 +84,7 @@ class ResultFolder:
                     file.write(replace(self.manifest, columns=columns).text().encode())
                 stored = _agreeing(Manifest.read(self._path), self.manifest)
                 if stored.part_cells != self.manifest.part_cells:
-                    raise Error("another rank has begun it with another batch_size; run again, with the same on all")
+                    raise Error("another rank began it with another batch_size or world size; give all the same")
                 self.manifest = stored
         if columns != self.manifest.columns:
             raise Error(
@@ -83,41 +106,60 @@ class ResultFolder:
         finally:
             temporary.unlink(missing_ok=True)
 
-    def write(self, number: int, ids: pa.Table, batches: Iterator[dict[str, Array]]) -> None:
-        """`batches` are the results of the cells `ids`, in order. Errors in making them pass as they are."""
-        sources = ids[SOURCE].cast(pa.large_string()).combine_chunks().dictionary_encode()
-        ids = ids.set_column(ids.column_names.index(SOURCE), SOURCE, sources).replace_schema_metadata(_FOR_PANDAS)
-        with ExitStack() as part:
-            writer = None
-            for results in self._row_groups(batches):
-                cells = len(next(iter(results.values())))
-                group = ids[:cells]
-                ids = ids[cells:]
-                with self._named_errors():
-                    for name in self.manifest.columns:
-                        group = group.append_column(name, _as_arrow(name, results[name]))
-                    if writer is None:
-                        # The shards of one model have the same rank, so the part may be there by the end.
-                        part.enter_context(suppress(FileExistsError))
-                        file = part.enter_context(self._new_file(part_name(number)))
-                        writer = part.enter_context(_parquet_writer(file, group.schema))
-                    writer.write_table(group)
-            with self._named_errors():
-                part.close()
+    def write(self, batches: Iterator[Results]) -> None:
+        """The files are written in a thread, a few row groups behind. Errors in making the results pass as they are."""
+        groups: Queue[list[Results] | None] = Queue(_GROUPS_BEHIND)
+        with ThreadPoolExecutor(1, "cellfeed-results") as pool:
+            writing = pool.submit(self._write_all, iter(groups.get, None))
+            try:
+                for group in self._row_groups(batches):
+                    groups.put(group)
+                    if self._has_failed:
+                        break
+            finally:
+                groups.put(None)
+        writing.result()
 
-    def _row_groups(self, batches: Iterator[dict[str, Array]]) -> Iterator[dict[str, Array]]:
-        held: list[dict[str, Array]] = []
+    def _write_all(self, groups: Iterator[list[Results]]) -> None:
+        try:
+            with self._named_errors():
+                for number, own in groupby(groups, lambda group: group[0].part):
+                    self._write_part(number, map(self._table, own))
+        except Exception:
+            self._has_failed = True
+            deque(groups, 0)  # So that whoever makes them is never left waiting.
+            raise
+
+    def _write_part(self, number: int, tables: Iterator[pa.Table]) -> None:
+        """The shards of one model have the same rank, so the part may be there by the end."""
+        first = next(tables)
+        left = self.manifest.cells_in(number)
+        with suppress(FileExistsError, _CutShort), self._new_file(part_name(number)) as file:
+            with _parquet_writer(file, first.schema) as writer:
+                for table in chain([first], tables):
+                    writer.write_table(table)
+                    if not (left := left - len(table)):
+                        return
+            raise _CutShort
+
+    def _table(self, group: list[Results]) -> pa.Table:
+        ids = group[0].ids[group[0].start : group[-1].start + group[-1].cells]
+        sources = ids[SOURCE].cast(pa.large_string()).combine_chunks().dictionary_encode()
+        joined = {name: np.concatenate([batch.values[name] for batch in group]) for name in self.manifest.columns}
+        columns = {name: _as_arrow(name, values) for name, values in joined.items()}
+        return pa.table({INDEX: ids[INDEX], SOURCE: sources, NAME: ids[NAME], **columns}, metadata=_FOR_PANDAS)
+
+    def _row_groups(self, batches: Iterator[Results]) -> Iterator[list[Results]]:
+        held = []
         size = 0
-        for results in batches:
-            self._require_columns({name: _type_of(values) for name, values in results.items()})
-            held.append(results)
-            size += sum(values.nbytes for values in results.values())
-            if size >= _GROUP_BYTES:
-                yield _joined(held)
+        for batch in batches:
+            self._require_columns({name: _type_of(values) for name, values in batch.values.items()})
+            held.append(batch)
+            size += sum(values.nbytes for values in batch.values.values())
+            if size >= _GROUP_BYTES or batch.start + batch.cells == len(batch.ids):
+                yield held
                 held = []
                 size = 0
-        if held:
-            yield _joined(held)
 
     def finish(self) -> bool:
         with self._named_errors():
@@ -133,10 +175,6 @@ def _type_of(values: Array) -> str:
     return (values.dtype.name if values.dtype.kind in "biuf" else "text") + "".join(f"[{n}]" for n in values.shape[1:])
 
 
-def _joined(batches: list[dict[str, Array]]) -> dict[str, Array]:
-    return {name: np.concatenate([results[name] for results in batches]) for name in batches[0]}
-
-
 def _as_arrow(name: str, values: Array) -> pa.Array:
     if values.dtype.kind not in "biuf":
         try:
@@ -145,14 +183,15 @@ def _as_arrow(name: str, values: Array) -> pa.Array:
             raise Error(f"the function's {name!r} is neither texts nor numbers of one shape; give one kind") from None
     array = pa.array(values.reshape(-1))
     for length in reversed(values.shape[1:]):
-        array = pa.FixedSizeListArray.from_arrays(array, length)
+        array = pa.FixedSizeListArray.from_arrays(array, type=pa.list_(pa.field("element", array.type, False), length))
     return array
 
 
 def _parquet_writer(file: BinaryIO, schema: pa.Schema) -> pq.ParquetWriter:
     """A model's floats do not compress."""
     labels = [field.name for field in schema if field.name != NAME and not pa.types.is_nested(field.type)]
-    options = {"compression": "none", "write_statistics": False, "write_page_checksum": True}
+    options: dict[str, Any] = {"compression": "none", "write_statistics": False, "write_page_checksum": True}
+    options["write_batch_size"] = 1 << 16
     return pq.ParquetWriter(file, schema, use_dictionary=[name for name in labels if name != INDEX], **options)
 
 
@@ -175,8 +214,10 @@ def _agreeing(stored: Manifest, mine: Manifest) -> Manifest:
 
 def _keeps(then: Any, now: Any) -> bool:
     """An option may have gained fields since."""
+    if then == now:
+        return True
     if isinstance(then, dict) and isinstance(now, dict) and "kind" in then:
         return all(now.get(key) == value for key, value in then.items())
     if isinstance(then, list) and isinstance(now, list):
         return len(then) == len(now) and all(map(_keeps, then, now))
-    return bool(then == now)
+    return False

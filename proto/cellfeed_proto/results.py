@@ -49,6 +49,9 @@ class Manifest:
     def parts(self) -> range:
         return range(-(-self.n_cells // self.part_cells))
 
+    def cells_in(self, part: int) -> int:
+        return min(self.part_cells, self.n_cells - part * self.part_cells)
+
     def missing(self, folder: Path) -> list[int]:
         names = set(os.listdir(folder))
         return [part for part in self.parts if part_name(part) not in names]

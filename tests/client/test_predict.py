@@ -85,12 +85,13 @@ def test_two_ranks_are_killed_and_three_finish(tmp_path):
         return [subprocess.Popen(command, env=env, stdout=subprocess.PIPE, text=True) for env in envs]
 
     with Server(tmp_path / "data") as server:
-        for rank in start(2, out := tmp_path / "out", 50_000):
+        for rank in start(2, out := tmp_path / "out", 55_000):
             with rank:
                 assert rank.stdout.readline() == "stalled\n"
+                eventually(lambda: len(list(out.glob("part-*"))) == 8)
                 rank.kill()
         kept = sum(len(pd.read_parquet(part)) for part in out.glob("part-*"))
-        assert 90_000 < kept <= 100_000
+        assert kept == 100_000
         with pytest.raises(pa.ArrowInvalid, match="UNFINISHED"):
             pd.read_parquet(out)
         assert "unfinished, and lacks" in run("inspect", tmp_path / "data", "--obs-file", out).stderr
@@ -266,7 +267,10 @@ def test_names_may_repeat_and_a_rewritten_source_is_refused(tmp_path):
     with Server(path, obs_file=out) as server:
         first = cellfeed.connect(server.address).obs(columns=["first"], allow=["missing_labels"])["first"]
         np.testing.assert_array_equal(first, [np.nan, *(cells.X @ WEIGHTS)[1:, 0]])
-    for changed, cause in ((cells[::-1], "cell 1 of 'a.h5ad' was 'twin'"), (cells[:9], "had 50 cells then")):
+    for changed, cause in (
+        (cells[[0, *range(2, 50), 1]], "cell 1 of 'a.h5ad' was 'twin'"),
+        (cells[:9], "had 50 cells then"),
+    ):
         changed.write_h5ad(path)
         assert cause in run("inspect", path, "--obs-file", out).stderr
     assert "give it as obs_file" in run("inspect", out).stderr
@@ -328,3 +332,10 @@ def test_cells_that_are_dropped_for_want_of_a_control_are_left_out(made, tmp_pat
     found = pd.read_parquet(tmp_path)
     assert found.index.tolist() == np.flatnonzero(obs["donor"] != "D1").tolist()
     assert obs["donor"].iloc[found["control"]].tolist() == obs["donor"].iloc[found.index].tolist()
+
+
+def test_a_full_disk_is_named_and_leaves_no_half_of_a_part(made, tmp_path):
+    command = ["prlimit", "--fsize=100000", sys.executable, "-c", PROGRAM, made.address, tmp_path, "1000000"]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=100)
+    assert f"{tmp_path}: it cannot be written" in result.stderr
+    assert sorted(os.listdir(tmp_path)) == ["UNFINISHED", "_cellfeed.json"]

@@ -52,7 +52,7 @@ class _Parts:
     def columns(self, number: int, names: list[str], labels: list[str]) -> pa.Table:
         owners.check()
         with self.opened(number, read_dictionary=labels) as parquet:
-            expected = min(self.manifest.part_cells, self.manifest.n_cells - number * self.manifest.part_cells)
+            expected = self.manifest.cells_in(number)
             if parquet.metadata.num_rows != expected:
                 raise DataError(f"it does not have its {expected:,} cells; remove it, and run predict again")
             return parquet.read(names, use_threads=False)
@@ -115,8 +115,9 @@ def _rows_of_cells(parts: _Parts, members: list[Member], has_mark: HasMark) -> A
     ids = sorted(manifest.source_rows, key=manifest.source_rows.__getitem__)
     firsts = np.array([manifest.source_rows[name][0] for name in ids])
     served = _served_sources(manifest, members)
-    for name, number in served.items():
-        if _is_numbered(member := members[number]) and not has_mark(member, bytes.fromhex(manifest.source_marks[name])):
+    for name in served:
+        member = members[served[name]]
+        if _is_numbered(member) and not has_mark(member, bytes.fromhex(manifest.source_marks[name])):
             raise DataError(f"the cells of {member.id!r} have only numbers, and its data is not as it was; {_REMEDY}")
     for part in manifest.parts:
         table = parts.columns(part, [INDEX, NAME], [])
