@@ -18,6 +18,7 @@ import pyarrow as pa
 
 from cellfeed._dataset import RemoteDataset
 from cellfeed._internals import Internals, internals
+from cellfeed._query import needs_matrix
 from cellfeed._results import ResultFolder, Results
 from cellfeed._terminal import progress
 from cellfeed._transport.calls import fetch, prepare
@@ -66,7 +67,8 @@ def predict(dataset: RemoteDataset, function: Callable[[Any], Mapping[str, Any]]
 def _cells_query(inner: Internals) -> pb.Query:
     """For the cells alone, which controls may narrow. The dataset has been judged already."""
     whole = inner.query()
-    layer = whole.layer if whole.HasField("layer") else None
+    uses_matrix = any(map(needs_matrix, (whole.selection.where, whole.selection.split, whole.order.grouped)))
+    layer = whole.layer if whole.HasField("layer") and uses_matrix else None
     allow = {*CODES} - {"unfiltered_controls"} | {*whole.allow}  # That one changes which cells are controls.
     query = pb.Query(dataset=whole.dataset, layer=layer, selection=whole.selection, allow=sorted(allow))
     query.order.CopyFrom(
