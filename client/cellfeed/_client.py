@@ -143,10 +143,10 @@ class Client:
         `sample` draws that many of the selected cells, or all if there are fewer. With `stratify`, the labels of those
         columns keep their shares, and each gets a cell if there are enough.
         """
-        from cellfeed._read import Reading, Sample  # It brings in the kernels, and torch where that is installed.
+        from cellfeed._read import CellSample, Reading  # It brings in the kernels, and torch where that is installed.
 
         cells = CellSelection(sources, where, rows, split)
-        drawn = Sample.of(sample, stratify, seed)
+        drawn = CellSample.of(sample, stratify, seed)
         obs = self._stored_columns(dataset, sources) if obs is None else obs
         return Reading(self.connection, dataset, layer, genes, obs, obsm, modalities, allow).read(cells, names, drawn)
 

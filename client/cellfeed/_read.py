@@ -39,13 +39,13 @@ _BYTES_A_VALUE = 8
 _BYTES_A_COLUMN_INDEX = 4
 
 
-class Sample(NamedTuple):
+class CellSample(NamedTuple):
     cells: int
     stratify: tuple[str, ...]
     seed: int
 
     @classmethod
-    def of(cls, cells: Any, stratify: Any, seed: Any) -> "Sample | None":
+    def of(cls, cells: Any, stratify: Any, seed: Any) -> "CellSample | None":
         if cells is None:
             if stratify is not None:
                 raise Error("stratify does nothing by itself; pass sample=, the number of cells")
@@ -67,7 +67,7 @@ class Reading:
     modalities: Any
     allow: Any
 
-    def read(self, cells: CellSelection, names: Any, sample: Sample | None) -> Any:
+    def read(self, cells: CellSelection, names: Any, sample: CellSample | None) -> Any:
         need("anndata", "server", "read")
         if cells.rows is not None and names is not None:
             raise Error("rows and names both list the cells; give one of them")
@@ -109,7 +109,7 @@ class Reading:
         check.judge(left_out, dataset=prepared.dataset)
         return replace(cells, sources=given_sources(cells.sources).settled(prepared).saved())
 
-    def _sampled(self, cells: CellSelection, sample: Sample) -> CellSelection:
+    def _sampled(self, cells: CellSelection, sample: CellSample) -> CellSelection:
         cells = self._settled(cells)
         query = _query.query(self.dataset, self.layer, cells, allow=self._allowed)
         query.MergeFrom(pb.Query(labels=sample.stratify, seed=sample.seed))

@@ -36,7 +36,7 @@ def test_a_stateful_loader_resumes(atlas, workers):
 def test_lightning_resumes_in_mid_epoch_and_validates_in_stored_order(atlas, tmp_path):
     import lightning
 
-    class Model(lightning.LightningModule):
+    class Noting(lightning.LightningModule):
         def __init__(self):
             super().__init__()
             self.layer, self.seen, self.validated = torch.nn.Linear(300, 1), [], []
@@ -55,7 +55,7 @@ def test_lightning_resumes_in_mid_epoch_and_validates_in_stored_order(atlas, tmp
         saver = lightning.pytorch.callbacks.ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=17, save_top_k=-1)
         options = {"logger": False, "enable_progress_bar": False, "num_sanity_val_steps": 0, "callbacks": [saver]}
         data = cellfeed.RemoteDataModule(atlas.address, order=Batches(sampler), batch_size=500, layout="dense", val={})
-        lightning.Trainer(max_epochs=3, accelerator="cpu", **options).fit(model := Model(), data, ckpt_path=checkpoint)
+        lightning.Trainer(max_epochs=3, accelerator="cpu", **options).fit(model := Noting(), data, ckpt_path=checkpoint)
         return model
 
     whole = fit(ByEpoch())

@@ -1,7 +1,7 @@
 """A lab's own table of annotations, joined to a dataset's cells by name or by any column."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import count
 from pathlib import Path
 from typing import NamedTuple
@@ -59,24 +59,26 @@ def join_table(
         if not os.path.isdir(path):
             version = PinnedFile(path).stamp()
             with BUILDS.turn("reading the table", _PEAK_FACTOR * os.path.getsize(path), Work()):
-                table = _joined(entry, version, key, members, on)
+                table = _joined(entry, version, key, members, taken, on)
         elif on is None:
             from cellfeed_server.dataset.results import join_results
 
             table = join_results(Path(path).absolute(), members, has_mark)
+            _refuse_taken(taken, entry.prefix, table.data, table.arrays)
         else:
             raise DataError("a folder that predict wrote has a row for each cell; leave `on` out")
-        table = table.as_served(entry.prefix, members[0].relabel)
-        names = [*(Subject("column", name) for name in table.data), *(Subject("obsm", name) for name in table.arrays)]
-        if clash := [name for name in names if name in taken]:
+        return table.as_served(entry.prefix, members[0].relabel)
+
+
+def _refuse_taken(taken: set[Subject], prefix: str, columns: Iterable[str], arrays: Iterable[str]) -> None:
+    for kind, names in (("column", columns), ("obsm", arrays)):
+        if clash := [prefix + name for name in names if (kind, prefix + name) in taken]:
             remedy = 'rename or remove it there, or in a config file write obs_file = {path = "...", prefix = "my_"}'
-            alike = (one.name for one in clash if one.kind == clash[0].kind)
-            raise DataError(f"the dataset already has the {clash[0].kind} {some(alike)}; {remedy}")
-        return table
+            raise DataError(f"the dataset already has the {kind} {some(clash)}; {remedy}")
 
 
 def _joined(
-    entry: JoinedTable, version: str, key: str | None, members: list[Member], on: JoinColumn | None
+    entry: JoinedTable, version: str, key: str | None, members: list[Member], taken: set[Subject], on: JoinColumn | None
 ) -> Annotations:
     path = entry.path
     name = os.path.basename(path)
@@ -91,6 +93,7 @@ def _joined(
     for nameless in ("", "__index_level_0__"):
         data.pop(nameless, None)
     arrays = {column: _as_array(data.pop(column)) for column in list(data) if _is_array(data[column])}
+    _refuse_taken(taken, entry.prefix, data, arrays)
     rows = _join_by_name(keys, sources, members) if on is None else _join_by_column(keys, sources, members, on.labels)
 
     findings = []

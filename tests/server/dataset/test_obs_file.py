@@ -4,13 +4,16 @@ import pytest
 
 import cellfeed
 from cellfeed_proto.errors import DataError
+from cellfeed_server.config.settings import JoinedTable
 from cellfeed_server.dataset.joins import join_table
 from tests.support import Server, labels, whole, write_files
 
 
 def test_a_url_is_refused_without_its_login_or_query():
     with pytest.raises(DataError, match=r"127\.0\.0\.1/labels\.csv.*local file") as caught:
-        join_table("https://me:secret@127.0.0.1/labels.csv?signature=secret", None, [], set(), None)
+        join_table(
+            JoinedTable(path="https://me:secret@127.0.0.1/labels.csv?signature=secret"), None, [], set(), None, None
+        )
     assert "secret" not in str(caught.value)
 
 
