@@ -1,11 +1,14 @@
 """Each fault ends in the exact stream or in a clear error."""
 
 import json
+import re
 import signal
 import subprocess
 import time
 import urllib.request
+from contextlib import suppress
 from itertools import islice
+from pathlib import Path
 
 import grpc
 import numpy as np
@@ -121,7 +124,10 @@ def test_a_thousand_abandoned_streams_leave_nothing_behind(large):
 
         def at_rest():
             eventually(lambda: not (status := client.status())["jobs"] and not status["counters"]["reserved_bytes"])
-            python_threads = [t for t in process.threads() if open(f"/proc/{t.id}/comm").read().startswith("python")]  # noqa: SIM115
+            python_threads = []
+            for thread in process.threads():
+                with suppress(OSError):  # It has just ended.
+                    python_threads += re.findall("^python", Path(f"/proc/{thread.id}/comm").read_text())
             return np.array([len(python_threads), process.num_threads(), process.num_fds(), process.memory_info().rss])
 
         abandon(server.address, range(100))
