@@ -13,7 +13,7 @@ from cellfeed_server.owners import POLL_SECONDS, Cancelled, Lane
 
 _WAITING_READS = 12  # Beyond `threads`, for a job whose reads wait on a network.
 _BUDGET_A_REMOTE_READ = 32 << 20  # They are outside the budget, so a small one is taken as a sign of a small machine.
-_IDLE_SECONDS = 30.0
+_IDLE_SECONDS = 5.0
 
 
 class Task(NamedTuple):
