@@ -77,7 +77,7 @@ def test_no_neighbour_is_held_out_unless_asked(slides, cross_split):
     candidates = ((cells.obs["kind"] != "NK") & (cross_split | ~cells.obs["donor"].isin(["D3", "D4"]))).to_numpy()
     near = list(RemoteDataset(slides.address, neighbors=Neighbors("spatial", k=5, cross_split=cross_split), **options))
     assert_nearest(edges_of(near, cells.X), cells.obsm["spatial"], cells.obs["source"].to_numpy(), candidates, 5)
-    assert near[0]["neighbors"]["obs"]["feed_name"] == cells.obs_names[near[0]["neighbors"]["index"]].tolist()
+    assert near[0]["neighbors"]["obs"]["feed_name"] == cells.obs_names[near[0]["neighbors"]["index"].numpy()].tolist()
     stored = RemoteDataset(slides.address, neighbors=Neighbors(obsp="graph", cross_split=cross_split), **options)
     assert_stored(edges_of(stored, cells.X), cells.obsp["graph"], candidates)
 

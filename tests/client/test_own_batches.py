@@ -28,6 +28,12 @@ def listed(atlas, sampler, sharded=False, address=None, **options):
     return RemoteDataset(address or atlas.address, order=order, **{"layout": "scipy", **options})
 
 
+def forking_loader(dataset, workers, **options):
+    """For samplers that hold a generator, Python's or torch's. Those reach only a forked worker."""
+    context = "fork" if workers else None
+    return DataLoader(dataset, batch_size=None, num_workers=workers, multiprocessing_context=context, **options)
+
+
 def with_seeds(batch, seeds):
     return {**batch, "seeds": seeds}
 
@@ -195,7 +201,7 @@ def test_workers_give_what_one_process_would(atlas, persistent):
         return BatchSampler(RandomSampler(range(1_003), generator=torch.Generator().manual_seed(1)), 100, False)
 
     def epochs(sampler):
-        loader = DataLoader(listed(atlas, sampler), batch_size=None, num_workers=2, persistent_workers=persistent)
+        loader = forking_loader(listed(atlas, sampler), 2, persistent_workers=persistent)
         return [indices(loader) for _ in range(3)]
 
     assert epochs(ByEpoch()) == [ByEpoch().of(epoch) for epoch in range(3)]
@@ -333,7 +339,7 @@ def test_a_seeded_sampler_with_no_set_epoch_resumes_in_a_later_epoch(atlas, work
     epochs = [list(alone) for _ in range(4)]
     assert [indices(saved), indices(saved), indices(islice(saved, more))] == [*epochs[:2], epochs[2][:more]]
     resumed.load_state_dict(json.loads(json.dumps(saved.state_dict())))
-    loader = DataLoader(resumed, batch_size=None, num_workers=workers)
+    loader = forking_loader(resumed, workers)
     assert [indices(loader), indices(loader)] == [epochs[2][more:], epochs[3]]
 
 
@@ -348,7 +354,7 @@ def test_workers_keep_a_samplers_own_seeding_and_do_not_repeat_a_generator(atlas
     loader = DataLoader(listed(atlas, SeedsNumPy()), batch_size=None, num_workers=2)
     for epoch in range(2):
         assert indices(loader) == np.random.RandomState(epoch).randint(0, 1_000, (6, 3)).tolist()
-    loader = DataLoader(listed(atlas, ([row] for row in range(4))), batch_size=None, num_workers=2)
+    loader = forking_loader(listed(atlas, ([row] for row in range(4))), 2)
     assert indices(loader) == [[0], [1], [2], [3]]
     with fails("a generator is used up"):
         list(loader)
