@@ -19,6 +19,7 @@ from cellfeed._batch.producer import BatchProducer
 from cellfeed._connection import Address, Connection, connection_of
 from cellfeed._deal import Dealer
 from cellfeed._epochs import saved
+from cellfeed._epochs.marks import saved_mark
 from cellfeed._epochs.meeting import Meeting, agreed_options
 from cellfeed._epochs.passes import (
     EpochSampler,
@@ -338,9 +339,8 @@ class RemoteDataset(IterableDataset[Any]):
         """This rank's batches in a whole epoch, which is the same on every rank."""
         self._require_end()
         deal = self._position.dealer.deal(0, self._position.rank()[1])
-        self._position.dealer.require_a_batch(
-            deal
-        )  # Given a length of 0, Lightning would skip training and never iterate.
+        # Given a length of 0, Lightning would skip training and never iterate.
+        self._position.dealer.require_a_batch(deal)
         return deal.steps
 
     def __bool__(self) -> bool:
@@ -373,7 +373,9 @@ class RemoteDataset(IterableDataset[Any]):
         position = self._position.to_save(None if steps_done is None else check.whole("steps_done", steps_done))
         labels = {"labels": dict(self._label_marks)} if self._label_marks else {}
         about = {"order": dict(self._identity["order"]), "sources": self._sources.saved()}
-        return {**self._identity, **about, **labels, **position, **self._position.about_the_sampler(position)}
+        drawn = position["position"] if position["position"] < self._position.dealer.length else 0
+        marks = self._position.marks.to_save(position["epoch"], drawn)
+        return {**self._identity, **about, **labels, **position, **marks}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Makes the next pass go on from a saved position, on any world size and batch size."""
@@ -381,8 +383,8 @@ class RemoteDataset(IterableDataset[Any]):
         with self._named_errors():
             place = saved.checked(state, self._identity, self._sources, self._position.dealer)
         self._judge(saved.changed_labels(state, self._label_marks, self._columns))
-        self._position.load(*place, saved.sampler_mark(state))
-        self._position.opening(state.get("sampler_opening"))
+        self._position.load(*place, saved_mark(state))
+        self._position.marks.opening(state.get("sampler_opening"))
 
     def batch_at(self, epoch: int, step: int) -> Any:
         """This rank's batch at a step of a whole epoch. The position does not move."""

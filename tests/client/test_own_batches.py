@@ -232,6 +232,22 @@ def test_workers_whose_samplers_disagree_are_refused_and_a_state_of_workers_resu
             assert indices(loader) == ByEpoch().of(0)[5:]
 
 
+@pytest.mark.parametrize("done", [2, 7, 60])
+def test_a_state_of_workers_is_checked_up_to_its_last_batch(atlas, done):
+    lists = [[row] for row in range(100)]
+    dataset = listed(atlas, lists)
+    batches = iter(forking_loader(dataset, 3))
+    assert indices(islice(batches, done)) == lists[:done]
+    state = dataset.state_dict(steps_done=done)
+    later = listed(atlas, [*lists[:done], [500], *lists[done + 1 :]])
+    later.load_state_dict(state)
+    assert indices(islice(later, 1)) == [[500]]
+    changed = listed(atlas, [*lists[: done - 1], [500], *lists[done:]])
+    changed.load_state_dict(state)
+    with fails(f"first {done} batches are not those of the saved state"):
+        next(iter(changed))
+
+
 def test_replicas_a_restart_and_growth_change_no_batch(tmp_path):
     cells = write_files(tmp_path, [3_000, 3_000])
     sampler = np.random.default_rng(0).integers(0, 6_000, (60, 200))

@@ -5,6 +5,7 @@ import sys
 import traceback
 from collections.abc import Generator
 from contextlib import closing
+from functools import partial
 from typing import Any
 
 from cellfeed._batch.producer import BatchProducer
@@ -52,7 +53,8 @@ def pass_batches(
     """This process's batches of a pass that has begun. The position moves just before each is yielded."""
     if isinstance(dealer := position.dealer, SamplerDealer):
         lists = dealer.lists(position, current)
-        batches = producer.listed(current.epoch, lists, current.trainer, stats, position.note)
+        note = partial(position.marks.note, current.number, current.ahead)
+        batches = producer.listed(current.epoch, lists, current.trainer, stats, note)
     else:
         batches = producer.batches(
             current.epoch, current.deal, current.trainer.rank, current.steps, current.trainer, stats

@@ -8,12 +8,13 @@ their parent, so the first of them to begin records the pass in the shared state
 import math
 import os
 import time
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from cellfeed._deal import Deal, Dealer
 from cellfeed._epochs import callers
+from cellfeed._epochs.marks import Mark, SamplerMarks
 from cellfeed._epochs.shared import SharedState
 from cellfeed._process import user_name, worker_info
 from cellfeed_proto import limits
@@ -21,8 +22,6 @@ from cellfeed_proto.errors import Error
 from cellfeed_proto.findings import Finding, Refused
 from cellfeed_proto.v1 import feed_pb2 as pb
 
-Mark = dict[str, Any]  # What a sampler had drawn by some batch. `sampler.py` makes them.
-_KEPT_MARKS = 256
 _KEPT_PASSES = 16
 _FEW_BATCHES = 8  # A resumed pass that is left within so many is judged by the pass after it.
 _COUNTED_BATCHES = 16  # A power of two. After so many, a pass's count is shared only when it has doubled.
@@ -49,8 +48,6 @@ class Pass(NamedTuple):
 
 class EpochPosition:
     """Part of it is this process's own, and part is shared with the dataset's DataLoader workers."""
-
-    _marks: Sequence[Mark] = ()  # Those of the latest batches that this process yielded.
 
     def __init__(
         self, dealer: Dealer, rank: tuple[int, int] | None, name: str, judge: Callable[[Iterable[Finding]], None]
@@ -89,6 +86,10 @@ class EpochPosition:
     def dealer(self) -> Dealer:
         return self._dealer
 
+    @cached_property
+    def marks(self) -> SamplerMarks:
+        return SamplerMarks(self._shared)
+
     @property
     def rank_is_detected(self) -> bool:
         return not self._shared.rank_is_given
@@ -120,7 +121,7 @@ class EpochPosition:
             state["told"] = True
             if info is None or next_worker is None:
                 state.update(next=[epoch, position], finish=False, loaded=[epoch, position], last=None, mark=mark)
-                self._marks = ()
+                self.marks.forget_own()
                 self._yielded = self._left = None
                 return
             record = self._record(state, info, self._iterators + 1)
@@ -209,7 +210,7 @@ class EpochPosition:
         self._yielded = self._place(epoch, deal.position_after(0))
         self._left = deal.steps
         self._batches = 0
-        self._marks = deque(maxlen=_KEPT_MARKS)
+        self.marks.forget_own()
         self._next_worker = record["first"]
         self._running = iterator
         self._began_in = os.getpid()
@@ -319,47 +320,12 @@ class EpochPosition:
                 if entry["number"] == current.number:
                     entry.update(least=current.surely_taken(step), most=most * current.steps.step, ended=ended)
 
-    def loaded_mark(self, epoch: int) -> Mark | None:
-        with self._shared.edit() as state:
-            mark = state.get("mark")
-        return mark if mark and mark["epoch"] == epoch else None
-
-    def agree_on(self, current: Pass, first: Mark, for_ranks: str) -> None:
-        """Records the mark of a pass's first step, or refuses if another worker has recorded another."""
-        with self._shared.edit() as state:
-            entry: dict[str, Any] = next((one for one in state["history"] if one["number"] == current.number), {})
-            entry["agreed"] = for_ranks
-            if entry.setdefault("mark", first) == first:
-                return
-        cause = "the DataLoader's workers have copies of the sampler that give other batches"
-        self._judge([Finding("changed_sampler", cause, "seed it and give it a set_epoch, or use no workers")])
-
-    def note(self, mark: Mark) -> None:
-        """Of the batch that is about to be yielded."""
-        assert isinstance(self._marks, deque)
-        self._marks.append(mark)
-
     def run_out(self, current: Pass) -> None:
         """For a pass whose length was not known, once it has no more batches."""
         self._yielded = current.epoch, self._length
         with self._shared.edit() as state:
             for entry in state["history"]:
                 entry["ended"] |= entry["number"] == current.number
-
-    def opening(self, first_batch: str | None = None) -> str | None:
-        """A hash of the first batch that the sampler gave in epoch 0. The first that is given is kept."""
-        with self._shared.edit() as state:
-            state["opening"] = state.get("opening") or first_batch
-            return state["opening"]
-
-    def about_the_sampler(self, place: dict[str, int]) -> dict[str, Any]:
-        """For a state at this epoch and position: the latest mark that it can be checked by, and the opening."""
-        with self._shared.edit() as state:
-            shared = [state.get("mark"), *(entry.get("mark") for entry in state.get("history", [])[-1:])]
-        known = (mark for mark in (*shared, *self._marks) if mark and mark["epoch"] == place["epoch"])
-        earlier = (dict(mark) for mark in known if mark["batches"] <= place["position"] < self._length)
-        latest = max(earlier, key=lambda mark: mark["batches"], default=None)
-        return {key: value for key, value in {"sampler": latest, "sampler_opening": self.opening()}.items() if value}
 
     def latest_epoch(self) -> int:
         """That of the pass under way or last made, or else of the next."""

@@ -16,6 +16,7 @@ import numpy as np
 
 from cellfeed._batch.producer import Listed
 from cellfeed._deal import Deal, Dealer
+from cellfeed._epochs.marks import Mark
 from cellfeed._epochs.position import EpochPosition, Pass
 from cellfeed._options import Batches
 from cellfeed._process import worker_info
@@ -27,6 +28,11 @@ from cellfeed_proto.keyed import digest
 
 _END = limits.EPOCH_LENGTH  # The position after an epoch's last batch, however many it had.
 _UNEQUAL = "pass drop_last=True to leave the last ones out, or allow_empty=True to give some ranks an empty batch"
+_WORKERS_DIFFER = Finding(
+    "changed_sampler",
+    "the DataLoader's workers have copies of the sampler that give other batches",
+    "seed it and give it a set_epoch, or use no workers",
+)
 
 
 class _SamplerDeal(Deal):
@@ -103,12 +109,14 @@ class SamplerDealer(Dealer):
         trainer = current.trainer
         shard = [trainer.rank, trainer.world_size] if self.order.sharded else None
         drawing = _Drawing(self._iterator(position, current), trainer.rank * _END if shard else 0)
-        position.judge(list(drawing.skip(deal.start, position.loaded_mark(current.epoch), shard)))
+        position.judge(list(drawing.skip(deal.start, position.marks.loaded(current.epoch), shard)))
         for step in count():
             group = drawing.take(deal.world)
             mark = {"epoch": current.epoch, "batches": drawing.count, "hash": drawing.hash, "shard": shard}
             if step == 0:
-                position.agree_on(current, mark, str(deal.length) if shard else f"{deal.length} {drawing.hash}")
+                for_ranks = str(deal.length) if shard else f"{deal.length} {drawing.hash}"
+                if not position.marks.agrees_on(current.number, mark, for_ranks):
+                    position.judge([_WORKERS_DIFFER])
             if self.has_length and step in current.steps[-1:]:
                 self._finish(drawing, deal)
             if not group or (len(group) < deal.world and self.drop_last):
@@ -160,7 +168,7 @@ class SamplerDealer(Dealer):
         if is_new and (first := list(islice(batches, 1))):
             batches = chain(first, batches)
             opening = digest(listed_rows("the sampler's batch 0", first[0]))
-            if position.opening(None if current.epoch else opening) == opening:
+            if position.marks.opening(None if current.epoch else opening) == opening:
                 missed = current.epoch
         for _ in range(missed):
             for _ in islice(batches, None if self.has_length else 1):
@@ -186,7 +194,7 @@ class _Drawing:
             self.hash = digest(self.hash, rows)
         return found
 
-    def skip(self, batches: int, saved: dict[str, Any] | None, shard: list[int] | None) -> Iterator[Finding]:
+    def skip(self, batches: int, saved: Mark | None, shard: list[int] | None) -> Iterator[Finding]:
         """Draws what a resumed pass has had already, and compares it with the mark of its state."""
         remedy = "seed it and give it a set_epoch, or restore its own state first"
         if saved is not None and batches:

@@ -80,15 +80,6 @@ def _may_be_sources(state: Mapping[str, Any], differing: list[str]) -> bool:
     return "fingerprint" in differing or ("selection" in differing and state["sources"] is not None)
 
 
-def sampler_mark(state: Mapping[str, Any]) -> dict[str, Any] | None:
-    """What a state says that its sampler had drawn."""
-    if (mark := state.get("sampler")) is None:
-        return None
-    if not isinstance(mark, Mapping) or mark.keys() != {"epoch", "batches", "hash", "shard"}:
-        raise Error("the state's 'sampler' is damaged; pass what state_dict() returned")
-    return dict(mark)
-
-
 def checked(state: Any, mine: dict[str, Any], sources: KeptSources, dealer: Dealer) -> tuple[int, int, int | None]:
     """A state's epoch, position and next worker, if it is a state of this stream."""
     if not isinstance(state, Mapping) or "version" not in state:
