@@ -10,6 +10,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ import pyarrow as pa
 
 from cellfeed._dataset import RemoteDataset
 from cellfeed._internals import Internals, internals
+from cellfeed._model import PredictingModel, weights_of
 from cellfeed._query import needs_matrix
 from cellfeed._results import ResultFolder, Results
 from cellfeed._terminal import progress
@@ -42,8 +44,9 @@ def predict(dataset: RemoteDataset, function: Callable[[Any], Mapping[str, Any]]
     The function returns a dict of tensors, arrays or lists, each with a row for each cell. It runs without gradients.
     `pandas.read_parquet(path)` opens the finished folder, and a server takes it as an `obs_file`.
 
-    Call it on every rank, with one shared `path`. Called again, on any number of ranks, it does only what is missing:
-    for another model, give another path. It does not wait for other ranks, and returns whether the folder is finished.
+    Call it on every rank, with one shared `path`. Called again, on any number of ranks, it does only what is missing.
+    It does not wait for other ranks, and returns whether the folder is finished. Give each model a path of its own:
+    a folder that a torch model with other weights began is refused, but other changes to the function go unseen.
     """
     if not isinstance(dataset, RemoteDataset):
         raise Error(f"dataset={short(dataset)} is wrong; give a RemoteDataset, with no DataLoader around it")
@@ -55,11 +58,10 @@ def predict(dataset: RemoteDataset, function: Callable[[Any], Mapping[str, Any]]
     rank, world, _ = inner.position.rank()
     batch_size = inner.options["batch_size"] or _BATCH_SIZE
     query = _cells_query(inner)
-    folder = ResultFolder(Path(path).expanduser(), _planned(dataset, query, batch_size))
+    model = PredictingModel(weights_of(function, world), partial(_results_of_rows, inner, function))
+    folder = ResultFolder(Path(path).expanduser(), _planned(dataset, query, batch_size), model)
     if not (missing := folder.missing()) and rank == 0:
-        print(
-            f"cellfeed: {path} is finished, so nothing was run. For another model, give another path", file=sys.stderr
-        )
+        print(f"cellfeed: {path} is finished already. For another model, give another path", file=sys.stderr)
     _run(inner, query, function, folder, [part for part in missing if part % world == rank], batch_size)
     return folder.finish()
 
@@ -79,7 +81,7 @@ def _cells_query(inner: Internals) -> pb.Query:
 
 
 def _planned(dataset: RemoteDataset, query: pb.Query, batch_size: int) -> Manifest:
-    """With no columns, as those are known only from the first results."""
+    """With no columns and no model, as those are known only from the first results."""
     inner = internals(dataset)
     prepared = prepare(inner.connection, query)
     parts = max(_FEWEST_PARTS, _PARTS_A_RANK * inner.position.rank()[1])
@@ -91,6 +93,7 @@ def _planned(dataset: RemoteDataset, query: pb.Query, batch_size: int) -> Manife
         n_cells=prepared.selected_cells,
         part_cells=-(-cells // batch_size) * batch_size,
         columns={},
+        model=None,
         selection=prepared.digests["selection"],
         inputs=digest(inner.fields_digest, prepared.digests["sampling"]),
         source_marks={name: marks[place].tobytes().hex() for place, name in enumerate(prepared.sources)},
@@ -142,6 +145,11 @@ def _ids(inner: Internals, query: pb.Query, manifest: Manifest, parts: list[int]
         for place in range(len(parts)):
             fetching.extend(pool.submit(of, part) for part in parts[place + 1 : place + 2])
             yield fetching.popleft().result()
+
+
+def _results_of_rows(inner: Internals, function: Callable[[Any], Any], rows: Array) -> dict[str, Array]:
+    with closing(inner.batches_of(iter([rows]))) as batches:
+        return _results(function, next(batches), len(rows))
 
 
 def _results(function: Callable[[Any], Any], batch: Any, cells: int) -> dict[str, Array]:

@@ -17,6 +17,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from cellfeed._model import PredictingModel
 from cellfeed_proto.errors import Error, one_line, some
 from cellfeed_proto.native import Array
 from cellfeed_proto.results import INDEX, MANIFEST, NAME, SOURCE, TO_FINISH, UNFINISHED, Manifest, part_name
@@ -48,10 +49,11 @@ class _CutShort(Exception):
 
 
 class ResultFolder:
-    """It refuses a folder that holds anything but results of the same cells and inputs, and changes nothing there."""
+    """It refuses a folder that holds anything but results of the same cells, inputs and model, and leaves it alone."""
 
-    def __init__(self, path: Path, planned: Manifest) -> None:
+    def __init__(self, path: Path, planned: Manifest, model: PredictingModel) -> None:
         self._path = path
+        self._model = model
         self.manifest = planned
         self._has_failed = False  # In the thread that writes.
         with self._named_errors():
@@ -61,6 +63,8 @@ class ResultFolder:
                 self.manifest = _agreeing(Manifest.read(path), planned)
             elif names:
                 raise Error(f"it holds {some(names, 3)}, and is no folder of predict's; give a new or empty one")
+        self._require_model()
+        with self._named_errors():
             if self.missing():
                 (path / UNFINISHED).write_text(f"Some parts are missing: {TO_FINISH}.\n")
 
@@ -76,16 +80,29 @@ class ResultFolder:
     def missing(self) -> list[int]:
         return self.manifest.missing(self._path)
 
-    def _require_columns(self, columns: dict[str, str]) -> None:
-        """The first results of any rank settle them."""
+    def _require_model(self) -> None:
+        if self._model.differs_from(self.manifest.model):
+            raise Error(
+                f"{self._path}: it holds results of a model with other weights; load the same weights on every rank "
+                f"and in every run, and seed any that are drawn at random; for a new model, {_NEW_PATH}"
+            )
+
+    def _begin(self, first: Results, columns: dict[str, str]) -> None:
+        """The first results of any rank settle the columns and the model."""
+        witness = self._model.witness(first.ids[INDEX][: first.cells].to_numpy(), first.values)
+        with self._named_errors():
+            with suppress(FileExistsError), self._new_file(MANIFEST) as file:
+                file.write(replace(self.manifest, columns=columns, model=witness).text().encode())
+            stored = _agreeing(Manifest.read(self._path), self.manifest)
+            if stored.part_cells != self.manifest.part_cells:
+                raise Error("another rank began it with another batch_size or world size; give all the same")
+            self.manifest = stored
+        self._require_model()
+
+    def _require_columns(self, batch: Results) -> None:
+        columns = {name: _type_of(values) for name, values in batch.values.items()}
         if not self.manifest.columns:
-            with self._named_errors():
-                with suppress(FileExistsError), self._new_file(MANIFEST) as file:
-                    file.write(replace(self.manifest, columns=columns).text().encode())
-                stored = _agreeing(Manifest.read(self._path), self.manifest)
-                if stored.part_cells != self.manifest.part_cells:
-                    raise Error("another rank began it with another batch_size or world size; give all the same")
-                self.manifest = stored
+            self._begin(batch, columns)
         if columns != self.manifest.columns:
             raise Error(
                 f"{self._path}: it has the columns {self.manifest.columns}, and the function gave {columns}; "
@@ -153,7 +170,7 @@ class ResultFolder:
         held = []
         size = 0
         for batch in batches:
-            self._require_columns({name: _type_of(values) for name, values in batch.values.items()})
+            self._require_columns(batch)
             held.append(batch)
             size += sum(values.nbytes for values in batch.values.values())
             if size >= _GROUP_BYTES or batch.start + batch.cells == len(batch.ids):

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -173,6 +174,81 @@ def test_another_folder_is_refused_and_left_alone(made, atlas, tmp_path):
         predict(stream(made.address), never, tmp_path / "part")
     assert predict(stream(made.address, batch_size=33), embed, out)
     pd.testing.assert_frame_equal(pd.read_parquet(out), pd.read_parquet(made.out))
+
+
+class Projecting(torch.nn.Module):
+    """Its head is never used, and is drawn anew each time."""
+
+    def __init__(self, seed, head=None):
+        super().__init__()
+        self.weights = torch.nn.Parameter(torch.randn(60, 8, generator=torch.Generator().manual_seed(seed)))
+        self.head = head or torch.nn.Linear(8, 2)
+        self.calls = []
+
+    def forward(self, batch):
+        self.calls.append(len(batch["index"]))
+        return {"z": torch.from_numpy(batch["X"].toarray()) @ self.weights}
+
+
+def through_a_comprehension(batch):
+    return {name: GLOBAL.model(batch)[name] for name in ["z"]}
+
+
+def as_a_global(model):
+    GLOBAL.model = model
+    return through_a_comprehension
+
+
+GLOBAL = SimpleNamespace()
+WAYS_TO_HOLD = {
+    "itself": lambda model: model,
+    "method": lambda model: model.forward,
+    "closure": lambda model: torch.inference_mode()(lambda batch: model(batch)),
+    "default": lambda model: lambda batch, models=(model,): models[0](batch),
+    "partial": lambda model: partial(Projecting.forward, model),
+    "global": as_a_global,
+}
+
+
+@pytest.mark.parametrize("way", WAYS_TO_HOLD)
+def test_a_retrained_model_is_refused_and_the_same_one_runs_only_what_is_missing(made, tmp_path, way):
+    hold = WAYS_TO_HOLD[way]
+    first = Projecting(0)
+    assert not predict(stream(made.address, rank=0, world_size=2), hold(first), tmp_path)
+    for is_finished in (False, True):
+        before = contents(tmp_path)
+        with fails("a model with other weights"):
+            predict(stream(made.address), hold(Projecting(1)), tmp_path)
+        assert contents(tmp_path) == before
+        assert predict(stream(made.address), hold(again := Projecting(0, first.head)), tmp_path)
+        assert sum(again.calls) == (0 if is_finished else 13_005 - sum(first.calls))
+    expected = made.cells.X @ first.weights.detach().numpy()
+    np.testing.assert_allclose(np.stack(pd.read_parquet(tmp_path)["z"]), expected, atol=1e-3)
+
+
+def test_weights_that_are_not_used_may_differ_if_floats_show_it(made, tmp_path):
+    predict(stream(made.address, rank=0, world_size=2), Projecting(0), tmp_path / "floats")
+    assert predict(stream(made.address, batch_size=33), Projecting(0), tmp_path / "floats")
+
+    def labels(model):
+        return lambda batch: {"call": model(batch)["z"].argmax(1)}
+
+    predict(stream(made.address), labels(Projecting(0)), tmp_path / "labels")
+    with fails("seed any that are drawn at random"):
+        predict(stream(made.address), labels(Projecting(0)), tmp_path / "labels")
+
+
+def test_a_rank_with_other_weights_writes_nothing_though_it_began_first(made, tmp_path):
+    mine = Projecting(1)
+
+    def overtaken(batch):
+        if not mine.calls:
+            predict(stream(made.address, rank=0, world_size=2), Projecting(0), tmp_path)
+        return mine(batch)
+
+    with fails("the same weights on every rank"):
+        predict(stream(made.address, rank=1, world_size=2), overtaken, tmp_path)
+    assert sorted(path.name for path in tmp_path.glob("part*")) == ["part-000000.parquet", "part-000002.parquet"]
 
 
 @pytest.mark.parametrize(

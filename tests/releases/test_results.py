@@ -7,9 +7,10 @@ import anndata
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 
 import cellfeed
-from tests.support import Server, whole
+from tests.support import Server, fails, whole
 
 X = np.arange(1, 41, dtype=np.float32).reshape(10, 4)
 
@@ -27,8 +28,14 @@ def selected(address):
     return cellfeed.RemoteDataset(address, batch_size=4, rows=range(1, 9), preprocess=steps, layout="numpy")
 
 
-def model(batch):
-    return {"z": batch["X"][:, :2], "row": batch["index"], "call": [f"type {row % 2}" for row in batch["index"]]}
+class Stretching(torch.nn.Module):
+    def __init__(self, factor=1.0, unused=0.0):
+        super().__init__()
+        self.numbers = torch.nn.Parameter(torch.tensor([factor, unused]))
+
+    def forward(self, batch):
+        z = batch["X"][:, :2] * float(self.numbers[0])
+        return {"z": z, "row": batch["index"], "call": [f"type {row % 2}" for row in batch["index"]]}
 
 
 @pytest.mark.parametrize("has_its_part", [True, False])
@@ -37,7 +44,10 @@ def test_version_1(tmp_path, has_its_part):
     if not has_its_part:
         (out / "part-000000.parquet").unlink()
     with Server(data := write_data(tmp_path / "data")) as server:
-        assert cellfeed.predict(selected(server.address), pytest.fail if has_its_part else model, out)
+        with fails("a model with other weights"):
+            cellfeed.predict(selected(server.address), Stretching(2.0), out)
+        assert cellfeed.predict(selected(server.address), pytest.fail if has_its_part else Stretching(), out)
+        assert cellfeed.predict(selected(server.address), Stretching(unused=1.0), out)
     assert pd.read_parquet(out)["feed_name"].tolist() == [f"cell {row}" for row in range(1, 9)]
     with Server(data, obs_file=out) as server:
         _, batch = whole(server.address, where="call == 'type 1'", obs=["row"], obsm=["z"])
