@@ -14,6 +14,7 @@ _MOST_COUNTED_CELLS = 20_000_000  # Counting reads each column of labels whole.
 _MOST_SOURCES = 20
 _MOST_ROWS = 60
 _MOST_FINDINGS = 30
+_FOR_ALL = "--json lists all, as does dict(description) in Python"
 _OVERLAP = (
     "overlap: the share of a source's genes that other sources have too, or of theirs if they have fewer. "
     "Sources with the same genes count as one."
@@ -118,7 +119,7 @@ def parts(data: dict[str, Any]) -> Iterator[str | Grid]:
             if "overlap" in headings:
                 yield _OVERLAP
             if headings[0] == "source" and total > _MOST_SOURCES:
-                yield f"These are the {_MOST_SOURCES} of {total:,} sources with the least overlap; --json lists all."
+                yield f"These are the {_MOST_SOURCES} of {total:,} sources with the least overlap; {_FOR_ALL}."
     yield from ("", *finding_lines(data["findings"]))
 
 
@@ -140,4 +141,4 @@ def _gene_keys(source: dict[str, Any]) -> str:
 
 
 def _rest(count: int) -> list[str]:
-    return [f"and {count:,} more; --json lists all"] if count > 0 else []
+    return [f"and {count:,} more; {_FOR_ALL}"] if count > 0 else []

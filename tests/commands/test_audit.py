@@ -53,6 +53,20 @@ def test_only_labels_that_belong_on_one_side_are_findings(studies, options, colu
         assert found["split_labels"]["donor"] == {"labels": 8, "shared": 8} and not about(found, "split_share")
 
 
+def test_whole_numbers_are_labels_and_numbered_donors_are_origins(tmp_path):
+    rows = np.arange(600)
+    clusters = pd.array(np.where(rows % 10, rows // 200 * 5, None), "Int64")
+    numbers = {"cluster": clusters, "patient": rows % 7, "is_even": rows % 2 == 0, "score": rows / 7}
+    make_cells(600, **numbers).write_h5ad(tmp_path / "a.h5ad")
+    with Server(tmp_path) as server:
+        found = audit(server, "--label=cluster", "--label=is_even", "--order=sequential", "--batch-size=50")
+        shares = {x["label"]: x["selected"] for x in found["labels"]["cluster"]["shares"]}
+        assert shares == pytest.approx({None: 0.1, 0: 0.3, 5: 0.3, 10: 0.3})
+        assert found["labels"]["is_even"]["entropy"] == 1 and about(found, "poor_mixing") == ["cluster"]
+        assert "patient" in about(audit(server, HALVES, BY_CELL), "label_on_both_sides")
+        assert "holds no labels" in run("audit", server.address, "--label=score").stderr
+
+
 def test_a_split_by_few_groups_is_uneven(studies):
     """Of the kinds, T has 70% of the cells, so no parts of them are halves."""
     results = (

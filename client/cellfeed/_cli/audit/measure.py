@@ -16,7 +16,7 @@ from cellfeed import _query
 from cellfeed._cli.options import read_gene_list
 from cellfeed._client import Client
 from cellfeed._connection import Connection
-from cellfeed._options import Order, Sequential, Shuffle, Split, Weighted
+from cellfeed._options import Labels, Order, Sequential, Shuffle, Split, Weighted
 from cellfeed._query import CellSelection, needs_matrix
 from cellfeed._transport.calls import prepare
 from cellfeed_proto.errors import Error, some
@@ -78,8 +78,9 @@ class DryRun:
         if trial.genes is not None and not has_matrix:
             raise Error("--genes needs a matrix, and the dataset has no X; name one with --layer")
         kinds = {column["name"]: column["type"] for column in self.about["columns"]}
-        if numbers := [name for name in trial.columns if kinds.get(name, "labels") != "labels"]:
-            raise Error(f"--label {some(numbers)} holds no labels; name a text or categorical column")
+        whole = [name for name, kind in kinds.items() if kind.startswith(("int", "uint", "bool"))]
+        if floats := [name for name in trial.columns if kinds.get(name, "labels") != "labels" and name not in whole]:
+            raise Error(f"--label {some(floats)} holds no labels; name a column of text, categories or whole numbers")
         self._genes = None if trial.genes is None else read_gene_list(trial.genes)
         answers = [prepare(connection, self._trainers_query(split)) for split in trial.splits.values() or [None]]
         self.told = gathered(Finding.of(finding) for prepared in answers for finding in prepared.findings)
@@ -88,13 +89,18 @@ class DryRun:
         self._despite = [*trial.allow, *(code for code in CODES if code != "unfiltered_controls")]
         self._despite += [finding.code for finding in self.told]
         labelled = [name for name, kind in kinds.items() if kind == "labels"]
-        self._origins = [name for name in labelled if is_origin(name)]
-        plain = self._stream(obs=list(trial.columns) or labelled)
+        self._origins = [name for name in (*labelled, *whole) if is_origin(name)]
+        self._coded = {name: self._as_labels(name) for name in trial.columns if name in whole}
+        plain = self._stream(obs=[self._coded.get(name, name) for name in trial.columns or labelled])
         self._selected = plain.n_cells
         self._labels = {
             name: found for name, found in plain.categories.items() if trial.columns or 1 < len(found) <= _MOST_LABELS
         }
         self.order = self._settled(trial.order)
+
+    def _as_labels(self, column: str) -> Labels:
+        """Of a column of whole numbers, such as clusters."""
+        return Labels(column, sorted(self._obs([column])[column].drop_null().unique().to_pylist()))
 
     def _trainers_query(self, split: Split | None) -> pb.Query:
         trial = self._trial
@@ -216,7 +222,8 @@ class DryRun:
         most = self._trial.most
         batch_size = self._trial.batch_size
         size = max(1, min(most, _READ_CELLS) // batch_size) * batch_size
-        batches = list(islice(self._stream(obs=list(self._labels), order=order, batch_size=size), -(-most // size)))
+        obs = [self._coded.get(name, name) for name in self._labels]
+        batches = list(islice(self._stream(obs=obs, order=order, batch_size=size), -(-most // size)))
         codes = {name: np.concatenate([batch["obs"][name] for batch in batches]) + 1 for name in self._labels}
         return {**codes, _ROWS: np.concatenate([batch["index"] for batch in batches])}
 
