@@ -19,7 +19,7 @@ import pyarrow as pa
 
 from cellfeed._dataset import RemoteDataset
 from cellfeed._internals import Internals, internals
-from cellfeed._model import PredictingModel, weights_of
+from cellfeed._model import PredictingModel
 from cellfeed._query import needs_matrix
 from cellfeed._results import ResultFolder, Results
 from cellfeed._terminal import progress
@@ -46,7 +46,7 @@ def predict(dataset: RemoteDataset, function: Callable[[Any], Mapping[str, Any]]
 
     Call it on every rank, with one shared `path`. Called again, on any number of ranks, it does only what is missing.
     It does not wait for other ranks, and returns whether the folder is finished. Give each model a path of its own:
-    a folder that a torch model with other weights began is refused, but other changes to the function go unseen.
+    a retrained torch model that the function refers to is refused, but other changes to the function go unseen.
     """
     if not isinstance(dataset, RemoteDataset):
         raise Error(f"dataset={short(dataset)} is wrong; give a RemoteDataset, with no DataLoader around it")
@@ -58,7 +58,7 @@ def predict(dataset: RemoteDataset, function: Callable[[Any], Mapping[str, Any]]
     rank, world, _ = inner.position.rank()
     batch_size = inner.options["batch_size"] or _BATCH_SIZE
     query = _cells_query(inner)
-    model = PredictingModel(weights_of(function, world), partial(_results_of_rows, inner, function))
+    model = PredictingModel(function, partial(_results_of_rows, inner, function), world)
     folder = ResultFolder(Path(path).expanduser(), _planned(dataset, query, batch_size), model)
     if not (missing := folder.missing()) and rank == 0:
         print(f"cellfeed: {path} is finished already. For another model, give another path", file=sys.stderr)

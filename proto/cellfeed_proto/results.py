@@ -27,7 +27,7 @@ class Manifest:
     columns: dict[str, str]  # Each one's type, such as "float32[64]".
     selection: str  # A hash of the selected rows.
     inputs: str  # A hash of the columns, arrays and companions that the function was given.
-    model: dict[str, Any] | None  # A hash of its "weights", and some "results" for the "rows" of one batch.
+    model: dict[str, Any] | None  # Hashes of its weights, and some of its results for one batch.
     source_marks: dict[str, str]  # By id, in hex.
     source_rows: dict[str, list[int]]  # By id, the start and the stop of `feed_index`.
     sources: dict[str, Any]  # As a saved state has them.

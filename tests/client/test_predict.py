@@ -8,7 +8,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from functools import partial
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -199,7 +199,12 @@ def as_a_global(model):
     return through_a_comprehension
 
 
-GLOBAL = SimpleNamespace()
+class CallingAGlobal:
+    def __call__(self, batch):
+        return GLOBAL.model(batch)
+
+
+GLOBAL = ModuleType("train")
 WAYS_TO_HOLD = {
     "itself": lambda model: model,
     "method": lambda model: model.forward,
@@ -207,6 +212,7 @@ WAYS_TO_HOLD = {
     "default": lambda model: lambda batch, models=(model,): models[0](batch),
     "partial": lambda model: partial(Projecting.forward, model),
     "global": as_a_global,
+    "object": lambda model: as_a_global(model) and CallingAGlobal(),
 }
 
 
@@ -226,16 +232,61 @@ def test_a_retrained_model_is_refused_and_the_same_one_runs_only_what_is_missing
     np.testing.assert_allclose(np.stack(pd.read_parquet(tmp_path)["z"]), expected, atol=1e-3)
 
 
-def test_weights_that_are_not_used_may_differ_if_floats_show_it(made, tmp_path):
-    predict(stream(made.address, rank=0, world_size=2), Projecting(0), tmp_path / "floats")
-    assert predict(stream(made.address, batch_size=33), Projecting(0), tmp_path / "floats")
+@pytest.mark.parametrize(
+    "form",
+    [lambda z: z, lambda z: z.argmax(1), lambda z: z + torch.randn(z.shape)],
+    ids=["floats", "labels", "sampled"],
+)
+def test_an_unused_head_may_be_drawn_anew_and_the_rest_may_not(made, tmp_path, form):
+    def function(model):
+        return lambda batch: {"z": form(model(batch)["z"])}
 
-    def labels(model):
-        return lambda batch: {"call": model(batch)["z"].argmax(1)}
-
-    predict(stream(made.address), labels(Projecting(0)), tmp_path / "labels")
+    predict(stream(made.address, rank=0, world_size=2), function(Projecting(0)), tmp_path)
     with fails("seed any that are drawn at random"):
-        predict(stream(made.address), labels(Projecting(0)), tmp_path / "labels")
+        predict(stream(made.address), function(Projecting(1)), tmp_path)
+    assert predict(stream(made.address, batch_size=33), function(Projecting(0)), tmp_path)
+
+
+def test_a_new_head_on_the_same_encoder_is_refused_and_so_are_new_weights_with_the_same_labels(made, tmp_path):
+    def with_head(model):
+        return lambda batch: {"score": model.head(model(batch)["z"])}
+
+    def one_label(model):
+        return lambda batch: {"is_a_number": model(batch)["z"][:, 0].isfinite()}
+
+    for name, function, seed in (("head", with_head, 0), ("labels", one_label, 1)):
+        predict(stream(made.address), function(Projecting(0)), tmp_path / name)
+        with fails("a model with other weights"):
+            predict(stream(made.address), function(Projecting(seed)), tmp_path / name)
+
+
+def test_one_process_of_a_group_checks_its_own_weights_and_no_shard_makes_a_call_more(made, tmp_path):
+    program = """
+import cellfeed, sys, torch
+address, path = sys.argv[1:]
+torch.distributed.init_process_group("gloo", f"file://{path}/group", rank=int(input()), world_size=2)
+cells = cellfeed.RemoteDataset(address, batch_size=500, layout="dense", rank=0, world_size=1)
+def attempt():
+    model, calls = torch.nn.Linear(60, 2), []
+    try:
+        cellfeed.predict(cells, lambda batch: calls.append(1) or {"z": model(batch["X"])}, f"{path}/out")
+        print(len(calls))
+    except cellfeed.Error:
+        print("refused after", len(calls))
+for turn in (0, 1, 0):
+    if turn == torch.distributed.get_rank():
+        attempt()
+    torch.distributed.barrier()
+"""
+    command = [sys.executable, "-c", program, made.address, tmp_path]
+
+    def output(rank):
+        env = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
+        return subprocess.check_output(command, input=str(rank), text=True, timeout=100, env=env).splitlines()
+
+    with ThreadPoolExecutor(2) as pool:
+        first, second = pool.map(output, (0, 1))
+    assert first[-2:] == ["27", "refused after 0"] and second[-1] == "0"
 
 
 def test_a_rank_with_other_weights_writes_nothing_though_it_began_first(made, tmp_path):
