@@ -83,8 +83,8 @@ class ResultFolder:
     def _require_model(self) -> None:
         if self._model.differs_from(self.manifest.model):
             raise Error(
-                f"{self._path}: it holds results of a model with other weights; load the same weights on every rank "
-                f"and in every run, and seed any that are drawn at random; for a new model, {_NEW_PATH}"
+                f"{self._path}: it holds results of a model with other weights; if you retrained it, {_NEW_PATH}; "
+                "else load the same weights on every rank and in every run, and seed any that are drawn at random"
             )
 
     def _begin(self, first: Results, columns: dict[str, str]) -> None:

@@ -417,6 +417,23 @@ def test_new_results_at_one_path_are_not_served_from_the_cache_and_a_prefix_part
     assert "already has the obsm 'z'" in run("inspect", made.data, "--obs-file", out, "--obs-file", out).stderr
 
 
+def test_a_running_server_gives_no_new_job_results_that_were_replaced(made, tmp_path):
+    out = shutil.copytree(made.out, tmp_path / "out")
+    uses = ({"obsm": ["z"]}, {"obs": ["first"]}, {"where": "first > 0"}, {"neighbors": Neighbors("z", k=1)})
+    with Server(made.data, obs_file=out) as server:
+        for options in uses:
+            whole(server.address, **options)
+        shutil.rmtree(out)
+        predict(stream(server.address), lambda batch: {"z": -embed(batch)["z"], "first": batch["index"]}, out)
+        for options in uses:
+            with fails("out: .*was changed or replaced.*SIGHUP"):
+                stream(server.address, **options)
+        with fails("was changed or replaced"):
+            cellfeed.connect(server.address).obs(columns=["first"])
+        server.reload()
+        np.testing.assert_array_equal(whole(server.address, obsm=["z"])[1]["obsm"]["z"], -made.z)
+
+
 def test_a_damaged_part_or_a_later_format_is_refused(made, tmp_path):
     out = shutil.copytree(made.out, tmp_path / "out")
     data = (part := out / "part-000001.parquet").read_bytes()

@@ -36,7 +36,7 @@ def absent(reach: Reach) -> Iterator[Finding]:
             if other := next((other for other in spellings if other in member.columns), None):
                 yield misnamed(name, other, (member.id,))
             else:
-                cause = f"column {name!r} is missing there, so those cells count as missing"
+                cause = f"column {name!r} is missing there, so those cells have no value for it"
                 yield Finding("missing_labels", cause, subject=subject, sources=(member.id,))
 
 

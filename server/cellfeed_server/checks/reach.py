@@ -46,6 +46,14 @@ class Reach:
             filters=[Filter(text) for text in filters if text.strip()],
         )
 
+    def check_tables(self) -> None:
+        """A new job must not get an earlier model's results from memory. Other jobs, such as `predict`, may go on."""
+        dataset = self.dataset
+        columns = [*self.columns, *(name for test in self.filters for name in test.columns)]
+        tables = [*map(dataset.obs.annotations.get, columns), *map(dataset.joined_arrays.get, self.obsm)]
+        for table in set(filter(None, tables)):
+            table.check()
+
     def from_reading(self) -> Iterator[Finding]:
         """What opening and reading the sources has found so far. More may come as a stream goes on."""
         dataset = self.dataset

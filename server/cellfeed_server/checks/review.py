@@ -45,7 +45,7 @@ def allowed_codes(dataset: Dataset, query: pb.Query) -> frozenset[str]:
 
 
 def review_stream(resolved: Resolved, query: pb.Query, work: Work) -> Review:
-    """All but the check of its numberings is shared by queries that differ only in their seed."""
+    """All but the checks of its tables and numberings is shared by queries that differ only in their seed."""
     dataset = resolved.dataset
 
     def build() -> Review:
@@ -69,6 +69,7 @@ def review_stream(resolved: Resolved, query: pb.Query, work: Work) -> Review:
         return Review(reach, allowed, tuple(found), tuple(scales.get(query.layer, ())))
 
     shared = dataset.results.get(("review", resolved.seedless), build, work)
+    shared.reach.check_tables()
     return replace(shared, settled=(*shared.settled, *_renumbered(dataset, query)))
 
 
@@ -105,6 +106,7 @@ def review_table(dataset: Dataset, request: pb.FetchRequest, work: Work) -> Revi
     columns = asked.labels if request.table == pb.FetchRequest.SAMPLE else asked.obs or dataset.obs.names
     query = pb.Query(selection=asked.selection, obs=columns)
     reach = Reach.of(dataset, query, rows_of(selection))
+    reach.check_tables()
     found = [*selection.findings, *_renumbered(dataset, asked)]
     found += _about_filters(reach, selector, asked.selection)
     found += _about_relabels(reach, work)

@@ -59,6 +59,7 @@ class Annotations:
     by_name: bool = True
     matches: tuple[Match, ...] = ()
     before_relabelling: dict[str, pa.Array] = field(default_factory=dict)  # The columns that have been.
+    check: Callable[[], None] = lambda: None  # Raises if it is results that have been replaced since.
 
     def as_served(self, prefix: str, relabel: Mapping[str, NameTable]) -> "Annotations":
         """With a prefix on its columns, their labels renamed, and its own name in its findings."""

@@ -37,6 +37,11 @@ class _Parts:
     manifest: Manifest
     files: list[PinnedFile]
 
+    def check(self) -> None:
+        with naming(self.folder.name):
+            for file in self.files:
+                file.check()
+
     @contextmanager
     def opened(self, number: int, **options: object) -> Iterator[pq.ParquetFile]:
         file = self.files[number]
@@ -99,6 +104,7 @@ def join_results(folder: Path, members: list[Member], has_mark: HasMark) -> Anno
         arrays=arrays,
         rows=rows,
         findings=tuple(unmatched(manifest.n_cells, rows)),
+        check=parts.check,
     )
 
 
