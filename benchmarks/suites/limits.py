@@ -1,6 +1,7 @@
 """What bounds cellfeed: gRPC, and the server's GIL."""
 
 import os
+import re
 import subprocess
 import sys
 import time
@@ -50,11 +51,9 @@ def gil_share(path: Path, **options: object) -> Figures:
             while spy.poll() is None:
                 cells += len(next(batches)["index"])
         cpu, seconds = sum(process.cpu_times()[:2]) - before, time.perf_counter() - started
-    held = (
-        sum(int(line.rsplit(" ", 1)[1]) for line in (WORK / "gil").read_text().splitlines())
-        / SAMPLES_A_SECOND
-        / SECONDS
-    )
+    # py-spy does not pause the server, so a name that it reads may be any bytes, line ends too.
+    counts = re.findall(rb" (\d+)$", (WORK / "gil").read_bytes(), re.MULTILINE)
+    held = sum(map(int, counts)) / SAMPLES_A_SECOND / SECONDS
     os.unlink(WORK / "gil")
     return {"gil_share": held * seconds / cpu, "server_cpu_microseconds_per_cell": cpu / cells * 1e6}
 
